@@ -1,0 +1,217 @@
+//! A list of verbs and the memory for their data, used again round after round.
+
+use std::{
+    ops::{AddAssign, Range, Sub},
+    sync::atomic::{AtomicU64, Ordering},
+};
+
+use layouts::Address;
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Where in a batch's buffer a verb's data is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Span {
+    /// A multiple of 16.
+    pub offset: u32,
+    /// A multiple of 8, and not zero.
+    pub bytes: u32,
+}
+
+impl Span {
+    /// The span as a range of the buffer.
+    #[inline]
+    pub fn range(self) -> Range<usize> {
+        self.offset as usize..self.offset as usize + self.bytes as usize
+    }
+}
+
+/// One request. Every address is a multiple of 8.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Verb {
+    /// Copies from the region into the span.
+    Read { address: Address, span: Span },
+    /// Copies the span into the region.
+    Write { address: Address, span: Span },
+    /// Sets a word if it is as expected. The span gets the word that was there.
+    Cas { address: Address, span: Span, expected: u64, new: u64 },
+}
+
+/// What some work cost at the transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cost {
+    /// Batches waited for.
+    pub round_trips: u64,
+    /// READs, WRITEs and compare-and-swaps.
+    pub verbs: u64,
+    /// Bytes read and written, with 8 for each compare-and-swap.
+    pub bytes: u64,
+}
+
+impl AddAssign for Cost {
+    #[inline]
+    fn add_assign(&mut self, other: Self) {
+        self.round_trips += other.round_trips;
+        self.verbs += other.verbs;
+        self.bytes += other.bytes;
+    }
+}
+
+impl Sub for Cost {
+    type Output = Self;
+
+    #[inline]
+    fn sub(self, earlier: Self) -> Self {
+        Self {
+            round_trips: self.round_trips - earlier.round_trips,
+            verbs: self.verbs - earlier.verbs,
+            bytes: self.bytes - earlier.bytes,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// The verbs of one round trip.
+#[derive(Debug, Default)]
+pub struct Batch {
+    verbs: Vec<Verb>,
+    buffer: Box<[Line]>,
+    buffer_id: u64,
+    used: u32,
+    data_bytes: u32,
+    changes_region: bool,
+}
+
+impl Batch {
+    /// The most verbs that a transport has to accept in one batch.
+    pub const MAX_VERBS: usize = 4096;
+    /// The most data that a transport has to accept in one batch.
+    pub const MAX_BYTES: usize = 6 << 20;
+
+    /// Whether to stop adding work. Until then there is room for a largest record and 64 verbs.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.used >= 1 << 20 || self.verbs.len() >= Self::MAX_VERBS / 2
+    }
+
+    /// Forgets all verbs and results, and keeps the memory.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.verbs.clear();
+        (self.used, self.data_bytes, self.changes_region) = (0, 0, false);
+    }
+
+    /// Adds a READ.
+    #[inline]
+    pub fn read(&mut self, address: Address, bytes: u32) -> Span {
+        let span = self.reserve(bytes);
+        self.verbs.push(Verb::Read { address, span });
+        span
+    }
+
+    /// Adds a WRITE, and returns its data for the caller to fill, every byte.
+    #[inline]
+    pub fn write(&mut self, address: Address, bytes: u32) -> &mut [u8] {
+        let span = self.reserve(bytes);
+        self.verbs.push(Verb::Write { address, span });
+        self.changes_region = true;
+        &mut self.buffer.as_mut_bytes()[span.range()]
+    }
+
+    /// Adds a compare-and-swap.
+    #[inline]
+    pub fn cas(&mut self, address: Address, expected: u64, new: u64) -> Span {
+        let span = self.reserve(8);
+        self.verbs.push(Verb::Cas { address, span, expected, new });
+        self.changes_region = true;
+        span
+    }
+
+    /// What a READ got.
+    #[inline]
+    pub fn data(&self, span: Span) -> &[u8] {
+        &self.buffer.as_bytes()[span.range()]
+    }
+
+    /// The word that a compare-and-swap found, or the first that a READ got.
+    #[inline]
+    pub fn word(&self, span: Span) -> u64 {
+        u64::from_le_bytes(*self.data(span).first_chunk().expect("a span holds a word"))
+    }
+
+    /// The verbs, in order.
+    #[inline]
+    pub fn verbs(&self) -> &[Verb] {
+        &self.verbs
+    }
+
+    /// Whether it has a WRITE or a compare-and-swap.
+    #[inline]
+    pub fn changes_region(&self) -> bool {
+        self.changes_region
+    }
+
+    /// For a transport: the verbs, and the whole buffer that their spans lie in.
+    #[inline]
+    pub fn parts(&mut self) -> (&[Verb], &mut [u8]) {
+        (&self.verbs, self.buffer.as_mut_bytes())
+    }
+
+    /// Differs between any two buffers that this process has had, so that a transport can tell
+    /// whether the one that it registered is still this batch's.
+    #[inline]
+    pub fn buffer_id(&self) -> u64 {
+        self.buffer_id
+    }
+
+    /// The verbs and bytes added so far, and no round trip.
+    #[inline]
+    pub fn cost(&self) -> Cost {
+        Cost { round_trips: 0, verbs: self.verbs.len() as u64, bytes: self.data_bytes.into() }
+    }
+
+    #[inline]
+    fn reserve(&mut self, bytes: u32) -> Span {
+        debug_assert!(bytes != 0 && bytes.is_multiple_of(8));
+        let span = Span { offset: self.used, bytes };
+        self.used += (bytes + 15) & !15;
+        self.data_bytes += bytes;
+        if self.used as usize > size_of_val(&*self.buffer) {
+            self.grow();
+        }
+        span
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        static BUFFERS: AtomicU64 = AtomicU64::new(1);
+        // A card pins all of it, so beyond a megabyte it grows by no more than it must.
+        let needed = self.used as usize;
+        let bytes = needed.next_power_of_two().min(needed.next_multiple_of(1 << 20)).max(4096);
+        let mut lines = std::mem::take(&mut self.buffer).into_vec();
+        lines.resize(bytes / size_of::<Line>(), Line([0; 64]));
+        self.buffer = lines.into_boxed_slice();
+        self.buffer_id = BUFFERS.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn growing_keeps_the_data_and_changes_the_buffers_identity() {
+        let mut batch = Batch::default();
+        batch.write(Address(8), 8).copy_from_slice(b"kept....");
+        let small = batch.buffer_id();
+        batch.read(Address(64), 1 << 20);
+        assert_ne!(batch.buffer_id(), small);
+        assert_eq!(batch.data(Span { offset: 0, bytes: 8 }), b"kept....");
+        assert_eq!(batch.cost(), Cost { round_trips: 0, verbs: 2, bytes: 8 + (1 << 20) });
+        assert!(batch.is_full());
+    }
+}

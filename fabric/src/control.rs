@@ -1,0 +1,80 @@
+//! The blocking end of a connection to a node: the greeting, the opening and its answer.
+
+use std::{
+    io::{self, Read, Write},
+    net::{SocketAddr, TcpStream},
+    time::Duration,
+};
+
+use layouts::control::{self, Answer, Greeting, MAX_FRAME_BYTES, Opening, WireError};
+use serde::de::DeserializeOwned;
+
+use crate::Deadline;
+
+/// Why a connection could not be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// The network failed, or the deadline passed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The peer is no node that this build can talk to.
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    /// The node said no.
+    #[error("the node refused: {0}")]
+    Refused(String),
+}
+
+/// Connects to a node, says what for, and reads its answer and not a byte more.
+pub fn open<T: DeserializeOwned>(
+    node: SocketAddr,
+    opening: &Opening,
+    deadline: &mut Deadline,
+) -> Result<(TcpStream, T), OpenError> {
+    let mut stream = TcpStream::connect_timeout(&node, time_left(deadline)?)?;
+    stream.set_nodelay(true)?;
+    let mut request = Greeting::ours();
+    control::encode_frame(opening, &mut request);
+    stream.write_all(&request)?;
+
+    let mut greeting = [0; Greeting::BYTES];
+    read_exact(&mut stream, &mut greeting, deadline)?;
+    Greeting::settle(&greeting)?;
+
+    let mut input = Vec::new();
+    let answer: Answer<T> = loop {
+        let had = input.len();
+        input.resize(control::frame_bytes(&input, MAX_FRAME_BYTES)?, 0);
+        read_exact(&mut stream, &mut input[had..], deadline)?;
+        if let Some(answer) = control::take_frame(&mut input, MAX_FRAME_BYTES)? {
+            break answer;
+        }
+    };
+    stream.set_read_timeout(None)?;
+    let refused = |why: String| OpenError::Refused(why.replace(char::is_control, " "));
+    Ok((stream, answer.map_err(refused)?))
+}
+
+fn read_exact(
+    stream: &mut TcpStream,
+    mut out: &mut [u8],
+    deadline: &mut Deadline,
+) -> io::Result<()> {
+    use io::ErrorKind::{Interrupted, TimedOut, UnexpectedEof, WouldBlock};
+    while !out.is_empty() {
+        stream.set_read_timeout(Some(time_left(deadline)?))?;
+        match stream.read(out) {
+            Ok(0) => return Err(io::Error::new(UnexpectedEof, "the peer closed the connection")),
+            Ok(bytes) => out = &mut out[bytes..],
+            Err(error) if matches!(error.kind(), Interrupted | TimedOut | WouldBlock) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+fn time_left(deadline: &mut Deadline) -> io::Result<Duration> {
+    let limit = deadline.limit();
+    let late = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}"));
+    deadline.remaining().ok_or_else(late)
+}

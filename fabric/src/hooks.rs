@@ -1,0 +1,76 @@
+//! Lets the simulator count rare branches and plant known mistakes.
+//!
+//! Without the `simulation` feature, [`reached`] is empty and [`planted`] is `false`, so neither
+//! leaves anything in a release.
+
+/// A mistake that breaks the protocol, and that the simulator must therefore catch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mistake {
+    /// An insert that loses the race for an empty slot retries on the winner's word.
+    RetryAfterLosingEmptySlot,
+    /// An insert that loses the race for an empty slot counts as done.
+    DoneAfterLosingEmptySlot,
+    /// A plain PUT that loses to a cleaner's move counts as done.
+    DoneAgainstMove,
+    /// A plain PUT that loses to a conditional write counts as done.
+    DoneAgainstConditionalWrite,
+    /// A plain PUT that expected a cached word and loses counts as done.
+    DoneFromCachedWord,
+    /// A lookup trusts frozen slots without asking the directory.
+    TrustFrozenSlots,
+    /// A lookup trusts full buckets without asking the directory.
+    TrustFullBuckets,
+    /// A helper replaces whatever the directory names with its copy of an old page.
+    HelperSkipsDirectory,
+    /// A rebuild leaves the empty slots unfrozen.
+    LeaveEmptySlotsUnfrozen,
+    /// The cleaner passes over a frozen slot.
+    CleanerSkipsFrozen,
+    /// After a failed CAS, the cleaner retries on the returned word.
+    CleanerRetriesBlindly,
+    /// After a failed CAS, the cleaner gives the record up.
+    CleanerGivesUp,
+    /// The node reuses a segment without waiting for acknowledgements.
+    ReuseUnacknowledged,
+    /// A client acknowledges with a timed-out batch still in flight.
+    AcknowledgeInFlight,
+    /// A cache entry carries the epoch at which its call ended.
+    TagAtCallEnd,
+    /// The node takes a client as fenced without fencing it.
+    EmptyFence,
+    /// The node ignores the marks of an `shm` client that is stalled in a batch.
+    IgnoreStalledBatch,
+}
+
+/// Whether the simulator has planted this mistake on this thread.
+#[inline(always)]
+pub fn planted(_mistake: Mistake) -> bool {
+    #[cfg(feature = "simulation")]
+    return control::PLANTED.get() == Some(_mistake);
+    #[cfg(not(feature = "simulation"))]
+    false
+}
+
+/// Notes that this thread took a rare branch.
+#[inline(always)]
+pub fn reached(_branch: &'static str) {
+    #[cfg(feature = "simulation")]
+    control::REACHED.with_borrow_mut(|counts| *counts.entry(_branch).or_default() += 1);
+}
+
+/// The simulator's side of the hooks.
+#[cfg(feature = "simulation")]
+pub mod control {
+    use std::{
+        cell::{Cell, RefCell},
+        collections::BTreeMap,
+    };
+
+    thread_local! {
+        /// The mistake that code on this thread makes.
+        pub static PLANTED: Cell<Option<super::Mistake>> = const { Cell::new(None) };
+        /// How often this thread has taken each rare branch.
+        pub static REACHED: RefCell<BTreeMap<&'static str, u64>> =
+            const { RefCell::new(BTreeMap::new()) };
+    }
+}

@@ -1,0 +1,49 @@
+//! What the protocol needs of a transport.
+
+use layouts::Address;
+
+use crate::{Batch, Deadline};
+
+/// One queue pair, socket or mapping, with at most one batch in flight.
+///
+/// A lane promises no more than a reliable queue pair does. A WRITE lands before any later verb
+/// of its batch starts, and nothing else is ordered. Only each aligned word of a READ is whole. A
+/// failed compare does not cancel the rest of the batch.
+///
+/// The real transports wait inside these calls and return futures that are ready. The simulator's
+/// lanes are the ones that suspend.
+pub trait Lane {
+    /// Whether the region is in this process's memory, so that a lookup costs no more than a cache.
+    const MAPPED: bool = false;
+
+    /// Carries out a batch, and leaves the results in it. After an error the batch's contents
+    /// mean nothing, but it may be cleared and used again.
+    fn run(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> impl Future<Output = Result<(), LaneError>>;
+
+    /// Waits for the end of the batch that timed out, if there is one, and discards its results.
+    /// After [`LaneError::TimedOut`], this must succeed before the next `run`.
+    fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>>;
+
+    /// Says that a range will soon be the target of a verb.
+    #[inline]
+    fn prefetch(&self, _address: Address, _bytes: u32) {}
+}
+
+/// Why a batch did not complete.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum LaneError {
+    /// The batch is still in flight, and the lane keeps whatever memory it needs.
+    #[error("the node did not answer in time")]
+    TimedOut,
+    /// The lane is finished, and the batch changed nothing.
+    #[error("{0}")]
+    Refused(Box<str>),
+    /// The lane is finished. Any part of the batch may have run, or may yet until the node has
+    /// fenced the client.
+    #[error("{0}")]
+    Broken(Box<str>),
+}

@@ -1,0 +1,1 @@
+//! The FarKV memory node.

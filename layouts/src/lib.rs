@@ -1,0 +1,21 @@
+//! Every byte that FarKV stores or sends. No other crate knows an offset or a bit width.
+//!
+//! Stored integers are little-endian. Whatever is parsed here is input: no bytes cause a panic.
+
+#![forbid(unsafe_code)]
+
+pub mod control;
+mod geometry;
+pub mod index;
+pub mod lane;
+pub mod record;
+pub mod region;
+mod stamp;
+mod units;
+
+pub use geometry::{Geometry, GeometryError, Shape};
+pub use stamp::Stamp;
+pub use units::{Address, ClientId, Epoch, SegmentId, Version};
+
+#[cfg(target_endian = "big")]
+compile_error!("FarKV's atomics act on little-endian words");

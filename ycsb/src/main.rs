@@ -1,0 +1,3 @@
+//! The YCSB driver.
+
+fn main() {}
