@@ -38,6 +38,17 @@ pub enum Verb {
     Cas { address: Address, span: Span, expected: u64, new: u64 },
 }
 
+impl Verb {
+    /// The first byte of the region that it touches, and where its data is.
+    #[inline]
+    pub fn target(&self) -> (Address, Span) {
+        let (Self::Read { address, span }
+        | Self::Write { address, span }
+        | Self::Cas { address, span, .. }) = *self;
+        (address, span)
+    }
+}
+
 /// What some work cost at the transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cost {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use layouts::control::{self, Answer, Greeting, MAX_FRAME_BYTES, Opening, WireError};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::Deadline;
 
@@ -23,6 +23,13 @@ pub enum OpenError {
     /// The node said no.
     #[error("the node refused: {0}")]
     Refused(String),
+}
+
+impl OpenError {
+    /// The reason is a peer's text, and may end up on a terminal.
+    pub(crate) fn refused(why: String) -> Self {
+        Self::Refused(why.replace(char::is_control, " "))
+    }
 }
 
 /// Connects to a node, says what for, and reads its answer and not a byte more.
@@ -51,8 +58,20 @@ pub fn open<T: DeserializeOwned>(
         }
     };
     stream.set_read_timeout(None)?;
-    let refused = |why: String| OpenError::Refused(why.replace(char::is_control, " "));
-    Ok((stream, answer.map_err(refused)?))
+    Ok((stream, answer.map_err(OpenError::refused)?))
+}
+
+/// The node's side: answers an opening without waiting. The answer is the first frame on its
+/// connection, so the socket has room for it.
+pub(crate) fn answer<T: Serialize>(mut stream: &TcpStream, answer: &Answer<T>) -> io::Result<()> {
+    stream.set_nonblocking(true)?;
+    stream.write_all(&frame(answer))
+}
+
+pub(crate) fn frame<T: Serialize>(message: &T) -> Vec<u8> {
+    let mut frame = Vec::new();
+    control::encode_frame(message, &mut frame);
+    frame
 }
 
 fn read_exact(
@@ -73,7 +92,7 @@ fn read_exact(
     Ok(())
 }
 
-fn time_left(deadline: &mut Deadline) -> io::Result<Duration> {
+pub(crate) fn time_left(deadline: &mut Deadline) -> io::Result<Duration> {
     let limit = deadline.limit();
     let late = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}"));
     deadline.remaining().ok_or_else(late)

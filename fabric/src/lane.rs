@@ -6,15 +6,18 @@ use crate::{Batch, Deadline};
 
 /// One queue pair, socket or mapping, with at most one batch in flight.
 ///
-/// A lane promises no more than a reliable queue pair does. A WRITE lands before any later verb
-/// of its batch starts, and nothing else is ordered. Only each aligned word of a READ is whole. A
-/// failed compare does not cancel the rest of the batch.
+/// A lane promises no more than a reliable queue pair does. A WRITE lands before any later change
+/// of its batch and is seen by its later READs, and nothing else is ordered. Only each aligned word
+/// of a READ is whole. A failed compare does not cancel the rest of the batch.
 ///
 /// The real transports wait inside these calls and return futures that are ready. The simulator's
 /// lanes are the ones that suspend.
 pub trait Lane {
     /// Whether the region is in this process's memory, so that a lookup costs no more than a cache.
-    const MAPPED: bool = false;
+    #[inline]
+    fn is_mapped(&self) -> bool {
+        false
+    }
 
     /// Carries out a batch, and leaves the results in it. After an error the batch's contents
     /// mean nothing, but it may be cleared and used again.
@@ -46,4 +49,11 @@ pub enum LaneError {
     /// fenced the client.
     #[error("{0}")]
     Broken(Box<str>),
+}
+
+impl LaneError {
+    /// The end of a lane in the middle of a batch. One that only reads has changed nothing.
+    pub(crate) fn midway(changes_region: bool, why: impl Into<Box<str>>) -> Self {
+        if changes_region { Self::Broken(why.into()) } else { Self::Refused(why.into()) }
+    }
 }

@@ -1,13 +1,31 @@
 //! Batches of one-sided READ, WRITE and compare-and-swap, at both ends. It knows nothing of keys.
+//!
+//! A node puts its [`Region`] behind a [`Host`]. A client opens each [`Lane`] with a [`Connector`].
 
 #![allow(unsafe_code)]
 
 mod batch;
+mod connector;
 pub mod control;
+mod cpu;
 mod deadline;
 pub mod hooks;
+mod host;
 mod lane;
+mod marks;
+mod memory;
+#[cfg(target_os = "linux")]
+mod shm;
+mod tcp;
+mod tickets;
+mod transport;
+mod wait;
 
 pub use batch::{Batch, Cost, Span, Verb};
+pub use connector::{AnyLane, ConnectError, Connector};
 pub use deadline::Deadline;
+pub use host::{FenceEvent, Host, HostError};
 pub use lane::{Lane, LaneError};
+pub use marks::Marks;
+pub use memory::{OutOfRange, Region};
+pub use transport::{Transport, UnknownTransport};

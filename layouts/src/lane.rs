@@ -1,17 +1,72 @@
-//! How lanes are offered and opened.
+//! How lanes are offered and opened, and the marks by which an `shm` lane is fenced.
+
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
+
+use crate::{SegmentId, control::Ticket, region::LANE_MARK_BYTES};
 
 /// The transports that a node serves.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Offers {
     /// Whether it carries out batches sent over TCP.
     pub tcp: bool,
+    /// The abstract Unix socket that takes each [`ShmRequest`]. No two nodes have the same.
+    pub shm: Option<String>,
 }
 
 /// The kind of lane that a client asks for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LaneRequest {
-    /// This connection becomes the lane.
+    /// This connection becomes the lane. The answer is `()`, and [`crate::tcp`] follows.
     Tcp,
+}
+
+/// The only frame that a client sends on a connection to the `shm` socket. An answer that is no
+/// refusal comes with a file descriptor.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum ShmRequest {
+    /// Answered with `()` and the region's file.
+    Region(Ticket),
+    /// Answered with a lane's number as a `u32`, and a file that the client must keep open for as
+    /// long as it may touch that lane's marks.
+    Lane(Ticket),
+}
+
+/// The words of an `shm` lane's marks.
+///
+/// ```text
+/// | revoked | count | mark 0 | mark 1 | ... | mark 61 |
+/// ```
+#[derive(Debug)]
+pub struct MarkWords;
+
+impl MarkWords {
+    /// How many words there are.
+    pub const ALL: usize = LANE_MARK_BYTES as usize / 8;
+    /// Zero until the lane is revoked.
+    pub const REVOKED: usize = 0;
+    /// How many marks are published. Zero between batches.
+    pub const COUNT: usize = 1;
+    /// The first [`Mark`]. The others follow it.
+    pub const FIRST: usize = 2;
+    /// The most marks that can be published at once.
+    pub const CAPACITY: usize = Self::ALL - Self::FIRST;
+}
+
+/// A run of segments that a batch may change or name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mark(pub u64);
+
+impl Mark {
+    /// The run from `first` to `last`, both included.
+    #[inline]
+    pub fn new(first: SegmentId, last: SegmentId) -> Self {
+        Self(u64::from(first.0) | u64::from(last.0) << 32)
+    }
+
+    /// The numbers of its segments. They come from a peer, so they need not exist.
+    pub fn segments(self) -> RangeInclusive<u32> {
+        self.0 as u32..=(self.0 >> 32) as u32
+    }
 }

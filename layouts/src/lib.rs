@@ -11,6 +11,7 @@ pub mod lane;
 pub mod record;
 pub mod region;
 mod stamp;
+pub mod tcp;
 mod units;
 
 pub use geometry::{Geometry, GeometryError, Shape};

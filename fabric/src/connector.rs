@@ -1,0 +1,140 @@
+//! The client's end: one transport's state for a session, and the lanes that it opens.
+
+use std::{future::ready, net::SocketAddr};
+
+use layouts::{
+    Address, Geometry,
+    control::{Ticket, Welcome},
+};
+
+#[cfg(target_os = "linux")]
+use crate::shm::{ShmConnector, ShmLane};
+use crate::{Batch, Deadline, Lane, LaneError, Transport, control::OpenError, tcp::TcpLane};
+
+/// Why a transport cannot be used.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// The node does not offer it.
+    #[error("the node does not serve {0}; its --transport flag lists what it serves")]
+    NotServed(Transport),
+    /// It cannot work from this program or this host.
+    #[error("{0}")]
+    Unusable(String),
+    /// The node could not be reached, or said no.
+    #[error(transparent)]
+    Open(#[from] OpenError),
+}
+
+/// Opens the lanes of one session over one transport.
+#[derive(Debug)]
+pub struct Connector(Way);
+
+#[derive(Debug)]
+enum Way {
+    #[cfg(target_os = "linux")]
+    Shm(ShmConnector),
+    Tcp(SocketAddr, Ticket),
+}
+
+impl Connector {
+    /// Sets up what the session's lanes share. For `shm` that is the mapping, which is taken over
+    /// from any connector or lane to the same node that this process still has.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    pub fn new(
+        node: SocketAddr,
+        welcome: &Welcome,
+        geometry: Geometry,
+        transport: Transport,
+        deadline: &mut Deadline,
+    ) -> Result<Self, ConnectError> {
+        let (offers, ticket) = (&welcome.offers, welcome.ticket);
+        let not_served = ConnectError::NotServed(transport);
+        Ok(Self(match transport {
+            #[cfg(target_os = "linux")]
+            Transport::Shm => {
+                let socket = offers.shm.as_deref().ok_or(not_served)?;
+                Way::Shm(ShmConnector::new(socket, ticket, geometry, deadline)?)
+            }
+            Transport::Tcp if offers.tcp => Way::Tcp(node, ticket),
+            Transport::Tcp => return Err(not_served),
+            absent => return Err(ConnectError::Unusable(absent.why_absent().to_owned())),
+        }))
+    }
+
+    /// Opens one more lane. It does not depend on the connector staying alive.
+    pub fn open(&self, deadline: &mut Deadline) -> Result<AnyLane, ConnectError> {
+        Ok(AnyLane(match &self.0 {
+            #[cfg(target_os = "linux")]
+            Way::Shm(connector) => Kind::Shm(connector.open(deadline)?),
+            Way::Tcp(node, ticket) => Kind::Tcp(TcpLane::open(*node, *ticket, deadline)?),
+        }))
+    }
+
+    /// The transport of its lanes.
+    pub fn transport(&self) -> Transport {
+        match self.0 {
+            #[cfg(target_os = "linux")]
+            Way::Shm(_) => Transport::Shm,
+            Way::Tcp(..) => Transport::Tcp,
+        }
+    }
+}
+
+/// A lane over any transport. Its calls do their work at once, and return futures that are ready.
+#[derive(Debug)]
+pub struct AnyLane(Kind);
+
+#[derive(Debug)]
+#[repr(u8)]
+enum Kind {
+    #[cfg(target_os = "linux")]
+    Shm(ShmLane),
+    Tcp(TcpLane),
+}
+
+impl AnyLane {
+    #[inline(always)]
+    fn mapping(&self) -> Option<&crate::Region> {
+        #[cfg(target_os = "linux")]
+        if let Kind::Shm(lane) = &self.0 {
+            return Some(lane.region());
+        }
+        None
+    }
+}
+
+impl Lane for AnyLane {
+    #[inline]
+    fn is_mapped(&self) -> bool {
+        self.mapping().is_some()
+    }
+
+    #[inline(always)]
+    fn run(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> impl Future<Output = Result<(), LaneError>> {
+        ready(match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(lane) => lane.run(batch),
+            Kind::Tcp(lane) => lane.run(batch, deadline),
+        })
+    }
+
+    fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {
+        ready(match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => Ok(()),
+            Kind::Tcp(lane) => lane.settle(deadline),
+        })
+    }
+
+    #[inline]
+    fn prefetch(&self, address: Address, bytes: u32) {
+        if let Some(region) = self.mapping() {
+            region.prefetch(address, bytes);
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! The node's end: it serves a region over some transports, and fences a client on all of them.
+
+use std::{collections::HashMap, net::TcpStream, sync::Arc};
+
+use layouts::{
+    ClientId, Geometry, SegmentId,
+    control::{Answer, Ticket},
+    lane::{LaneRequest, Offers},
+};
+
+#[cfg(target_os = "linux")]
+use crate::shm::ShmHost;
+use crate::{Region, Transport, control, cpu::CpuTotal, tcp::TcpHost, tickets::Tickets};
+
+/// Why a node cannot serve what it was asked to.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum HostError {
+    /// One agent must do all the atomics on a region.
+    #[error(
+        "rdma and shm cannot be served together: a card's compare-and-swap is not atomic against \
+         the CPU's, so their clients would corrupt the store; serve rdma,tcp or shm,tcp"
+    )]
+    RdmaWithShm,
+    /// A transport cannot work in this program or on this host.
+    #[error("cannot serve {transport}: {why}")]
+    Unusable {
+        /// The transport.
+        transport: Transport,
+        /// What is wrong, and what to do.
+        why: String,
+    },
+    /// The geometry is another region's.
+    #[error("the layout needs {needed} bytes, and the region has {bytes}")]
+    RegionTooSmall {
+        /// The size of the region.
+        bytes: u64,
+        /// The size that the geometry is for.
+        needed: u64,
+    },
+}
+
+/// The progress of a fence.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FenceEvent {
+    /// The client can start no change to the region. This comes once for each fence.
+    Fenced {
+        /// The client.
+        client: ClientId,
+        /// The segments that stalled `shm` batches may still change or name, in order. None may be
+        /// sealed or reused until [`FenceEvent::Released`].
+        pinned: Vec<SegmentId>,
+    },
+    /// The batches that pinned segments have ended, or their process has.
+    Released {
+        /// The client.
+        client: ClientId,
+    },
+}
+
+/// Serves a region. Dropping it ends every lane and stops its threads.
+pub struct Host {
+    transports: Vec<Transport>,
+    tickets: Tickets,
+    cpu: CpuTotal,
+    #[cfg(target_os = "linux")]
+    shm: Option<ShmHost>,
+    tcp: Option<TcpHost>,
+    /// Fences that are not yet reported, with what each has pinned.
+    fencing: HashMap<ClientId, Vec<SegmentId>>,
+    /// Fenced clients whose segments are still pinned.
+    pinning: Vec<ClientId>,
+}
+
+impl Host {
+    /// The most lanes that one client may have open on one transport.
+    pub const MAX_LANES_PER_CLIENT: usize = 256;
+
+    /// Starts to serve these transports. With none listed, it serves `tcp` and the best of the
+    /// others that works. Another thread calls `wake` when [`poll`](Self::poll) has news.
+    pub fn new(
+        region: Arc<Region>,
+        geometry: Geometry,
+        transports: &[Transport],
+        wake: Arc<dyn Fn() + Send + Sync>,
+    ) -> Result<Self, HostError> {
+        if transports.contains(&Transport::Rdma) && transports.contains(&Transport::Shm) {
+            return Err(HostError::RdmaWithShm);
+        }
+        let (bytes, needed) = (region.bytes(), geometry.shape().region_bytes);
+        if bytes < needed {
+            return Err(HostError::RegionTooSmall { bytes, needed });
+        }
+        let mut host = Self {
+            transports: Vec::new(),
+            tickets: Tickets::default(),
+            cpu: CpuTotal::default(),
+            #[cfg(target_os = "linux")]
+            shm: None,
+            tcp: None,
+            fencing: HashMap::new(),
+            pinning: Vec::new(),
+        };
+        for transport in Transport::ALL {
+            let named = transports.contains(&transport);
+            let by_default = transport == Transport::Tcp || host.transports.is_empty();
+            if named || (transports.is_empty() && by_default) {
+                match host.start(transport, &region, geometry, &wake) {
+                    Ok(()) => host.transports.push(transport),
+                    Err(why) if named => return Err(HostError::Unusable { transport, why }),
+                    Err(why) => tracing::debug!("not serving {transport}: {why}"),
+                }
+            }
+        }
+        Ok(host)
+    }
+
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    fn start(
+        &mut self,
+        transport: Transport,
+        region: &Arc<Region>,
+        geometry: Geometry,
+        wake: &Arc<dyn Fn() + Send + Sync>,
+    ) -> Result<(), String> {
+        match transport {
+            #[cfg(target_os = "linux")]
+            Transport::Shm => {
+                let started = ShmHost::start(region, geometry, self.tickets.clone(), &self.cpu);
+                self.shm = Some(started.map_err(|error| error.to_string())?);
+            }
+            Transport::Tcp => {
+                let atomics = region.clone();
+                self.tcp = Some(TcpHost::new(region.clone(), atomics, wake.clone(), &self.cpu));
+            }
+            absent => return Err(absent.why_absent().to_owned()),
+        }
+        Ok(())
+    }
+
+    /// What it serves, the best first.
+    pub fn transports(&self) -> &[Transport] {
+        &self.transports
+    }
+
+    /// What a client needs to know to open lanes.
+    pub fn offers(&self) -> Offers {
+        Offers {
+            tcp: self.tcp.is_some(),
+            #[cfg(target_os = "linux")]
+            shm: self.shm.as_ref().map(|shm| shm.socket().to_owned()),
+            #[cfg(not(target_os = "linux"))]
+            shm: None,
+        }
+    }
+
+    /// Lets a new client open lanes, until it is fenced.
+    pub fn admit(&mut self, client: ClientId) -> Ticket {
+        self.tickets.issue(client)
+    }
+
+    /// Takes over a connection whose opening asked for a lane, and answers it. It never waits for
+    /// the peer.
+    pub fn open_lane(&mut self, ticket: Ticket, request: LaneRequest, stream: TcpStream) {
+        let stream = Arc::new(stream);
+        let opened = self.tickets.check(&ticket).and_then(|()| match request {
+            LaneRequest::Tcp => served(&mut self.tcp, Transport::Tcp)?.open(ticket.client, &stream),
+        });
+        if let Err(why) = opened {
+            tracing::debug!(client = ticket.client.0, "refused a lane: {why}");
+            // A peer that has gone needs no reason.
+            _ = control::answer::<()>(&stream, &Err(why));
+        }
+    }
+
+    /// Voids a client's ticket and starts to cut off its lanes, without waiting. The next
+    /// [`poll`](Self::poll), or one after `wake`, reports the end of that. It does nothing for a
+    /// client that has no ticket.
+    pub fn fence(&mut self, client: ClientId) {
+        if !self.tickets.void(client) {
+            return;
+        }
+        if let Some(tcp) = &self.tcp {
+            tcp.revoke(client);
+        }
+        let _pinned = self.fencing.entry(client).or_default();
+        #[cfg(target_os = "linux")]
+        if let Some(shm) = &self.shm {
+            *_pinned = shm.revoke(client);
+        }
+    }
+
+    /// What has come of the fences since the last call.
+    pub fn poll(&mut self) -> Vec<FenceEvent> {
+        let mut events = Vec::new();
+        let tcp = &mut self.tcp;
+        let ended = |client: &ClientId, _: &mut _| tcp.as_mut().is_none_or(|tcp| tcp.reap(*client));
+        for (client, pinned) in self.fencing.extract_if(ended) {
+            if !pinned.is_empty() {
+                self.pinning.push(client);
+            }
+            events.push(FenceEvent::Fenced { client, pinned });
+        }
+        #[cfg(target_os = "linux")]
+        if let Some(shm) = &self.shm {
+            let released = self.pinning.extract_if(.., |client| shm.release(*client));
+            events.extend(released.map(|client| FenceEvent::Released { client }));
+        }
+        events
+    }
+
+    /// Whether a release is awaited. Nothing calls `wake` for that, so poll every few milliseconds.
+    pub fn needs_polling(&self) -> bool {
+        !self.pinning.is_empty()
+    }
+
+    /// The CPU time of the host's own threads, those that have ended included. A busy thread's
+    /// share may be a few batches behind.
+    pub fn cpu_micros(&self) -> u64 {
+        self.cpu.micros()
+    }
+}
+
+impl std::fmt::Debug for Host {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Host").field("transports", &self.transports).finish_non_exhaustive()
+    }
+}
+
+fn served<T>(end: &mut Option<T>, transport: Transport) -> Answer<&mut T> {
+    end.as_mut().ok_or_else(|| format!("it does not serve {transport}"))
+}

@@ -1,0 +1,139 @@
+//! A region in a memory file: making one, and mapping one that a node has passed.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::FileExt,
+    path::Path,
+};
+
+use layouts::Address;
+use rustix::{
+    fs::{FallocateFlags, MemfdFlags, SealFlags},
+    mm::{MapFlags, ProtFlags},
+};
+
+use super::{Region, reserve};
+
+const HUGE_PAGE_BYTES: u64 = 2 << 20;
+/// Since Linux 6.1. Not every C library names it.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+pub(super) fn create(bytes: u64) -> io::Result<Region> {
+    if !(1..=Address::LIMIT).contains(&bytes) {
+        let why = format!("a region cannot have {bytes} bytes; the most is 16 TiB");
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+    }
+    on_reserved_pages(bytes).or_else(|_| on_ordinary_pages(bytes))
+}
+
+/// Takes huge pages that the administrator has set aside.
+fn on_reserved_pages(bytes: u64) -> io::Result<Region> {
+    let file = sealed_file(bytes, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)?;
+    // Mapping reserves all of the pages or none, so a pool that is too small is found at once.
+    let region = Region::map(&file, bytes)?;
+    commit(&file, bytes)?;
+    Ok(Region { huge_pages: true, file: Some(file), ..region })
+}
+
+fn on_ordinary_pages(bytes: u64) -> io::Result<Region> {
+    // Asked for too much, the kernel would kill some process instead of failing the call.
+    if let Some(available) = available_bytes().filter(|&available| available < bytes) {
+        let why = format!(
+            "a region of {} MiB does not fit in the {} MiB of memory available; choose a smaller size",
+            bytes >> 20,
+            available >> 20
+        );
+        return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
+    }
+    let file = sealed_file(bytes, MemfdFlags::empty())?;
+    let region = Region::map(&file, bytes)?;
+    let mut huge_pages = true;
+    for offset in (0..bytes).step_by(HUGE_PAGE_BYTES as usize) {
+        // Collapsing needs one small page to be there, and copies all that are.
+        file.write_all_at(&[0], offset)?;
+        huge_pages &= collapse(&region, offset);
+    }
+    commit(&file, bytes)?;
+    Ok(Region { huge_pages, file: Some(file), ..region })
+}
+
+/// A file of whole huge pages that no client can cut short.
+fn sealed_file(bytes: u64, flags: MemfdFlags) -> io::Result<File> {
+    let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(rustix::fs::memfd_create("farkv", flags)?);
+    file.set_len(bytes.next_multiple_of(HUGE_PAGE_BYTES))?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+fn commit(file: &File, bytes: u64) -> io::Result<()> {
+    // A signal undoes the call that it interrupts, so each is short.
+    for offset in (0..bytes).step_by(HUGE_PAGE_BYTES as usize) {
+        rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(file, FallocateFlags::empty(), offset, HUGE_PAGE_BYTES)
+        })?;
+    }
+    Ok(())
+}
+
+/// Tries to put one stretch on a huge page. The page then belongs to the file, so every aligned
+/// mapping of it is huge too.
+fn collapse(region: &Region, offset: u64) -> bool {
+    let start = region.base.wrapping_add(offset as usize).cast();
+    for _ in 0..3 {
+        // SAFETY: the range is mapped, and this advice leaves its contents as they are.
+        if unsafe { libc::madvise(start, HUGE_PAGE_BYTES as usize, MADV_COLLAPSE) } == 0 {
+            return true;
+        }
+        if io::Error::last_os_error().raw_os_error() != Some(libc::EAGAIN) {
+            break;
+        }
+    }
+    false
+}
+
+/// The least of the host's free memory and the limits of this process's control groups.
+fn available_bytes() -> Option<u64> {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let host = read("/proc/meminfo".as_ref()).lines().find_map(|line| {
+        let kib = line.strip_prefix("MemAvailable:")?.trim_end_matches("kB");
+        Some(kib.trim().parse::<u64>().ok()? << 10)
+    });
+    let groups = read("/proc/self/cgroup".as_ref());
+    let hierarchies =
+        groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
+            ("", group) => Some(("/sys/fs/cgroup", group, "memory.max")),
+            ("memory", group) => Some(("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
+            _ => None,
+        });
+    let limits = hierarchies.flat_map(|(root, group, limit)| {
+        Path::new(group).ancestors().map(move |group| Path::new(root).join(group).join(limit))
+    });
+    limits.filter_map(|path| read(&path).trim().parse().ok()).chain(host).min()
+}
+
+impl Region {
+    /// Maps a region's file at a multiple of the huge page size. No page is touched.
+    pub(crate) fn map(file: &File, bytes: u64) -> io::Result<Self> {
+        let length = bytes.next_multiple_of(HUGE_PAGE_BYTES);
+        let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        if !sealed || file.metadata()?.len() < length {
+            let why = "the region's file is too short, or could be cut short";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        let mapping = reserve(length + HUGE_PAGE_BYTES)?;
+        let base =
+            mapping.as_mut_ptr().map_addr(|at| at.next_multiple_of(HUGE_PAGE_BYTES as usize));
+        let (access, flags) =
+            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: this replaces only part of `mapping`, which nothing uses, and is unmapped with it.
+        unsafe { rustix::mm::mmap(base.cast(), length as usize, access, flags, file, 0) }?;
+        Ok(Self { base, bytes, huge_pages: false, file: None, _mapping: mapping })
+    }
+
+    /// The file to pass to clients, if this process made one.
+    pub(crate) fn file(&self) -> Option<&File> {
+        self.file.as_ref()
+    }
+}

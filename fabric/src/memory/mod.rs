@@ -1,0 +1,252 @@
+//! The region's memory, and the verbs as a CPU carries them out.
+//!
+//! Peers change this memory at any time, so it is reached only by atomics and by [`copy`].
+
+mod copy;
+#[cfg(target_os = "linux")]
+mod linux;
+
+use std::{
+    io,
+    sync::atomic::{AtomicU64, Ordering, fence},
+};
+
+use layouts::Address;
+use memmap2::{MmapOptions, MmapRaw};
+
+use crate::{Batch, Verb};
+
+/// A range that a verb cannot act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{bytes} bytes at {address} are outside the region, or not on whole words")]
+pub struct OutOfRange {
+    /// Its first byte.
+    pub address: Address,
+    /// Its size.
+    pub bytes: u64,
+}
+
+/// The memory of a store. It starts as zeros.
+#[derive(Debug)]
+pub struct Region {
+    /// A multiple of the page size, with `bytes` after it inside `_mapping`.
+    base: *mut u8,
+    bytes: u64,
+    huge_pages: bool,
+    #[cfg(target_os = "linux")]
+    file: Option<std::fs::File>,
+    _mapping: MmapRaw,
+}
+
+// SAFETY: the mapping is owned, and belongs to no thread.
+unsafe impl Send for Region {}
+// SAFETY: every access to the memory is atomic word by word.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// The most that one call to `prefetch` asks for. The CPU follows a longer run by itself.
+    const PREFETCH_BYTES: u32 = 512;
+
+    /// Memory for a node. On Linux it can be shared with clients, is on huge pages where possible,
+    /// and is all taken now, so that no later access can fail.
+    pub fn create(bytes: u64) -> io::Result<Self> {
+        #[cfg(target_os = "linux")]
+        return linux::create(bytes);
+        #[cfg(not(target_os = "linux"))]
+        Self::private(bytes)
+    }
+
+    /// Memory for this process alone, which costs nothing until it is touched.
+    pub fn private(bytes: u64) -> io::Result<Self> {
+        let mapping = reserve(bytes)?;
+        Ok(Self {
+            base: mapping.as_mut_ptr(),
+            bytes,
+            huge_pages: false,
+            #[cfg(target_os = "linux")]
+            file: None,
+            _mapping: mapping,
+        })
+    }
+
+    /// Whether all of it is on huge pages.
+    pub fn huge_pages(&self) -> bool {
+        self.huge_pages
+    }
+
+    /// Its size.
+    #[inline]
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Its first byte, for registering it with a card.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.base
+    }
+
+    /// Copies any range out. Each aligned word in it is read whole.
+    pub fn read(&self, address: Address, out: &mut [u8]) -> Result<(), OutOfRange> {
+        self.in_pieces(address, out.len(), |address, skip, part| {
+            let out = &mut out[part];
+            if out.len() >= 8 {
+                return self.load(address, out);
+            }
+            let word = self.word_around(address).load(Ordering::Relaxed);
+            out.copy_from_slice(&word.to_le_bytes()[skip..][..out.len()]);
+            Ok(())
+        })?;
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies into any range. Each aligned word in it is written whole.
+    pub fn write(&self, address: Address, data: &[u8]) -> Result<(), OutOfRange> {
+        self.in_pieces(address, data.len(), |address, skip, part| {
+            let data = &data[part];
+            if data.len() >= 8 {
+                return self.store(address, data);
+            }
+            let patch = |word: u64| {
+                let mut word = word.to_le_bytes();
+                word[skip..][..data.len()].copy_from_slice(data);
+                Some(u64::from_le_bytes(word))
+            };
+            _ = self.word_around(address).fetch_update(Ordering::SeqCst, Ordering::SeqCst, patch);
+            Ok(())
+        })
+    }
+
+    /// Sets an aligned word if it is as expected, and returns the word that was there.
+    #[inline]
+    pub fn cas(&self, address: Address, expected: u64, new: u64) -> Result<u64, OutOfRange> {
+        let [word] = self.words(address)?;
+        let (Ok(found) | Err(found)) =
+            word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst);
+        Ok(found)
+    }
+
+    /// Carries out a batch in order. After an error the region is unchanged.
+    #[inline]
+    pub fn execute(&self, batch: &mut Batch) -> Result<(), OutOfRange> {
+        if batch.changes_region() {
+            self.check(batch.verbs())?;
+        }
+        let (verbs, buffer) = batch.parts();
+        self.carry_out(verbs, buffer)
+    }
+
+    /// Finds the first verb that could not be carried out.
+    #[inline]
+    pub(crate) fn check(&self, verbs: &[Verb]) -> Result<(), OutOfRange> {
+        verbs
+            .iter()
+            .map(Verb::target)
+            .try_for_each(|(address, span)| self.locate(address, span.bytes as usize).map(drop))
+    }
+
+    /// Carries out verbs up to the first that is out of range. What they read is read before
+    /// anything that this thread does next.
+    #[inline(always)]
+    pub(crate) fn carry_out(&self, verbs: &[Verb], buffer: &mut [u8]) -> Result<(), OutOfRange> {
+        for verb in verbs {
+            match *verb {
+                Verb::Read { address, span } => self.load(address, &mut buffer[span.range()])?,
+                Verb::Write { address, span } => self.store(address, &buffer[span.range()])?,
+                Verb::Cas { address, span, expected, new } => {
+                    let found = self.cas(address, expected, new)?;
+                    buffer[span.range()][..8].copy_from_slice(&found.to_le_bytes());
+                }
+            }
+        }
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Starts to fetch the first lines of a range, which need not be in the region.
+    #[inline]
+    pub(crate) fn prefetch(&self, address: Address, bytes: u32) {
+        let first = self.base.wrapping_add(address.0 as usize & !63);
+        let reach = address.0 as usize % 64 + bytes.min(Self::PREFETCH_BYTES) as usize;
+        let mut at = 0;
+        while at < reach {
+            copy::prefetch(first.wrapping_add(at));
+            at += 64;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn words<const N: usize>(
+        &self,
+        address: Address,
+    ) -> Result<&[AtomicU64; N], OutOfRange> {
+        let first = self.locate(address, N * 8)?;
+        // SAFETY: the words are mapped and aligned, and atomics allow others to change them.
+        Ok(unsafe { &*first.cast() })
+    }
+
+    /// The aligned word that holds a byte of the region, even if the region ends within it.
+    fn word_around(&self, address: Address) -> &AtomicU64 {
+        assert!(address.0 < self.bytes && address.0.is_multiple_of(8));
+        // SAFETY: the word is aligned, and whole pages are mapped.
+        unsafe { AtomicU64::from_ptr(self.base.add(address.0 as usize).cast()) }
+    }
+
+    #[inline(always)]
+    fn load(&self, address: Address, out: &mut [u8]) -> Result<(), OutOfRange> {
+        let shared = self.locate(address, out.len())?;
+        // SAFETY: the range is mapped and aligned, and no slice points into the region.
+        unsafe { copy::load(shared, out) };
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn store(&self, address: Address, data: &[u8]) -> Result<(), OutOfRange> {
+        let shared = self.locate(address, data.len())?;
+        // SAFETY: as in `load`.
+        unsafe { copy::store(shared, data) };
+        fence(Ordering::Release);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn locate(&self, address: Address, bytes: usize) -> Result<*mut u8, OutOfRange> {
+        let bytes = bytes as u64;
+        if self.holds(address, bytes) && (address.0 | bytes).is_multiple_of(8) {
+            return Ok(self.base.wrapping_add(address.0 as usize));
+        }
+        Err(OutOfRange { address, bytes })
+    }
+
+    #[inline(always)]
+    fn holds(&self, address: Address, bytes: u64) -> bool {
+        address.0.checked_add(bytes).is_some_and(|end| end <= self.bytes)
+    }
+
+    /// Cuts a range into part of a word, whole words, and part of a word. `piece` gets the address
+    /// of each one's first word, the bytes to skip in that, and its place in the range.
+    fn in_pieces(
+        &self,
+        address: Address,
+        bytes: usize,
+        mut piece: impl FnMut(Address, usize, std::ops::Range<usize>) -> Result<(), OutOfRange>,
+    ) -> Result<(), OutOfRange> {
+        if !self.holds(address, bytes as u64) {
+            return Err(OutOfRange { address, bytes: bytes as u64 });
+        }
+        let head = (address.0.wrapping_neg() as usize % 8).min(bytes);
+        let tail = bytes - (bytes - head) % 8;
+        for part in [0..head, head..tail, tail..bytes].into_iter().filter(|part| !part.is_empty()) {
+            let first = address.0 + part.start as u64;
+            piece(Address(first & !7), first as usize % 8, part)?;
+        }
+        Ok(())
+    }
+}
+
+/// Address space that reads as zeros.
+fn reserve(bytes: u64) -> io::Result<MmapRaw> {
+    let bytes = usize::try_from(bytes).map_err(|_| io::ErrorKind::OutOfMemory)?;
+    Ok(MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?.into())
+}

@@ -1,0 +1,161 @@
+//! The node's end of `shm`: one thread that answers requests for the region and for lanes.
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use layouts::{ClientId, Geometry, SegmentId, control::Answer, lane::ShmRequest};
+use rustix::{
+    event::{EventfdFlags, PollFd, PollFlags, eventfd},
+    io::Errno,
+    net::{SocketFlags, accept_with},
+};
+
+use super::{lender::Lender, socket};
+use crate::{
+    Region,
+    control::OpenError,
+    cpu::{CpuMeter, CpuTotal},
+    tickets::{Tickets, lock, random_bytes},
+    wait,
+};
+
+/// How long a connection may take to send its request.
+const REQUEST_TIME: Duration = Duration::from_secs(5);
+/// How many may be about to. One more displaces the oldest.
+const MAX_WAITING: usize = 256;
+/// The pause after the system has run out of descriptors or memory.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+pub(crate) struct ShmHost {
+    socket: String,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    region: Arc<Region>,
+    tickets: Tickets,
+    lender: Mutex<Lender>,
+    listener: OwnedFd,
+    stop: OwnedFd,
+}
+
+impl ShmHost {
+    pub(crate) fn start(
+        region: &Arc<Region>,
+        geometry: Geometry,
+        tickets: Tickets,
+        cpu: &CpuTotal,
+    ) -> io::Result<Self> {
+        let socket = format!("farkv-{:032x}", u128::from_ne_bytes(random_bytes()));
+        let shared = Arc::new(Shared {
+            region: region.clone(),
+            tickets,
+            lender: Mutex::new(Lender::new(region.clone(), geometry)?),
+            listener: socket::listen(&socket)?,
+            stop: eventfd(0, EventfdFlags::CLOEXEC)?,
+        });
+        let (theirs, meter) = (shared.clone(), cpu.meter());
+        let thread = thread::Builder::new().name("farkv-shm".into());
+        Ok(Self { socket, shared, thread: Some(thread.spawn(move || theirs.serve(meter))?) })
+    }
+
+    pub(crate) fn socket(&self) -> &str {
+        &self.socket
+    }
+
+    /// The client's ticket must be void already.
+    pub(crate) fn revoke(&self, client: ClientId) -> Vec<SegmentId> {
+        lock(&self.shared.lender).revoke(client)
+    }
+
+    pub(crate) fn release(&self, client: ClientId) -> bool {
+        lock(&self.shared.lender).release(client)
+    }
+}
+
+impl Drop for ShmHost {
+    fn drop(&mut self) {
+        if rustix::io::write(&self.shared.stop, &1u64.to_ne_bytes()).is_ok() {
+            _ = self.thread.take().map(JoinHandle::join);
+        }
+    }
+}
+
+impl Shared {
+    fn serve(&self, mut meter: CpuMeter) {
+        let mut waiting = VecDeque::new();
+        loop {
+            meter.report();
+            match self.turn(&mut waiting) {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => {
+                    tracing::debug!("cannot take an shm connection: {error}");
+                    thread::sleep(RETRY_PAUSE);
+                }
+            }
+        }
+    }
+
+    /// Waits for something to do, and does it. Returns whether to go on.
+    fn turn(&self, waiting: &mut VecDeque<(OwnedFd, Instant)>) -> io::Result<bool> {
+        let limit = waiting.front().map(|(_, since)| REQUEST_TIME.saturating_sub(since.elapsed()));
+        let sockets =
+            [&self.stop, &self.listener].into_iter().chain(waiting.iter().map(|(s, _)| s));
+        let mut waits: Vec<_> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
+        wait::for_any(&mut waits, limit)?;
+        let ready: Vec<_> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
+        let (stop, called, mut ready) = (ready[0], ready[1], ready[2..].iter());
+        if stop {
+            return Ok(false);
+        }
+        waiting.retain(|(socket, since)| {
+            if ready.next() != Some(&true) {
+                return since.elapsed() < REQUEST_TIME;
+            }
+            if let Err(error) = self.answer(socket) {
+                tracing::debug!("dropped an shm connection: {error}");
+            }
+            false
+        });
+        if called {
+            match accept_with(&self.listener, SocketFlags::CLOEXEC) {
+                Err(Errno::AGAIN | Errno::INTR) => {}
+                accepted => waiting.push_back((accepted?, Instant::now())),
+            }
+            if waiting.len() > MAX_WAITING {
+                waiting.pop_front();
+            }
+        }
+        Ok(true)
+    }
+
+    fn answer(&self, socket: &OwnedFd) -> Result<(), OpenError> {
+        Ok(match socket::receive(socket)?.0 {
+            ShmRequest::Region(ticket) => {
+                let answer = self.tickets.check(&ticket);
+                let file = self.region.file().filter(|_| answer.is_ok());
+                socket::send(socket, &answer, file.map(AsFd::as_fd))
+            }
+            ShmRequest::Lane(ticket) => {
+                // The ticket is checked under this lock, so a fence cannot miss the new lane.
+                let mut lender = lock(&self.lender);
+                let lent = self.tickets.check(&ticket).and_then(|()| lender.lend(ticket.client));
+                drop(lender);
+                match lent {
+                    Ok((lane, claim)) => {
+                        socket::send(socket, &Answer::Ok(lane), Some(claim.as_fd()))
+                    }
+                    Err(why) => socket::send(socket, &Answer::<u32>::Err(why), None),
+                }
+            }
+        }?)
+    }
+}

@@ -1,0 +1,149 @@
+//! The client's end of `shm`: one mapping, and lanes that run batches on it under their marks.
+
+use std::{
+    fs::File,
+    io,
+    sync::{Arc, Mutex, Weak},
+};
+
+use layouts::{
+    Geometry,
+    control::{Answer, Ticket, WireError},
+    lane::ShmRequest,
+};
+use rustix::event::PollFlags;
+use serde::de::DeserializeOwned;
+
+use super::socket;
+use crate::{
+    Batch, ConnectError, Deadline, LaneError, Marks, OutOfRange, Region,
+    control::{OpenError, time_left},
+    tickets::lock,
+    wait,
+};
+
+/// This process's mappings, by their node's socket. A new one would fault on every page again.
+/// They are weak, so that they do not keep a dead node's memory.
+static MAPPINGS: Mutex<Vec<(String, Weak<Region>)>> = Mutex::new(Vec::new());
+
+#[derive(Debug)]
+pub(crate) struct ShmConnector {
+    socket: String,
+    ticket: Ticket,
+    geometry: Geometry,
+    region: Arc<Region>,
+}
+
+impl ShmConnector {
+    pub(crate) fn new(
+        socket: &str,
+        ticket: Ticket,
+        geometry: Geometry,
+        deadline: &mut Deadline,
+    ) -> Result<Self, ConnectError> {
+        let ((), file) = ask(socket, ShmRequest::Region(ticket), deadline).map_err(explain)?;
+        let mut mappings = lock(&MAPPINGS);
+        mappings.retain(|(_, region)| region.strong_count() > 0);
+        let mut known = mappings.iter().filter(|(name, _)| name == socket);
+        let region = match known.find_map(|(_, region)| region.upgrade()) {
+            Some(region) => region,
+            None => {
+                let failed = |why| ConnectError::Unusable(format!("cannot map the region: {why}"));
+                let bytes = geometry.shape().region_bytes;
+                let region = Arc::new(Region::map(&file, bytes).map_err(failed)?);
+                mappings.push((socket.to_owned(), Arc::downgrade(&region)));
+                region
+            }
+        };
+        Ok(Self { socket: socket.to_owned(), ticket, geometry, region })
+    }
+
+    pub(crate) fn open(&self, deadline: &mut Deadline) -> Result<ShmLane, OpenError> {
+        let (lane, claim) = ask(&self.socket, ShmRequest::Lane(self.ticket), deadline)?;
+        let marks = Marks::new(self.region.clone(), self.geometry, lane);
+        Ok(ShmLane { marks: marks.ok_or(WireError::Malformed)?, fault: None, _claim: claim })
+    }
+}
+
+fn explain(error: OpenError) -> ConnectError {
+    match error {
+        OpenError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+            ConnectError::Unusable(
+                "the node is on another host, or in another network namespace".into(),
+            )
+        }
+        other => other.into(),
+    }
+}
+
+fn ask<T: DeserializeOwned>(
+    name: &str,
+    request: ShmRequest,
+    deadline: &mut Deadline,
+) -> Result<(T, File), OpenError> {
+    let socket = socket::connect(name, deadline)?;
+    socket::send(&socket, &request, None)?;
+    while !wait::for_one(&socket, PollFlags::IN, Some(time_left(deadline)?))? {}
+    let (answer, file) = socket::receive::<Answer<T>>(&socket)?;
+    let lost = || io::Error::other("the node's file did not arrive; raise the limit on open files");
+    Ok((answer.map_err(OpenError::refused)?, file.ok_or_else(lost)?.into()))
+}
+
+#[derive(Debug)]
+pub(crate) struct ShmLane {
+    marks: Marks,
+    /// The verb that ended the lane, if it was not the node.
+    fault: Option<OutOfRange>,
+    /// While this is open, the node gives the marks to no other lane.
+    _claim: File,
+}
+
+impl ShmLane {
+    #[inline(always)]
+    pub(crate) fn region(&self) -> &Region {
+        self.marks.region()
+    }
+
+    #[inline(always)]
+    pub(crate) fn run(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        if batch.changes_region() {
+            return self.change(batch);
+        }
+        let (verbs, buffer) = batch.parts();
+        match self.region().carry_out(verbs, buffer) {
+            Ok(()) if !self.marks.is_revoked() => Ok(()),
+            read => Err(self.end(false, read.err())),
+        }
+    }
+
+    fn change(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        let (mut verbs, buffer) = batch.parts();
+        let mut outcome = self.region().check(verbs);
+        let mut began = false;
+        while outcome.is_ok() && !verbs.is_empty() {
+            let (part, rest) = verbs.split_at(self.marks.publish(verbs));
+            if self.marks.is_revoked() {
+                break;
+            }
+            outcome = self.region().carry_out(part, buffer);
+            (verbs, began) = (rest, true);
+        }
+        self.marks.clear();
+        match outcome {
+            Ok(()) if verbs.is_empty() && !self.marks.is_revoked() => Ok(()),
+            _ => Err(self.end(began, outcome.err())),
+        }
+    }
+
+    #[cold]
+    fn end(&mut self, changed_region: bool, fault: Option<OutOfRange>) -> LaneError {
+        // The flag that every batch checks anyway also keeps a lane ended after a fault.
+        self.marks.revoke();
+        self.fault = self.fault.or(fault);
+        let why = self.fault.map(|fault| fault.to_string());
+        LaneError::midway(
+            changed_region,
+            why.as_deref().unwrap_or("the node has fenced this client"),
+        )
+    }
+}

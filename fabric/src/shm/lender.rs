@@ -1,0 +1,151 @@
+//! Lends marks to lanes, and knows when a holder has let go of them for good.
+//!
+//! Each loan is a lock on the marks' bytes of the region's file. The lock belongs to an open file
+//! description that only the client has, so the kernel drops it just when the lane is dropped or
+//! its process has ended, in whatever namespace. The node keeps no descriptor for a lane.
+
+use std::{
+    collections::HashMap,
+    fs::File,
+    io,
+    os::fd::{AsRawFd, RawFd},
+    sync::Arc,
+};
+
+use layouts::{ClientId, Geometry, SegmentId, control::Answer, region::LANE_MARK_BYTES};
+
+use crate::{Marks, Region, tickets::check_lane_count};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Loan {
+    /// To be revoked with this client, unless it has let go.
+    Live(ClientId),
+    /// Revoked in the middle of a batch, and watched until that ends.
+    Stalled,
+    /// Free as soon as no one holds its lock.
+    Over,
+}
+
+pub(super) struct Lender {
+    region: Arc<Region>,
+    geometry: Geometry,
+    /// The region's file, which `region` keeps open.
+    file: RawFd,
+    loans: Vec<Loan>,
+    /// For each client, its lanes that are `Live` or `Stalled`.
+    lanes: HashMap<ClientId, Vec<u32>>,
+    /// Where the search for free marks goes on.
+    next: u32,
+}
+
+impl Lender {
+    pub(super) fn new(region: Arc<Region>, geometry: Geometry) -> io::Result<Self> {
+        let private = || io::Error::other("the region is private to this process");
+        let file = region.file().ok_or_else(private)?.as_raw_fd();
+        let loans = vec![Loan::Over; geometry.shape().lanes as usize];
+        let lender = Self { region, geometry, file, loans, lanes: HashMap::new(), next: 0 };
+        let no_proc = |why| io::Error::other(format!("it needs /proc to be mounted: {why}"));
+        lender.reopen().map_err(no_proc)?;
+        Ok(lender)
+    }
+
+    /// Finds marks for one more lane. They are the client's until it closes the file.
+    pub(super) fn lend(&mut self, client: ClientId) -> Answer<(u32, File)> {
+        let count = |lender: &Self| check_lane_count(lender.lanes.get(&client).map_or(0, Vec::len));
+        if count(self).is_err() {
+            self.keep(client, Self::is_held);
+            count(self)?;
+        }
+        let claim = self.reopen().map_err(|why| format!("it cannot open one more file: {why}"))?;
+        let total = self.loans.len() as u32;
+        let lane = (self.next..total)
+            .chain(0..self.next)
+            .filter(|&lane| self.loans[lane as usize] != Loan::Stalled)
+            .find(|&lane| self.lock(claim.as_raw_fd(), libc::F_OFD_SETLK, lane).is_ok())
+            .ok_or_else(|| {
+                format!("all of its {total} shm lanes are in use; close some, or use tcp")
+            })?;
+        if let Loan::Live(earlier) = self.loans[lane as usize] {
+            self.keep(earlier, |_, other| other != lane);
+        }
+        self.marks(lane).reset();
+        self.loans[lane as usize] = Loan::Live(client);
+        self.lanes.entry(client).or_default().push(lane);
+        self.next = lane + 1;
+        Ok((lane, claim))
+    }
+
+    /// Revokes a client's lanes, and returns in order what its stalled batches have published.
+    pub(super) fn revoke(&mut self, client: ClientId) -> Vec<SegmentId> {
+        let mut pinned = Vec::new();
+        self.keep(client, |lender, lane| {
+            let published = lender.marks(lane).revoke();
+            let stalled = !published.is_empty() && lender.is_held(lane);
+            if stalled {
+                pinned.extend(published);
+            }
+            stalled
+        });
+        for &lane in self.lanes.get(&client).into_iter().flatten() {
+            self.loans[lane as usize] = Loan::Stalled;
+        }
+        pinned.sort_unstable();
+        pinned.dedup();
+        pinned
+    }
+
+    /// Whether all of a revoked client's stalled batches have ended.
+    pub(super) fn release(&mut self, client: ClientId) -> bool {
+        self.keep(client, |lender, lane| !lender.marks(lane).is_clear() && lender.is_held(lane));
+        !self.lanes.contains_key(&client)
+    }
+
+    /// Ends those of a client's loans that are not `wanted`.
+    fn keep(&mut self, client: ClientId, mut wanted: impl FnMut(&Self, u32) -> bool) {
+        let lanes = self.lanes.remove(&client).unwrap_or_default();
+        let (kept, over): (Vec<u32>, _) = lanes.into_iter().partition(|&lane| wanted(self, lane));
+        for lane in over {
+            self.loans[lane as usize] = Loan::Over;
+        }
+        if !kept.is_empty() {
+            self.lanes.insert(client, kept);
+        }
+    }
+
+    fn marks(&self, lane: u32) -> Marks {
+        Marks::new(self.region.clone(), self.geometry, lane).expect("the geometry fits the region")
+    }
+
+    /// A new description of the region's file. A duplicate would share the node's locks.
+    fn reopen(&self) -> io::Result<File> {
+        File::options().read(true).write(true).open(format!("/proc/self/fd/{}", self.file))
+    }
+
+    /// Whether a lane's holder may still run. In doubt, it may.
+    fn is_held(&self, lane: u32) -> bool {
+        let found = self.lock(self.file, libc::F_OFD_GETLK, lane);
+        !found.is_ok_and(|lock| libc::c_int::from(lock.l_type) == libc::F_UNLCK)
+    }
+
+    fn lock(&self, file: RawFd, command: libc::c_int, lane: u32) -> io::Result<libc::flock> {
+        // SAFETY: it is a C struct of integers.
+        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+        lock.l_type = libc::F_WRLCK as _;
+        lock.l_whence = libc::SEEK_SET as _;
+        lock.l_start = self.geometry.lane_marks(lane).ok_or(io::ErrorKind::NotFound)?.0 as _;
+        lock.l_len = LANE_MARK_BYTES as _;
+        // SAFETY: both commands take a pointer to one `flock`.
+        match unsafe { libc::fcntl(file, command, &raw mut lock) } {
+            0 => Ok(lock),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        for &lane in self.lanes.values().flatten() {
+            self.marks(lane).revoke();
+        }
+    }
+}

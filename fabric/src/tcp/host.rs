@@ -1,0 +1,92 @@
+//! The node's end of `tcp`: it starts each lane's thread, and ends a client's threads to fence it.
+
+use std::{
+    collections::HashMap,
+    net::TcpStream,
+    sync::{Arc, Weak, atomic::Ordering::SeqCst},
+    thread::{self, JoinHandle},
+};
+
+use layouts::{ClientId, control::Answer};
+
+use super::{
+    Atomics,
+    responder::{Flags, Responder, Service},
+};
+use crate::{Region, cpu::CpuTotal, tickets::check_lane_count};
+
+/// The most lanes of all clients together, since each is a thread.
+const MAX_LANES: usize = 8192;
+const STACK_BYTES: usize = 256 << 10;
+
+pub(crate) struct TcpHost {
+    service: Arc<Service>,
+    cpu: CpuTotal,
+    lanes: HashMap<ClientId, Vec<Served>>,
+}
+
+struct Served {
+    flags: Arc<Flags>,
+    /// The thread owns the socket, so that it is closed as soon as the lane ends.
+    stream: Weak<TcpStream>,
+    thread: JoinHandle<()>,
+}
+
+impl Served {
+    fn revoke(&self) {
+        self.flags.revoke(self.stream.upgrade().as_deref());
+    }
+}
+
+impl TcpHost {
+    pub(crate) fn new(
+        region: Arc<Region>,
+        atomics: Arc<dyn Atomics>,
+        wake: Arc<dyn Fn() + Send + Sync>,
+        cpu: &CpuTotal,
+    ) -> Self {
+        let service = Arc::new(Service { region, atomics, wake });
+        Self { service, cpu: cpu.clone(), lanes: HashMap::new() }
+    }
+
+    /// Makes a connection a lane and answers it, or says why not.
+    pub(crate) fn open(&mut self, client: ClientId, stream: &Arc<TcpStream>) -> Answer<()> {
+        self.reap(client);
+        check_lane_count(self.lanes.get(&client).map_or(0, Vec::len))?;
+        // Each running responder holds the service, and so does this host.
+        if Arc::strong_count(&self.service) > MAX_LANES {
+            return Err(format!("all of its {MAX_LANES} tcp lanes are in use; close some"));
+        }
+        let flags = Arc::new(Flags::default());
+        let responder =
+            Responder::new(self.service.clone(), stream.clone(), flags.clone(), self.cpu.meter());
+        let thread = thread::Builder::new().name("farkv-tcp".into()).stack_size(STACK_BYTES);
+        let thread = thread.spawn(|| responder.run());
+        let thread = thread.map_err(|why| format!("it cannot start one more thread: {why}"))?;
+        let served = Served { flags, stream: Arc::downgrade(stream), thread };
+        self.lanes.entry(client).or_default().push(served);
+        Ok(())
+    }
+
+    /// Tells a client's threads to end after the batch in hand. Each calls `wake` when it has.
+    pub(crate) fn revoke(&self, client: ClientId) {
+        self.lanes.get(&client).into_iter().flatten().for_each(Served::revoke);
+    }
+
+    /// Forgets those of a client's lanes that have ended, and returns whether that was all.
+    pub(crate) fn reap(&mut self, client: ClientId) -> bool {
+        let Some(lanes) = self.lanes.get_mut(&client) else { return true };
+        lanes.retain(|lane| !lane.flags.ended.load(SeqCst));
+        lanes.is_empty() && self.lanes.remove(&client).is_some()
+    }
+}
+
+impl Drop for TcpHost {
+    fn drop(&mut self) {
+        self.lanes.values().flatten().for_each(Served::revoke);
+        for lane in self.lanes.drain().flat_map(|(_, lanes)| lanes) {
+            // A thread that panicked has already said why.
+            _ = lane.thread.join();
+        }
+    }
+}

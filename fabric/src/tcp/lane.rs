@@ -1,0 +1,282 @@
+//! The client's end of a `tcp` lane. It sends from the batch's buffer and receives into it.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    iter,
+    net::{Shutdown, SocketAddr, TcpStream},
+    ops::Range,
+};
+
+use layouts::{
+    control::{Opening, Ticket},
+    lane::LaneRequest,
+    tcp::{HEADER_BYTES, Reply, Request, WireVerb, padded},
+};
+use rustix::event::PollFlags;
+
+use super::socket::{self, Spinner};
+use crate::{
+    Batch, Deadline, LaneError, Span, Verb,
+    control::{self, OpenError},
+    wait,
+};
+
+/// The most separate stretches of memory in one system call.
+const SLICES: usize = 128;
+/// How much of a late reply is thrown away at a time.
+const DISCARD_BYTES: usize = 64 << 10;
+
+#[derive(Debug)]
+pub(crate) struct TcpLane {
+    stream: TcpStream,
+    spinner: Spinner,
+    state: State,
+    changes_region: bool,
+    /// The request is these bytes, then the `writes` of the batch's buffer.
+    head: Vec<u8>,
+    head_sent: usize,
+    writes: Stretches,
+    /// The reply is this header, then the `results` of the batch's buffer.
+    header: [u8; HEADER_BYTES],
+    header_received: usize,
+    results: Stretches,
+    /// The header of a reply that says that the batch was carried out.
+    expected: Reply,
+}
+
+#[derive(Debug)]
+enum State {
+    Idle,
+    /// The batch has gone back to its caller. `head` holds all that is unsent.
+    TimedOut,
+    Ended(LaneError),
+}
+
+/// The parts of a batch's buffer that are still to be sent or received, in order.
+#[derive(Debug, Default)]
+struct Stretches {
+    ranges: Vec<Range<usize>>,
+    done: usize,
+}
+
+impl Stretches {
+    fn clear(&mut self) {
+        self.ranges.clear();
+        self.done = 0;
+    }
+
+    fn push(&mut self, span: Span) {
+        let range = span.offset as usize..span.offset as usize + padded(span.bytes);
+        match self.ranges.last_mut() {
+            Some(last) if last.end == range.start => last.end = range.end,
+            _ => self.ranges.push(range),
+        }
+    }
+
+    fn left(&self) -> &[Range<usize>] {
+        &self.ranges[self.done..]
+    }
+
+    fn bytes(&self) -> usize {
+        self.left().iter().map(Range::len).sum()
+    }
+
+    fn advance(&mut self, mut bytes: usize) {
+        while bytes > 0 {
+            let range = &mut self.ranges[self.done];
+            let step = bytes.min(range.len());
+            (range.start, bytes) = (range.start + step, bytes - step);
+            self.done += usize::from(range.start == range.end);
+        }
+    }
+}
+
+impl TcpLane {
+    pub(crate) fn open(
+        node: SocketAddr,
+        ticket: Ticket,
+        deadline: &mut Deadline,
+    ) -> Result<Self, OpenError> {
+        let (stream, ()) = control::open(node, &Opening::Lane(ticket, LaneRequest::Tcp), deadline)?;
+        stream.set_nonblocking(true)?;
+        Ok(Self {
+            stream,
+            spinner: Spinner::default(),
+            state: State::Idle,
+            changes_region: false,
+            head: Vec::new(),
+            head_sent: 0,
+            writes: Stretches::default(),
+            header: [0; HEADER_BYTES],
+            header_received: 0,
+            results: Stretches::default(),
+            expected: Reply::Done(0),
+        })
+    }
+
+    pub(crate) fn run(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> Result<(), LaneError> {
+        self.settle(deadline).map_err(|error| match error {
+            LaneError::Broken(why) => LaneError::Refused(why),
+            other => other,
+        })?;
+        if batch.verbs().len() > Batch::MAX_VERBS || batch.cost().bytes > Batch::MAX_BYTES as u64 {
+            let why = "the batch has more verbs or data than a tcp lane carries";
+            return self.note(Err(LaneError::Refused(why.into())));
+        }
+        self.encode(batch);
+        let buffer = batch.parts().1;
+        let outcome =
+            self.send(buffer, deadline).and_then(|()| self.receive(Some(buffer), deadline));
+        if outcome == Err(LaneError::TimedOut) {
+            for range in self.writes.left() {
+                self.head.extend_from_slice(&buffer[range.clone()]);
+            }
+            self.writes.clear();
+        }
+        self.note(outcome)
+    }
+
+    pub(crate) fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
+        match &self.state {
+            State::Idle => Ok(()),
+            State::Ended(error) => Err(error.clone()),
+            State::TimedOut => {
+                let outcome = self.send(&[], deadline).and_then(|()| self.receive(None, deadline));
+                self.note(outcome)
+            }
+        }
+    }
+
+    fn note(&mut self, outcome: Result<(), LaneError>) -> Result<(), LaneError> {
+        self.state = match &outcome {
+            Ok(()) => State::Idle,
+            Err(LaneError::TimedOut) => State::TimedOut,
+            Err(error) => {
+                // Frees the node's thread, however long the caller keeps the lane.
+                _ = self.stream.shutdown(Shutdown::Both);
+                State::Ended(error.clone())
+            }
+        };
+        outcome
+    }
+
+    fn encode(&mut self, batch: &Batch) {
+        self.head.clear();
+        self.head.extend([0; HEADER_BYTES]);
+        self.writes.clear();
+        self.results.clear();
+        for verb in batch.verbs() {
+            let (wire, data) = match *verb {
+                Verb::Read { address, span } => {
+                    (WireVerb::Read { address, bytes: span.bytes }, &mut self.results)
+                }
+                Verb::Write { address, span } => {
+                    (WireVerb::Write { address, bytes: span.bytes }, &mut self.writes)
+                }
+                Verb::Cas { address, expected, new, .. } => {
+                    (WireVerb::Cas { address, expected, new }, &mut self.results)
+                }
+            };
+            wire.encode(&mut self.head);
+            data.push(verb.target().1);
+        }
+        let list_bytes = (self.head.len() - HEADER_BYTES) as u32;
+        let request = Request { list_bytes, data_bytes: self.writes.bytes() as u32 };
+        self.head[..HEADER_BYTES].copy_from_slice(&request.encode());
+        self.expected = Reply::Done(self.results.bytes() as u32);
+        self.changes_region = batch.changes_region();
+        (self.head_sent, self.header_received) = (0, 0);
+    }
+
+    /// The node acts only on a whole request, so a failure here has changed nothing.
+    fn send(&mut self, buffer: &[u8], deadline: &mut Deadline) -> Result<(), LaneError> {
+        let failed = |error| LaneError::Refused(lost(error).into());
+        while self.head_sent < self.head.len() || !self.writes.left().is_empty() {
+            let head = &self.head[self.head_sent..];
+            let writes = self.writes.left().iter().map(|range| &buffer[range.clone()]);
+            let mut slices = [IoSlice::new(&[]); SLICES];
+            let parts = iter::once(head).chain(writes).map(IoSlice::new);
+            let count = fill(&mut slices, parts);
+            let sent = socket::send(&self.stream, &slices[..count]).map_err(failed)?;
+            self.writes.advance(sent.saturating_sub(head.len()));
+            self.head_sent += sent.min(head.len());
+            if sent == 0 {
+                let left = deadline.remaining().ok_or(LaneError::TimedOut)?;
+                wait::for_one(&self.stream, PollFlags::OUT, Some(left)).map_err(failed)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Receives the reply into the batch's buffer, or with none, throws it away.
+    fn receive(
+        &mut self,
+        mut buffer: Option<&mut [u8]>,
+        deadline: &mut Deadline,
+    ) -> Result<(), LaneError> {
+        let changes_region = self.changes_region;
+        let failed = |error| LaneError::midway(changes_region, lost(error));
+        // No reply can be there just after its request was sent.
+        let mut worth_a_try = buffer.is_none();
+        while self.header_received < HEADER_BYTES || !self.results.left().is_empty() {
+            if !worth_a_try {
+                let left = deadline.remaining().ok_or(LaneError::TimedOut)?;
+                if !self.spinner.spin() {
+                    wait::for_one(&self.stream, PollFlags::IN, Some(left)).map_err(failed)?;
+                }
+            }
+            worth_a_try = self.receive_some(buffer.as_deref_mut()).map_err(failed)? > 0;
+            if worth_a_try {
+                self.spinner.arrived();
+            }
+            if self.header_received == HEADER_BYTES {
+                match Reply::decode(self.header) {
+                    Some(Reply::Refused(why)) => {
+                        return Err(LaneError::Refused(why.to_string().into()));
+                    }
+                    Some(done) if done == self.expected => {}
+                    _ => return Err(failed(io::Error::other("a reply is malformed"))),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn receive_some(&mut self, buffer: Option<&mut [u8]>) -> io::Result<usize> {
+        let header = &mut self.header[self.header_received..];
+        let header_bytes = header.len();
+        let received = if let Some(mut rest) = buffer {
+            let mut passed = 0;
+            let results = self.results.left().iter().map_while(|range| {
+                rest.split_off_mut(..range.start - passed)?;
+                passed = range.end;
+                rest.split_off_mut(..range.len())
+            });
+            let mut slices: [_; SLICES] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
+            let count = fill(&mut slices, iter::once(header).chain(results).map(IoSliceMut::new));
+            socket::receive(&self.stream, &mut slices[..count])?
+        } else {
+            let mut waste = vec![0; self.results.bytes().min(DISCARD_BYTES)];
+            socket::receive(&self.stream, &mut [header, &mut waste].map(IoSliceMut::new))?
+        };
+        self.header_received += received.min(header_bytes);
+        self.results.advance(received.saturating_sub(header_bytes));
+        Ok(received)
+    }
+}
+
+/// Puts as many items as fit into `slots`, and counts them.
+fn fill<T>(slots: &mut [T], items: impl Iterator<Item = T>) -> usize {
+    slots.iter_mut().zip(items).fold(0, |count, (slot, item)| {
+        *slot = item;
+        count + 1
+    })
+}
+
+fn lost(error: io::Error) -> String {
+    format!("the tcp lane to the node was lost: {error}")
+}

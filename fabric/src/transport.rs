@@ -1,0 +1,61 @@
+//! The names of the transports.
+
+use std::{fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+/// A way for a client's verbs to reach the region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// Reliable queue pairs, on RoCE or InfiniBand.
+    Rdma,
+    /// A mapping of the region, on the node's host.
+    Shm,
+    /// Batches that the node carries out for the client.
+    Tcp,
+}
+
+impl Transport {
+    /// Every transport, the best first.
+    pub const ALL: [Self; 3] = [Self::Rdma, Self::Shm, Self::Tcp];
+
+    /// Its name, as flags and reports spell it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rdma => "rdma",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        }
+    }
+
+    /// Why a build that lacks this transport lacks it.
+    pub(crate) fn why_absent(self) -> &'static str {
+        match self {
+            Self::Rdma if cfg!(target_os = "linux") => {
+                "this program was built without the `rdma` feature; build it with `--features rdma`"
+            }
+            _ => "this transport needs Linux",
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// Text that names no transport.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not a transport; use rdma, shm or tcp")]
+pub struct UnknownTransport(String);
+
+impl FromStr for Transport {
+    type Err = UnknownTransport;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let named = Self::ALL.into_iter().find(|transport| transport.name() == text);
+        named.ok_or_else(|| UnknownTransport(text.to_owned()))
+    }
+}
