@@ -140,3 +140,61 @@ impl Marks {
         unsafe { &*self.region.as_ptr().add(self.address.0 as usize).cast() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use layouts::{Shape, index::Link};
+
+    use super::*;
+    use crate::Batch;
+
+    fn marks() -> (Marks, impl Fn(u32) -> Address) {
+        let geometry = Geometry::new(Shape::new(16 << 20, 1)).unwrap();
+        let region = Arc::new(Region::private(16 << 20).unwrap());
+        assert!(Marks::new(region.clone(), geometry, geometry.shape().lanes).is_none());
+        (Marks::new(region, geometry, 3).unwrap(), move |n| geometry.segment_start(SegmentId(n)))
+    }
+
+    #[test]
+    fn a_batch_pins_its_targets_and_what_its_words_name_but_not_what_it_reads() {
+        let ((marks, segment), mut batch) = (marks(), Batch::default());
+        batch.read(segment(1), 8);
+        batch.write(Address(segment(21).0 - 8), 16);
+        batch.cas(segment(9), segment(4).to_word(), segment(20).to_word() | 0xfff << 48);
+        batch.cas(Address(64), 0, Link::Split(segment(30)).to_word());
+        batch.write(Address(segment(0).0 - 8), 16);
+        batch.write(Address(64), 16);
+        assert_eq!(marks.publish(batch.verbs()), 6);
+        assert!(!marks.is_revoked() && !marks.is_clear());
+        assert_eq!(marks.revoke(), [0, 4, 9, 20, 21, 30].map(SegmentId));
+        assert!(marks.is_revoked());
+        marks.clear();
+        assert!(marks.is_clear() && marks.is_revoked() && marks.revoke().is_empty());
+        marks.reset();
+        assert!(!marks.is_revoked());
+    }
+
+    #[test]
+    fn a_wide_batch_is_published_in_parts_that_each_pin_all_their_segments() {
+        let ((marks, segment), mut batch) = (marks(), Batch::default());
+        for n in 0..70 {
+            batch.cas(segment(3 * n), segment(3 * n + 1).to_word(), segment(3 * n + 2).to_word());
+        }
+        let mut done = 0;
+        while done < 70 {
+            let end = done + marks.publish(&batch.verbs()[done as usize..]) as u32;
+            assert!(end > done && end - done < 70);
+            assert_eq!(marks.revoke(), (3 * done..3 * end).map(SegmentId).collect::<Vec<_>>());
+            done = end;
+        }
+    }
+
+    #[test]
+    fn marks_full_of_garbage_pin_only_segments_that_exist() {
+        let (marks, _) = marks();
+        marks.words().iter().for_each(|word| word.store(u64::MAX, Ordering::Relaxed));
+        marks.words()[MarkWords::FIRST].store(u64::MAX << 32 | 5, Ordering::Relaxed);
+        let pinned = marks.revoke();
+        assert_eq!(pinned, (5..marks.geometry.segments()).map(SegmentId).collect::<Vec<_>>());
+    }
+}

@@ -59,3 +59,17 @@ impl FromStr for Transport {
         named.ok_or_else(|| UnknownTransport(text.to_owned()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_parses_back_and_other_text_is_quoted_in_the_error() {
+        for transport in Transport::ALL {
+            assert_eq!(transport.to_string().parse(), Ok(transport));
+        }
+        let error = "u\ndp".parse::<Transport>().unwrap_err();
+        assert_eq!(error.to_string(), r#""u\ndp" is not a transport; use rdma, shm or tcp"#);
+    }
+}

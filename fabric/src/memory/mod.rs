@@ -250,3 +250,48 @@ fn reserve(bytes: u64) -> io::Result<MmapRaw> {
     let bytes = usize::try_from(bytes).map_err(|_| io::ErrorKind::OutOfMemory)?;
     Ok(MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_range_of_bytes_is_read_and_written_exactly() {
+        let (region, mut model) = (Region::private(61).unwrap(), [0; 61]);
+        let mut rng = fastrand::Rng::with_seed(1);
+        for start in 0..=61 {
+            for end in start..=61 {
+                rng.fill(&mut model[start..end]);
+                region.write(Address(start as u64), &model[start..end]).unwrap();
+                let (mut part, mut all) = (vec![0; end - start], [0; 61]);
+                region.read(Address(start as u64), &mut part).unwrap();
+                region.read(Address(0), &mut all).unwrap();
+                assert_eq!((&part[..], all), (&model[start..end], model));
+            }
+        }
+    }
+
+    #[test]
+    fn a_range_past_the_end_changes_nothing() {
+        let (region, mut batch) = (Region::private(64).unwrap(), Batch::default());
+        assert!(region.write(Address(3), &[1; 62]).is_err());
+        assert!(region.read(Address(u64::MAX), &mut [0; 2]).is_err());
+        batch.cas(Address(8), 0, 1);
+        batch.read(Address(56), 16);
+        assert_eq!(region.execute(&mut batch), Err(OutOfRange { address: Address(56), bytes: 16 }));
+        assert_eq!(region.cas(Address(8), 0, 2), Ok(0));
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_region_is_committed_and_sealed_and_one_beyond_the_hosts_memory_is_refused() {
+        use std::os::unix::fs::MetadataExt;
+        let region = Region::create((5 << 20) + 8).unwrap();
+        let file = region.file().unwrap();
+        assert!(file.metadata().unwrap().blocks() * 512 >= region.bytes());
+        assert!(file.set_len(0).is_err());
+        assert!(Region::map(file, 7 << 20).is_err());
+        let error = Region::create(Address::LIMIT).unwrap_err();
+        assert!(error.to_string().contains("choose a smaller size"), "{error}");
+    }
+}
