@@ -3,11 +3,13 @@
 use std::{
     fs::{self, File},
     io,
+    mem::ManuallyDrop,
     os::unix::fs::FileExt,
     path::Path,
 };
 
 use layouts::Address;
+use memmap2::{MmapOptions, MmapRaw};
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, SealFlags},
     mm::{MapFlags, ProtFlags},
@@ -113,6 +115,27 @@ fn available_bytes() -> Option<u64> {
     limits.filter_map(|path| read(&path).trim().parse().ok()).chain(host).min()
 }
 
+/// Returns a mapping, and where in it the file starts.
+fn map_aligned(file: &File, length: u64) -> io::Result<(MmapRaw, *mut u8)> {
+    const ALIGN: usize = HUGE_PAGE_BYTES as usize;
+    let bytes = usize::try_from(length).map_err(|_| io::ErrorKind::OutOfMemory)?;
+    let anywhere = MmapOptions::new().len(bytes).map_raw(file)?;
+    let base = anywhere.as_mut_ptr();
+    if base.addr().is_multiple_of(ALIGN) {
+        return Ok((anywhere, base));
+    }
+    drop(anywhere);
+
+    // A fixed mapping that fails leaves a hole, which another thread may map at once. The
+    // reservation must then never be unmapped.
+    let room = ManuallyDrop::new(reserve(length + HUGE_PAGE_BYTES)?);
+    let base = room.as_mut_ptr().map_addr(|at| at.next_multiple_of(ALIGN));
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    // SAFETY: this replaces only part of `room`, which nothing uses, and is unmapped with it.
+    unsafe { rustix::mm::mmap(base.cast(), bytes, access, flags, file, 0) }?;
+    Ok((ManuallyDrop::into_inner(room), base))
+}
+
 impl Region {
     /// Maps a region's file at a multiple of the huge page size. No page is touched.
     pub(crate) fn map(file: &File, bytes: u64) -> io::Result<Self> {
@@ -122,13 +145,7 @@ impl Region {
             let why = "the region's file is too short, or could be cut short";
             return Err(io::Error::new(io::ErrorKind::InvalidData, why));
         }
-        let mapping = reserve(length + HUGE_PAGE_BYTES)?;
-        let base =
-            mapping.as_mut_ptr().map_addr(|at| at.next_multiple_of(HUGE_PAGE_BYTES as usize));
-        let (access, flags) =
-            (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: this replaces only part of `mapping`, which nothing uses, and is unmapped with it.
-        unsafe { rustix::mm::mmap(base.cast(), length as usize, access, flags, file, 0) }?;
+        let (mapping, base) = map_aligned(file, length)?;
         Ok(Self { base, bytes, huge_pages: false, file: None, _mapping: mapping })
     }
 

@@ -263,7 +263,7 @@ pub fn a_killed_client_pins_nothing(transport: Transport) {
     }
     let node = Node::start(transport);
     let client = node.admit();
-    let process = client.spawn();
+    let process = client.spawn(&format!("over_{transport}::a_killed_client_pins_nothing"));
     eventually("the client writes", || node.word(segment(2)) != 0);
     drop(process);
     assert_eq!(node.fence(&client), []);

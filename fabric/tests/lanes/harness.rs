@@ -118,10 +118,10 @@ impl Client {
         self.try_lane().unwrap()
     }
 
-    /// Runs the calling test again in a process of its own, where [`Client::inherited`] is this.
-    pub fn spawn(&self) -> Process {
+    /// Runs the test of this name in a process of its own, where [`Client::inherited`] is this.
+    pub fn spawn(&self, test: &str) -> Process {
         let child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", thread::current().name().unwrap()])
+            .args(["--exact", test])
             .env(CHILD_VARIABLE, "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::null())

@@ -18,9 +18,9 @@ fn signal(process: &Process, signal: Signal) {
 }
 
 /// Starts a scribbling process on the node's first lane, stops it inside a batch, and fences it.
-fn stall_and_fence(node: &Node) -> (Client, Process) {
+fn stall_and_fence(node: &Node, test: &str) -> (Client, Process) {
     let client = node.admit();
-    let process = client.spawn();
+    let process = client.spawn(test);
     let marks = Marks::new(node.region.clone(), geometry(), 0).unwrap();
     eventually("the client stops inside a batch", || {
         signal(&process, Signal::STOP);
@@ -43,7 +43,8 @@ fn a_stalled_batch_pins_its_segments_until_it_ends() {
         return assert_ne!(client.scribble(), LaneError::TimedOut);
     }
     let node = Node::start(Transport::Shm);
-    let (client, mut process) = stall_and_fence(&node);
+    let (client, mut process) =
+        stall_and_fence(&node, "shm::a_stalled_batch_pins_its_segments_until_it_ends");
     signal(&process, Signal::CONT);
     node.await_release(&client);
     assert_eq!(node.word(segment(2)), node.word(segment(9) + (geometry().segment_bytes() - 8)));
@@ -51,12 +52,13 @@ fn a_stalled_batch_pins_its_segments_until_it_ends() {
 }
 
 #[test]
-fn a_stalled_batch_pins_its_segments_until_its_process_is_killed() {
+fn a_stalled_batch_pins_its_segments_until_it_is_killed() {
     if let Some(client) = Client::inherited() {
         panic!("the lane ended before its process: {}", client.scribble());
     }
     let node = Node::start(Transport::Shm);
-    let (client, process) = stall_and_fence(&node);
+    let (client, process) =
+        stall_and_fence(&node, "shm::a_stalled_batch_pins_its_segments_until_it_is_killed");
     drop(process);
     node.await_release(&client);
 }
@@ -106,10 +108,11 @@ fn a_fence_spares_marks_that_have_passed_to_another_client() {
 }
 
 #[test]
-fn a_client_maps_the_region_once_and_on_huge_pages_if_the_node_has_them() {
+fn a_client_maps_the_region_once_and_shares_its_huge_pages() {
     if let Some(client) = Client::inherited() {
         let (first, mut lane) = (client.connect().unwrap(), client.lane());
         let huge_bytes = read_word(&mut lane, segment(1)).unwrap();
+        swap(&mut lane, segment(2), 0, 1).unwrap();
         let mut other = first.open(&mut patiently()).unwrap();
         for address in (0..REGION_BYTES).step_by(1 << 20).map(layouts::Address) {
             read_word(&mut other, address).unwrap();
@@ -126,7 +129,10 @@ fn a_client_maps_the_region_once_and_on_huge_pages_if_the_node_has_them() {
     let node = Node::start(Transport::Shm);
     let huge_bytes = if node.region.huge_pages() { REGION_BYTES } else { 0 };
     node.region.write(segment(1), &huge_bytes.to_le_bytes()).unwrap();
-    assert!(node.admit().spawn().0.wait().unwrap().success());
+    let mut process =
+        node.admit().spawn("shm::a_client_maps_the_region_once_and_shares_its_huge_pages");
+    assert!(process.0.wait().unwrap().success());
+    assert_eq!(node.word(segment(2)), 1, "the client ran");
 }
 
 #[test]
