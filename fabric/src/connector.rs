@@ -7,6 +7,8 @@ use layouts::{
     control::{Ticket, Welcome},
 };
 
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+use crate::rdma::{RdmaConnector, RdmaLane};
 #[cfg(target_os = "linux")]
 use crate::shm::{ShmConnector, ShmLane};
 use crate::{Batch, Deadline, Lane, LaneError, Transport, control::OpenError, tcp::TcpLane};
@@ -32,6 +34,8 @@ pub struct Connector(Way);
 
 #[derive(Debug)]
 enum Way {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    Rdma(Box<RdmaConnector>),
     #[cfg(target_os = "linux")]
     Shm(ShmConnector),
     Tcp(SocketAddr, Ticket),
@@ -51,6 +55,11 @@ impl Connector {
         let (offers, ticket) = (&welcome.offers, welcome.ticket);
         let not_served = ConnectError::NotServed(transport);
         Ok(Self(match transport {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Transport::Rdma => {
+                let offer = offers.rdma.as_ref().ok_or(not_served)?;
+                Way::Rdma(Box::new(RdmaConnector::new(node, ticket, offer)?))
+            }
             #[cfg(target_os = "linux")]
             Transport::Shm => {
                 let socket = offers.shm.as_deref().ok_or(not_served)?;
@@ -58,6 +67,7 @@ impl Connector {
             }
             Transport::Tcp if offers.tcp => Way::Tcp(node, ticket),
             Transport::Tcp => return Err(not_served),
+            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
             absent => return Err(ConnectError::Unusable(absent.why_absent().to_owned())),
         }))
     }
@@ -65,6 +75,8 @@ impl Connector {
     /// Opens one more lane. It does not depend on the connector staying alive.
     pub fn open(&self, deadline: &mut Deadline) -> Result<AnyLane, ConnectError> {
         Ok(AnyLane(match &self.0 {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Way::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?)),
             #[cfg(target_os = "linux")]
             Way::Shm(connector) => Kind::Shm(connector.open(deadline)?),
             Way::Tcp(node, ticket) => Kind::Tcp(TcpLane::open(*node, *ticket, deadline)?),
@@ -74,6 +86,8 @@ impl Connector {
     /// The transport of its lanes.
     pub fn transport(&self) -> Transport {
         match self.0 {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Way::Rdma(_) => Transport::Rdma,
             #[cfg(target_os = "linux")]
             Way::Shm(_) => Transport::Shm,
             Way::Tcp(..) => Transport::Tcp,
@@ -88,6 +102,8 @@ pub struct AnyLane(Kind);
 #[derive(Debug)]
 #[repr(u8)]
 enum Kind {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    Rdma(Box<RdmaLane>),
     #[cfg(target_os = "linux")]
     Shm(ShmLane),
     Tcp(TcpLane),
@@ -119,6 +135,8 @@ impl Lane for AnyLane {
         ready(match &mut self.0 {
             #[cfg(target_os = "linux")]
             Kind::Shm(lane) => lane.run(batch),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.run(batch, deadline),
             Kind::Tcp(lane) => lane.run(batch, deadline),
         })
     }
@@ -127,6 +145,8 @@ impl Lane for AnyLane {
         ready(match &mut self.0 {
             #[cfg(target_os = "linux")]
             Kind::Shm(_) => Ok(()),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.settle(deadline),
             Kind::Tcp(lane) => lane.settle(deadline),
         })
     }

@@ -8,6 +8,8 @@ use layouts::{
     lane::{LaneRequest, Offers},
 };
 
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+use crate::rdma::RdmaHost;
 #[cfg(target_os = "linux")]
 use crate::shm::ShmHost;
 use crate::{Region, Transport, control, cpu::CpuTotal, tcp::TcpHost, tickets::Tickets};
@@ -63,6 +65,8 @@ pub struct Host {
     transports: Vec<Transport>,
     tickets: Tickets,
     cpu: CpuTotal,
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    rdma: Option<RdmaHost>,
     #[cfg(target_os = "linux")]
     shm: Option<ShmHost>,
     tcp: Option<TcpHost>,
@@ -95,6 +99,8 @@ impl Host {
             transports: Vec::new(),
             tickets: Tickets::default(),
             cpu: CpuTotal::default(),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            rdma: None,
             #[cfg(target_os = "linux")]
             shm: None,
             tcp: None,
@@ -124,6 +130,11 @@ impl Host {
         wake: &Arc<dyn Fn() + Send + Sync>,
     ) -> Result<(), String> {
         match transport {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Transport::Rdma => {
+                let started = RdmaHost::start(region, &self.cpu);
+                self.rdma = Some(started.map_err(|error| error.to_string())?);
+            }
             #[cfg(target_os = "linux")]
             Transport::Shm => {
                 let started = ShmHost::start(region, geometry, self.tickets.clone(), &self.cpu);
@@ -131,8 +142,11 @@ impl Host {
             }
             Transport::Tcp => {
                 let atomics = region.clone();
+                #[cfg(all(feature = "rdma", target_os = "linux"))]
+                let atomics = self.rdma.as_ref().map_or(atomics as Arc<_>, RdmaHost::atomics);
                 self.tcp = Some(TcpHost::new(region.clone(), atomics, wake.clone(), &self.cpu));
             }
+            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
             absent => return Err(absent.why_absent().to_owned()),
         }
         Ok(())
@@ -146,6 +160,10 @@ impl Host {
     /// What a client needs to know to open lanes.
     pub fn offers(&self) -> Offers {
         Offers {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            rdma: self.rdma.as_ref().map(|rdma| rdma.offer().clone()),
+            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
+            rdma: None,
             tcp: self.tcp.is_some(),
             #[cfg(target_os = "linux")]
             shm: self.shm.as_ref().map(|shm| shm.socket().to_owned()),
@@ -164,6 +182,12 @@ impl Host {
     pub fn open_lane(&mut self, ticket: Ticket, request: LaneRequest, stream: TcpStream) {
         let stream = Arc::new(stream);
         let opened = self.tickets.check(&ticket).and_then(|()| match request {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            LaneRequest::Rdma(request) => {
+                served(&mut self.rdma, Transport::Rdma)?.open(ticket.client, request, &stream)
+            }
+            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
+            LaneRequest::Rdma(_) => served(&mut None::<()>, Transport::Rdma).map(drop),
             LaneRequest::Tcp => served(&mut self.tcp, Transport::Tcp)?.open(ticket.client, &stream),
         });
         if let Err(why) = opened {
@@ -182,6 +206,10 @@ impl Host {
         }
         if let Some(tcp) = &self.tcp {
             tcp.revoke(client);
+        }
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Some(rdma) = &mut self.rdma {
+            rdma.revoke(client);
         }
         let _pinned = self.fencing.entry(client).or_default();
         #[cfg(target_os = "linux")]

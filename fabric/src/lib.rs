@@ -14,6 +14,8 @@ mod host;
 mod lane;
 mod marks;
 mod memory;
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+mod rdma;
 #[cfg(target_os = "linux")]
 mod shm;
 mod tcp;

@@ -30,6 +30,7 @@ impl Transport {
     }
 
     /// Why a build that lacks this transport lacks it.
+    #[cfg(not(all(feature = "rdma", target_os = "linux")))]
     pub(crate) fn why_absent(self) -> &'static str {
         match self {
             Self::Rdma if cfg!(target_os = "linux") => {

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{SegmentId, control::Ticket, region::LANE_MARK_BYTES};
+use crate::{SegmentId, control::Ticket, rdma, region::LANE_MARK_BYTES};
 
 /// The transports that a node serves.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -13,6 +13,8 @@ pub struct Offers {
     pub tcp: bool,
     /// The abstract Unix socket that takes each [`ShmRequest`]. No two nodes have the same.
     pub shm: Option<String>,
+    /// The port on which it serves RDMA.
+    pub rdma: Option<rdma::Offer>,
 }
 
 /// The kind of lane that a client asks for.
@@ -20,6 +22,8 @@ pub struct Offers {
 pub enum LaneRequest {
     /// This connection becomes the lane. The answer is `()`, and [`crate::tcp`] follows.
     Tcp,
+    /// The answer is an [`rdma::Endpoint`]. The lane lasts while this connection stays open.
+    Rdma(rdma::Request),
 }
 
 /// The only frame that a client sends on a connection to the `shm` socket. An answer that is no

@@ -8,6 +8,7 @@ pub mod control;
 mod geometry;
 pub mod index;
 pub mod lane;
+pub mod rdma;
 pub mod record;
 pub mod region;
 mod stamp;

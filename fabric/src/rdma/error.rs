@@ -1,0 +1,96 @@
+//! Why RDMA cannot be used, and what to do about it.
+
+use std::{fmt, io};
+
+use layouts::rdma::PortAddress;
+
+use crate::{ConnectError, control::OpenError};
+
+/// A failure to set up RDMA. Each message names the fix.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "cannot load libibverbs ({0}); install rdma-core 32 or later \
+         (Debian: libibverbs1 and ibverbs-providers)"
+    )]
+    NoLibrary(String),
+    #[error(
+        "this host has no RDMA device; load the card's driver and ib_uverbs, install \
+         ibverbs-providers, and in a container pass in /dev/infiniband"
+    )]
+    NoDevice,
+    #[error("there is no RDMA device named {name:?}; set FARKV_RDMA_DEVICE to one of {present}")]
+    NoSuchDevice { name: String, present: String },
+    #[error("cannot open {device}: {cause}; this user needs access to /dev/infiniband/uverbs*")]
+    CannotOpen { device: String, cause: io::Error },
+    #[error(
+        "{0} has no RDMA atomics; use a RoCE or InfiniBand card that has, or the tcp transport"
+    )]
+    NoAtomics(String),
+    #[error(
+        "{0} is down; check the cable and `rdma link`, bring its network interface up, and on \
+         InfiniBand run a subnet manager"
+    )]
+    PortDown(String),
+    #[error("{0} has no GID; give its network interface an IP address")]
+    NoAddress(String),
+    #[error("{}", list(.0))]
+    NoUsablePort(Vec<Error>),
+    #[error(
+        "cannot pin {bytes} more bytes for RDMA under a memlock limit of {limit} bytes; raise it \
+         with `ulimit -l unlimited`, LimitMEMLOCK=infinity (systemd) or --ulimit memlock=-1 (Docker)"
+    )]
+    Memlock { bytes: u64, limit: u64 },
+    #[error(
+        "cannot register {bytes} bytes for RDMA: {cause}; they must fit in memory, and be \
+         anonymous or on tmpfs, hugetlbfs or devdax"
+    )]
+    CannotRegister { bytes: u64, cause: io::Error },
+    #[error(
+        "no RDMA port of this host ({ours}) is on the same kind of network as the node's \
+         ({theirs}); give both an address of one kind"
+    )]
+    NoCommonNetwork { ours: String, theirs: String },
+    #[error(
+        "no RDMA path from {from} to {to}: {cause}; check that the ports reach each other, with \
+         the same MTU and, on RoCE v2, UDP port 4791 open"
+    )]
+    NoPath { from: PortAddress, to: PortAddress, cause: String },
+    #[error(
+        "a compare-and-swap on the region's probe word found {0:#018x}; the cards' atomics must \
+         be in host byte order, so update their firmware or use the tcp transport"
+    )]
+    WrongProbe(u64),
+    #[error("the peer's RDMA {0} makes no sense; run the same version on both hosts")]
+    Malformed(&'static str),
+    #[error("{name} is {value:?}, but must be {expected}")]
+    Setting { name: &'static str, value: String, expected: &'static str },
+    #[error("{call} failed: {cause}; `dmesg` and `rdma resource` may say why")]
+    Verb { call: &'static str, cause: io::Error },
+    #[error(transparent)]
+    Open(#[from] OpenError),
+}
+
+impl Error {
+    /// Whether this host has no RDMA at all, as opposed to RDMA that needs fixing.
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::NoLibrary(_) | Self::NoDevice)
+    }
+
+    pub(super) fn no_path(from: PortAddress, to: PortAddress, cause: impl fmt::Display) -> Self {
+        Self::NoPath { from, to, cause: cause.to_string() }
+    }
+}
+
+impl From<Error> for ConnectError {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Open(error) => Self::Open(error),
+            other => Self::Unusable(other.to_string()),
+        }
+    }
+}
+
+fn list(errors: &[Error]) -> String {
+    errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; and ")
+}

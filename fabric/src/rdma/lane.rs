@@ -1,0 +1,264 @@
+//! A lane over a reliable queue pair.
+//!
+//! The card may write into a batch's buffer until its requests complete or the queue pair is
+//! destroyed. So no call returns with requests in flight unless the lane has taken the buffer.
+
+use std::{
+    fmt, hint, mem,
+    net::TcpStream,
+    os::fd::AsFd,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use layouts::{
+    rdma::{Endpoint, RemoteRegion},
+    region::{PROBE_ADDRESS, PROBE_VALUE},
+};
+use rustix::event::{PollFd, PollFlags};
+
+use super::{
+    Error,
+    requests::{Buffer, Requests},
+    verbs::{Completion, CompletionQueue, Domain, Path, QueuePair, Registration},
+};
+use crate::{Batch, Deadline, LaneError, wait};
+
+/// The most requests in flight. A longer batch is fed to the card in turns.
+const MAX_DEPTH: u32 = 256;
+/// Polls between looks at the clock: about as long as a card's round trip.
+const POLLS: u32 = 256;
+/// How long to poll before sleeping. Waking costs an interrupt and some 10 µs.
+const POLLING: Duration = Duration::from_micros(100);
+
+/// A lane whose other end is not yet known.
+pub(super) struct HalfLane {
+    queue_pair: QueuePair,
+    message_bytes: u32,
+    depth: usize,
+}
+
+impl HalfLane {
+    pub fn new(domain: &Arc<Domain>, path: Path) -> Result<Self, Error> {
+        let device = domain.context().attributes()?;
+        let depth = device.max_qp_wr.min(device.max_cqe).clamp(1, MAX_DEPTH as i32) as u32;
+        let completions = CompletionQueue::new(domain.context(), depth)?;
+        let queue_pair = QueuePair::new(domain, completions, path, depth)?;
+        Ok(Self { queue_pair, message_bytes: path.limits.message_bytes, depth: depth as usize })
+    }
+
+    pub fn endpoint(&self) -> Endpoint {
+        self.queue_pair.endpoint()
+    }
+
+    /// Joins the node's end, and proves that packets get there and that the atomics work.
+    pub fn join(
+        self,
+        node: Endpoint,
+        region: &RemoteRegion,
+        lifeline: Option<TcpStream>,
+        deadline: &mut Deadline,
+    ) -> Result<RdmaLane, Error> {
+        let Self { queue_pair, message_bytes, depth } = self;
+        queue_pair.connect(node)?;
+        let from = queue_pair.endpoint().address;
+        let requests = Requests::new(region.clone(), message_bytes, queue_pair.inline_bytes());
+        let mut probe = Batch::default();
+        let found = probe.cas(PROBE_ADDRESS, 0, 0);
+        // Declared after the probe, so that a failure drops it first.
+        let mut link = Link { queue_pair, lifeline, requests, depth, registered: None };
+        match link.run(&mut probe, deadline) {
+            Ok(()) if probe.word(found) == PROBE_VALUE => {
+                Ok(RdmaLane { link: Ok(link), timed_out: None })
+            }
+            Ok(()) => Err(Error::WrongProbe(probe.word(found))),
+            Err(Stop::Unregistered(error)) => Err(error),
+            Err(stop) => Err(Error::no_path(from, node.address, stop)),
+        }
+    }
+}
+
+/// Why a batch did not complete.
+#[derive(Debug, thiserror::Error)]
+enum Stop {
+    #[error("no answer came in time")]
+    Late,
+    #[error(transparent)]
+    Unregistered(Error),
+    #[error("{0}")]
+    Invalid(Box<str>),
+    #[error("{0}")]
+    Failed(Box<str>),
+}
+
+impl Stop {
+    #[cold]
+    fn failed(cause: impl fmt::Display) -> Self {
+        Self::Failed(cause.to_string().into())
+    }
+}
+
+/// What a working lane has.
+struct Link {
+    queue_pair: QueuePair,
+    /// The connection that opened the lane. The node keeps its queue pair while this is open, and
+    /// closes it after destroying that, which ends a wait sooner than the card's retries would.
+    lifeline: Option<TcpStream>,
+    requests: Requests,
+    depth: usize,
+    registered: Option<Registered>,
+}
+
+struct Registered {
+    buffer_id: u64,
+    key: u32,
+    _registration: Registration,
+}
+
+impl Link {
+    /// After an error, the batch's buffer must be left alone until `wait` succeeds or this is dropped.
+    #[inline]
+    fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), Stop> {
+        let key = match &self.registered {
+            Some(known) if known.buffer_id == batch.buffer_id() => known.key,
+            _ if batch.verbs().is_empty() => return Ok(()),
+            _ => self.register(batch)?,
+        };
+        let (verbs, buffer) = batch.parts();
+        let buffer = Buffer { start: buffer.as_mut_ptr().expose_provenance() as u64, key };
+        let count = self.requests.prepare(verbs, buffer).map_err(|verb| {
+            Stop::Invalid(format!("{verb:?} is misaligned or outside the region").into())
+        })?;
+        let mut posted = 0;
+        while posted < count {
+            let end = count.min(posted + self.depth);
+            // SAFETY: every span lies in the buffer, which the caller keeps as said above.
+            unsafe { self.queue_pair.post(self.requests.chain(posted..end)) }
+                .map_err(Stop::failed)?;
+            self.wait(deadline)?;
+            posted = end;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn register(&mut self, batch: &mut Batch) -> Result<u32, Stop> {
+        // The old pages stay pinned even if they were freed, and count against the memlock limit.
+        self.registered = None;
+        let registration = Registration::local(self.queue_pair.domain(), batch.parts().1)
+            .map_err(Stop::Unregistered)?;
+        let (buffer_id, key) = (batch.buffer_id(), registration.local_key());
+        self.registered = Some(Registered { buffer_id, key, _registration: registration });
+        Ok(key)
+    }
+
+    /// Waits for the chain in flight.
+    #[inline]
+    fn wait(&self, deadline: &mut Deadline) -> Result<(), Stop> {
+        if self.poll(POLLS)? { Ok(()) } else { self.wait_longer(deadline) }
+    }
+
+    #[inline]
+    fn poll(&self, times: u32) -> Result<bool, Stop> {
+        for _ in 0..times {
+            match self.queue_pair.completions().poll() {
+                Completion::None => hint::spin_loop(),
+                Completion::Success => return Ok(true),
+                Completion::Failure(cause) => return Err(Stop::Failed(cause)),
+            }
+        }
+        Ok(false)
+    }
+
+    #[inline(never)]
+    fn wait_longer(&self, deadline: &mut Deadline) -> Result<(), Stop> {
+        let start = Instant::now();
+        let polling = POLLING.min(deadline.remaining().unwrap_or_default());
+        while start.elapsed() < polling {
+            if self.poll(POLLS)? {
+                return Ok(());
+            }
+        }
+        loop {
+            let channel = self.queue_pair.completions().arm().map_err(Stop::failed)?;
+            // The clock comes first: a thread that was stalled past its deadline still takes a
+            // completion that came meanwhile.
+            let left = deadline.remaining();
+            if self.poll(1)? {
+                return Ok(());
+            }
+            let lifeline = self.lifeline.as_ref().map(AsFd::as_fd);
+            let mut files = [channel, lifeline.unwrap_or(channel)]
+                .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+            wait::for_any(&mut files, Some(left.unwrap_or_default())).map_err(Stop::failed)?;
+            let [notified, hung_up] = files.map(|file| !file.revents().is_empty());
+            if notified {
+                self.queue_pair.completions().take_event();
+            }
+            if self.poll(1)? {
+                return Ok(());
+            } else if hung_up && lifeline.is_some() {
+                return Err(Stop::failed("the node closed the lane"));
+            } else if left.is_none() {
+                return Err(Stop::Late);
+            }
+        }
+    }
+}
+
+/// A lane over RDMA.
+pub struct RdmaLane {
+    /// Or why it is finished. Declared first, so that it is dropped before the memory that it uses.
+    link: Result<Link, Box<str>>,
+    /// The batch that is still in flight.
+    timed_out: Option<Batch>,
+}
+
+impl RdmaLane {
+    /// See [`Lane::run`](crate::Lane::run).
+    #[inline]
+    pub fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        let outcome = match &mut self.link {
+            Ok(link) if self.timed_out.is_none() => link.run(batch, deadline),
+            Ok(_) => Err(Stop::Invalid("a batch that timed out was never settled".into())),
+            Err(why) => return Err(LaneError::Refused(why.clone())),
+        };
+        outcome.map_err(|stop| match stop {
+            Stop::Late => {
+                self.timed_out = Some(mem::take(batch));
+                LaneError::TimedOut
+            }
+            stop => self.finish(stop, batch.changes_region()),
+        })
+    }
+
+    /// See [`Lane::settle`](crate::Lane::settle).
+    pub fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
+        let Some(batch) = &self.timed_out else { return Ok(()) };
+        let changes_region = batch.changes_region();
+        let link = self.link.as_ref().map_err(|why| LaneError::midway(changes_region, &**why))?;
+        match link.wait(deadline) {
+            Ok(()) => {
+                self.timed_out = None;
+                Ok(())
+            }
+            Err(Stop::Late) => Err(LaneError::TimedOut),
+            Err(stop) => Err(self.finish(stop, changes_region)),
+        }
+    }
+
+    /// Destroys the queue pair, after which the card leaves every buffer alone.
+    #[cold]
+    fn finish(&mut self, stop: Stop, changes_region: bool) -> LaneError {
+        let why: Box<str> = format!("the RDMA lane failed: {stop}").into();
+        self.link = Err(why.clone());
+        LaneError::midway(changes_region && matches!(stop, Stop::Failed(_)), why)
+    }
+}
+
+impl fmt::Debug for RdmaLane {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = self.link.as_ref().map(|link| link.queue_pair.endpoint());
+        f.debug_tuple("RdmaLane").field(&state).finish()
+    }
+}

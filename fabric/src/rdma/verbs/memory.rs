@@ -1,0 +1,85 @@
+//! Memory that is pinned and known to the card.
+
+use std::{io, ptr::NonNull, sync::Arc};
+
+use rdma_sys::{ibv_access_flags, ibv_mr};
+use rustix::process::{Resource, getrlimit};
+
+use super::{Domain, Error, Handle, destroyed};
+
+/// Every one-sided verb. Relaxed ordering stays off, since a WRITE must land before a later CAS.
+pub(super) const REMOTE_ACCESS: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
+    | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0
+    | ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0;
+const LOCAL_ACCESS: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
+
+/// A registered range of memory.
+#[derive(Debug)]
+pub struct Registration {
+    handle: Handle<ibv_mr>,
+    domain: Arc<Domain>,
+}
+
+impl Registration {
+    /// Registers a buffer for this process's own requests. The card touches it only for those, so
+    /// the registration may outlive the buffer.
+    pub fn local(domain: &Arc<Domain>, buffer: &mut [u8]) -> Result<Self, Error> {
+        // SAFETY: no peer gets access, and posting a request is itself unsafe.
+        unsafe { Self::new(domain, buffer.as_mut_ptr(), buffer.len(), LOCAL_ACCESS) }
+    }
+
+    /// Lets peers read and change a range.
+    ///
+    /// # Safety
+    /// Until this is dropped, the range must stay mapped, and no Rust reference may point into it.
+    pub unsafe fn remote(
+        domain: &Arc<Domain>,
+        start: *mut u8,
+        bytes: usize,
+    ) -> Result<Self, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(domain, start, bytes, LOCAL_ACCESS | REMOTE_ACCESS) }
+    }
+
+    unsafe fn new(
+        domain: &Arc<Domain>,
+        start: *mut u8,
+        bytes: usize,
+        access: u32,
+    ) -> Result<Self, Error> {
+        let register = domain.context.library.ibv_reg_mr;
+        // SAFETY: the domain lives, and the caller answers for the range.
+        match NonNull::new(unsafe { register(domain.handle.raw(), start.cast(), bytes, access) }) {
+            Some(region) => Ok(Self { handle: Handle(region), domain: domain.clone() }),
+            None => Err(explain(io::Error::last_os_error(), bytes as u64)),
+        }
+    }
+
+    /// Names it in this process's requests.
+    pub fn local_key(&self) -> u32 {
+        // SAFETY: the registration lives.
+        unsafe { (*self.handle.raw()).lkey }
+    }
+
+    /// Names it in peers' requests.
+    pub fn remote_key(&self) -> u32 {
+        // SAFETY: the registration lives.
+        unsafe { (*self.handle.raw()).rkey }
+    }
+}
+
+fn explain(cause: io::Error, bytes: u64) -> Error {
+    // A limit of zero gives EPERM.
+    match (cause.raw_os_error(), getrlimit(Resource::Memlock).current) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::Memlock { bytes, limit },
+        _ => Error::CannotRegister { bytes, cause },
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the registration lives, and is not used again.
+        let code = unsafe { (self.domain.context.library.ibv_dereg_mr)(self.handle.raw()) };
+        destroyed("ibv_dereg_mr", code);
+    }
+}

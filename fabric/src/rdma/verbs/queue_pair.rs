@@ -1,0 +1,183 @@
+//! A reliable queue pair. Once it is dropped, it carries out nothing more, for either end.
+
+use std::{mem, ptr, sync::Arc};
+
+use layouts::rdma::{Endpoint, Limits, Network};
+use rdma_sys::{
+    ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as mask, ibv_qp_init_attr, ibv_qp_state as state,
+    ibv_qp_type, ibv_send_wr,
+};
+
+use super::{CompletionQueue, Domain, Error, Handle, check, destroyed, memory::REMOTE_ACCESS};
+use crate::rdma::choice::Gid;
+
+/// A packet is sent again after 4.096 µs times two to this power: 67 ms.
+const ACK_TIMEOUT: u8 = 14;
+/// So a dead peer shows after half a second. Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
+/// No device says how much it can inline, so these are tried in turn. With its headers, the first
+/// fills four 64-byte blocks of a ConnectX's send queue.
+const INLINE_BYTES: [u32; 4] = [220, 96, 32, 0];
+const NUMBER_MASK: u32 = (1 << 24) - 1;
+
+/// The way from a local port to a peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    /// The local port.
+    pub port: u8,
+    /// The local address.
+    pub from: Gid,
+    /// What both ends can do.
+    pub limits: Limits,
+    /// Goes into the header of every packet.
+    pub traffic_class: u8,
+}
+
+/// A reliable queue pair that has no use for receives.
+#[derive(Debug)]
+pub struct QueuePair {
+    handle: Handle<ibv_qp>,
+    completions: Arc<CompletionQueue>,
+    domain: Arc<Domain>,
+    path: Path,
+    first_packet: u32,
+    inline_bytes: u32,
+}
+
+impl QueuePair {
+    /// Makes a queue pair with room for `depth` requests.
+    pub fn new(
+        domain: &Arc<Domain>,
+        completions: Arc<CompletionQueue>,
+        path: Path,
+        depth: u32,
+    ) -> Result<Self, Error> {
+        // Queue pair numbers are used again. At a random place in the sequence, the packets of a
+        // client that was fenced are out of order for the number's next owner.
+        let first_packet = getrandom::u32().map_err(|cause| Error::Verb {
+            call: "getrandom",
+            cause: std::io::Error::other(cause.to_string()),
+        })?;
+        let create = |inline_bytes| {
+            // SAFETY: it holds only integers and pointers.
+            let mut wanted: ibv_qp_init_attr = unsafe { mem::zeroed() };
+            wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+            (wanted.send_cq, wanted.recv_cq) = (completions.handle.raw(), completions.handle.raw());
+            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (depth, 1);
+            (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (1, 1);
+            wanted.cap.max_inline_data = inline_bytes;
+            // SAFETY: the domain and the completion queue live.
+            let pair =
+                unsafe { (domain.context.library.ibv_create_qp)(domain.handle.raw(), &mut wanted) };
+            Ok((Handle::new("ibv_create_qp", pair)?, wanted.cap.max_inline_data.min(inline_bytes)))
+        };
+        let [most, less @ ..] = INLINE_BYTES;
+        let (handle, inline_bytes) = less
+            .into_iter()
+            .fold(create(most), |made, bytes| made.or_else(|_: Error| create(bytes)))?;
+        let (domain, first_packet) = (domain.clone(), first_packet & NUMBER_MASK);
+        Ok(Self { handle, completions, domain, path, first_packet, inline_bytes })
+    }
+
+    /// What the peer needs to know.
+    pub fn endpoint(&self) -> Endpoint {
+        // SAFETY: the queue pair lives.
+        let queue_pair = unsafe { (*self.handle.raw()).qp_num };
+        Endpoint { address: self.path.from.address, queue_pair, first_packet: self.first_packet }
+    }
+
+    /// Joins it to its peer, which may then reach whatever the domain has registered for peers.
+    pub fn connect(&self, peer: Endpoint) -> Result<(), Error> {
+        if peer.queue_pair | peer.first_packet > NUMBER_MASK {
+            return Err(Error::Malformed("endpoint"));
+        }
+        let Path { port, from: Gid { index, address }, limits, traffic_class } = self.path;
+        // SAFETY: it holds only integers.
+        let mut to: ibv_qp_attr = unsafe { mem::zeroed() };
+
+        (to.port_num, to.qp_access_flags) = (port, REMOTE_ACCESS);
+        let fields = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS;
+        self.advance(state::IBV_QPS_INIT, &mut to, fields)?;
+
+        let (lid, global) = match (address.network, peer.address.network) {
+            (Network::InfiniBand { global: ours, .. }, Network::InfiniBand { lid, global }) => {
+                (lid, ours || global)
+            }
+            _ => (0, true),
+        };
+        (to.ah_attr.port_num, to.ah_attr.dlid, to.ah_attr.is_global) = (port, lid, global.into());
+        let header = &mut to.ah_attr.grh;
+        (header.dgid.raw, header.sgid_index) = (peer.address.gid, index);
+        (header.hop_limit, header.traffic_class) = (64, traffic_class);
+        to.path_mtu = limits.mtu_bytes.ilog2() - 7;
+        (to.dest_qp_num, to.rq_psn) = (peer.queue_pair, peer.first_packet);
+        (to.max_dest_rd_atomic, to.min_rnr_timer) = (limits.reads_in_flight, 12);
+        let fields = mask::IBV_QP_AV
+            | mask::IBV_QP_PATH_MTU
+            | mask::IBV_QP_DEST_QPN
+            | mask::IBV_QP_RQ_PSN
+            | mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | mask::IBV_QP_MIN_RNR_TIMER;
+        // On RoCE, this is where the kernel looks for a route and a neighbour.
+        self.advance(state::IBV_QPS_RTR, &mut to, fields).map_err(|error| match error {
+            Error::Verb { cause, .. } => Error::no_path(address, peer.address, cause),
+            other => other,
+        })?;
+
+        (to.timeout, to.retry_cnt) = (ACK_TIMEOUT, RETRIES);
+        (to.sq_psn, to.max_rd_atomic) = (self.first_packet, limits.reads_in_flight);
+        let fields = mask::IBV_QP_TIMEOUT
+            | mask::IBV_QP_RETRY_CNT
+            | mask::IBV_QP_RNR_RETRY
+            | mask::IBV_QP_SQ_PSN
+            | mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.advance(state::IBV_QPS_RTS, &mut to, fields)
+    }
+
+    fn advance(&self, state: state::Type, to: &mut ibv_qp_attr, fields: mask) -> Result<(), Error> {
+        to.qp_state = state;
+        let fields = (fields | mask::IBV_QP_STATE).0 as i32;
+        // SAFETY: the queue pair lives.
+        let code =
+            unsafe { (self.domain.context.library.ibv_modify_qp)(self.handle.raw(), to, fields) };
+        check("ibv_modify_qp", code)
+    }
+
+    /// Posts a chain of requests with one doorbell. After an error, some may have been posted.
+    ///
+    /// # Safety
+    /// The chain must be well formed. The memory that it names must not be used or freed until it
+    /// has completed or this has been dropped.
+    #[inline]
+    pub unsafe fn post(&self, first: *mut ibv_send_wr) -> Result<(), Error> {
+        let mut rejected = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        check("ibv_post_send", unsafe {
+            rdma_sys::ibv_post_send(self.handle.raw(), first, &mut rejected)
+        })
+    }
+
+    /// Where its requests complete.
+    #[inline]
+    pub fn completions(&self) -> &CompletionQueue {
+        &self.completions
+    }
+
+    /// Where to register memory for its requests.
+    pub fn domain(&self) -> &Arc<Domain> {
+        &self.domain
+    }
+
+    /// The most data that a request can carry in itself.
+    pub fn inline_bytes(&self) -> u32 {
+        self.inline_bytes
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        // SAFETY: the queue pair lives, and is not used again.
+        let code = unsafe { (self.domain.context.library.ibv_destroy_qp)(self.handle.raw()) };
+        destroyed("ibv_destroy_qp", code);
+    }
+}
