@@ -294,6 +294,5 @@ pub fn a_host_counts_its_cpu_time_and_uses_none_while_idle(transport: Transport)
     let before = cpu_micros();
     assert_eq!(read_word(&mut client.lane(), segment(1)), Ok(0));
     node.fence(&client);
-    // Opening an RDMA lane takes no thread of the host's.
-    eventually("the time is counted", || transport == Transport::Rdma || cpu_micros() > before);
+    eventually("the time is counted", || cpu_micros() > before);
 }

@@ -17,8 +17,8 @@ use std::{
 };
 
 use fabric::{
-    AnyLane, Batch, ConnectError, Connector, Deadline, FenceEvent, Host, Lane, LaneError, Region,
-    Transport,
+    AnyLane, Batch, ConnectError, Connector, Deadline, FenceEvent, Host, HostError, Lane,
+    LaneError, Region, Transport,
 };
 use layouts::{
     Address, ClientId, Epoch, Geometry, SegmentId, Shape,
@@ -81,7 +81,7 @@ pub fn greet(stream: &mut TcpStream) -> Opening {
     read_frame(stream)
 }
 
-fn read_frame<T: DeserializeOwned>(stream: &mut impl Read) -> T {
+pub fn read_frame<T: DeserializeOwned>(stream: &mut impl Read) -> T {
     let mut input = Vec::new();
     loop {
         let had = input.len();
@@ -174,15 +174,21 @@ pub struct Node {
 
 impl Node {
     pub fn start(transport: Transport) -> Self {
+        Self::serving("127.0.0.1:0", &[transport]).unwrap()
+    }
+
+    /// Its clients use the best of the transports.
+    pub fn serving(listen: &str, transports: &[Transport]) -> Result<Self, HostError> {
         let region = Arc::new(Region::create(REGION_BYTES).unwrap());
         for (address, data) in layouts::region::format(&geometry()) {
             region.write(address, &data).unwrap();
         }
         let (waker, wakes) = mpsc::channel();
         let wake = Arc::new(move || _ = waker.send(()));
-        let host = Host::new(region.clone(), geometry(), &[transport], wake).unwrap();
+        let host = Host::new(region.clone(), geometry(), transports, wake)?;
+        let transport = host.transports()[0];
         let host = Arc::new(Mutex::new(host));
-        let socket = TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = TcpListener::bind(listen).unwrap();
         let (address, theirs) = (socket.local_addr().unwrap(), host.clone());
         let listener = Some(thread::spawn(move || {
             for mut stream in socket.incoming().map(Result::unwrap) {
@@ -190,7 +196,7 @@ impl Node {
                 theirs.lock().unwrap().open_lane(ticket, request, stream);
             }
         }));
-        Self { region, address, transport, host, wakes, clients: AtomicU64::new(1), listener }
+        Ok(Self { region, address, transport, host, wakes, clients: AtomicU64::new(1), listener })
     }
 
     pub fn host(&self) -> MutexGuard<'_, Host> {

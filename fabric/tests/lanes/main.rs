@@ -1,7 +1,11 @@
 //! Lanes between a real host and its clients: what every transport promises, then what one does.
 
 mod conformance;
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+mod guests;
 mod harness;
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+mod rdma;
 #[cfg(target_os = "linux")]
 mod shm;
 mod tcp;
@@ -39,6 +43,8 @@ macro_rules! conform {
     };
 }
 
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+conform!(over_rdma, Rdma);
 #[cfg(target_os = "linux")]
 conform!(over_shm, Shm);
 conform!(over_tcp, Tcp);
