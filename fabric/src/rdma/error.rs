@@ -53,7 +53,7 @@ pub enum Error {
     NoCommonNetwork { ours: String, theirs: String },
     #[error(
         "no RDMA path from {from} to {to}: {cause}; check that the ports reach each other, with \
-         the same MTU and, on RoCE v2, UDP port 4791 open"
+         the same MTU and, on RoCE v2, an IP address each and UDP port 4791 open"
     )]
     NoPath { from: PortAddress, to: PortAddress, cause: String },
     #[error(
