@@ -29,5 +29,5 @@ pub use deadline::Deadline;
 pub use host::{FenceEvent, Host, HostError};
 pub use lane::{Lane, LaneError};
 pub use marks::Marks;
-pub use memory::{OutOfRange, Region};
+pub use memory::{OutOfRange, Region, prefetch};
 pub use transport::{Transport, UnknownTransport};

@@ -1,1 +1,37 @@
-//! The FarKV client.
+//! The FarKV client: a key-value store that is read and written with one-sided RDMA.
+//!
+//! ```
+//! use kv_client::{Client, Conditional};
+//! # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;
+//! # let address = server.address().to_string();
+//!
+//! let client = Client::connect(&address)?;
+//! let version = client.put("greeting", "hello")?;
+//! assert_eq!(client.get("greeting")?.unwrap().value, b"hello");
+//!
+//! let swap = client.compare_and_swap("greeting", version, "goodbye")?;
+//! assert!(matches!(swap, Conditional::Applied(_)));
+//! assert_eq!(client.increment("visits", 1)?, 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod api;
+mod protocol;
+mod runtime;
+mod state;
+
+pub use api::{
+    Call, CheckReport, Client, Conditional, Entry, Error, Options, Replies, Reply, Scan, Stats,
+};
+pub use fabric::{Cost, Transport};
+pub use layouts::{Version, control::NodeStats};
+pub use protocol::Damage;
+
+/// The protocol without its runtime, for the simulator to drive.
+#[cfg(feature = "simulation")]
+pub mod simulation {
+    pub use crate::{
+        protocol::{Conduit, Ending, Outcome, Stop, Survey, WINDOW, Worker},
+        state::Session,
+    };
+}

@@ -1,1 +1,22 @@
-//! The FarKV memory node.
+//! The FarKV memory node, to run inside a test or an application.
+//!
+//! ```
+//! use kv_server::{Config, Server};
+//!
+//! let server = Server::start(Config::new(64 << 20).listen("127.0.0.1:0"))?;
+//! println!("serving at {}", server.address());
+//! # Ok::<(), kv_server::Error>(())
+//! ```
+
+mod config;
+mod error;
+#[cfg(feature = "simulation")]
+pub mod node;
+#[cfg(not(feature = "simulation"))]
+mod node;
+mod runtime;
+
+pub use config::Config;
+pub use error::Error;
+pub use fabric::Transport;
+pub use runtime::Server;

@@ -164,6 +164,16 @@ impl Contents {
         matches!(self, Self::Pages | Self::MovedPages)
     }
 
+    /// The other kind that has the same format, and so can share a segment.
+    pub fn counterpart(self) -> Self {
+        match self {
+            Self::Records => Self::MovedRecords,
+            Self::MovedRecords => Self::Records,
+            Self::Pages => Self::MovedPages,
+            Self::MovedPages => Self::Pages,
+        }
+    }
+
     /// Whether writing these frees as much as it takes, so that it may use the reserve.
     pub fn is_moved(self) -> bool {
         matches!(self, Self::MovedRecords | Self::MovedPages)

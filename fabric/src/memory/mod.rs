@@ -251,6 +251,12 @@ fn reserve(bytes: u64) -> io::Result<MmapRaw> {
     Ok(MmapOptions::new().len(bytes).no_reserve_swap().map_anon()?.into())
 }
 
+/// Starts to fetch the cache line at which a value begins.
+#[inline(always)]
+pub fn prefetch<T>(value: &T) {
+    copy::prefetch(std::ptr::from_ref(value).cast());
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

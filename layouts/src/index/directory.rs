@@ -41,6 +41,11 @@ impl Node {
         self.0.ilog2() as u8
     }
 
+    /// The prefix that is one bit shorter.
+    pub fn parent(self) -> Option<Self> {
+        Self::from_number(self.number() / 2)
+    }
+
     /// The prefixes that are one bit longer.
     pub fn children(self) -> [Self; 2] {
         [Self(self.0 << 1), Self(self.0 << 1 | 1)]

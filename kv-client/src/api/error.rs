@@ -1,0 +1,69 @@
+//! Why a call failed, and whether it may have changed anything.
+
+use std::fmt::Display;
+
+/// A failed call. Only [`Error::MaybeApplied`] can have changed the store.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The node could not be reached, or the deadline passed. It is safe to try again.
+    #[error("not applied: {0}")]
+    NotApplied(Box<str>),
+    /// The lane failed with the write in flight. It may have happened, or may yet until the node
+    /// has fenced the lane. It is never sent twice.
+    #[error("the write may have been applied: {0}")]
+    MaybeApplied(Box<str>),
+    /// There is no memory for the write, and cleaning would free too little.
+    #[error("the store is full; delete some keys, or start the node with a larger --size")]
+    Full,
+    /// The key has no bytes.
+    #[error("a key cannot be empty")]
+    EmptyKey,
+    /// The key is longer than 4,096 bytes.
+    #[error("the key is too large: {bytes} bytes, and the limit is {limit}")]
+    KeyTooLarge {
+        /// Its length.
+        bytes: usize,
+        /// The longest allowed.
+        limit: usize,
+    },
+    /// The record would not fit in one segment.
+    #[error(
+        "the value is too large: {bytes} bytes, and with this key and node the limit is {limit}"
+    )]
+    ValueTooLarge {
+        /// Its length.
+        bytes: usize,
+        /// The longest allowed with this key.
+        limit: usize,
+    },
+    /// What is stored fails its checks.
+    #[error("corrupt: {0}")]
+    Corrupt(Box<str>),
+    /// The node speaks no version of the protocol that this build does, or is no node.
+    #[error("incompatible version: {0}")]
+    Incompatible(Box<str>),
+    /// An increment found a value that is not a decimal integer of 64 bits.
+    #[error("the value is not a decimal integer of at most 64 bits")]
+    NotANumber,
+    /// An increment would leave the range of `i64`.
+    #[error("the sum does not fit in a 64-bit integer")]
+    Overflow,
+}
+
+impl Error {
+    /// Whether the call may have changed the store.
+    pub fn may_have_been_applied(&self) -> bool {
+        matches!(self, Self::MaybeApplied(_))
+    }
+
+    #[cold]
+    pub(crate) fn corrupt(what: impl Display) -> Self {
+        Self::Corrupt(what.to_string().into())
+    }
+
+    #[cold]
+    pub(crate) fn not_applied(why: impl Display) -> Self {
+        Self::NotApplied(why.to_string().into())
+    }
+}

@@ -1,0 +1,118 @@
+//! The calls that go through the whole index: scan, stats and check.
+
+use layouts::{control::NodeStats, index::KeyHash};
+use serde::Serialize;
+
+use crate::{Client, Damage, Error, protocol::Survey, runtime::block_on};
+
+/// The keys of a store, from [`Client::scan`].
+#[derive(Debug)]
+pub struct Scan {
+    client: Client,
+    prefix: Vec<u8>,
+    cursor: Option<KeyHash>,
+    found: Vec<Result<Vec<u8>, Error>>,
+}
+
+impl Iterator for Scan {
+    type Item = Result<Vec<u8>, Error>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        while self.found.is_empty() {
+            let (hash, prefix, found) = (self.cursor.take()?, &self.prefix, &mut self.found);
+            match self.client.runtime.run(|it| block_on(it.scan_page(hash, prefix, found))) {
+                Ok(next) => self.cursor = next,
+                Err(error) => return Some(Err(error)),
+            }
+        }
+        self.found.pop()
+    }
+}
+
+/// A store's figures. While clients write they are approximate.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Keys that are present.
+    pub keys: u64,
+    /// The room that their records take.
+    pub live_bytes: u64,
+    /// The room that the pages of the index take.
+    pub index_bytes: u64,
+    /// Bytes that cleaning can get back. Those in segments that clients hold count as free.
+    pub dead_bytes: u64,
+    /// The rest of the segments' bytes, with the reserve for cleaning.
+    pub free_bytes: u64,
+    /// The share of the index's slots that hold a key, from 0 to 1.
+    pub index_load: f64,
+    /// Segments, clients and cleaning.
+    #[serde(flatten)]
+    pub node: NodeStats,
+}
+
+/// What [`Client::check`] found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CheckReport {
+    /// Keys that are present.
+    pub keys: u64,
+    /// How many faults there are.
+    pub faults: u64,
+    /// The first thousand of them.
+    pub damage: Vec<Damage>,
+}
+
+impl CheckReport {
+    const MOST_LISTED: usize = 1000;
+}
+
+impl Client {
+    /// The keys that start with `prefix`, in no useful order. Each key that is present throughout
+    /// comes exactly once, whatever others do meanwhile; any other may or may not.
+    ///
+    /// It reads a page of the index at a time, each within the deadline, and holds nothing back
+    /// between pages. A key that cannot be read gives [`Error::Corrupt`], and the scan goes on.
+    /// Any other error is the last item.
+    pub fn scan(&self, prefix: impl AsRef<[u8]>) -> Scan {
+        let prefix = prefix.as_ref().to_vec();
+        Scan { client: self.clone(), prefix, cursor: Some(KeyHash(0)), found: Vec::new() }
+    }
+
+    /// Counts keys and bytes. It reads the whole index, about 12 bytes a key, and no record.
+    pub fn stats(&self) -> Result<Stats, Error> {
+        let Survey { keys, live_bytes, index_bytes, slots, .. } = self.survey(false, |_| {})?;
+        let node = self.node_stats()?;
+        let dead_bytes = node.used_bytes.saturating_sub(live_bytes + index_bytes);
+        let all_bytes = node.segments.saturating_mul(node.segment_bytes);
+        let free_bytes = all_bytes.saturating_sub(live_bytes + index_bytes + dead_bytes);
+        let index_load = keys as f64 / slots as f64;
+        Ok(Stats { keys, live_bytes, index_bytes, dead_bytes, free_bytes, index_load, node })
+    }
+
+    /// Audits the store while others use it: every slot names a sound record, no key has two
+    /// slots, and no segment is lost. It reads every record.
+    pub fn check(&self) -> Result<CheckReport, Error> {
+        let mut report = CheckReport { keys: 0, faults: 0, damage: Vec::new() };
+        let mut note = |damage| {
+            report.faults += 1;
+            if report.damage.len() < CheckReport::MOST_LISTED {
+                report.damage.push(damage);
+            }
+        };
+        let keys = self.survey(true, &mut note)?.keys;
+        match self.node_stats()?.lost_segments {
+            0 => {}
+            lost => note(Damage::LostSegments(lost)),
+        }
+        Ok(CheckReport { keys, ..report })
+    }
+
+    fn survey(&self, checks: bool, mut note: impl FnMut(Damage)) -> Result<Survey, Error> {
+        let (mut survey, mut cursor) = (Survey::default(), Some(KeyHash(0)));
+        while let Some(hash) = cursor {
+            cursor = self.runtime.run(|it| block_on(it.survey_page(hash, checks, &mut survey)))?;
+            survey.damage.drain(..).for_each(&mut note);
+        }
+        Ok(survey)
+    }
+}

@@ -1,0 +1,126 @@
+//! Counts what the index holds, and checks it, a page at a time while others work.
+
+use std::{collections::HashMap, fmt};
+
+use layouts::{
+    Address,
+    index::{KeyHash, Slot},
+};
+
+use super::{
+    Conduit, Stop, Worker,
+    walk::{Page, Part, Reading},
+};
+
+/// One fault in a store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Damage {
+    /// A slot names a record that fails its checksum, or whose key does not belong there.
+    Record {
+        /// Where the record is in the region.
+        address: u64,
+        /// Its key, if that much of it is good.
+        key: Option<Vec<u8>>,
+    },
+    /// Two slots hold this key.
+    DuplicateKey(Vec<u8>),
+    /// The header of the index page at this address is wrong.
+    Page(u64),
+    /// The node cannot account for this many segments.
+    LostSegments(u64),
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Record { address, key: None } => {
+                write!(f, "the record at {address:#x} is corrupt")
+            }
+            Self::Record { address, key: Some(key) } => {
+                write!(f, "the record of \"{}\" at {address:#x} is corrupt", key.escape_ascii())
+            }
+            Self::DuplicateKey(key) => write!(f, "\"{}\" has two slots", key.escape_ascii()),
+            Self::Page(address) => write!(f, "the index page at {address:#x} has a bad header"),
+            Self::LostSegments(count) => write!(f, "{count} segments are lost"),
+        }
+    }
+}
+
+/// What some pages hold.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Survey {
+    pub keys: u64,
+    pub live_bytes: u64,
+    pub index_bytes: u64,
+    pub slots: u64,
+    pub damage: Vec<Damage>,
+}
+
+impl<C: Conduit> Worker<C> {
+    /// Adds the page that serves `hash` to a survey, with its damage if `checks`. Returns the hash
+    /// to go on from. After an error, it has added nothing.
+    pub async fn survey_page(
+        &mut self,
+        hash: KeyHash,
+        checks: bool,
+        survey: &mut Survey,
+    ) -> Result<Option<KeyHash>, Stop> {
+        self.call(async |this| {
+            let page = loop {
+                let page = this.read_page(hash).await?;
+                let damage = if checks { this.check(&page).await? } else { Some(Vec::new()) };
+                if let Some(mut damage) = damage {
+                    survey.damage.append(&mut damage);
+                    break page;
+                }
+            };
+            for (_, word) in page.slots_where(Slot::is_live) {
+                survey.keys += 1;
+                survey.live_bytes += u64::from(word.class().bytes());
+            }
+            survey.index_bytes += u64::from(this.cx.geometry.page_bytes());
+            survey.slots += page.slots.len() as u64;
+            Ok(page.leaf.node.next_hash())
+        })
+        .await
+    }
+
+    /// The damage in a page, or none if it must be read again.
+    async fn check(&mut self, page: &Page) -> Result<Option<Vec<Damage>>, Stop> {
+        let named: Vec<_> = page.slots_where(Slot::names_record).collect();
+        let (mut damage, mut is_outdated) = (Vec::new(), false);
+        let (mut positions, mut pairs) = (HashMap::new(), Vec::new());
+        damage.extend(page.has_bad_header.then_some(Damage::Page(page.leaf.page.0)));
+        self.read_records(page.leaf, &named, Part::Whole, |index, reading| {
+            let (position, word) = named[index];
+            match reading {
+                Reading::Outdated => is_outdated = true,
+                // Nothing depends on a deleted record but the key that it names.
+                Reading::Damaged(key) if word.is_live() || key.is_none() => {
+                    let (Address(address), key) = (word.address(), key.map(<[u8]>::to_vec));
+                    damage.push(Damage::Record { address, key });
+                }
+                Reading::Damaged(_) => {}
+                Reading::Sound(key, _) => {
+                    let other = positions.insert(key.to_vec(), position);
+                    pairs.extend(other.map(|other| (key.to_vec(), [other, position])));
+                }
+            }
+        })
+        .await?;
+
+        // A READ is no snapshot: the key may have left one slot for good and taken the other.
+        for (key, pair) in pairs {
+            self.batch.clear();
+            let address = |position| self.cx.geometry.slot_address(page.leaf.page, position as u32);
+            let words = pair.map(|position| self.batch.read(address(position), 8));
+            self.slow_round().await?;
+            if words.iter().all(|&span| Slot(self.batch.word(span)).names_record()) {
+                damage.push(Damage::DuplicateKey(key));
+            }
+        }
+        Ok((!is_outdated).then_some(damage))
+    }
+}

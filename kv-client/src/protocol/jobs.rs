@@ -1,0 +1,89 @@
+//! The background lane: it does the jobs that the node gives a client that writes.
+
+use layouts::{
+    control::{Extent, Job, ToNode},
+    index::{KeyHash, Slot},
+};
+
+use super::{Conduit, Stop, Worker};
+
+impl<C: Conduit> Worker<C> {
+    /// Does jobs until the session ends, or is closing and has none. The deadline bounds each step.
+    pub async fn serve_jobs(&mut self) {
+        let session = self.cx.session.clone();
+        while !session.has_ended() {
+            self.deadline.renew();
+            if self.settle().await.is_err() {
+                continue;
+            }
+            self.tidy(false);
+            let (job, is_closing) = {
+                let mut ledger = session.ledger();
+                (ledger.job.take(), ledger.is_closing)
+            };
+            if let Some(job) = job {
+                self.work(job).await;
+            }
+            if is_closing || session.ledger().is_closing {
+                return;
+            }
+            let is_ready = || {
+                let ledger = session.ledger();
+                ledger.job.is_some()
+                    || ledger.is_closing
+                    || self.cx.is_recalled()
+                    || session.has_ended()
+            };
+            self.conduit.wait_until(is_ready, &mut self.deadline).await;
+        }
+    }
+
+    async fn work(&mut self, job: Job) {
+        let result = match job {
+            Job::Clean(victims) => self.clean_all(&victims).await,
+            Job::Census => self.census().await,
+        };
+        if let Err(Stop::Failed(error)) = &result {
+            tracing::warn!("a cleaning job could not be finished: {error}");
+        }
+        if !self.cx.is_pinned() {
+            self.tidy(true);
+        }
+        self.cx.session.send(ToNode::JobEnded { stuck: result.is_err() });
+        self.conduit.flush();
+    }
+
+    /// A client that is closing finishes one victim, so even the shortest-lived does its share.
+    async fn clean_all(&mut self, victims: &[Extent]) -> Result<(), Stop> {
+        for &victim in victims {
+            let moved_bytes = self.clean(victim).await?;
+            let mut ledger = self.cx.session.ledger();
+            ledger.outbox.push(ToNode::Cleaned { segment: victim.segment, moved_bytes });
+            if ledger.is_closing {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts each segment's live bytes. A sealed segment only loses them, so no count is too low.
+    async fn census(&mut self) -> Result<(), Stop> {
+        let geometry = self.cx.geometry;
+        let mut live = vec![0u32; geometry.segments() as usize];
+        let mut cursor = Some(KeyHash(0));
+        while let Some(hash) = cursor {
+            self.deadline.renew();
+            let page = self.call(async |this| this.read_page(hash).await).await?;
+            let records =
+                page.slots_where(Slot::is_live).map(|(_, it)| (it.address(), it.class().bytes()));
+            for (address, bytes) in records.chain([(page.leaf.page, geometry.page_bytes())]) {
+                if let Some(segment) = geometry.segment_of(address) {
+                    live[segment.index()] = live[segment.index()].saturating_add(bytes);
+                }
+            }
+            cursor = page.leaf.node.next_hash();
+        }
+        self.cx.session.send(ToNode::Census(live));
+        Ok(())
+    }
+}

@@ -1,0 +1,276 @@
+//! Finds a key's slot and reads its record, or finds where the key would go.
+//!
+//! In a page, a slot belongs to one key until it is dead. So a slot that has shown another key is
+//! never looked at twice, and any later word in the key's own slot is the key's too.
+
+use fabric::{Batch, Span, hooks::reached};
+use layouts::{
+    Address, Version,
+    index::{KeyHash, Leaf, Places, Slot, page},
+    record::{self, Header, Record},
+};
+
+use super::probe::{Buckets, Probe, Probed};
+use crate::{Error, state::Context};
+
+/// What a call needs to learn.
+#[derive(Clone, Copy, Debug)]
+pub struct Needs {
+    pub value: bool,
+    /// The key's slot even if it is deleted, because the call may put the key back.
+    pub deleted_slot: bool,
+}
+
+/// How the lookup came by its word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// It has no word, and reads the buckets next.
+    Probing,
+    /// The fingerprint matches.
+    Candidate,
+    /// The key's, in some earlier call.
+    Cached,
+    /// The key's, at some moment of this call.
+    Seen,
+}
+
+/// What one round of a lookup showed.
+pub enum Sight<'a> {
+    Nothing,
+    /// The key's slot, and its record. The value is empty unless it was needed.
+    Record(Version, &'a [u8]),
+    /// The key's slot, which is deleted or has a word other than the cached one.
+    Word,
+    /// The key has no slot that matters. The lookup's slot is the empty one to take, if any is.
+    Absent,
+    /// The lookup's slot may be the key's, and its record is damaged.
+    Damaged,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    pub source: Source,
+    pub slot: Address,
+    pub word: Slot,
+    /// Some slot of the two buckets is frozen, and the page is current.
+    pub is_frozen: bool,
+    probe: Probe,
+    candidate: Places,
+    has_more_candidates: bool,
+    vacancy: Places,
+    /// Absence means nothing until the directory has been asked.
+    is_doubtful: bool,
+    others: Places,
+    suspect: Places,
+    suspect_word: Slot,
+    reads_whole: bool,
+    slot_span: Span,
+    record_span: Span,
+}
+
+impl Lookup {
+    #[inline]
+    pub fn new(hash: KeyHash) -> Self {
+        Self {
+            source: Source::Probing,
+            slot: Address(0),
+            word: Slot::EMPTY,
+            is_frozen: false,
+            probe: Probe::new(hash),
+            candidate: Places::default(),
+            has_more_candidates: false,
+            vacancy: Places::default(),
+            is_doubtful: false,
+            others: Places::default(),
+            suspect: Places::default(),
+            suspect_word: Slot::EMPTY,
+            reads_whole: false,
+            slot_span: Span::default(),
+            record_span: Span::default(),
+        }
+    }
+
+    #[inline]
+    pub fn hash(&self) -> KeyHash {
+        self.probe.hash
+    }
+
+    pub fn leaf(&self) -> Leaf {
+        self.probe.leaf
+    }
+
+    /// After [`Sight::Absent`], whether there is an empty slot to take.
+    #[inline]
+    pub fn has_vacancy(&self) -> bool {
+        !self.vacancy.is_empty()
+    }
+
+    pub fn start_over(&mut self) {
+        *self = Self::new(self.hash());
+    }
+
+    /// Takes a later word of the key's slot. If the slot is the key's no longer, or its page is
+    /// going, starts over and says no.
+    pub fn follow(&mut self, word: Slot, cx: &Context) -> bool {
+        let is_usable = word.names_record() && !word.is_frozen() && cx.can_follow(word);
+        if is_usable {
+            (self.word, self.source) = (word, Source::Seen);
+        } else {
+            self.start_over();
+        }
+        is_usable
+    }
+
+    #[inline]
+    pub fn post(&mut self, key: &[u8], needs: Needs, batch: &mut Batch, cx: &mut Context) {
+        match self.source {
+            Source::Probing => return self.probe.post(batch, cx),
+            Source::Cached => self.slot_span = batch.read(self.slot, 8),
+            Source::Candidate | Source::Seen => {}
+        }
+        if self.word.is_live() || self.source != Source::Cached {
+            let mut bytes = self.word.class().bytes();
+            if !needs.value && !self.reads_whole {
+                bytes = bytes.min(record::transfer_bytes(key.len(), 0));
+            }
+            self.record_span = batch.read(self.word.address(), bytes);
+        }
+    }
+
+    #[inline]
+    pub fn absorb<'a>(
+        &mut self,
+        key: &[u8],
+        needs: Needs,
+        batch: &'a Batch,
+        cx: &mut Context,
+    ) -> Result<Sight<'a>, Error> {
+        match self.source {
+            Source::Probing => return self.absorb_probe(needs, batch, cx),
+            Source::Cached => {
+                let word = Slot(batch.word(self.slot_span));
+                if word != self.word || !word.is_live() {
+                    return Ok(if self.follow(word, cx) { Sight::Word } else { Sight::Nothing });
+                }
+                self.source = Source::Seen;
+            }
+            Source::Candidate | Source::Seen => {}
+        }
+        Ok(self.absorb_record(key, needs, batch.data(self.record_span), cx))
+    }
+
+    #[inline]
+    fn absorb_probe(
+        &mut self,
+        needs: Needs,
+        batch: &Batch,
+        cx: &mut Context,
+    ) -> Result<Sight<'static>, Error> {
+        match self.probe.absorb(batch, cx)? {
+            Probed::Nothing => return Ok(Sight::Nothing),
+            Probed::Moved => {
+                (self.others, self.suspect) = Default::default();
+                return Ok(Sight::Nothing);
+            }
+            Probed::Confirmed => self.is_doubtful = false,
+            Probed::Buckets(buckets) => {
+                self.choose(&buckets, needs, cx);
+                if buckets.look_frozen() {
+                    self.probe.confirm();
+                    return Ok(Sight::Nothing);
+                }
+            }
+        }
+        if self.candidate.is_empty() {
+            return Ok(self.conclude(cx));
+        }
+        if !cx.can_follow(self.word) {
+            return Ok(self.pass_over(true, cx));
+        }
+        self.source = Source::Candidate;
+        Ok(Sight::Nothing)
+    }
+
+    #[inline]
+    fn choose(&mut self, buckets: &Buckets<'_>, needs: Needs, cx: &Context) {
+        let matching = buckets.survey.matching.without(self.others);
+        let candidate = buckets.find(matching, |word| needs.deleted_slot || word.is_live());
+        self.candidate = candidate.unwrap_or_default();
+        self.has_more_candidates = matching != self.candidate;
+        self.vacancy = buckets.survey.empty;
+        (self.is_frozen, self.is_doubtful) = (buckets.survey.frozen, buckets.look_full());
+        if let Some(place) = candidate {
+            (self.slot, self.word) = (self.probe.slot_address(place, cx), buckets.word(place));
+        }
+    }
+
+    /// No slot of the buckets that were read is known to be the key's.
+    fn conclude(&mut self, cx: &Context) -> Sight<'static> {
+        if self.is_doubtful {
+            reached("full buckets were doubted");
+            self.probe.confirm();
+            return Sight::Nothing;
+        }
+        let (place, word, sight) = match self.suspect.is_empty() {
+            true => (self.vacancy.first_in_probe_order(), Slot::EMPTY, Sight::Absent),
+            false => (self.suspect, self.suspect_word, Sight::Damaged),
+        };
+        (self.slot, self.word) = (self.probe.slot_address(place, cx), word);
+        sight
+    }
+
+    #[inline]
+    fn absorb_record<'a>(
+        &mut self,
+        key: &[u8],
+        needs: Needs,
+        bytes: &'a [u8],
+        cx: &Context,
+    ) -> Sight<'a> {
+        let Some(stamp) = cx.stamp(self.word.address()) else {
+            reached("a record's segment was retired during the call");
+            self.start_over();
+            return Sight::Nothing;
+        };
+        let found = if needs.value {
+            Record::parse(bytes, stamp).filter(|it| it.key == key).map(|it| (it.version, it.value))
+        } else {
+            let head = Header::read(bytes).filter(|it| it.is_sound(stamp));
+            head.filter(|it| it.key(bytes) == Some(key)).map(|it| (it.version(), &[][..]))
+        };
+        let Some((version, value)) = found else { return self.absorb_mismatch(key, bytes, cx) };
+        self.source = Source::Seen;
+        Sight::Record(version, value)
+    }
+
+    /// The record is another key's, or damaged.
+    #[cold]
+    fn absorb_mismatch(&mut self, key: &[u8], bytes: &[u8], cx: &Context) -> Sight<'static> {
+        if self.source == Source::Seen {
+            return Sight::Damaged;
+        }
+        // A damaged key would not hash to this very slot, so the value need not be checked.
+        let stored = Header::read(bytes).and_then(|header| header.key(bytes));
+        let is_anothers = stored.is_some_and(|stored| {
+            let (hash, bucket) =
+                (KeyHash::of(stored, &cx.geometry), self.probe.bucket(self.candidate, cx));
+            stored != key
+                && page::could_own(hash, self.probe.leaf.node, bucket, self.word, &cx.geometry)
+        });
+        if stored.is_none() && bytes.len() < self.word.class().bytes() as usize {
+            self.reads_whole = true;
+            return Sight::Nothing;
+        }
+        reached("a fingerprint matched another key");
+        self.pass_over(!is_anothers, cx)
+    }
+
+    fn pass_over(&mut self, is_damaged: bool, cx: &Context) -> Sight<'static> {
+        if is_damaged {
+            (self.suspect, self.suspect_word) = (self.candidate, self.word);
+        }
+        self.others = self.others.with(std::mem::take(&mut self.candidate));
+        (self.source, self.reads_whole) = (Source::Probing, false);
+        if self.has_more_candidates { Sight::Nothing } else { self.conclude(cx) }
+    }
+}

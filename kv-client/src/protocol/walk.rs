@@ -1,0 +1,169 @@
+//! Reads whole pages and the records that they name. A walk takes pages in the order of their
+//! hashes, and since pages only ever divide, it meets each hash exactly once.
+
+use fabric::Span;
+use layouts::{
+    Geometry,
+    index::{KeyHash, Leaf, Slot, page},
+    record::{self, Header, Record},
+};
+
+use super::{Conduit, Stop, Worker};
+use crate::{Error, state::Context};
+
+/// What is read of a record at first when its key is wanted. A longer key takes a second round.
+const HEAD_BYTES: u32 = 96;
+
+/// A page as it was read, one word at a time.
+#[derive(Debug)]
+pub struct Page {
+    pub leaf: Leaf,
+    pub slots: Vec<Slot>,
+    pub has_bad_header: bool,
+}
+
+impl Page {
+    pub fn new(leaf: Leaf, bytes: &[u8], cx: &Context) -> Self {
+        let is_bad = |stamp| page::node(bytes, stamp, &cx.geometry) != Some(leaf.node);
+        let slots = page::slots(bytes, &cx.geometry).collect();
+        Self { leaf, slots, has_bad_header: cx.stamp(leaf.page).is_some_and(is_bad) }
+    }
+
+    pub fn bucket(&self, bucket: u8, geometry: &Geometry) -> &[Slot] {
+        let size = usize::from(geometry.shape().bucket_slots);
+        &self.slots[usize::from(bucket) * size..][..size]
+    }
+
+    /// The slots that pass a test, with their positions.
+    pub fn slots_where(&self, test: impl Fn(Slot) -> bool) -> impl Iterator<Item = (usize, Slot)> {
+        self.slots.iter().copied().enumerate().filter(move |&(_, word)| test(word))
+    }
+}
+
+/// How much of a record to read and check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Key,
+    Whole,
+}
+
+/// What a slot's record turned out to be.
+#[derive(Clone, Copy, Debug)]
+pub enum Reading<'a> {
+    /// It passes its checks, and its key belongs in that slot.
+    Sound(&'a [u8], KeyHash),
+    /// It does not. The key is given if that much of it is good.
+    Damaged(Option<&'a [u8]>),
+    /// Its segment was retired during the call, so the slot has changed.
+    Outdated,
+}
+
+impl<C: Conduit> Worker<C> {
+    /// In a call: the page that serves a hash. It holds every key of its prefix that is present
+    /// throughout the call, whether or not it is replaced meanwhile.
+    pub(super) async fn read_page(&mut self, hash: KeyHash) -> Result<Page, Stop> {
+        let leaf = self.resolve(hash).await?;
+        self.batch.clear();
+        let span = self.batch.read(leaf.page, self.cx.geometry.page_bytes());
+        self.slow_round().await?;
+        Ok(Page::new(leaf, self.batch.data(span), &self.cx))
+    }
+
+    /// In a call: reads the records of some of a page's slots. `visit` gets an index into `slots`
+    /// once for each, in no set order.
+    pub(super) async fn read_records(
+        &mut self,
+        leaf: Leaf,
+        slots: &[(usize, Slot)],
+        part: Part,
+        mut visit: impl FnMut(usize, Reading<'_>),
+    ) -> Result<(), Stop> {
+        let first_bytes = if part == Part::Key { HEAD_BYTES } else { u32::MAX };
+        let mut unread: Vec<_> = (0..slots.len()).map(|index| (index, first_bytes)).collect();
+        let mut posted: Vec<(usize, Span)> = Vec::new();
+        while !unread.is_empty() {
+            self.batch.clear();
+            while let Some((index, bytes)) = unread.pop_if(|_| !self.batch.is_full()) {
+                let word = slots[index].1;
+                let bytes = bytes.min(word.class().bytes());
+                if self.cx.can_follow(word) {
+                    posted.push((index, self.batch.read(word.address(), bytes)));
+                } else {
+                    visit(index, Reading::Damaged(None));
+                }
+            }
+            if !posted.is_empty() {
+                self.slow_round().await?;
+            }
+            for (index, span) in posted.drain(..) {
+                match judge(leaf, slots[index], self.batch.data(span), part, &self.cx) {
+                    Ok(reading) => visit(index, reading),
+                    Err(bytes) => unread.push((index, bytes)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the keys with a prefix in the page that serves `hash`, and an error for each key that
+    /// cannot be read. Returns the hash to go on from. After an error, it has added nothing.
+    pub async fn scan_page(
+        &mut self,
+        hash: KeyHash,
+        prefix: &[u8],
+        found: &mut Vec<Result<Vec<u8>, Error>>,
+    ) -> Result<Option<KeyHash>, Stop> {
+        self.call(async |this| {
+            loop {
+                let page = this.read_page(hash).await?;
+                let live: Vec<_> = page.slots_where(Slot::is_live).collect();
+                let (mut keys, mut is_outdated) = (Vec::new(), false);
+                this.read_records(page.leaf, &live, Part::Key, |index, reading| match reading {
+                    Reading::Sound(key, _) if key.starts_with(prefix) => {
+                        keys.push(Ok(key.to_vec()))
+                    }
+                    Reading::Sound(..) => {}
+                    Reading::Outdated => is_outdated = true,
+                    Reading::Damaged(_) => keys.push(Err(Error::corrupt(format_args!(
+                        "the key of the record at {} cannot be read",
+                        live[index].1.address()
+                    )))),
+                })
+                .await?;
+                if !is_outdated {
+                    found.append(&mut keys);
+                    return Ok(page.leaf.node.next_hash());
+                }
+            }
+        })
+        .await
+    }
+}
+
+/// What the first bytes of a slot's record show, or else how many are needed to tell.
+fn judge<'a>(
+    leaf: Leaf,
+    (position, word): (usize, Slot),
+    bytes: &'a [u8],
+    part: Part,
+    cx: &Context,
+) -> Result<Reading<'a>, u32> {
+    let Some(stamp) = cx.stamp(word.address()) else { return Ok(Reading::Outdated) };
+    let Some(header) = Header::read(bytes) else { return Ok(Reading::Damaged(None)) };
+    let Some(key) = header.key(bytes) else {
+        let needed = record::transfer_bytes(header.key_bytes(), 0);
+        return if needed <= word.class().bytes() {
+            Err(needed)
+        } else {
+            Ok(Reading::Damaged(None))
+        };
+    };
+    let (hash, bucket) = (KeyHash::of(key, &cx.geometry), page::bucket_of(position, &cx.geometry));
+    Ok(match page::could_own(hash, leaf.node, bucket, word, &cx.geometry) {
+        false => Reading::Damaged(None),
+        true if part == Part::Whole && Record::parse(bytes, stamp).is_none() => {
+            Reading::Damaged(Some(key))
+        }
+        true => Reading::Sound(key, hash),
+    })
+}

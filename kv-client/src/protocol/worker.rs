@@ -1,0 +1,236 @@
+//! A lane, and the frame of every call on it.
+//!
+//! A call lasts until all that it posted has completed, even if it timed out. Nobody waits for
+//! memory inside one, since freeing memory needs the call to end.
+
+use std::{sync::Arc, time::Duration};
+
+use fabric::{
+    Batch, Cost, Deadline, Lane, LaneError,
+    hooks::{Mistake, planted, reached},
+};
+use layouts::control::{Contents, ToNode};
+
+use super::operation::Operation;
+use crate::{
+    Error,
+    state::{Answered, Context, Session},
+};
+
+/// A lane, with the means to reach the node's control connection and to wait for it.
+pub trait Conduit: Lane {
+    /// Has [`Session::outgoing`] sent, without waiting.
+    fn flush(&self);
+
+    /// Waits until `is_ready`, which can change only when the session receives something, begins
+    /// to close or ends. False if the deadline passes first.
+    fn wait_until(
+        &mut self,
+        is_ready: impl FnMut() -> bool,
+        deadline: &mut Deadline,
+    ) -> impl Future<Output = bool>;
+}
+
+/// Why work on a lane did not finish.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Stop {
+    /// The deadline passed.
+    TimedOut,
+    /// The session has ended. What was not finished can be tried in another.
+    Disconnected,
+    /// The call must end and wait for this many bytes. No public function returns this.
+    Starved(Contents, u32),
+    /// Trying again would not help.
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Carries out calls on one lane, one at a time. Dropping it gives back what it holds.
+#[derive(Debug)]
+pub struct Worker<C: Conduit> {
+    /// Bounds the work in hand.
+    pub deadline: Deadline,
+    pub(super) conduit: C,
+    pub(super) batch: Batch,
+    pub(super) cx: Context,
+    /// Kept for its memory.
+    pub(super) operations: Vec<Operation>,
+    /// What all of [`Self::slow_round`] has posted.
+    pub(super) slow_cost: Cost,
+    /// A batch has timed out and may yet run, so its call goes on.
+    is_unsettled: bool,
+    /// The last batch to fail is known to have changed nothing.
+    pub(super) was_refused: bool,
+}
+
+impl<C: Conduit> Worker<C> {
+    /// Joins a session.
+    pub fn new(session: Arc<Session>, conduit: C, deadline: Deadline) -> Self {
+        Self {
+            deadline,
+            conduit,
+            batch: Batch::default(),
+            cx: Context::new(session),
+            operations: Vec::new(),
+            slow_cost: Cost::default(),
+            is_unsettled: false,
+            was_refused: false,
+        }
+    }
+
+    /// Its session.
+    #[inline]
+    pub fn session(&self) -> &Arc<Session> {
+        &self.cx.session
+    }
+
+    /// For a worker that is in no call: does, without waiting, what the node may be waiting for.
+    pub async fn tend(&mut self) {
+        self.deadline = Deadline::after(Duration::ZERO);
+        if self.settle().await.is_ok() {
+            self.tidy(true);
+        }
+    }
+
+    #[inline]
+    pub(super) async fn begin(&mut self) -> Result<(), Stop> {
+        if self.is_unsettled {
+            Box::pin(self.settle()).await?;
+        }
+        self.cx.pin();
+        if self.cx.session.has_ended() {
+            self.cx.unpin();
+            return Err(Stop::Disconnected);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn end(&mut self) {
+        if !self.is_unsettled {
+            self.cx.unpin();
+            if self.cx.needs_tidying() {
+                self.tidy(false);
+            }
+        } else if planted(Mistake::AcknowledgeInFlight) {
+            self.cx.unpin();
+        }
+    }
+
+    /// Runs `body` as a call, and again from the start whenever it has had to wait for memory.
+    pub(super) async fn call<T>(
+        &mut self,
+        mut body: impl AsyncFnMut(&mut Self) -> Result<T, Stop>,
+    ) -> Result<T, Stop> {
+        loop {
+            self.begin().await?;
+            let result = body(self).await;
+            self.end();
+            match result {
+                Err(Stop::Starved(contents, bytes)) => self.await_memory(contents, bytes).await?,
+                result => return result,
+            }
+        }
+    }
+
+    /// Carries out the batch.
+    #[inline]
+    pub(super) async fn round(&mut self) -> Result<(), Stop> {
+        let changes_region = self.batch.changes_region();
+        let result = self.conduit.run(&mut self.batch, &mut self.deadline).await;
+        result.map_err(|error| self.note_failure(&error, changes_region))
+    }
+
+    /// Like [`Self::round`], for rarer work, whose loops end by the deadline at the latest.
+    pub(super) async fn slow_round(&mut self) -> Result<(), Stop> {
+        self.deadline.remaining().ok_or(Stop::TimedOut)?;
+        self.slow_cost += Cost { round_trips: 1, ..self.batch.cost() };
+        self.round().await
+    }
+
+    #[cold]
+    fn note_failure(&mut self, error: &LaneError, changes_region: bool) -> Stop {
+        self.was_refused = matches!(error, LaneError::Refused(_));
+        if *error != LaneError::TimedOut {
+            self.cx.session.end(&error.to_string());
+            self.conduit.flush();
+            return Stop::Disconnected;
+        }
+        reached("a batch timed out");
+        self.is_unsettled = true;
+        if changes_region {
+            self.cx.session.send(ToNode::HintsLost);
+        }
+        Stop::TimedOut
+    }
+
+    /// Ends the call that timed out, if there is one.
+    pub(super) async fn settle(&mut self) -> Result<(), Stop> {
+        if self.is_unsettled {
+            let result = self.conduit.settle(&mut self.deadline).await;
+            result.map_err(|error| self.note_failure(&error, false))?;
+            self.is_unsettled = false;
+            self.end();
+        }
+        Ok(())
+    }
+
+    pub(super) fn tidy(&mut self, all_hints: bool) {
+        if self.cx.tidy(all_hints) {
+            self.conduit.flush();
+        }
+    }
+
+    /// Between calls: gets a segment with room for `bytes`.
+    pub(super) async fn await_memory(
+        &mut self,
+        contents: Contents,
+        bytes: u32,
+    ) -> Result<(), Stop> {
+        reached("a call waited for memory");
+        let recalls_before = self.cx.session.recalls();
+        let number = self.cx.ask(contents, bytes);
+        let can_go_on = |it: &Session| it.has_ended() || it.ledger().supply.can_go_on(number);
+        let mut in_time = true;
+        while in_time && !can_go_on(&self.cx.session) {
+            self.tidy(false);
+            let is_ready = || self.cx.is_recalled() || can_go_on(&self.cx.session);
+            in_time = self.conduit.wait_until(is_ready, &mut self.deadline).await;
+        }
+        // A recall that came first must not take the answer away.
+        self.tidy(false);
+        let answer = self.cx.session.ledger().supply.collect(number);
+        match answer {
+            _ if self.cx.session.has_ended() => Err(Stop::Disconnected),
+            Answered::Granted(grant) => {
+                self.cx.open_log(grant);
+                Ok(())
+            }
+            Answered::Refused => Err(Error::Full.into()),
+            // Another lane took the spare that ended the wait.
+            Answered::NotYet if in_time => Ok(()),
+            // A recall shows that the node is alive, and short of memory.
+            Answered::NotYet if self.cx.session.recalls() > recalls_before => {
+                Err(Error::Full.into())
+            }
+            Answered::NotYet => Err(Stop::TimedOut),
+        }
+    }
+}
+
+impl<C: Conduit> Drop for Worker<C> {
+    fn drop(&mut self) {
+        if self.is_unsettled || self.cx.is_pinned() {
+            self.cx.session.end("a lane was closed in the middle of a call");
+            self.conduit.flush();
+        } else {
+            self.cx.close_logs();
+            self.tidy(true);
+        }
+    }
+}

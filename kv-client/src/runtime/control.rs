@@ -1,0 +1,109 @@
+//! The control thread: it answers the node, looks after idle lanes, and starts the cleaner.
+//!
+//! It sleeps until the node speaks, unless it owes an answer that some call holds back.
+
+use std::{
+    error::Error,
+    io::{self, ErrorKind, Read},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use fabric::Deadline;
+use layouts::control::{MAX_FRAME_BYTES, ToClient, take_frame};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::{block_on, connection::Connection, pool::Pool};
+use crate::state::lock;
+
+/// How soon, and at last how often, it looks whether a call that holds an answer back has ended.
+const FIRST_LOOK: Duration = Duration::from_micros(100);
+const LAST_LOOK: Duration = Duration::from_millis(10);
+/// Bounds each step of cleaning. It is no user's deadline, and long enough to outwait a lease.
+const CLEANING_STEP: Duration = Duration::from_secs(30);
+
+pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
+    connection.socket.set_nonblocking(true)?;
+    thread::Builder::new().name("farkv-control".into()).spawn(move || {
+        let Err(reason) = converse(&connection, &pool);
+        connection.abort(&reason.to_string());
+        for mut seat in pool.idle() {
+            seat.take_if(|worker| worker.session().has_ended());
+        }
+    })?;
+    Ok(())
+}
+
+fn converse(
+    connection: &Arc<Connection>,
+    pool: &Pool,
+) -> Result<std::convert::Infallible, Box<dyn Error>> {
+    let session = &connection.session;
+    let (mut input, mut scratch) = (Vec::new(), vec![0; 16 << 10]);
+    let (mut look, mut is_flushed) = (None::<Duration>, true);
+    loop {
+        let events = if is_flushed { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
+        let timeout = look.map(Timespec::try_from).transpose()?;
+        let read = match poll(&mut [PollFd::new(&connection.socket, events)], timeout.as_ref()) {
+            Ok(0) => Err(ErrorKind::WouldBlock.into()),
+            Ok(_) => (&connection.socket).read(&mut scratch),
+            Err(error) => Err(error.into()),
+        };
+        match read {
+            Ok(0) => return Err("the node closed the session".into()),
+            Ok(bytes) => input.extend_from_slice(&scratch[..bytes]),
+            Err(it) if matches!(it.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            Err(error) => return Err(format!("the control connection failed: {error}").into()),
+        }
+        let mut tends = look.is_some();
+        while let Some(messages) = take_frame::<Vec<ToClient>>(&mut input, MAX_FRAME_BYTES)? {
+            tends |= messages.iter().any(|it| matches!(it, ToClient::Ping | ToClient::Recall));
+            receive(connection, messages);
+        }
+        if tends {
+            for mut seat in pool.idle() {
+                if let Some(worker) = seat.as_mut().filter(|it| Arc::ptr_eq(it.session(), session))
+                {
+                    block_on(worker.tend());
+                }
+            }
+        }
+        if tends || session.owes_answer() || !is_flushed || session.has_ended() {
+            is_flushed = connection.flush();
+        }
+        look = session.owes_answer().then(|| look.map_or(FIRST_LOOK, |it| LAST_LOOK.min(it * 2)));
+    }
+}
+
+/// Takes one frame whole, so that a client which closes as soon as it has its segment still finds
+/// the job that came with it.
+fn receive(connection: &Arc<Connection>, messages: Vec<ToClient>) {
+    let wakes = messages.iter().any(|it| !matches!(it, ToClient::Ping | ToClient::Retired { .. }));
+    let mut has_cleaner = lock(&connection.has_cleaner);
+    messages.into_iter().for_each(|message| connection.session.receive(message));
+    if !*has_cleaner && connection.session.has_job() {
+        let own = connection.clone();
+        *has_cleaner =
+            thread::Builder::new().name("farkv-cleaner".into()).spawn(move || clean(&own)).is_ok();
+        if !*has_cleaner {
+            connection.session.decline_job();
+            connection.flush();
+        }
+    }
+    drop(has_cleaner);
+    if wakes {
+        connection.changed.notify_all();
+    }
+}
+
+fn clean(connection: &Arc<Connection>) {
+    match connection.open_worker(&mut Deadline::after(CLEANING_STEP)) {
+        Ok(mut worker) => block_on(worker.serve_jobs()),
+        Err(error) => tracing::warn!("cannot clean: {error}"),
+    }
+    *lock(&connection.has_cleaner) = false;
+    connection.session.decline_job();
+    connection.flush();
+    connection.changed.notify_all();
+}

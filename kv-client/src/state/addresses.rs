@@ -1,0 +1,173 @@
+//! The address cache: for a key, its slot and the word last seen there, in 32 bytes.
+//!
+//! It stores no keys. A cached PUT trusts an entry without reading the record, so a key is known
+//! by 87 bits, and its set by more, of a hash under a secret that nobody who chooses keys has.
+//!
+//! It takes no lock. An entry's first word is mixed with the other three, so an entry that two
+//! threads tear belongs to no key.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use layouts::{Address, Epoch, index::Slot};
+use siphasher::sip128::SipHasher13;
+use zerocopy::FromZeros;
+
+const WAYS: usize = 8;
+const WORDS: usize = 4;
+const SET_WORDS: usize = WAYS * WORDS;
+/// The bits of an entry's second word that hold the slot's address, in words.
+const PLACE: u64 = Address::LIMIT / 8 - 1;
+
+/// What the cache knows a key by.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeyId {
+    check: u64,
+    /// Its high bits mark the entry, and its low bits pick the set.
+    rest: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub slot: Address,
+    pub word: Slot,
+    /// The epoch at which the call that learned this began.
+    pub tag: Epoch,
+}
+
+#[derive(Debug)]
+pub struct AddressCache {
+    /// Zeroed by the system as it is touched, so a large cache costs a short-lived client nothing.
+    words: Box<[AtomicU64]>,
+    /// The first word that starts a cache line.
+    first: usize,
+    sets: u64,
+    hasher: SipHasher13,
+}
+
+impl AddressCache {
+    /// A cache of at most `bytes`, if that is room for any and can be had.
+    pub fn new(bytes: usize) -> Option<Self> {
+        let secret = RandomState::new();
+        Self::with_secret(bytes, [secret.hash_one(0), secret.hash_one(1)])
+    }
+
+    pub fn with_secret(bytes: usize, [low, high]: [u64; 2]) -> Option<Self> {
+        let sets = (bytes / 8 / SET_WORDS).min(u32::MAX as usize);
+        let words = <[AtomicU64]>::new_box_zeroed_with_elems(sets * SET_WORDS + 8).ok()?;
+        let first = words.as_ptr().align_offset(64).min(8);
+        let hasher = SipHasher13::new_with_keys(low, high);
+        (sets > 0).then_some(Self { words, first, sets: sets as u64, hasher })
+    }
+
+    #[inline]
+    pub fn identify(&self, key: &[u8]) -> KeyId {
+        let (check, rest) = self.hasher.hash(key).as_u64();
+        KeyId { check, rest }
+    }
+
+    /// Starts to load a key's set, so that the misses of a batch overlap.
+    #[inline]
+    pub fn prefetch(&self, id: KeyId) {
+        self.set(id).iter().step_by(2).for_each(fabric::prefetch);
+    }
+
+    #[inline]
+    pub fn get(&self, id: KeyId) -> Option<Entry> {
+        self.set(id).iter().find_map(|way| read(way, id))
+    }
+
+    pub fn insert(&self, id: KeyId, entry: Entry) {
+        let set = self.set(id);
+        let way = (set.iter().find(|way| has_mark(way, id)))
+            .or_else(|| set.iter().find(|way| way[1].load(Relaxed) == 0))
+            .unwrap_or(&set[scramble(id.check, entry.word.0) as usize % WAYS]);
+        let rest = [(id.rest & !PLACE) | (entry.slot.0 / 8), entry.word.0, entry.tag.0];
+        way[0].store(id.check ^ seal(rest), Relaxed);
+        way[1..].iter().zip(rest).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    pub fn remove(&self, id: KeyId) {
+        self.set(id)
+            .iter()
+            .filter(|way| has_mark(way, id))
+            .for_each(|way| way[1].store(0, Relaxed));
+    }
+
+    #[inline]
+    fn set(&self, id: KeyId) -> &[[AtomicU64; WORDS]] {
+        let set = (u64::from(id.rest as u32) * self.sets) >> 32;
+        self.words[self.first + set as usize * SET_WORDS..][..SET_WORDS].as_chunks().0
+    }
+}
+
+#[inline]
+fn has_mark(way: &[AtomicU64; WORDS], id: KeyId) -> bool {
+    (way[1].load(Relaxed) ^ id.rest) & !PLACE == 0
+}
+
+#[inline]
+fn read(way: &[AtomicU64; WORDS], id: KeyId) -> Option<Entry> {
+    if !has_mark(way, id) {
+        return None;
+    }
+    let [check, place, word, tag] = way.each_ref().map(|word| word.load(Relaxed));
+    let is_ours = check ^ seal([place, word, tag]) == id.check;
+    is_ours.then_some(Entry {
+        slot: Address((place & PLACE) * 8),
+        word: Slot(word),
+        tag: Epoch(tag),
+    })
+}
+
+#[inline]
+fn seal([place, word, tag]: [u64; 3]) -> u64 {
+    scramble(scramble(place, word), tag)
+}
+
+/// Changing either word alone always changes the result.
+#[inline]
+fn scramble(first: u64, second: u64) -> u64 {
+    let round = |x: u64| (x ^ (x >> 32)).wrapping_mul(0xd6e8_feb8_6659_fd93);
+    round(round(first) ^ second).rotate_left(29)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn entry(number: u64) -> Entry {
+        Entry { slot: Address(8 + number * 8), word: Slot(!number), tag: Epoch(number * 3) }
+    }
+
+    #[test]
+    fn a_half_full_cache_keeps_nearly_every_key_and_confuses_none() {
+        let cache = AddressCache::with_secret(64 * 10_000, [1, 2]).unwrap();
+        let id = |number: u64| cache.identify(&number.to_le_bytes());
+        (0..10_000).for_each(|number| cache.insert(id(number), entry(number)));
+        let found: Vec<_> = (0..20_000).filter_map(|n| Some((n, cache.get(id(n))?))).collect();
+        assert!(found.iter().all(|&(number, found)| number < 10_000 && found == entry(number)));
+        assert!(found.len() > 9_850, "{}", found.len());
+        cache.remove(id(found[0].0));
+        assert_eq!(cache.get(id(found[0].0)), None);
+    }
+
+    #[test]
+    fn racing_writers_never_yield_a_mixed_entry() {
+        let cache = AddressCache::new(256).unwrap();
+        std::thread::scope(|scope| {
+            for thread in 0..3 {
+                let cache = &cache;
+                scope.spawn(move || {
+                    let id = cache.identify(b"one key");
+                    for number in (thread..600_000).step_by(3) {
+                        cache.insert(id, entry(number));
+                        assert!(cache.get(id).is_none_or(|it| it == entry(!it.word.0)));
+                    }
+                });
+            }
+        });
+    }
+}

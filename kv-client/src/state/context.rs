@@ -1,0 +1,228 @@
+//! One lane's view of the session: the call that it is in, and what it holds between calls.
+
+use std::sync::{Arc, atomic::Ordering};
+
+use fabric::hooks::{Mistake, planted, reached};
+use layouts::{
+    Address, Epoch, Geometry, Stamp,
+    control::{Contents, DeadBytes, Grant, ToNode},
+    index::{KeyHash, Leaf, Node, Slot},
+};
+
+use super::{
+    KeyId, Room, Session,
+    addresses::Entry,
+    directory::Table,
+    hints::Hints,
+    logs::Logs,
+    session::{IDLE, Ledger, Standing},
+};
+
+#[derive(Debug)]
+pub struct Context {
+    pub session: Arc<Session>,
+    pub geometry: Geometry,
+    /// The epoch at which the current call began.
+    epoch: Epoch,
+    table: Arc<Table>,
+    standing: Arc<Standing>,
+    recalls_obeyed: u64,
+    logs: Logs,
+    hints: Hints,
+    /// There is something to hand over when the call ends.
+    is_untidy: bool,
+    /// The outbox has something that should not wait.
+    is_urgent: bool,
+}
+
+impl Context {
+    pub fn new(session: Arc<Session>) -> Self {
+        let (geometry, standing) = (session.geometry, session.enrol());
+        Self {
+            geometry,
+            epoch: session.epoch(),
+            table: session.directory.table(),
+            recalls_obeyed: standing.recalls.load(Ordering::Relaxed),
+            standing,
+            logs: Logs::new(&geometry),
+            hints: Hints::new(&geometry),
+            is_untidy: false,
+            is_urgent: false,
+            session,
+        }
+    }
+
+    /// Begins a call: no segment retired from now on is reused until [`Self::unpin`].
+    #[inline]
+    pub fn pin(&mut self) {
+        loop {
+            // The session stores the epoch and then reads the pins, so one of us sees the other.
+            self.standing.pin.store(self.epoch.0, Ordering::SeqCst);
+            let epoch = self.session.epoch();
+            if epoch == self.epoch {
+                return;
+            }
+            (self.epoch, self.table) = (epoch, self.session.directory.table());
+        }
+    }
+
+    #[inline]
+    pub fn unpin(&mut self) {
+        self.standing.pin.store(IDLE, Ordering::Release);
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.standing.pin.load(Ordering::Relaxed) != IDLE
+    }
+
+    /// The stamp of what the index named at an address during this call. None if the segment has
+    /// been retired since the call began: then the index names it no longer.
+    #[inline]
+    pub fn stamp(&self, address: Address) -> Option<Stamp> {
+        let generation = self.session.generation_at(address).filter(|&it| it <= self.epoch)?;
+        Some(self.geometry.stamp(address, generation))
+    }
+
+    /// Whether a slot's word names a range that a record could take.
+    #[inline]
+    pub fn can_follow(&self, word: Slot) -> bool {
+        self.geometry.segment_holding(word.address(), word.class().bytes()).is_some()
+    }
+
+    /// The cached leaf for a hash, or else the depth of the deepest node known on its path.
+    #[inline]
+    pub fn leaf(&mut self, hash: KeyHash) -> Result<Leaf, u8> {
+        self.table.find(hash).or_else(|_| {
+            self.table = self.session.directory.table();
+            self.table.find(hash)
+        })
+    }
+
+    pub fn learn(&mut self, nodes: &[(Node, Option<Address>)]) {
+        self.session.directory.learn(nodes, |page| self.stamp(page).is_none());
+        self.table = self.session.directory.table();
+    }
+
+    /// A key's cached slot, and the word last seen in it.
+    #[inline]
+    pub fn cached(&self, id: Option<KeyId>) -> Option<(Address, Slot)> {
+        let Entry { slot, word, tag } = self.session.addresses.as_ref()?.get(id?)?;
+        let stands = |address| self.session.generation_at(address).is_some_and(|it| it <= tag);
+        if stands(slot) && stands(word.address()) {
+            return Some((slot, word));
+        }
+        reached("a retirement voided a cache entry");
+        None
+    }
+
+    #[inline]
+    pub fn cache(&self, id: Option<KeyId>, slot: Address, word: Slot) {
+        let (Some(id), Some(cache)) = (id, &self.session.addresses) else { return };
+        let tag = if planted(Mistake::TagAtCallEnd) { self.session.epoch() } else { self.epoch };
+        if word.names_record() && !word.is_frozen() && self.can_follow(word) {
+            cache.insert(id, Entry { slot, word, tag });
+        } else {
+            cache.remove(id);
+        }
+    }
+
+    /// Counts bytes that nothing will name again.
+    #[inline]
+    pub fn note_dead(&mut self, address: Address, bytes: u32) {
+        let Some(segment) = self.geometry.segment_of(address) else { return };
+        let generation = self.session.generation(segment);
+        if generation <= self.epoch {
+            self.hints.add(DeadBytes { segment, generation, bytes });
+            self.is_untidy |= self.hints.are_due();
+        }
+    }
+
+    /// Sets memory aside, if the session has any in hand. It never waits.
+    #[inline]
+    pub fn allocate(&mut self, contents: Contents, bytes: u32) -> Option<Room> {
+        self.logs.allocate(contents, bytes).or_else(|| {
+            self.make_room(contents, bytes).then(|| self.logs.allocate(contents, bytes))?
+        })
+    }
+
+    /// Makes sure that [`Self::allocate`] will succeed, if it can without waiting.
+    pub fn make_room(&mut self, contents: Contents, bytes: u32) -> bool {
+        if self.logs.room(contents) < bytes {
+            self.logs.close(contents);
+            self.is_untidy = true;
+            let spare = self.session.ledger().supply.take_spare(contents, bytes);
+            let Some(grant) = spare else { return false };
+            self.open_log(grant);
+        }
+        // Pages go slowly, so the next segment for them is asked for late.
+        let is_low = || self.logs.room(contents) < self.geometry.segment_bytes() / 4;
+        if contents == Contents::Records || is_low() {
+            self.restock(contents);
+        }
+        true
+    }
+
+    pub fn open_log(&mut self, grant: Grant) {
+        let segment = grant.extent.segment;
+        let start = self.geometry.segment_start(segment);
+        self.logs.open(grant, start, self.session.generation(segment));
+        self.is_untidy = true;
+    }
+
+    /// Asks for a segment that a call waits for, and for those that it is likely to need next.
+    pub fn ask(&mut self, contents: Contents, bytes: u32) -> u64 {
+        let number = {
+            let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
+            outbox.extend(self.hints.take().map(ToNode::Dead));
+            supply.ask(contents, bytes, true, outbox)
+        };
+        if contents == Contents::Records {
+            self.restock(Contents::Records);
+            if self.logs.room(Contents::Pages) == 0 {
+                self.restock(Contents::Pages);
+            }
+        }
+        (self.is_untidy, self.is_urgent) = (true, true);
+        number
+    }
+
+    fn restock(&mut self, contents: Contents) {
+        let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
+        if supply.restock(contents, outbox) {
+            (self.is_untidy, self.is_urgent) = (true, true);
+        }
+    }
+
+    #[inline]
+    pub fn is_recalled(&self) -> bool {
+        self.session.recalls() != self.recalls_obeyed
+    }
+
+    #[inline]
+    pub fn needs_tidying(&self) -> bool {
+        self.is_untidy || self.is_recalled()
+    }
+
+    /// Between calls: hands over the closed segments, and as much more as is due or recalled.
+    /// Says whether the outbox should be sent now.
+    pub fn tidy(&mut self, all_hints: bool) -> bool {
+        let recalls = self.session.recalls();
+        let is_recalled = recalls != self.recalls_obeyed;
+        if is_recalled {
+            self.close_logs();
+        }
+        let outbox = &mut self.session.ledger().outbox;
+        outbox.extend(self.logs.returns());
+        if all_hints || is_recalled || self.hints.are_due() {
+            outbox.extend(self.hints.take().map(ToNode::Dead));
+        }
+        self.recalls_obeyed = recalls;
+        self.standing.recalls.store(recalls, Ordering::Release);
+        self.is_untidy = false;
+        std::mem::take(&mut self.is_urgent) || is_recalled
+    }
+
+    pub fn close_logs(&mut self) {
+        Contents::ALL.into_iter().for_each(|contents| self.logs.close(contents));
+    }
+}

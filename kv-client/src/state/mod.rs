@@ -1,0 +1,21 @@
+//! What a client remembers: for a whole session, and for one lane. No socket, clock or thread.
+
+mod addresses;
+mod cell;
+mod context;
+mod directory;
+mod hints;
+mod logs;
+mod session;
+mod supply;
+
+pub(crate) use addresses::KeyId;
+pub(crate) use context::Context;
+pub(crate) use logs::Room;
+pub use session::Session;
+pub(crate) use supply::Answered;
+
+/// Locks a mutex whose data is whole between any two statements, so that poison means nothing.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

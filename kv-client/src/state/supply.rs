@@ -1,0 +1,143 @@
+//! The segments that a session has asked for, and those that it has in hand for any lane.
+
+use layouts::{
+    Geometry,
+    control::{Contents, Grant, ToNode, Want},
+    record,
+};
+
+use super::logs::give_back;
+
+/// How a want that a call waits for stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answered {
+    NotYet,
+    Refused,
+    Granted(Grant),
+}
+
+#[derive(Debug)]
+struct Request {
+    want: Want,
+    is_awaited: bool,
+    answer: Answered,
+}
+
+#[derive(Debug)]
+pub struct Supply {
+    requests: Vec<Request>,
+    spares: Vec<Grant>,
+    last_number: u64,
+    /// How many spares for records to aim at. It grows as they are used, so that a busy writer
+    /// asks for several at once and an occasional one holds little.
+    stock: usize,
+    most_stock: usize,
+    segment_bytes: u32,
+    page_bytes: u32,
+}
+
+impl Supply {
+    pub fn new(geometry: &Geometry) -> Self {
+        Self {
+            requests: Vec::new(),
+            spares: Vec::new(),
+            last_number: 0,
+            stock: 1,
+            most_stock: (geometry.segments() as usize / 40).clamp(1, 12),
+            segment_bytes: geometry.segment_bytes(),
+            page_bytes: geometry.page_bytes(),
+        }
+    }
+
+    /// Asks for a segment, and returns the number by which to find the answer.
+    pub fn ask(
+        &mut self,
+        contents: Contents,
+        bytes: u32,
+        blocking: bool,
+        out: &mut Vec<ToNode>,
+    ) -> u64 {
+        self.last_number += 1;
+        let want = Want { number: self.last_number, contents, bytes, blocking };
+        self.requests.push(Request { want, is_awaited: blocking, answer: Answered::NotYet });
+        out.push(ToNode::Want(want));
+        want.number
+    }
+
+    /// Asks for spares if too few are in hand or on their way. Says whether it did.
+    pub fn restock(&mut self, contents: Contents, out: &mut Vec<ToNode>) -> bool {
+        let (stock, bytes) = match contents {
+            Contents::Records => (self.stock, record::MIN_BYTES),
+            Contents::Pages => (1, 2 * self.page_bytes),
+            Contents::MovedRecords | Contents::MovedPages => return false,
+        };
+        let coming = self.requests.iter().filter(|it| !it.is_awaited).map(|it| it.want.contents);
+        let in_hand = self.spares.iter().map(|grant| grant.extent.contents);
+        let have = in_hand.chain(coming).filter(|&it| it == contents).count();
+        let is_low = have <= stock / 3;
+        if is_low {
+            (have..stock).for_each(|_| _ = self.ask(contents, bytes, false, out));
+        }
+        is_low
+    }
+
+    /// Takes the node's answer. Says whether the client had asked for such a thing.
+    pub fn answer(&mut self, number: u64, grant: Option<Grant>) -> bool {
+        let Some(index) = self.requests.iter().position(|it| it.want.number == number) else {
+            return false;
+        };
+        let Request { want, is_awaited, answer } = self.requests[index];
+        let suits = |grant| self.suits(&grant, want.contents, want.bytes);
+        if answer != Answered::NotYet || !grant.is_none_or(suits) {
+            return false;
+        }
+        if is_awaited {
+            self.requests[index].answer = grant.map_or(Answered::Refused, Answered::Granted);
+        } else {
+            self.requests.remove(index);
+            self.spares.extend(grant);
+        }
+        true
+    }
+
+    /// Whether the caller that waits for this want has an answer, or a spare that will do.
+    pub fn can_go_on(&self, number: u64) -> bool {
+        self.requests.iter().filter(|it| it.want.number == number).all(
+            |Request { want, answer, .. }| {
+                *answer != Answered::NotYet
+                    || self.spares.iter().any(|grant| self.suits(grant, want.contents, want.bytes))
+            },
+        )
+    }
+
+    /// Ends the wait for a want. If it is granted later, that makes a spare.
+    pub fn collect(&mut self, number: u64) -> Answered {
+        let Some(index) = self.requests.iter().position(|it| it.want.number == number) else {
+            return Answered::NotYet;
+        };
+        if self.requests[index].answer != Answered::NotYet {
+            return self.requests.remove(index).answer;
+        }
+        self.requests[index].is_awaited = false;
+        let Want { contents, bytes, .. } = self.requests[index].want;
+        self.take_spare(contents, bytes).map_or(Answered::NotYet, Answered::Granted)
+    }
+
+    pub fn take_spare(&mut self, contents: Contents, bytes: u32) -> Option<Grant> {
+        let index = self.spares.iter().position(|grant| self.suits(grant, contents, bytes))?;
+        if contents == Contents::Records {
+            self.stock = self.most_stock.min(self.stock + 1);
+        }
+        Some(self.spares.remove(index))
+    }
+
+    pub fn give_back_spares(&mut self, out: &mut Vec<ToNode>) {
+        self.stock = 1;
+        out.extend(self.spares.drain(..).map(give_back));
+    }
+
+    fn suits(&self, grant: &Grant, contents: Contents, bytes: u32) -> bool {
+        grant.extent.contents == contents
+            && self.segment_bytes.checked_sub(grant.extent.used).is_some_and(|room| room >= bytes)
+    }
+}

@@ -1,0 +1,158 @@
+//! Clients, from admission until they are fenced and whatever they held is taken back.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use fabric::{
+    FenceEvent, Region,
+    hooks::{Mistake, planted, reached},
+};
+use layouts::{
+    ClientId, SegmentId,
+    control::{Admission, ToClient},
+    index::page,
+    record,
+};
+
+use super::{Action, Node, cleaning::Assignment};
+
+/// Something that a client must answer within the lease.
+#[derive(Clone, Copy, Debug)]
+pub enum Duty {
+    Pong,
+    Acknowledge,
+    Recall,
+}
+
+#[derive(Debug, Default)]
+pub struct Member {
+    /// For each [`Duty`] that it owes, when it was asked.
+    asked: [Option<Duration>; 3],
+    /// The fence is ordered but not yet in force. What the client owes, it still owes.
+    pub is_leaving: bool,
+    pub said_goodbye: bool,
+    pub open: BTreeSet<SegmentId>,
+    pub job: Option<Assignment>,
+}
+
+impl Member {
+    pub fn owes(&self, duty: Duty) -> bool {
+        self.asked[duty as usize].is_some()
+    }
+
+    pub fn discharge(&mut self, duty: Duty) {
+        self.asked[duty as usize] = None;
+    }
+}
+
+/// A fenced `shm` client whose last batch may still land.
+#[derive(Debug)]
+pub struct Straggler {
+    pub pinned: Vec<SegmentId>,
+    pub open: Vec<SegmentId>,
+}
+
+impl Node {
+    /// Starts a session.
+    pub fn admit(&mut self) -> (ClientId, Admission) {
+        self.admitted += 1;
+        let client = ClientId(self.admitted);
+        self.members.insert(client, Member::default());
+        let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
+        let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
+        (client, Admission { shape, epoch, generations })
+    }
+
+    /// Orders a client's fence, because its connection has ended or for any other reason.
+    pub fn dismiss(&mut self, client: ClientId) {
+        if let Some(member) = self.members.get_mut(&client).filter(|member| !member.is_leaving) {
+            member.is_leaving = true;
+            self.supply.forget(client);
+            self.actions.push(Action::Fence(client));
+        }
+    }
+
+    /// Takes the progress of a fence that [`Action::Fence`] ordered.
+    pub fn fence_progressed(&mut self, event: FenceEvent, region: &Region) {
+        match event {
+            FenceEvent::Fenced { client, pinned } => self.take_back(client, pinned, region),
+            FenceEvent::Released { client } => {
+                let Some(straggler) = self.stragglers.remove(&client) else { return };
+                reached("a stalled batch ended");
+                straggler.pinned.iter().for_each(|&id| self.segments[id].pins -= 1);
+                straggler.open.iter().for_each(|&id| self.seal_abandoned(id, region));
+                self.segments.losses += 1;
+            }
+        }
+        self.supply.outdate_recalls();
+    }
+
+    fn take_back(&mut self, client: ClientId, mut pinned: Vec<SegmentId>, region: &Region) {
+        self.end_job(client, super::cleaning::Ending::Interrupted);
+        let Some(member) = self.members.remove(&client) else { return };
+        if !member.said_goodbye {
+            self.totals.fenced_clients += 1;
+            self.segments.losses += 1;
+        }
+        pinned.retain(|id| id.0 < self.geometry.segments());
+        if planted(Mistake::IgnoreStalledBatch) {
+            pinned.clear();
+        }
+        let (open, settled) = member.open.iter().partition::<Vec<_>, _>(|id| pinned.contains(id));
+        settled.into_iter().for_each(|id| self.seal_abandoned(id, region));
+        if !pinned.is_empty() {
+            pinned.iter().for_each(|&id| self.segments[id].pins += 1);
+            self.stragglers.insert(client, Straggler { pinned, open });
+        }
+    }
+
+    /// Seals a segment after its last sound record or page, so that a crash wastes no room.
+    fn seal_abandoned(&mut self, id: SegmentId, region: &Region) {
+        reached("an abandoned segment was measured");
+        let segment = &self.segments[id];
+        let start = self.geometry.segment_start(id) + segment.used;
+        let mut tail = vec![0; (self.geometry.segment_bytes() - segment.used) as usize];
+        region.read(start, &mut tail).expect("a segment lies in its region");
+        let stamp = |offset| self.geometry.stamp(start + offset, segment.generation);
+        let written = match segment.contents.is_pages() {
+            true => page::end_of_last(&tail, stamp, &self.geometry),
+            false => record::end_of_last(&tail, stamp),
+        };
+        self.segments.seal(id, segment.used + written);
+    }
+
+    /// Sends a message to every client that does not already owe its answer.
+    pub(super) fn ask_everyone(&mut self, duty: Duty, message: &ToClient) {
+        for (&client, member) in self.members.iter_mut().filter(|(_, member)| !member.owes(duty)) {
+            member.asked[duty as usize] = Some(self.now);
+            self.actions.push(Action::Send(client, message.clone()));
+        }
+    }
+
+    pub(super) fn anyone_owes(&self, duty: Duty) -> bool {
+        self.members.values().any(|member| member.owes(duty))
+    }
+
+    /// Pings and fences as the time demands. Returns how soon to come back.
+    pub(super) fn enforce_leases(&mut self) -> Duration {
+        if self.now >= self.next_ping {
+            self.next_ping = self.now + self.lease / 4;
+            self.ask_everyone(Duty::Pong, &ToClient::Ping);
+        }
+        let mut sleep = self.next_ping - self.now;
+        let mut overdue = Vec::new();
+        for (&client, member) in self.members.iter().filter(|(_, member)| !member.is_leaving) {
+            let Some(&asked) = member.asked.iter().flatten().min() else { continue };
+            // A stop of the node can pass for one sleep, so sleeps are short while anyone owes.
+            sleep = sleep.min(self.lease / 16);
+            if self.now - asked >= self.lease {
+                overdue.push(client);
+            }
+        }
+        for client in overdue {
+            reached("a lease ran out");
+            tracing::warn!(client = client.0, "fencing a client that did not answer in time");
+            self.dismiss(client);
+        }
+        sleep
+    }
+}

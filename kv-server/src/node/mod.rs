@@ -1,0 +1,181 @@
+//! The node's decisions: events and the time go in, actions come out. No socket, clock or thread.
+//!
+//! The node admits clients, hands out segments and cleaning jobs, and fences clients that stop
+//! answering. It reads the region only to measure what a crashed client left open.
+
+mod cleaning;
+mod members;
+mod policy;
+mod retirements;
+mod segments;
+mod stats;
+mod supply;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use layouts::{
+    ClientId, Geometry, SegmentId,
+    control::{NodeStats, ToClient, ToNode},
+};
+
+use self::{
+    cleaning::Ending,
+    members::{Duty, Member, Straggler},
+    policy::Policy,
+    retirements::Retirements,
+    segments::Segments,
+    supply::Supply,
+};
+
+/// What a client did that no correct client does.
+type Violation = &'static str;
+
+/// Something for the node's runtime to do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Send a message. Those of one step to one client should travel together.
+    Send(ClientId, ToClient),
+    /// Close the client's connection, fence it, and report to [`Node::fence_progressed`].
+    Fence(ClientId),
+}
+
+/// Everything that a node knows.
+#[derive(Debug)]
+pub struct Node {
+    geometry: Geometry,
+    lease: Duration,
+    /// Time for which the node has been running, as opposed to stopped.
+    now: Duration,
+    /// The latest that `now` can be at the next step.
+    due: Duration,
+    next_ping: Duration,
+    next_census: Duration,
+    admitted: u64,
+    members: BTreeMap<ClientId, Member>,
+    stragglers: BTreeMap<ClientId, Straggler>,
+    /// Clients that have asked for memory, or finished a job, since the last step.
+    volunteers: BTreeSet<ClientId>,
+    segments: Segments,
+    supply: Supply,
+    retirements: Retirements,
+    policy: Policy,
+    totals: NodeStats,
+    actions: Vec<Action>,
+}
+
+impl Node {
+    /// The node of a region that has just been formatted. No write may ever have had a version
+    /// from `first_version` up.
+    pub fn new(geometry: Geometry, lease: Duration, first_version: u64) -> Self {
+        Self {
+            geometry,
+            lease,
+            now: Duration::ZERO,
+            due: Duration::ZERO,
+            next_ping: Duration::ZERO,
+            next_census: Duration::ZERO,
+            admitted: 0,
+            members: BTreeMap::new(),
+            stragglers: BTreeMap::new(),
+            volunteers: BTreeSet::new(),
+            segments: Segments::new(&geometry),
+            supply: Supply::new(first_version),
+            retirements: Retirements::default(),
+            policy: Policy::new(&geometry),
+            totals: NodeStats::default(),
+            actions: Vec::new(),
+        }
+    }
+
+    /// Takes a client's message. One that breaks the protocol gets the client fenced.
+    pub fn receive(&mut self, client: ClientId, message: ToNode) {
+        if let Err(violation) = self.try_receive(client, message) {
+            tracing::warn!(client = client.0, "fencing a client: {violation}");
+            self.dismiss(client);
+        }
+    }
+
+    fn try_receive(&mut self, client: ClientId, message: ToNode) -> Result<(), Violation> {
+        let Some(member) = self.members.get_mut(&client).filter(|it| !it.is_leaving) else {
+            return Ok(());
+        };
+        match message {
+            ToNode::Pong => member.discharge(Duty::Pong),
+            ToNode::Recalled => member.discharge(Duty::Recall),
+            ToNode::Acknowledge(epoch) if epoch < self.retirements.epoch => {}
+            ToNode::Acknowledge(_) => member.discharge(Duty::Acknowledge),
+            ToNode::Want(want) if want.bytes > self.geometry.segment_bytes() => {
+                return Err("it wants more than a segment");
+            }
+            ToNode::Want(want) => {
+                self.supply.request(client, want);
+                self.volunteers.insert(client);
+            }
+            ToNode::Return { segment, used } => self.take_return(client, segment, used)?,
+            ToNode::Dead(hints) => hints.into_iter().for_each(|it| self.segments.note_dead(it)),
+            ToNode::HintsLost => self.segments.losses += 1,
+            ToNode::Cleaned { segment, moved_bytes } => {
+                self.note_cleaned(client, segment, moved_bytes)?;
+            }
+            ToNode::Census(live) => self.note_census(client, &live)?,
+            ToNode::JobEnded { stuck: true } => self.end_job(client, Ending::Stuck),
+            ToNode::JobEnded { stuck: false } => {
+                self.end_job(client, Ending::Orderly);
+                self.volunteers.insert(client);
+            }
+            ToNode::Goodbye => {
+                member.said_goodbye = true;
+                self.end_job(client, Ending::Orderly);
+                self.dismiss(client);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_return(&mut self, client: ClientId, id: SegmentId, used: u32) -> Result<(), Violation> {
+        let Some(member) = self.members.get_mut(&client).filter(|it| it.open.contains(&id)) else {
+            return Err("it returned a segment that it did not hold");
+        };
+        let segment = &self.segments[id];
+        let unit = match segment.contents.is_pages() {
+            true => self.geometry.page_bytes(),
+            false => layouts::Address::ALIGN,
+        };
+        let possible = segment.used..=self.geometry.segment_bytes();
+        if !possible.contains(&used) || !used.is_multiple_of(unit) {
+            return Err("it returned a segment with an impossible length");
+        }
+        member.open.remove(&id);
+        self.segments.seal(id, used);
+        Ok(())
+    }
+
+    /// Acts on all that has come in, `elapsed` after the last step. Returns the longest time until
+    /// the next. Time beyond that is taken as a stop of the node, and counts against nobody.
+    pub fn step(&mut self, elapsed: Duration) -> Duration {
+        self.now = self.due.min(self.now + elapsed);
+        self.retire();
+        self.serve_wants();
+        self.volunteers.extend(self.supply.waiting_clients());
+        for client in std::mem::take(&mut self.volunteers) {
+            let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;
+            if self.members.get(&client).is_some_and(is_idle) && !self.offer_job(client) {
+                break;
+            }
+        }
+        let shortage = self.relieve_shortage();
+        let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX));
+        self.due = self.now + sleep;
+        sleep
+    }
+
+    /// What the node has decided since this was last called, in order.
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+}

@@ -1,0 +1,42 @@
+//! The node's figures, and its audit of its own books.
+
+use layouts::{SegmentId, control::NodeStats};
+
+use super::{Node, cleaning::Assignment, segments::State};
+
+impl Node {
+    /// All of the node's figures but its CPU time.
+    pub fn stats(&self) -> NodeStats {
+        let mut stats = self.totals.clone();
+        stats.region_bytes = self.geometry.shape().region_bytes;
+        stats.segment_bytes = self.geometry.segment_bytes().into();
+        stats.segments = self.geometry.segments().into();
+        stats.clients = self.members.values().filter(|member| !member.is_leaving).count() as u64;
+        stats.free_segments = self.segments.free_count() as u64;
+
+        // Each count comes from the list that will bring the segment back, not from its state.
+        let has = |id: SegmentId, state| u64::from(self.segments[id].state == state);
+        for (&client, member) in &self.members {
+            stats.open_segments +=
+                member.open.iter().map(|&id| has(id, State::Open(client))).sum::<u64>();
+            if let Some(Assignment::Clean(victims)) = &member.job {
+                stats.cleaning_segments +=
+                    victims.iter().map(|&id| has(id, State::Cleaning(client))).sum::<u64>();
+            }
+        }
+        for (&client, straggler) in &self.stragglers {
+            stats.open_segments +=
+                straggler.open.iter().map(|&id| has(id, State::Open(client))).sum::<u64>();
+        }
+        stats.retired_segments =
+            self.retirements.segments().map(|id| has(id, State::Retired)).sum();
+
+        let all = self.segments.all().iter();
+        let sealed = all.clone().filter(|it| it.state == State::Sealed).count() as u64;
+        stats.used_bytes =
+            all.filter(|it| it.state != State::Retired).map(|it| u64::from(it.used)).sum();
+        let busy = stats.open_segments + stats.cleaning_segments + stats.retired_segments;
+        stats.lost_segments = stats.segments.abs_diff(stats.free_segments + sealed + busy);
+        stats
+    }
+}

@@ -1,0 +1,170 @@
+//! Answers requests for segments, and decides when the store is full.
+//!
+//! A want that a call waits for is refused only when nothing under way will free memory, every
+//! client has since given back its segments and hints, and cleaning would gain too little.
+
+use std::{mem::take, time::Duration};
+
+use fabric::hooks::reached;
+use layouts::{
+    ClientId, SegmentId,
+    control::{Contents, Grant, ToClient, Want},
+    record,
+};
+
+use super::{Action, Node, members::Duty};
+
+/// The free segments that one cleaner may need: one for records and one for pages.
+pub const SEGMENTS_PER_CLEANER: usize = 2;
+/// A recall wakes every client, so the pause between two grows with their number.
+const RECALL_PAUSE_PER_CLIENT: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy, Debug)]
+struct Waiting {
+    client: ClientId,
+    want: Want,
+    recalls_before: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Supply {
+    waiting: Vec<Waiting>,
+    next_version: u64,
+    recalls_started: u64,
+    recalls_done: u64,
+    /// Recalls up to this one say nothing of the present.
+    recalls_outdated: u64,
+    next_recall: Duration,
+}
+
+impl Supply {
+    pub fn new(first_version: u64) -> Self {
+        Self { next_version: first_version, ..Self::default() }
+    }
+
+    pub fn request(&mut self, client: ClientId, want: Want) {
+        self.waiting.push(Waiting { client, want, recalls_before: self.recalls_started });
+    }
+
+    pub fn forget(&mut self, client: ClientId) {
+        self.waiting.retain(|waiting| waiting.client != client);
+    }
+
+    pub fn outdate_recalls(&mut self) {
+        self.recalls_outdated = self.recalls_started;
+    }
+
+    pub fn waiting_clients(&self) -> impl Iterator<Item = ClientId> {
+        self.waiting.iter().map(|waiting| waiting.client)
+    }
+
+    fn has_tried_recall(&self, waiting: &Waiting) -> bool {
+        self.recalls_done > waiting.recalls_before.max(self.recalls_outdated)
+    }
+}
+
+impl Node {
+    /// Grants what can be granted, oldest first, and refuses spares that cannot.
+    pub(super) fn serve_wants(&mut self) {
+        if self.supply.recalls_done < self.supply.recalls_started && !self.anyone_owes(Duty::Recall)
+        {
+            self.supply.recalls_done = self.supply.recalls_started;
+        }
+        let mut wants = take(&mut self.supply.waiting);
+        wants.sort_by_key(|waiting| !waiting.want.blocking);
+        for waiting in wants {
+            match self.find_room(&waiting) {
+                None if waiting.want.blocking => self.supply.waiting.push(waiting),
+                found => self.answer(&waiting, found),
+            }
+        }
+    }
+
+    fn find_room(&self, waiting: &Waiting) -> Option<SegmentId> {
+        let Want { contents, bytes, blocking, .. } = waiting.want;
+        let (segments, size) = (&self.segments, self.geometry.segment_bytes());
+        if !blocking {
+            let partial = segments.partial(contents, bytes.max(size / 4));
+            return partial.or(segments.free_above(self.policy.reserve));
+        }
+        let for_cleaners = SEGMENTS_PER_CLEANER * self.cleaners().max(1);
+        let keep = match contents.is_moved() {
+            false => self.policy.reserve,
+            true if self.is_cleaners(waiting) => 0,
+            true => SEGMENTS_PER_CLEANER,
+        };
+        // Mixing fresh with long-lived data, and taking a cleaner's room, are the last resort.
+        let may_mix = contents.is_moved()
+            || self.supply.recalls_done > waiting.recalls_before
+                && segments.free_count() >= for_cleaners;
+        (segments.partial(contents, bytes.max(size / 64)))
+            .or(segments.free_above(keep))
+            .or_else(|| segments.partial(contents, bytes))
+            .or_else(|| segments.partial(contents.counterpart(), bytes).filter(|_| may_mix))
+    }
+
+    fn is_cleaners(&self, waiting: &Waiting) -> bool {
+        waiting.want.contents.is_moved() && self.members[&waiting.client].job.is_some()
+    }
+
+    fn answer(&mut self, &Waiting { client, want, .. }: &Waiting, segment: Option<SegmentId>) {
+        let grant = segment.map(|id| {
+            self.segments.open(id, client, want.contents);
+            self.members.entry(client).and_modify(|member| _ = member.open.insert(id));
+            let first_version = self.supply.next_version;
+            if want.contents == Contents::Records {
+                let records = self.geometry.segment_bytes() / record::MIN_BYTES;
+                self.supply.next_version += u64::from(records);
+            }
+            Grant { extent: self.segments.extent(id), first_version }
+        });
+        self.actions.push(Action::Send(client, ToClient::Answer { want: want.number, grant }));
+    }
+
+    /// Takes the next step for wants that still wait. Returns how soon to come back, if that
+    /// depends on time alone.
+    pub(super) fn relieve_shortage(&mut self) -> Option<Duration> {
+        if self.supply.waiting.is_empty() || self.memory_is_coming() {
+            return None;
+        }
+        let (tried, untried) = take(&mut self.supply.waiting)
+            .into_iter()
+            .partition::<Vec<_>, _>(|waiting| self.supply.has_tried_recall(waiting));
+        self.supply.waiting = untried;
+        if tried.is_empty() {
+            return self.recall();
+        }
+        // A cleaner that cannot go on gives its victim up, so that another may be tried.
+        let (cleaners, others) =
+            tried.into_iter().partition::<Vec<_>, _>(|it| self.is_cleaners(it));
+        let has_hope = !cleaners.is_empty()
+            || others.iter().any(|it| self.assign_last_resort(it.client, it.want.bytes));
+        let (kept, refused) = if has_hope { (others, cleaners) } else { (Vec::new(), others) };
+        self.supply.waiting.splice(..0, kept);
+        for waiting in refused {
+            reached("a want was refused");
+            self.answer(&waiting, None);
+        }
+        (!has_hope).then_some(Duration::ZERO)
+    }
+
+    fn memory_is_coming(&self) -> bool {
+        let waiting = &self.supply.waiting;
+        let is_blocked = |id| waiting.iter().any(|it| it.client == id && self.is_cleaners(it));
+        self.retirements.under_way() > 0
+            || self.supply.recalls_done < self.supply.recalls_started
+            || (self.members.iter())
+                .any(|(&id, member)| member.is_leaving || member.job.is_some() && !is_blocked(id))
+    }
+
+    fn recall(&mut self) -> Option<Duration> {
+        if self.now < self.supply.next_recall {
+            return Some(self.supply.next_recall - self.now);
+        }
+        reached("segments were recalled");
+        self.supply.next_recall = self.now + RECALL_PAUSE_PER_CLIENT * self.members.len() as u32;
+        self.supply.recalls_started += 1;
+        self.ask_everyone(Duty::Recall, &ToClient::Recall);
+        None
+    }
+}

@@ -1,0 +1,129 @@
+use fabric::{FenceEvent, Region};
+use layouts::{
+    Epoch, Shape,
+    control::{Contents, DeadBytes, Grant, Job, Want},
+};
+
+use super::*;
+
+const LEASE: Duration = Duration::from_secs(2);
+const SEGMENT: u32 = 64 << 10;
+
+struct Bench {
+    node: Node,
+    region: Region,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let geometry = Geometry::new(Shape::new(4 << 20, 1)).unwrap();
+        Self { node: Node::new(geometry, LEASE, 1), region: Region::private(4 << 20).unwrap() }
+    }
+
+    /// What the node does next, pings apart.
+    fn tell(
+        &mut self,
+        client: ClientId,
+        messages: impl IntoIterator<Item = ToNode>,
+    ) -> Vec<Action> {
+        messages.into_iter().for_each(|message| self.node.receive(client, message));
+        self.node.step(Duration::from_millis(1));
+        let mut actions = self.node.take_actions();
+        actions.retain(|action| !matches!(action, Action::Send(_, ToClient::Ping)));
+        actions
+    }
+
+    fn take_segment(&mut self, client: ClientId) -> Option<Grant> {
+        match self.tell(client, [want(true)]).first() {
+            Some(Action::Send(_, ToClient::Answer { grant, .. })) => *grant,
+            _ => None,
+        }
+    }
+
+    /// Fills a segment with dead records, and has the client told to clean it.
+    fn make_victim(&mut self, client: ClientId) -> SegmentId {
+        let segment = self.take_segment(client).unwrap().extent.segment;
+        let dead = ToNode::Dead(vec![DeadBytes { segment, generation: Epoch(0), bytes: SEGMENT }]);
+        let actions =
+            self.tell(client, [ToNode::Return { segment, used: SEGMENT }, dead, want(true)]);
+        assert!(
+            matches!(&actions[1], Action::Send(_, ToClient::Job(Job::Clean(it))) if it[0].segment == segment)
+        );
+        segment
+    }
+}
+
+fn want(blocking: bool) -> ToNode {
+    ToNode::Want(Want { number: 1, contents: Contents::Records, bytes: 32, blocking })
+}
+
+#[test]
+fn a_silent_client_is_fenced_after_the_lease_but_not_for_the_nodes_own_stop() {
+    let mut bench = Bench::new();
+    let (client, _) = bench.node.admit();
+    bench.node.step(Duration::ZERO);
+    let mut sleep = bench.node.step(Duration::from_secs(3600));
+    let mut silent = Duration::ZERO;
+    while !bench.node.take_actions().contains(&Action::Fence(client)) {
+        silent += sleep;
+        sleep = bench.node.step(sleep);
+    }
+    assert!((LEASE * 15 / 16..=LEASE).contains(&silent), "{silent:?}");
+}
+
+#[test]
+fn a_retired_segment_waits_for_every_client_and_for_a_stalled_batch() {
+    let mut bench = Bench::new();
+    let ((writer, _), (reader, _)) = (bench.node.admit(), bench.node.admit());
+    let segment = bench.make_victim(writer);
+    bench.tell(writer, [ToNode::Cleaned { segment, moved_bytes: 0 }]);
+    bench.tell(writer, [ToNode::Acknowledge(Epoch(1))]);
+    bench.node.dismiss(reader);
+    assert_eq!(bench.tell(writer, []), [Action::Fence(reader)]);
+    assert_eq!(bench.node.stats().retired_segments, 1);
+
+    let fenced = FenceEvent::Fenced { client: reader, pinned: vec![segment] };
+    bench.node.fence_progressed(fenced, &bench.region);
+    bench.tell(writer, []);
+    assert_eq!(bench.node.stats().retired_segments, 1);
+
+    bench.node.fence_progressed(FenceEvent::Released { client: reader }, &bench.region);
+    bench.tell(writer, []);
+    let stats = bench.node.stats();
+    assert_eq!((stats.retired_segments, stats.lost_segments), (0, 0));
+}
+
+#[test]
+fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
+    let mut bench = Bench::new();
+    let (client, _) = bench.node.admit();
+    while let Some(Grant { extent, .. }) = bench.take_segment(client) {
+        bench.tell(client, [ToNode::Return { segment: extent.segment, used: SEGMENT }]);
+    }
+    assert_eq!(bench.tell(client, []), []);
+    let refusal = Action::Send(client, ToClient::Answer { want: 1, grant: None });
+    assert_eq!(bench.tell(client, [ToNode::Recalled]), [refusal]);
+    assert_eq!(bench.node.stats().free_segments, 4);
+}
+
+#[test]
+fn a_client_that_breaks_the_protocol_is_fenced() {
+    let lies = [
+        ToNode::Return { segment: SegmentId(u32::MAX), used: 0 },
+        ToNode::Return { segment: SegmentId(1), used: SEGMENT + 16 },
+        ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0 },
+        ToNode::Census(Vec::new()),
+        ToNode::Want(Want {
+            number: 2,
+            contents: Contents::Pages,
+            bytes: u32::MAX,
+            blocking: true,
+        }),
+    ];
+    for lie in lies {
+        let mut bench = Bench::new();
+        let (client, _) = bench.node.admit();
+        assert_eq!(bench.take_segment(client).unwrap().extent.segment, SegmentId(1));
+        assert_eq!(bench.tell(client, [lie]), [Action::Fence(client)]);
+    }
+}

@@ -1,0 +1,237 @@
+//! Feeds the node what its sockets and transports report, and carries out what it decides.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    error::Error,
+    io::{self, ErrorKind},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
+
+use fabric::{Host, Region};
+use layouts::{
+    ClientId,
+    control::{self, Answer, NodeStats, Opening, ToClient, Welcome},
+};
+use mio::{Events, Interest, Poll, Token, net::TcpListener};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::connection::{Arrival, Connection, Flow, Stage};
+use crate::node::{Action, Node};
+
+pub const WAKER: Token = Token(0);
+const LISTENER: Token = Token(1);
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
+/// How long a connection may stay without becoming a session or a lane.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// How often to look for what no event announces: a stalled batch's end, a free descriptor.
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
+
+pub struct EventLoop {
+    poll: Poll,
+    listener: TcpListener,
+    /// Connections are queued that could not be accepted.
+    backlogged: bool,
+    node: Node,
+    host: Host,
+    region: Arc<Region>,
+    connections: HashMap<Token, Connection>,
+    sessions: HashMap<ClientId, Token>,
+    last_token: Token,
+    scratch: Vec<u8>,
+}
+
+impl EventLoop {
+    pub fn new(
+        poll: Poll,
+        listener: std::net::TcpListener,
+        node: Node,
+        host: Host,
+        region: Arc<Region>,
+    ) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        // Many clients start together. The kernel lowers this to its own limit.
+        rustix::net::listen(&listener, 4096)?;
+        let mut listener = TcpListener::from_std(listener);
+        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
+        Ok(Self {
+            poll,
+            listener,
+            backlogged: false,
+            node,
+            host,
+            region,
+            connections: HashMap::new(),
+            sessions: HashMap::new(),
+            last_token: LISTENER,
+            scratch: vec![0; 64 << 10],
+        })
+    }
+
+    pub fn run(mut self, stopping: &AtomicBool) -> io::Result<()> {
+        let mut events = Events::with_capacity(1024);
+        let (mut stepped, mut swept) = (Instant::now(), Instant::now());
+        while !stopping.load(Ordering::Acquire) {
+            let now = Instant::now();
+            let mut sleep = self.decide(now - stepped);
+            stepped = now;
+            if now - swept >= HANDSHAKE_LIMIT / 4 {
+                swept = now;
+                self.connections.retain(|_, connection| {
+                    matches!(connection.stage, Stage::Session(_))
+                        || now - connection.accepted < HANDSHAKE_LIMIT
+                });
+            }
+            if self.backlogged || self.host.needs_polling() {
+                sleep = sleep.min(POLL_INTERVAL);
+            }
+            match self.poll.poll(&mut events, Some(sleep)) {
+                // After a stop, what clients said meanwhile is read before they are judged.
+                Err(error) if error.kind() == ErrorKind::Interrupted => {
+                    _ = self.poll.poll(&mut events, Some(Duration::ZERO));
+                }
+                result => result?,
+            }
+            for event in &events {
+                self.serve(event.token(), event.is_read_closed() || event.is_error());
+            }
+            if self.backlogged || events.iter().any(|event| event.token() == LISTENER) {
+                self.accept();
+            }
+        }
+        Ok(())
+    }
+
+    /// Steps the node until it has nothing more to do. Returns how long it may sleep.
+    fn decide(&mut self, mut elapsed: Duration) -> Duration {
+        loop {
+            for event in self.host.poll() {
+                self.node.fence_progressed(event, &self.region);
+            }
+            let sleep = self.node.step(std::mem::take(&mut elapsed));
+            let mut frames = BTreeMap::<_, Vec<ToClient>>::new();
+            let mut settled = true;
+            for action in self.node.take_actions() {
+                match action {
+                    Action::Send(client, message) => {
+                        frames.entry(client).or_default().push(message)
+                    }
+                    Action::Fence(client) => {
+                        self.host.fence(client);
+                        self.sessions.remove(&client).map(|token| self.connections.remove(&token));
+                        settled = false;
+                    }
+                }
+            }
+            for (client, messages) in frames {
+                let token = self.sessions.get(&client);
+                let Some(connection) = token.and_then(|it| self.connections.get_mut(it)) else {
+                    continue;
+                };
+                control::encode_frame(&messages, &mut connection.output);
+                if connection.flush().is_err() {
+                    self.node.dismiss(client);
+                    settled = false;
+                }
+            }
+            if settled {
+                return sleep;
+            }
+        }
+    }
+
+    fn accept(&mut self) {
+        loop {
+            let mut stream = match self.listener.accept() {
+                Ok((stream, _)) => stream,
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
+                    let failed = error.kind() != ErrorKind::WouldBlock;
+                    if failed && !self.backlogged {
+                        tracing::warn!("cannot accept connections for now: {error}");
+                    }
+                    self.backlogged = failed;
+                    return;
+                }
+            };
+            self.last_token.0 += 1;
+            let (registry, token) = (self.poll.registry(), self.last_token);
+            match stream.set_nodelay(true).and(registry.register(&mut stream, token, BOTH_WAYS)) {
+                Ok(()) => _ = self.connections.insert(token, Connection::new(stream)),
+                Err(error) => tracing::debug!("dropping a new connection: {error}"),
+            }
+        }
+    }
+
+    fn serve(&mut self, token: Token, peer_closed: bool) {
+        let Some(mut connection) = self.connections.remove(&token) else { return };
+        match self.converse(token, &mut connection, peer_closed) {
+            Ok(None) => _ = self.connections.insert(token, connection),
+            Ok(Some(Opening::Lane(ticket, request))) => {
+                let deregistered = self.poll.registry().deregister(&mut connection.stream);
+                let stream = std::net::TcpStream::from(connection.stream);
+                if deregistered.and(stream.set_nonblocking(false)).is_ok() {
+                    self.host.open_lane(ticket, request, stream);
+                }
+            }
+            ending => {
+                tracing::debug!("a connection ends: {ending:?}");
+                if let Stage::Session(client) = connection.stage {
+                    self.node.dismiss(client);
+                }
+            }
+        }
+    }
+
+    /// Reads and answers. Returns an opening that a transport must answer instead.
+    fn converse(
+        &mut self,
+        token: Token,
+        connection: &mut Connection,
+        peer_closed: bool,
+    ) -> Result<Option<Opening>, Box<dyn Error>> {
+        let flow = connection.fill(&mut self.scratch, peer_closed);
+        // The greeting goes first, so that a peer of another version learns why it is dropped.
+        let flushed = connection.flush();
+        while let Some(arrival) = connection.arrival()? {
+            match arrival {
+                Arrival::Messages(client, messages) => {
+                    messages.into_iter().for_each(|message| self.node.receive(client, message));
+                }
+                Arrival::Opening(Opening::Session) => {
+                    let (client, admission) = self.node.admit();
+                    let (ticket, offers) = (self.host.admit(client), self.host.offers());
+                    let welcome = Answer::Ok(Welcome { ticket, offers, admission });
+                    control::encode_frame(&welcome, &mut connection.output);
+                    connection.stage = Stage::Session(client);
+                    self.sessions.insert(client, token);
+                }
+                Arrival::Opening(Opening::Stats) => {
+                    control::encode_frame(&Answer::Ok(self.stats()), &mut connection.output);
+                    connection.stage = Stage::Answered;
+                }
+                Arrival::Opening(lane) => return Ok(Some(lane)),
+            }
+        }
+        flushed.and_then(|()| connection.flush())?;
+        match flow {
+            Flow::Drained => {}
+            Flow::More => {
+                self.poll.registry().reregister(&mut connection.stream, token, BOTH_WAYS)?
+            }
+            Flow::Ended => return Err("the peer closed it".into()),
+        }
+        Ok(None)
+    }
+
+    fn stats(&self) -> NodeStats {
+        let own = clock_gettime(ClockId::ThreadCPUTime);
+        let own_micros = own.tv_sec as u64 * 1_000_000 + own.tv_nsec as u64 / 1000;
+        let mut stats = self.node.stats();
+        stats.cpu_micros = own_micros + self.host.cpu_micros();
+        stats
+    }
+}
