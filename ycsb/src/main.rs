@@ -1,3 +1,5 @@
-//! The YCSB driver.
+//! The `ycsb` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    ycsb::cli::main()
+}

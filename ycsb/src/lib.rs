@@ -1,0 +1,22 @@
+//! A driver for the Yahoo! Cloud Serving Benchmark's core workloads.
+//!
+//! A [`Plan`] says what to do, [`drive`] does it to a [`Store`](store::Store), and a [`Report`]
+//! holds what was measured. `docs/ycsb.md` is the manual of the command.
+
+pub mod cli;
+mod config;
+mod driver;
+mod measure;
+mod report;
+pub mod store;
+mod workload;
+
+pub use config::{Phase, Plan};
+pub use driver::drive;
+pub use report::{Latencies, Report, Section};
+
+/// Prints a line on standard error. A closed terminal is no reason to lose a measurement.
+fn note(line: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "{line}");
+}

@@ -1,0 +1,27 @@
+//! The driver allocates nothing for each operation. This is the only test in its process.
+
+use std::alloc::System;
+
+use clap::Parser;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use ycsb::{Phase, cli::Arguments};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+#[test]
+fn a_hundred_thousand_operations_take_only_the_allocations_of_setting_up() {
+    let directory = tempfile::TempDir::new().unwrap();
+    let export = format!("exportfile={}", directory.path().join("report").display());
+    let null = ["null -P a", "null -P d", "null -P f -p fieldcount=1", "null -P a --pipeline 32"];
+    let farkv = cfg!(target_os = "linux").then_some("farkv -P c --transport shm");
+    for workload in null.into_iter().chain(farkv) {
+        let line = format!("ycsb {workload} -p recordcount=99 -p operationcount=100000 -p");
+        let arguments = Arguments::parse_from(line.split(' ').chain([export.as_str()]));
+        let region = Region::new(ALLOCATOR);
+        let report = ycsb::cli::measure(Phase::Run, &arguments).unwrap();
+        let change = region.change();
+        assert_eq!(report.operations, 100_000);
+        assert!(change.allocations + change.reallocations < 2000, "{line}: {change:?}");
+    }
+}

@@ -1,0 +1,242 @@
+//! The `ycsb` binary as its users call it.
+
+use std::{fs, process::Command, thread};
+
+use kv_client::Transport;
+use kv_server::{Config, Server};
+use tempfile::TempDir;
+
+const QUICK: &str = "-p recordcount=100 -p operationcount=1000";
+
+/// A directory to run in.
+struct Shell(TempDir);
+
+struct Output {
+    out: String,
+    err: String,
+}
+
+impl Shell {
+    fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.0.path().join(name), text).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    #[track_caller]
+    fn ycsb(&self, arguments: &str, status: i32) -> Output {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_ycsb"));
+        let output = command.args(arguments.split(' ')).current_dir(&self.0).output().unwrap();
+        let [out, err] =
+            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert_eq!(output.status.code(), Some(status), "{arguments}\n{out}{err}");
+        Output { out, err }
+    }
+}
+
+impl Output {
+    /// The number on the report's line that starts with `measure`.
+    #[track_caller]
+    fn figure(&self, measure: &str) -> f64 {
+        let mut lines = self.out.lines();
+        let rest = lines.find_map(|line| line.strip_prefix(measure)?.strip_prefix(", "));
+        rest.unwrap_or_else(|| panic!("no {measure} in\n{}", self.out)).parse().unwrap()
+    }
+}
+
+#[test]
+fn the_report_has_the_originals_lines() {
+    let arguments = format!("run -db null -P c {QUICK} -p hdrhistogram.percentiles=50,99.9");
+    let output = Shell::new().ycsb(&arguments, 0);
+    let measures: Vec<_> = output.out.lines().map(|l| l.rsplit_once(", ").unwrap().0).collect();
+    let expected = "[OVERALL], RunTime(ms)|[OVERALL], Throughput(ops/sec)|[OVERALL], Transport|\
+        [READ], Operations|[READ], AverageLatency(us)|[READ], MinLatency(us)|\
+        [READ], MaxLatency(us)|[READ], 50thPercentileLatency(us)|\
+        [READ], 99.9PercentileLatency(us)|[READ], Return=OK";
+    assert_eq!(measures.join("|"), expected);
+}
+
+#[test]
+fn files_apply_in_order_and_flags_beat_them_all() {
+    let shell = Shell::new();
+    shell.write(
+        "first",
+        "\u{feff}recordcount=10 \r\n# As Windows saves it.\r\noperationcount=11\r\n\
+         workload=com.yahoo.ycsb.workloads.CoreWorkload\r\nreadallfields=true\t\r\n",
+    );
+    shell.write("second", "operationcount : 12\nworkload=site.ycsb.workloads.CoreWorkload");
+    for (arguments, reads) in [
+        ("-P first", 11.0),
+        ("-P first -P second", 12.0),
+        ("-p operationcount=13 -P first -P second -threads 2 -target 1000000", 13.0),
+    ] {
+        let output = shell.ycsb(&format!("run null -P c {arguments}"), 0);
+        assert_eq!(output.figure("[READ], Return=OK"), reads);
+        assert!(!output.err.contains("warning"), "{}", output.err);
+    }
+}
+
+#[test]
+fn only_a_built_in_length_has_a_built_in_time_limit() {
+    let shell = Shell::new();
+    let limited = |arguments| shell.ycsb(arguments, 0).err.contains("for at most 5s");
+    assert!(limited("run null -P c -p recordcount=1 --pipeline 64"));
+    assert!(!limited("run null -P c -p recordcount=1 -p operationcount=1"));
+    assert!(!limited("load null -P c -p recordcount=1"));
+}
+
+#[test]
+fn an_unknown_property_gets_a_warning_with_the_nearest_known_one() {
+    let output = Shell::new().ycsb(&format!("run null {QUICK} -p readportion=1"), 0);
+    let warning = "warning: unknown property \"readportion\" (-p) is ignored; the nearest known \
+                   one is readproportion\n";
+    assert!(output.err.starts_with(warning), "{}", output.err);
+}
+
+#[test]
+fn bad_settings_are_refused_by_name() {
+    let shell = Shell::new();
+    shell.write("bad", "\nrecordcount=1,000\n");
+    for (arguments, message) in [
+        ("run -P e", "a hash index has no key order"),
+        ("run", "recordcount is not set"),
+        ("run -P bad", "recordcount=\"1,000\" (\"bad\" line 2): expected a whole number"),
+        ("run -P absent", "cannot read -P \"absent\""),
+        ("run -P a -p fieldcount", "expected NAME=VALUE"),
+        ("run -P a -p readproportion=NaN", "readproportion=\"NaN\" (-p)"),
+        ("run -P c -p readproportion=0", "all other proportions are 0"),
+        ("run -P a -p dataintegrity=yes", "expected one of: true, false"),
+        ("run -P a -p requestdistribution=\x1b", "requestdistribution=\"\\u{1b}\""),
+        ("run -P a -p insertstart=99999 -p insertcount=2", "insertcount=\"2\""),
+        ("run -P a -p fieldlength=1000000000", "over 1 GiB"),
+        ("run -P a -p dataintegrity=true -p fieldlengthdistribution=uniform", "=constant"),
+        ("run -P a -p workload=site.ycsb.workloads.TimeSeriesWorkload", "CoreWorkload"),
+        ("run -P a -threads 0", "threadcount=\"0\" (-threads)"),
+        ("run -P a -target -5", "target=\"-5\" (-target)"),
+        ("run -P a --clients 2", "--client-index from 0 to 1"),
+        ("run null -P a --clients 2 --client-index 1", "--server"),
+        ("load -P a --warmup 1s", "--warmup is for `run`"),
+        ("run -P a --json absent/report", "cannot write the report"),
+        ("merge bad", "cannot read \"bad\" as a report"),
+    ] {
+        let output = shell.ycsb(arguments, 2);
+        assert!(output.err.contains(message) && output.out.is_empty(), "{}", output.err);
+    }
+}
+
+#[test]
+fn a_failed_operation_gives_a_report_its_cause_and_exit_status_1() {
+    let shell = Shell::new();
+    let output = shell.ycsb(&format!("run null -P c {QUICK} -p dataintegrity=true --json r"), 1);
+    assert_eq!(output.figure("[READ-FAILED], Operations"), 1000.0);
+    assert!(output.err.contains("error: 1000 of 1000 operations failed. The first: READ of user"));
+    assert_eq!(shell.ycsb("merge r", 1).out, output.out);
+}
+
+#[test]
+fn merging_a_report_with_itself_doubles_its_counts_and_keeps_its_latencies() {
+    let shell = Shell::new();
+    let one = shell.ycsb(&format!("run null -P c {QUICK} --json r"), 0);
+    shell.ycsb("merge r r --json sum", 0);
+    let two = shell.ycsb("merge sum", 0);
+    assert_eq!(two.figure("[READ], Operations"), 2000.0);
+    for measure in ["Average", "Min", "Max", "50thPercentile"] {
+        let measure = format!("[READ], {measure}Latency(us)");
+        assert_eq!(one.figure(&measure), two.figure(&measure));
+    }
+}
+
+#[test]
+fn status_lines_and_histogram_logs_lose_no_operation() {
+    use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
+
+    let shell = Shell::new();
+    let arguments = format!(
+        "run null -P c {QUICK} -target 500 -threads 2 -s -p status.interval=1 -p exportfile=out \
+         -p hdrhistogram.fileoutput=true -p hdrhistogram.output.path=log-"
+    );
+    let output = shell.ycsb(&arguments, 0);
+    let counts = output.err.split("[READ: Count=").skip(1);
+    let counts: Vec<u64> = counts.map(|c| c.split(',').next().unwrap().parse().unwrap()).collect();
+    assert_eq!(counts.iter().sum::<u64>(), 1000, "{}", output.err);
+    assert!(output.out.is_empty() && shell.read("out").contains("[READ], Operations, 1000\n"));
+
+    let log = shell.read("log-READ.hdr");
+    let entries = IntervalLogIterator::new(log.as_bytes()).map(Result::unwrap);
+    assert_eq!(
+        entries.filter(|entry| matches!(entry, LogEntry::Interval(_))).count(),
+        counts.len()
+    );
+}
+
+/// The transports that need no device.
+fn transports() -> impl Iterator<Item = Transport> {
+    cfg!(target_os = "linux").then_some(Transport::Shm).into_iter().chain([Transport::Tcp])
+}
+
+fn node(transport: Transport) -> Server {
+    Server::start(Config::new(64 << 20).listen("127.0.0.1:0").transports(&[transport])).unwrap()
+}
+
+#[test]
+fn every_workload_passes_verification_against_a_node_in_another_process() {
+    let shell = Shell::new();
+    for transport in transports() {
+        let node = node(transport);
+        let common = format!(
+            "--server {} --transport {transport} -p recordcount=1000 -p operationcount=4000 \
+             -p dataintegrity=true -threads 2 --pipeline 8",
+            node.address()
+        );
+        let output = shell.ycsb(&format!("load -P a {common}"), 0);
+        assert_eq!(output.figure("[INSERT], Return=OK"), 1000.0);
+        for letter in ["a", "b", "c", "d", "f"] {
+            let output = shell.ycsb(&format!("run -P {letter} {common}"), 0);
+            assert!(output.out.contains(&format!("[OVERALL], Transport, {transport}\n")));
+            assert_eq!(output.figure("[VERIFY], Return=OK"), output.figure("[READ], Operations"));
+            assert!(output.figure("[OVERALL], ServerCpu(ms)") >= 0.0);
+            assert!(output.figure("[READ], RoundTripsPerOp") >= 1.0);
+            assert!(output.figure("[READ], BytesPerOp") > 1040.0);
+        }
+    }
+}
+
+#[test]
+fn without_a_server_a_run_starts_a_node_and_loads_it() {
+    let shell = Shell::new();
+    let output = shell.ycsb(&format!("run -P c {QUICK}"), 0);
+    assert_eq!(output.figure("[READ], Return=OK"), 1000.0);
+    assert!(output.err.contains("transport: ") && !output.out.contains("[INSERT]"));
+
+    let output = shell.ycsb("run -P c --size 8MiB", 2);
+    assert!(output.err.contains("the load before the run failed: INSERT"), "{}", output.err);
+    assert!(output.err.contains("full"), "{}", output.err);
+}
+
+#[test]
+fn two_driver_processes_share_a_node_and_their_reports_merge() {
+    let (shell, node) = (&Shell::new(), node(Transport::Tcp));
+    for phase in ["load", "run"] {
+        thread::scope(|scope| {
+            for index in 0..2 {
+                let arguments = format!(
+                    "{phase} -P d {QUICK} --server {} --clients 2 --client-index {index} \
+                     --json {phase}{index}",
+                    node.address()
+                );
+                scope.spawn(move || shell.ycsb(&arguments, 0));
+            }
+        });
+    }
+    assert_eq!(shell.ycsb("merge load0 load1", 0).figure("[INSERT], Operations"), 100.0);
+    let run = shell.ycsb("merge run0 run1", 0);
+    assert_eq!(run.figure("[READ], Operations") + run.figure("[INSERT], Operations"), 2000.0);
+    assert!(shell.ycsb("merge run0", 2).err.contains("client 1 of 2 is missing"));
+    assert!(shell.ycsb("merge run0 load1", 2).err.contains("phase"));
+}
