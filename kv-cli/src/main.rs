@@ -1,3 +1,5 @@
-//! The command line.
+//! `kv`: a FarKV client for the shell.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    kv_cli::main()
+}

@@ -1,0 +1,172 @@
+//! What can be said on the command line.
+
+use std::{ffi::OsString, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser, Subcommand};
+use kv_client::{Client, Options, Transport, Version};
+
+use crate::escape::unescape;
+
+/// Reads and writes a FarKV store.
+///
+/// Exits with 0 on success, 1 for a miss, a lost compare or damage, and 2 for an error.
+#[derive(Parser)]
+#[command(name = "kv", version)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub node: Node,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+pub struct Node {
+    /// The node's address
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "HOST:PORT", env = "FARKV_SERVER")]
+    #[arg(default_value = kv_server::Config::DEFAULT_LISTEN)]
+    server: String,
+    /// auto, rdma, shm or tcp. auto takes the best that works; a named one never falls back
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "NAME", value_parser = transport)]
+    #[arg(default_value = "auto")]
+    transport: std::option::Option<Transport>,
+    /// The deadline of connecting and of each call, such as 500ms
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "TIME", value_parser = timeout)]
+    #[arg(default_value_t = Options::DEFAULT_TIMEOUT.into())]
+    timeout: humantime::Duration,
+}
+
+impl Node {
+    pub fn connect(&self) -> Result<Client> {
+        // No command looks a key up twice, so an address cache would save nothing.
+        let options = Options::default().cache_bytes(0).timeout(*self.timeout);
+        Ok(Client::connect_with(&self.server, options.transport(self.transport))?)
+    }
+}
+
+fn transport(name: &str) -> Result<Option<Transport>, &'static str> {
+    match name {
+        "auto" => Ok(None),
+        _ => name.parse().map(Some).map_err(|_| "use auto, rdma, shm or tcp"),
+    }
+}
+
+fn timeout(text: &str) -> Result<humantime::Duration> {
+    const LONGEST: Duration = Duration::from_secs(24 * 3600);
+    let time = humantime::parse_duration(text)?;
+    ensure!(!time.is_zero() && time <= LONGEST, "it must be above zero, and at most a day");
+    Ok(time.into())
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print exactly the bytes of a key's value
+    Get(Key),
+    /// Store a value
+    Put(Put),
+    /// Delete a key
+    Del {
+        #[command(flatten)]
+        key: Key,
+        /// Only if the key has this version
+        #[arg(long, value_name = "VERSION")]
+        if_version: Option<Version>,
+    },
+    /// Add to a decimal value, and print the sum; an absent key counts as 0
+    Incr {
+        #[command(flatten)]
+        key: Key,
+        /// What to add, which may be negative
+        #[arg(default_value_t = 1, allow_negative_numbers = true)]
+        by: i64,
+    },
+    /// Print a key's version, for --if-version
+    Version(Key),
+    /// Print the keys, one a line and in no order, with unprintable bytes escaped
+    Scan(Scan),
+    /// Audit the store while it is in use; exit with 1 if it is damaged
+    Check,
+    /// Print keys, bytes, index load, clients and cleaning
+    Stats {
+        /// As one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print the transport in use, and why
+    Transport,
+}
+
+#[derive(Args)]
+pub struct Key {
+    /// Any 1 to 4,096 bytes
+    #[arg(allow_hyphen_values = true)]
+    key: OsString,
+    /// KEY is written as scan prints it, with \\, \n, \r, \t and \xHH
+    #[arg(long)]
+    escaped: bool,
+}
+
+impl Key {
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        bytes(&self.key, self.escaped)
+    }
+}
+
+#[derive(Args)]
+pub struct Put {
+    #[command(flatten)]
+    pub key: Key,
+    /// Any bytes, or - for standard input
+    #[arg(allow_hyphen_values = true)]
+    pub value: OsString,
+    /// Only if the key is absent
+    #[arg(long, conflicts_with = "if_version")]
+    pub if_absent: bool,
+    /// Only if the key has this version
+    #[arg(long, value_name = "VERSION")]
+    pub if_version: Option<Version>,
+    /// Print the version of this write
+    #[arg(long)]
+    pub print_version: bool,
+}
+
+#[derive(Args)]
+pub struct Scan {
+    /// Only keys that start with these bytes
+    #[arg(long, allow_hyphen_values = true)]
+    prefix: Option<OsString>,
+    /// PREFIX is written as scan prints keys
+    #[arg(long, requires = "prefix")]
+    escaped: bool,
+    /// Print each key as it is, and then a NUL byte
+    #[arg(short = '0', long)]
+    pub null: bool,
+}
+
+impl Scan {
+    pub fn prefix(&self) -> Result<Vec<u8>> {
+        self.prefix.as_ref().map_or(Ok(Vec::new()), |prefix| bytes(prefix, self.escaped))
+    }
+}
+
+fn bytes(argument: &OsString, escaped: bool) -> Result<Vec<u8>> {
+    let bytes = argument.as_encoded_bytes();
+    if escaped { unescape(bytes) } else { Ok(bytes.to_vec()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn the_default_server_is_where_a_node_listens_by_default() {
+        let command = Arguments::command();
+        let server = command.get_arguments().find(|it| it.get_id() == "server").unwrap();
+        assert_eq!(server.get_default_values(), [kv_server::Config::DEFAULT_LISTEN]);
+    }
+}

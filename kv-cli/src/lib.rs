@@ -1,0 +1,70 @@
+//! The `kv` command line.
+
+mod arguments;
+mod escape;
+mod keys;
+mod store;
+
+use std::{
+    io::{self, BufWriter, ErrorKind, Write},
+    process::ExitCode,
+};
+
+use anyhow::Result;
+use clap::Parser;
+
+use crate::arguments::{Arguments, Command};
+
+/// The exit status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Status {
+    Done = 0,
+    /// A miss, a lost compare, or damage.
+    No = 1,
+    Failed = 2,
+}
+
+/// Does what the process's arguments say.
+///
+/// Every path returns here with its client dropped, which is when it does its share of cleaning.
+pub fn main() -> ExitCode {
+    let status = run(&Arguments::parse()).unwrap_or_else(|error| {
+        if error.downcast_ref().is_some_and(is_closed_pipe) {
+            return Status::Done;
+        }
+        complain(format_args!("{error:#}"));
+        Status::Failed
+    });
+    ExitCode::from(status as u8)
+}
+
+fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
+    let out = &mut BufWriter::new(io::stdout().lock());
+    let status = match command {
+        Command::Get(key) => keys::get(node, key, out),
+        Command::Version(key) => keys::version(node, key, out),
+        Command::Put(put) => keys::put(node, put, out),
+        Command::Del { key, if_version } => keys::delete(node, key, *if_version),
+        Command::Incr { key, by } => keys::increment(node, key, *by, out),
+        Command::Scan(scan) => store::scan(node, scan, out),
+        Command::Check => store::check(node, out),
+        Command::Stats { json } => store::stats(node, *json, out),
+        Command::Transport => store::transport(node, out),
+    }?;
+    unless_closed(out.flush())?;
+    Ok(status)
+}
+
+fn is_closed_pipe(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::BrokenPipe
+}
+
+/// A reader that has seen enough must not change an exit status that is already known.
+fn unless_closed(written: io::Result<()>) -> io::Result<()> {
+    written.or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
+}
+
+/// Unlike `eprintln!`, this does not panic if standard error is closed.
+fn complain(message: impl std::fmt::Display) {
+    _ = writeln!(io::stderr(), "kv: {message}");
+}
