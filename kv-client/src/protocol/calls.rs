@@ -84,7 +84,7 @@ impl<C: Conduit> Worker<C> {
         operations.clear();
         // On mapped memory the buckets are as near as any cache.
         let cache = self.cx.session.addresses.as_ref().filter(|_| !self.conduit.is_mapped());
-        let (mut active, mut writes) = (0, false);
+        let mut active = 0;
         for (index, (call, ending)) in calls.iter().zip(&mut *endings).enumerate() {
             let mut operation = Operation::new(KeyHash::default(), None);
             match check(call, self.cx.geometry.segment_bytes() as usize) {
@@ -97,11 +97,10 @@ impl<C: Conduit> Worker<C> {
             }
             operations.push(operation);
             active |= u64::from(ending.outcome.is_pending()) << index;
-            writes |= !matches!(call.kind, Kind::Get | Kind::Contains);
         }
         let mut window =
             Calls { calls, operations: &mut operations, earlier: [NONE; _], endings, values };
-        if writes && calls.len() > 1 {
+        if calls.len() > 1 {
             window.order_by_key();
         }
         let result = self.run_window(&mut window, active).await;
@@ -141,10 +140,15 @@ impl Calls<'_> {
         }
     }
 
-    /// What a GET finds if it takes effect just after an earlier call on its key, where that
+    /// What a read finds if it takes effect just after an earlier call on its key, where that
     /// call's outcome tells.
-    fn read_after(&mut self, earlier: usize) -> Option<Outcome> {
+    fn read_after(&mut self, earlier: usize, kind: Kind) -> Option<Outcome> {
         match self.endings[earlier].outcome {
+            Outcome::Value(_, it) | Outcome::Present(it) | Outcome::Written(it)
+                if kind == Kind::Contains =>
+            {
+                Some(Outcome::Present(it))
+            }
             ref value @ Outcome::Value(..) => Some(value.clone()),
             Outcome::Written(it) => {
                 Some(Outcome::value(self.calls[earlier].value, it, self.values))
@@ -170,8 +174,8 @@ impl Machines for Calls<'_> {
                 return Posted::Nothing;
             }
             self.earlier[index] = NONE;
-            if self.calls[index].kind == Kind::Get
-                && let Some(outcome) = self.read_after(earlier)
+            if let kind @ (Kind::Get | Kind::Contains) = self.calls[index].kind
+                && let Some(outcome) = self.read_after(earlier, kind)
             {
                 self.finish(index, outcome, cx);
                 return Posted::Finished;
