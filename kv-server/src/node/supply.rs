@@ -72,11 +72,21 @@ impl Node {
         }
         let mut wants = take(&mut self.supply.waiting);
         wants.sort_by_key(|waiting| !waiting.want.blocking);
+        let mut most_given = 0;
         for waiting in wants {
-            match self.find_room(&waiting) {
+            let found = self.find_room(&waiting);
+            if let Some(segment) = found.map(|id| &self.segments[id]) {
+                let live = segment.used.saturating_sub(segment.dead);
+                most_given = most_given.max(self.geometry.segment_bytes() - live);
+            }
+            match found {
                 None if waiting.want.blocking => self.supply.waiting.push(waiting),
                 found => self.answer(&waiting, found),
             }
+        }
+        // Room that went to another is no proof of a full store: it must be recalled in its turn.
+        for waiting in self.supply.waiting.iter_mut().filter(|it| it.want.bytes <= most_given) {
+            waiting.recalls_before = self.supply.recalls_started;
         }
     }
 
