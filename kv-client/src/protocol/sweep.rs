@@ -3,10 +3,10 @@
 //! A damaged record is moved as it is, so that its key goes on reading as corrupt.
 
 use layouts::{
-    SegmentId,
+    SegmentId, Version,
     control::Contents,
     index::{KeyHash, Leaf, Slot},
-    record,
+    record::{self, Record},
 };
 
 use super::{Conduit, Stop, Worker, clean::successor, rebuild::Cause};
@@ -55,12 +55,24 @@ impl<C: Conduit> Worker<C> {
         if let Some(from) = self.cx.stamp(word.address()).filter(|_| is_worth_keeping) {
             let span = self.batch.read(word.address(), bytes);
             self.slow_round().await?;
-            let starved = Stop::Starved(Contents::MovedRecords, bytes);
-            let room = self.cx.allocate(Contents::MovedRecords, bytes).ok_or(starved)?;
             let mut record = self.batch.data(span).to_vec();
+            // If this client dies, the node keeps its segment up to the last sound record. So a
+            // damaged one is followed by a sound one that nothing names.
+            let is_damaged = Record::parse(&record, from).is_none();
+            let filler_bytes = if is_damaged { record::MIN_BYTES } else { 0 };
+            let total = geometry.segment_bytes().min(bytes + filler_bytes);
+            let starved = Stop::Starved(Contents::MovedRecords, total);
+            let room = self.cx.allocate(Contents::MovedRecords, total).ok_or(starved)?;
             record::restamp(&mut record, from, room.stamp(&geometry));
+            if is_damaged {
+                let at = total - filler_bytes;
+                let stamp = geometry.stamp(room.address + at, room.generation);
+                record.resize(total as usize, 0);
+                record::encode(&mut record[at as usize..], b"-", b"", Version::default(), stamp);
+                self.cx.note_dead(room.address + at, total - bytes);
+            }
             self.batch.clear();
-            self.batch.write(room.address, bytes).copy_from_slice(&record);
+            self.batch.write(room.address, total).copy_from_slice(&record);
             copy = Some(room.address);
         }
         let slot = geometry.slot_address(leaf.page, position as u32);
