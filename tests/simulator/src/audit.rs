@@ -1,0 +1,174 @@
+//! Leads a run through its phases, and checks that the store recovers from the faults.
+
+use std::rc::Rc;
+
+use fabric::hooks::{control::REACHED, reached};
+use kv_client::{
+    Call, Error,
+    simulation::{Ending, Outcome, Survey, WINDOW},
+};
+use layouts::{SegmentId, record};
+
+use crate::{
+    client::Client,
+    model::{Bytes, Request},
+    plan::{ClientPlan, MOST_CLIENTS},
+    world::{Phase, World},
+};
+
+/// The key whose record some runs damage. It is no part of the history.
+pub const DAMAGED_KEY: &[u8] = b"damaged";
+/// The free segments that a node of this size keeps for cleaning.
+const RESERVE: u64 = 4;
+/// Pages and records, fresh and moved, may each have one segment that is partly filled.
+const PARTLY_FILLED: u64 = 4;
+
+type Verdict<T = ()> = Result<T, String>;
+
+pub async fn conduct(world: Rc<World>) {
+    let plan = ClientPlan { lanes: 1, ..world.plan.clients[0] };
+    let new_client = || Client::new(&world, MOST_CLIENTS, plan, world.executor.new_process());
+    let verdict = async {
+        if world.plan.faults.damage {
+            damage(&new_client()).await?;
+        }
+        world.enter(Phase::Storm);
+        await_clients(&world).await;
+        // A client whose machine vanished is found out by a ping, a lease later.
+        let quiet = world.faults_end.get().max(world.now()) + 3 * world.plan.lease / 2;
+        world.executor.sleep(quiet - world.now()).await;
+
+        let auditor = new_client();
+        inspect(&auditor).await?;
+        empty(&auditor).await?;
+        world.enter(Phase::Proof);
+        await_clients(&world).await;
+        fill(&auditor).await
+    };
+    match verdict.await {
+        Ok(()) => world.enter(Phase::Over),
+        Err(why) => world.fail(why),
+    }
+    world.executor.halt();
+}
+
+async fn await_clients(world: &World) {
+    world.until(|| world.finished.get() == world.plan.clients.len()).await;
+    world.finished.set(0);
+}
+
+/// How often a write has been refused because its page could not be split.
+pub fn refusals_at_depth_cap() -> u64 {
+    REACHED.with_borrow(|it| it.get("the directory was at its depth cap").copied().unwrap_or(0))
+}
+
+/// Whether the index, which never shrinks, leaves no room for records that can be counted on.
+pub fn is_all_index(survey: &Survey, world: &World) -> bool {
+    let needed = page_segments(survey, world) + RESERVE + PARTLY_FILLED;
+    needed > world.geometry.segments().into()
+}
+
+/// A split needs two pages side by side, so a segment may be left with room for one.
+fn page_segments(survey: &Survey, world: &World) -> u64 {
+    let page = u64::from(world.geometry.page_bytes());
+    survey.index_bytes / page / (u64::from(world.geometry.segment_bytes()) / page - 1)
+}
+
+/// One call outside the history.
+async fn call(client: &Rc<Client>, call: Call<'_>) -> Outcome {
+    let (mut endings, mut values) = ([Ending::default()], Vec::new());
+    _ = client.run(0, async |it| it.perform(&[call], &mut endings, &mut values).await).await;
+    endings[0].outcome.clone()
+}
+
+/// Stores a record and flips a bit of its version or its value. Cleaning must carry it along.
+async fn damage(client: &Rc<Client>) -> Verdict {
+    let world = &client.world;
+    let outcome = call(client, Call::put(DAMAGED_KEY, b"value")).await;
+    client.close().await;
+    let log = world.geometry.segment_start(SegmentId(0));
+    let mut bytes = vec![0; (world.region.bytes() - log.0) as usize];
+    world.region.read(log, &mut bytes).map_err(|error| error.to_string())?;
+    let key = bytes.windows(DAMAGED_KEY.len()).position(|it| it == DAMAGED_KEY);
+    let key = key.ok_or_else(|| format!("the first put stored nothing: {outcome:?}"))?;
+    let at = if world.rng().bool() { key + DAMAGED_KEY.len() } else { key - 8 };
+    reached("a record was damaged");
+    world.region.write(log + at as u32, &[bytes[at] ^ 1]).map_err(|error| error.to_string())
+}
+
+/// Makes one request of every key of the workload. Each must be answered.
+async fn ask_all(auditor: &Rc<Client>, request: Request) -> Verdict<Vec<Outcome>> {
+    let world = &auditor.world;
+    let call = |number| (world.history.borrow().key(number), request.clone());
+    let (calls, mut outcomes): (Vec<_>, _) =
+        ((0..world.plan.load.keys).map(call).collect(), vec![]);
+    for window in calls.chunks(WINDOW / 4) {
+        outcomes.extend(auditor.perform(0, window).await);
+    }
+    match outcomes.iter().find(|it| matches!(it, Outcome::Pending | Outcome::Failed(_))) {
+        Some(outcome) => Err(format!("after the faults, a {request:?} gave {outcome:?}")),
+        None => Ok(outcomes),
+    }
+}
+
+/// Checks the index and the node's books, and that the store has this many keys.
+async fn survey(auditor: &Rc<Client>, keys: usize) -> Verdict<Survey> {
+    let survey = auditor.survey(0).await.map_err(|why| format!("a check failed: {why:?}"))?;
+    match auditor.world.host.stats().lost_segments {
+        0 if survey.keys == keys as u64 => Ok(survey),
+        0 => Err(format!("the index has {} keys, and calls find {keys}", survey.keys)),
+        lost => Err(format!("{lost} segments are lost")),
+    }
+}
+
+async fn inspect(auditor: &Rc<Client>) -> Verdict {
+    let outcomes = ask_all(auditor, Request::Get).await?;
+    let present = outcomes.iter().filter(|it| **it != Outcome::Missing).count();
+    auditor.scan(0, b"").await.map_err(|why| format!("a scan failed: {why:?}"))?;
+    let damaged = usize::from(auditor.world.plan.faults.damage);
+    match survey(auditor, present + damaged).await?.damage.len() {
+        found if found == damaged => Ok(()),
+        found => Err(format!("{damaged} records were damaged, and a check found {found}")),
+    }
+}
+
+async fn empty(auditor: &Rc<Client>) -> Verdict {
+    ask_all(auditor, Request::Delete).await?;
+    if auditor.world.plan.faults.damage {
+        let get = call(auditor, Call::get(DAMAGED_KEY)).await;
+        let outcomes = [get, call(auditor, Call::delete(DAMAGED_KEY)).await];
+        if !matches!(outcomes, [Outcome::Failed(Error::Corrupt(_)), Outcome::Deleted]) {
+            return Err(format!("a get and a delete of the damaged key gave {outcomes:?}"));
+        }
+    }
+    survey(auditor, 0).await.map(drop)
+}
+
+/// Fills the store with records that divide a segment evenly, and accounts for every byte.
+async fn fill(auditor: &Rc<Client>) -> Verdict {
+    let (world, geometry) = (&auditor.world, auditor.world.geometry);
+    let slots = geometry.page_slots() << geometry.shape().depth_cap;
+    let per_segment = if slots >= 8 * geometry.segments() { 1 << world.rng().u32(..3) } else { 1 };
+    let key_bytes = 5;
+    let room = (geometry.segment_bytes() / per_segment) as usize;
+    let value = Bytes(vec![b'f'; room - record::HEADER_BYTES - key_bytes].into());
+    let mut keys = 0;
+    loop {
+        let key = world.history.borrow_mut().add_key(key_bytes);
+        let refusals = refusals_at_depth_cap();
+        match &auditor.perform(0, &[(key, Request::Put(value.clone()))]).await[0] {
+            Outcome::Written(_) => keys += 1,
+            Outcome::Failed(Error::Full) if refusals_at_depth_cap() > refusals => {}
+            Outcome::Failed(Error::Full) => break,
+            outcome => return Err(format!("after the faults, a put gave {outcome:?}")),
+        }
+    }
+
+    let (survey, stats) = (survey(auditor, keys).await?, world.host.stats());
+    let dead = stats.used_bytes as i64 - (survey.live_bytes + survey.index_bytes) as i64;
+    let filled = survey.live_bytes / stats.segment_bytes + page_segments(&survey, world);
+    if dead != 0 || filled + RESERVE + PARTLY_FILLED < stats.segments {
+        return Err(format!("the store is full with {dead} dead bytes: {survey:?}, {stats:?}"));
+    }
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! The node's runtime: it feeds the shipped node, and carries out its fences, late.
+
+use std::{
+    cell::RefCell,
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use fabric::{
+    FenceEvent, Marks,
+    hooks::{Mistake, planted, reached},
+};
+use kv_server::node::{Action, Node};
+use layouts::{ClientId, Geometry, control::NodeStats};
+
+use crate::{
+    executor::{MICROSECOND, Process, Signal, Time},
+    link::{Downward, Link, Upward},
+    world::World,
+};
+
+pub struct Host {
+    pub process: Process,
+    /// Wakes the node.
+    pub arrived: Signal,
+    node: RefCell<Node>,
+    links: RefCell<Vec<Rc<Link>>>,
+    fence_events: RefCell<Vec<FenceEvent>>,
+    /// For each set of marks in the region, the claim of its latest holder.
+    claims: RefCell<Vec<Weak<()>>>,
+}
+
+impl Host {
+    pub fn new(geometry: Geometry, lease: Time, process: Process) -> Self {
+        Self {
+            process,
+            arrived: Signal::default(),
+            node: RefCell::new(Node::new(geometry, Duration::from_nanos(lease), 1)),
+            links: RefCell::default(),
+            fence_events: RefCell::default(),
+            claims: RefCell::new(vec![Weak::new(); geometry.shape().lanes as usize]),
+        }
+    }
+
+    pub fn stats(&self) -> NodeStats {
+        self.node.borrow().stats()
+    }
+
+    /// Starts a control connection.
+    pub fn connect(&self, world: &World) -> Rc<Link> {
+        let link = Rc::new(Link::default());
+        self.links.borrow_mut().push(link.clone());
+        link.send_up(Upward::Open, world);
+        link
+    }
+
+    /// Marks for an `shm` lane, which are its own for as long as it keeps the claim.
+    pub fn lend_marks(&self, link: &Link, world: &World) -> Option<(Marks, Rc<()>)> {
+        let (mut claims, claim) = (self.claims.borrow_mut(), Rc::new(()));
+        let lane = claims.iter().position(|claim| claim.strong_count() == 0)?;
+        let marks = Marks::new(world.region.clone(), world.geometry, lane as u32)?;
+        marks.reset();
+        claims[lane] = Rc::downgrade(&claim);
+        link.marks.borrow_mut().push((marks.clone(), Rc::downgrade(&claim)));
+        Some((marks, claim))
+    }
+
+    fn take_input(&self, world: &World) {
+        let mut node = self.node.borrow_mut();
+        self.links.borrow_mut().retain(|link| {
+            while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
+                match (frame, link.client.get()) {
+                    (Upward::Open, _) => {
+                        let (client, admission) = node.admit();
+                        link.client.set(Some(client));
+                        link.send_down(Downward::Welcome(admission), world);
+                    }
+                    (Upward::Messages(messages), Some(client)) => {
+                        world.trace(format_args!("node: from {}: {messages:?}", client.0));
+                        messages.into_iter().for_each(|message| node.receive(client, message));
+                    }
+                    _ => link.is_reset.set(true),
+                }
+            }
+            link.client.get().filter(|_| link.is_reset.get()).inspect(|&it| node.dismiss(it));
+            !link.is_void.get()
+        });
+        for event in self.fence_events.take() {
+            world.trace(format_args!("node: {event:?}"));
+            node.fence_progressed(event, &world.region);
+        }
+    }
+
+    fn act(&self, world: &Rc<World>) {
+        let actions = self.node.borrow_mut().take_actions();
+        if actions.is_empty() {
+            return;
+        }
+        self.links.borrow_mut().retain(|link| {
+            let Some(client) = link.client.get() else { return true };
+            if actions.contains(&Action::Fence(client)) {
+                world.trace(format_args!("node: fences {}", client.0));
+                link.is_void.set(true);
+                link.send_down(Downward::Closed, world);
+                world.executor.spawn(self.process, fence(world.clone(), link.clone(), client));
+                return false;
+            }
+            let own = |action: &Action| match action {
+                Action::Send(to, message) if *to == client => Some(message.clone()),
+                _ => None,
+            };
+            let messages: Vec<_> = actions.iter().filter_map(own).collect();
+            if !messages.is_empty() {
+                world.trace(format_args!("node: to {}: {messages:?}", client.0));
+                link.send_down(Downward::Messages(messages), world);
+            }
+            true
+        });
+    }
+
+    fn report(&self, event: FenceEvent, world: &World) {
+        self.fence_events.borrow_mut().push(event);
+        world.executor.notify(&self.arrived);
+    }
+}
+
+/// The node's event loop.
+pub async fn serve(world: Rc<World>) {
+    let (host, mut stepped) = (&world.host, 0);
+    loop {
+        host.take_input(&world);
+        let sleep = host.node.borrow_mut().step(Duration::from_nanos(world.now() - stepped));
+        stepped = world.now();
+        host.act(&world);
+        let arrival = host.links.borrow().iter().map(|link| link.up.next_arrival()).min();
+        let due = stepped + sleep.as_nanos() as Time;
+        world.executor.wait(&host.arrived, arrival.map_or(due, |it| it.min(due))).await;
+    }
+}
+
+async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
+    let delay = || world.delay(5 * MICROSECOND, world.plan.faults.stall_fence);
+    world.executor.sleep(delay()).await;
+    let (mut stalled, mut pinned) = (Vec::new(), Vec::new());
+    if !planted(Mistake::EmptyFence) {
+        link.is_fenced.set(true);
+        for (marks, claim) in link.marks.take().into_iter().filter(|it| it.1.strong_count() > 0) {
+            let published = marks.revoke();
+            stalled.extend((!published.is_empty()).then_some((marks, claim)));
+            pinned.extend(published);
+        }
+    }
+    pinned.sort_unstable();
+    pinned.dedup();
+    world.executor.sleep(delay()).await;
+    world.host.report(FenceEvent::Fenced { client, pinned }, &world);
+    if !stalled.is_empty() {
+        reached("a fence found a batch under way");
+        while stalled.iter().any(|(marks, claim)| claim.strong_count() > 0 && !marks.is_clear()) {
+            world.executor.sleep(world.plan.lease / 32).await;
+        }
+        world.host.report(FenceEvent::Released { client }, &world);
+    }
+}

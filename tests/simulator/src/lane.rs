@@ -1,0 +1,246 @@
+//! A lane that suspends, and at each pause may stall, time out, break or lose its process.
+//!
+//! A queue pair also stands for a socket, which can do nothing that a queue pair cannot.
+
+use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
+
+use fabric::{Batch, Deadline, Lane, LaneError, Marks, hooks::reached};
+use kv_client::simulation::{Conduit, Worker};
+
+use crate::{
+    connection::Connection,
+    executor::{MICROSECOND, Process, Signal, Time},
+    flight::Flight,
+    link::Link,
+    world::World,
+};
+
+/// The deadline of a worker whose virtual one has not passed. Only a loop that never waits can
+/// reach it.
+pub const REAL_LIMIT: Duration = Duration::from_secs(60);
+/// The bound on each wait of a cleaner, as in the real client with the default lease.
+const CLEANING_LEASES: Time = 15;
+
+pub type LaneWorker = Worker<SimulatedLane>;
+
+/// When the call in hand times out. A cleaner has none.
+pub type Due = Option<Rc<Cell<Time>>>;
+
+/// The end of a batch that its lane has stopped waiting for.
+#[derive(Default)]
+struct Landing {
+    is_whole: Cell<Option<bool>>,
+    ended: Signal,
+}
+
+pub struct SimulatedLane {
+    connection: Rc<Connection>,
+    marks: Option<(Marks, Rc<()>)>,
+    due: Due,
+    flight: Flight,
+    landing: Option<Rc<Landing>>,
+    is_finished: bool,
+}
+
+impl SimulatedLane {
+    pub fn new(connection: Rc<Connection>, marks: Option<(Marks, Rc<()>)>, due: Due) -> Self {
+        let flight = Flight::default();
+        Self { connection, marks, due, flight, landing: None, is_finished: false }
+    }
+
+    fn limit(&self, deadline: &Deadline) -> Time {
+        let world = &self.connection.world;
+        match &self.due {
+            _ if deadline.limit().is_zero() => world.now(),
+            Some(due) => due.get(),
+            None => world.now() + CLEANING_LEASES * world.plan.lease,
+        }
+    }
+
+    /// Lets the protocol's own looks at the deadline see that the virtual one has passed.
+    fn update(&self, deadline: &mut Deadline) {
+        if self.due.as_ref().is_some_and(|due| due.get() <= self.connection.world.now()) {
+            *deadline = Deadline::after(Duration::ZERO);
+        }
+    }
+
+    /// Leaves the rest of the batch to run by itself, after a delay.
+    fn let_go(&mut self, delay: Time) -> Rc<Landing> {
+        let Connection { world, link, .. } = &*self.connection;
+        let landing = Rc::new(Landing::default());
+        let rest =
+            land(world.clone(), link.clone(), take(&mut self.flight), delay, landing.clone());
+        world.executor.spawn(Process::OUTSIDE, rest);
+        landing
+    }
+
+    /// A request that nobody waits for any more may still arrive, whole or in part.
+    fn abandon(&mut self) {
+        let world = &self.connection.world;
+        if world.rng().bool() {
+            self.flight.cut(world);
+        }
+        self.let_go(world.outage(3 * world.plan.lease));
+    }
+
+    fn finish(&mut self, may_have_changed: bool, why: &str) -> LaneError {
+        self.is_finished = true;
+        if may_have_changed {
+            LaneError::Broken(why.into())
+        } else {
+            LaneError::Refused(why.into())
+        }
+    }
+
+    async fn run_on_card(&mut self, batch: &mut Batch, limit: Time) -> Result<(), LaneError> {
+        let connection = self.connection.clone();
+        let Connection { world, link, .. } = &*connection;
+        let faults = &world.plan.faults;
+        self.flight.launch(0..batch.verbs().len(), world);
+        let mut pause = Some(world.delay(2 * MICROSECOND, faults.stall_before_batch));
+        loop {
+            if let Some(time) = pause {
+                if world.strikes(faults.breakage) {
+                    reached("a queue pair failed");
+                    self.abandon();
+                    return Err(self.finish(batch.changes_region(), "the queue pair failed"));
+                }
+                if world.now() + time > limit {
+                    self.landing = Some(self.let_go(time));
+                    connection.pause(limit.saturating_sub(world.now())).await;
+                    return Err(LaneError::TimedOut);
+                }
+                connection.pause(time).await;
+            }
+            if self.flight.has_landed() {
+                return Ok(());
+            }
+            if link.is_fenced.get() {
+                self.flight = Flight::default();
+                return Err(self.finish(batch.changes_region(), "the queue pair is gone"));
+            }
+            self.flight.step(link.number(), world);
+            pause = match self.flight.has_landed() {
+                true => Some(world.delay(2 * MICROSECOND, faults.stall_after_batch)),
+                false => self.flight.pause(world),
+            };
+        }
+    }
+
+    /// The steps of the real `shm` lane, with a pause between any two.
+    async fn run_mapped(&mut self, batch: &mut Batch, marks: &Marks) -> Result<(), LaneError> {
+        let connection = self.connection.clone();
+        let Connection { world, link, .. } = &*connection;
+        let faults = &world.plan.faults;
+        let pause = |stall| connection.pause(world.delay(MICROSECOND, stall));
+        let (verbs, changes, mut done) = (batch.verbs(), batch.changes_region(), 0);
+        pause(faults.stall_before_batch).await;
+        while done < verbs.len() {
+            let mut end = verbs.len();
+            if changes {
+                end = done + marks.publish(&verbs[done..]);
+                pause(faults.stall_within_batch).await;
+                if marks.is_revoked() {
+                    break;
+                }
+            }
+            self.flight.launch(done..end, world);
+            while !self.flight.has_landed() {
+                if let Some(time) = self.flight.pause(world) {
+                    connection.pause(time).await;
+                }
+                self.flight.step(link.number(), world);
+            }
+            done = end;
+        }
+        if changes {
+            pause(faults.stall_within_batch).await;
+            marks.clear();
+        }
+        pause(faults.stall_within_batch).await;
+        if marks.is_revoked() {
+            return Err(self.finish(changes && done > 0, "the node has fenced this client"));
+        }
+        pause(faults.stall_after_batch).await;
+        Ok(())
+    }
+}
+
+async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time, end: Rc<Landing>) {
+    world.executor.sleep(delay).await;
+    while !flight.has_landed() && !link.is_fenced.get() {
+        reached("a request ran late");
+        flight.step(link.number(), &world);
+        if let Some(time) = flight.pause(&world) {
+            world.executor.sleep(time).await;
+        }
+    }
+    let is_lost = world.strikes(world.plan.faults.breakage);
+    end.is_whole.set(Some(flight.has_landed() && !is_lost));
+    world.executor.notify(&end.ended);
+}
+
+impl Lane for SimulatedLane {
+    fn is_mapped(&self) -> bool {
+        self.marks.is_some()
+    }
+
+    async fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        if self.is_finished {
+            return Err(self.finish(false, "the lane has ended"));
+        }
+        assert!(self.landing.is_none(), "a batch was posted before the last had settled");
+        self.flight.load(batch);
+        let result = match self.marks.as_ref().map(|(marks, _)| marks.clone()) {
+            Some(marks) => self.run_mapped(batch, &marks).await,
+            None => self.run_on_card(batch, self.limit(deadline)).await,
+        };
+        match result {
+            Ok(()) => self.flight.unload(batch),
+            Err(_) => batch.parts().1.fill(0xa5),
+        }
+        self.update(deadline);
+        result
+    }
+
+    async fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
+        let Some(landing) = &self.landing else { return Ok(()) };
+        let (executor, has_ended) =
+            (&self.connection.world.executor, || landing.is_whole.get().is_some());
+        executor.wait_for(&landing.ended, self.limit(deadline), has_ended).await;
+        self.update(deadline);
+        if !landing.is_whole.get().ok_or(LaneError::TimedOut)? {
+            return Err(self.finish(true, "the queue pair failed"));
+        }
+        self.landing = None;
+        Ok(())
+    }
+}
+
+impl Conduit for SimulatedLane {
+    fn flush(&self) {
+        self.connection.flush();
+    }
+
+    async fn wait_until(
+        &mut self,
+        is_ready: impl FnMut() -> bool,
+        deadline: &mut Deadline,
+    ) -> bool {
+        let Connection { world, changed, .. } = &*self.connection;
+        let in_time = world.executor.wait_for(changed, self.limit(deadline), is_ready).await;
+        // A thread that is woken need not be the next to run.
+        let stall = world.plan.faults.stall_before_batch;
+        self.connection.pause(world.delay(MICROSECOND, stall)).await;
+        self.update(deadline);
+        in_time
+    }
+}
+
+impl Drop for SimulatedLane {
+    fn drop(&mut self) {
+        if self.marks.is_none() && !self.flight.has_landed() {
+            self.abandon();
+        }
+    }
+}

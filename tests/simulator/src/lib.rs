@@ -1,0 +1,22 @@
+//! Runs the shipped client and node on one thread, in virtual time, on a fabric that does the worst
+//! that a lane may. One seed decides a whole run. Without the `simulation` feature this is empty.
+
+#![cfg(feature = "simulation")]
+
+mod audit;
+mod client;
+mod connection;
+mod executor;
+mod flight;
+mod history;
+mod host;
+mod lane;
+mod link;
+mod model;
+mod plan;
+mod run;
+mod workload;
+mod world;
+
+pub use fabric::hooks::Mistake;
+pub use run::{Failure, MISTAKES, Report, Run};

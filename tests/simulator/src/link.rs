@@ -1,0 +1,88 @@
+//! A session's control connection, and what the node's fence acts on.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    rc::Weak,
+};
+
+use fabric::Marks;
+use layouts::{
+    ClientId,
+    control::{Admission, ToClient, ToNode},
+};
+
+use crate::{
+    executor::{MICROSECOND, NEVER, Signal, Time},
+    world::World,
+};
+
+#[derive(Debug)]
+pub enum Upward {
+    Open,
+    Messages(Vec<ToNode>),
+    Closed,
+}
+
+#[derive(Debug)]
+pub enum Downward {
+    Welcome(Admission),
+    Messages(Vec<ToClient>),
+    Closed,
+}
+
+/// One direction of a connection. Frames may be late, but keep their order.
+pub struct Pipe<T>(RefCell<VecDeque<(Time, T)>>);
+
+impl<T> Default for Pipe<T> {
+    fn default() -> Self {
+        Self(RefCell::default())
+    }
+}
+
+impl<T> Pipe<T> {
+    fn send(&self, frame: T, reader: &Signal, world: &World) {
+        let delay = world.delay(10 * MICROSECOND, world.plan.faults.stall_message);
+        self.0.borrow_mut().push_back((world.now() + delay, frame));
+        world.executor.notify_at(reader, self.next_arrival());
+    }
+
+    pub fn next_arrival(&self) -> Time {
+        self.0.borrow().front().map_or(NEVER, |(at, _)| *at)
+    }
+
+    pub fn receive(&self, now: Time) -> Option<T> {
+        (self.next_arrival() <= now).then(|| self.0.borrow_mut().pop_front())?.map(|(_, it)| it)
+    }
+}
+
+#[derive(Default)]
+pub struct Link {
+    pub client: Cell<Option<ClientId>>,
+    pub up: Pipe<Upward>,
+    pub down: Pipe<Downward>,
+    /// Wakes the client's reader.
+    pub arrived: Signal,
+    /// The node takes the connection as ended, whatever is on its way.
+    pub is_reset: Cell<bool>,
+    /// The node has closed the connection, and opens no more lanes.
+    pub is_void: Cell<bool>,
+    /// Its queue pairs are destroyed.
+    pub is_fenced: Cell<bool>,
+    /// The marks of its `shm` lanes, each with a claim that lasts as long as the lane.
+    pub marks: RefCell<Vec<(Marks, Weak<()>)>>,
+}
+
+impl Link {
+    pub fn number(&self) -> u64 {
+        self.client.get().map_or(0, |client| client.0)
+    }
+
+    pub fn send_up(&self, frame: Upward, world: &World) {
+        self.up.send(frame, &world.host.arrived, world);
+    }
+
+    pub fn send_down(&self, frame: Downward, world: &World) {
+        self.down.send(frame, &self.arrived, world);
+    }
+}

@@ -1,0 +1,305 @@
+//! What one key must do, as a model for porcupine.
+//!
+//! A call that may have been applied never returns, so it may take effect at any later time, or
+//! after [`Event::End`], where it means nothing. To keep the search small, it may take effect only
+//! just before a call that needs it. That loses no history, and could never pass a wrong one.
+
+use std::{cell::Cell, fmt, sync::Arc};
+
+use kv_client::{Call, Version};
+use porcupine_rs::{CheckResult, Model, Operation};
+
+use crate::plan::{MOST_CLIENTS, MOST_LANES};
+
+/// How many steps the search may take for one key. A time limit would not be repeatable.
+const SEARCH_LIMIT: u64 = 20_000_000;
+/// Stands for the version of a write that was never acknowledged, until a call has seen it.
+const UNSEEN: u64 = u64::MAX;
+
+thread_local! {
+    static STEPS_LEFT: Cell<u64> = const { Cell::new(0) };
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Bytes(pub Arc<[u8]>);
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tail = &self.0[self.0.len().saturating_sub(10)..];
+        write!(f, "{}:{}", self.0.len(), tail.escape_ascii())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Request {
+    Get,
+    Contains,
+    Put(Bytes),
+    PutIfAbsent(Bytes),
+    CompareAndSwap(Version, Bytes),
+    Delete,
+    DeleteVersion(Version),
+    Increment(i64),
+}
+
+impl Request {
+    pub fn call<'a>(&'a self, key: &'a [u8]) -> Call<'a> {
+        match self {
+            Self::Get => Call::get(key),
+            Self::Contains => Call::contains(key),
+            Self::Put(value) => Call::put(key, &value.0),
+            Self::PutIfAbsent(value) => Call::put_if_absent(key, &value.0),
+            Self::CompareAndSwap(version, value) => Call::compare_and_swap(key, *version, &value.0),
+            Self::Delete => Call::delete(key),
+            Self::DeleteVersion(version) => Call::delete_version(key, *version),
+            Self::Increment(by) => Call::increment(key, *by),
+        }
+    }
+
+    pub fn writes(&self) -> bool {
+        !matches!(self, Self::Get | Self::Contains)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Response {
+    Value(Bytes, Version),
+    Present(Version),
+    Missing,
+    Written(Version),
+    Deleted,
+    Rejected(Option<Version>),
+    Counted(i64, Version),
+    NotANumber,
+    Overflow,
+}
+
+impl Response {
+    /// The version that the call found.
+    pub fn seen(&self) -> Option<Version> {
+        match *self {
+            Self::Value(_, it) | Self::Present(it) | Self::Rejected(Some(it)) => Some(it),
+            _ => None,
+        }
+    }
+
+    /// The version that the call stored.
+    pub fn stored(&self) -> Option<Version> {
+        match *self {
+            Self::Written(it) | Self::Counted(_, it) => Some(it),
+            _ => None,
+        }
+    }
+}
+
+/// A call's place among those of its batch on the same key.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Turn {
+    pub lane: u8,
+    pub number: u8,
+    pub is_last: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// `saw_orphan` if it saw a version that no call was told it had stored.
+    Answered {
+        request: Request,
+        response: Response,
+        turn: Turn,
+        saw_orphan: bool,
+    },
+    Unanswered(Request),
+    /// At some moment of a scan, the key was present if it came and absent if it did not.
+    Scanned {
+        came: bool,
+    },
+    End,
+}
+
+type Content = Option<(Bytes, Version)>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct State {
+    content: Content,
+    /// If the latest calls were unanswered, the content before them.
+    before: Option<Content>,
+    /// For each lane, whose turn it is.
+    turns: [u8; MOST_CLIENTS * MOST_LANES + 1],
+    has_ended: bool,
+}
+
+/// The specification: what a call answers and leaves, if what it stores gets `version`.
+fn apply(content: &Content, request: &Request, version: Version) -> (Response, Content) {
+    let store = |value: &Bytes| (Response::Written(version), Some((value.clone(), version)));
+    let count = |sum: i64| {
+        let digits = Bytes(sum.to_string().as_bytes().into());
+        (Response::Counted(sum, version), Some((digits, version)))
+    };
+    let response = match (request, content) {
+        (Request::Get | Request::Contains | Request::Delete, None) => Response::Missing,
+        (Request::Get, Some((value, it))) => Response::Value(value.clone(), *it),
+        (Request::Contains, Some((_, it))) => Response::Present(*it),
+        (Request::Put(value), _) | (Request::PutIfAbsent(value), None) => return store(value),
+        (Request::CompareAndSwap(it, value), Some((_, current))) if it == current => {
+            return store(value);
+        }
+        (Request::Delete, Some(_)) => return (Response::Deleted, None),
+        (Request::DeleteVersion(it), Some((_, current))) if it == current => {
+            return (Response::Deleted, None);
+        }
+        (Request::PutIfAbsent(_) | Request::CompareAndSwap(..) | Request::DeleteVersion(_), _) => {
+            Response::Rejected(content.as_ref().map(|(_, current)| *current))
+        }
+        (Request::Increment(by), None) => return count(*by),
+        (Request::Increment(by), Some((value, _))) => {
+            let number = str::from_utf8(&value.0).ok().and_then(|it| it.parse::<i64>().ok());
+            match number.map(|number| number.checked_add(*by)) {
+                None => Response::NotANumber,
+                Some(None) => Response::Overflow,
+                Some(Some(sum)) => return count(sum),
+            }
+        }
+    };
+    (response, content.clone())
+}
+
+impl Event {
+    /// What it leaves, if it can happen with this content.
+    fn after(&self, content: &Content) -> Option<Content> {
+        match self {
+            Self::Answered { request, response, saw_orphan, .. } => {
+                let mut content = content.clone();
+                if let (Some((_, version)), Some(seen)) = (&mut content, response.seen())
+                    && *saw_orphan
+                    && *version == UNSEEN.into()
+                {
+                    *version = seen;
+                }
+                let (due, left) = apply(&content, request, response.stored().unwrap_or_default());
+                (due == *response).then_some(left)
+            }
+            Self::Unanswered(request) => Some(apply(content, request, UNSEEN.into()).1),
+            Self::Scanned { came } => (*came == content.is_some()).then(|| content.clone()),
+            Self::End => Some(content.clone()),
+        }
+    }
+}
+
+impl State {
+    fn after(&self, event: &Event) -> Option<Self> {
+        if self.has_ended {
+            return Some(self.clone());
+        }
+        let mut turns = self.turns;
+        if let Event::Answered { turn, .. } = event {
+            let due = &mut turns[usize::from(turn.lane)];
+            *due = (*due == turn.number).then_some(if turn.is_last { 0 } else { *due + 1 })?;
+        }
+        let content = event.after(&self.content)?;
+        let is_unchanged = content == self.content;
+        if let Some(before) = &self.before
+            && event.after(before).is_some_and(|it| it == content || is_unchanged && it == *before)
+        {
+            return None;
+        }
+        let before = match event {
+            Event::Unanswered(_) if is_unchanged => return None,
+            Event::Unanswered(_) => self.before.clone().or_else(|| Some(self.content.clone())),
+            _ => None,
+        };
+        Some(Self { content, before, turns, has_ended: matches!(event, Event::End) })
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Register;
+
+impl Model for Register {
+    type State = State;
+    type Op = Event;
+    type Metadata = ();
+
+    fn init() -> State {
+        State::default()
+    }
+
+    fn step(state: &State, event: &Event) -> (bool, State) {
+        STEPS_LEFT.set(STEPS_LEFT.get().saturating_sub(1));
+        let next = state.after(event).filter(|_| STEPS_LEFT.get() > 0);
+        (next.is_some(), next.unwrap_or_default())
+    }
+}
+
+pub fn operation(call_time: i64, return_time: i64, op: Event) -> Operation<Register> {
+    Operation { client_id: None, call_time, return_time, op, metadata: None }
+}
+
+/// Has porcupine judge one key's history.
+pub fn judge(history: &mut Vec<Operation<Register>>) -> CheckResult {
+    history.push(operation(i64::MAX - 2, i64::MAX - 1, Event::End));
+    STEPS_LEFT.set(SEARCH_LIMIT);
+    let is_linearizable = porcupine_rs::check_operations(history);
+    history.pop();
+    match is_linearizable {
+        true => CheckResult::Ok,
+        false if STEPS_LEFT.get() == 0 => CheckResult::Unknown,
+        false => CheckResult::Illegal,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bytes(text: &str) -> Bytes {
+        Bytes(text.as_bytes().into())
+    }
+
+    fn answered(at: i64, request: Request, response: Response) -> Operation<Register> {
+        let turn = Turn { is_last: true, ..Turn::default() };
+        let saw_orphan = response.seen().is_some_and(|it| u64::from(it) > 100);
+        operation(at, at + 1, Event::Answered { request, response, turn, saw_orphan })
+    }
+
+    fn put(at: i64, value: &str, version: u64) -> Operation<Register> {
+        answered(at, Request::Put(bytes(value)), Response::Written(version.into()))
+    }
+
+    fn get(at: i64, value: &str, version: u64) -> Operation<Register> {
+        answered(at, Request::Get, Response::Value(bytes(value), version.into()))
+    }
+
+    #[test]
+    fn a_stale_value_a_wrong_version_and_a_key_missing_from_a_scan_are_illegal() {
+        let judge_after_puts = |last| judge(&mut vec![put(0, "a", 1), put(2, "b", 2), last]);
+        assert_eq!(judge_after_puts(get(4, "b", 2)), CheckResult::Ok);
+        for wrong in
+            [get(4, "a", 1), get(4, "b", 1), operation(4, 5, Event::Scanned { came: false })]
+        {
+            assert_eq!(judge_after_puts(wrong), CheckResult::Illegal);
+        }
+    }
+
+    #[test]
+    fn an_unanswered_write_takes_effect_late_or_never_but_not_twice() {
+        let lost = operation(0, i64::MAX, Event::Unanswered(Request::Put(bytes("x"))));
+        let mut history = vec![lost, put(2, "a", 1), get(4, "a", 1)];
+        assert_eq!(judge(&mut history), CheckResult::Ok);
+        history.extend([get(6, "x", 101), put(8, "b", 2)]);
+        assert_eq!(judge(&mut history), CheckResult::Ok);
+        history.push(get(10, "x", 101));
+        assert_eq!(judge(&mut history), CheckResult::Illegal);
+    }
+
+    #[test]
+    fn calls_of_one_batch_cannot_swap_places() {
+        let mut history = vec![put(0, "a", 1), put(0, "b", 2), get(2, "a", 1)];
+        assert_eq!(judge(&mut history), CheckResult::Ok);
+        for (number, call) in (0..2).zip(&mut history) {
+            let Event::Answered { turn, .. } = &mut call.op else { unreachable!() };
+            *turn = Turn { lane: 0, number, is_last: number == 1 };
+        }
+        assert_eq!(judge(&mut history), CheckResult::Illegal);
+    }
+}

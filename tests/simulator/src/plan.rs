@@ -1,0 +1,188 @@
+//! What a seed chooses before a run starts: the store, the clients, the workload and the faults.
+//!
+//! Each run leaves most faults and some kinds of call out, and makes the rest common. That reaches
+//! corners which an even mix of everything almost never does.
+
+use fastrand::Rng;
+use layouts::{Geometry, SegmentId, Shape};
+
+use crate::executor::{MICROSECOND, Time};
+
+pub const MOST_CLIENTS: usize = 5;
+pub const MOST_LANES: usize = 3;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub shape: Shape,
+    pub lease: Time,
+    pub clients: Vec<ClientPlan>,
+    pub load: Load,
+    pub faults: Faults,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ClientPlan {
+    pub lanes: usize,
+    /// Whether its lanes are `shm` lanes, and not queue pairs.
+    pub is_mapped: bool,
+    pub cache_bytes: usize,
+    pub timeout: Time,
+    /// After this many batches on a lane it closes, and another takes its place.
+    pub lifetime: Option<u32>,
+    /// The longest pause between two batches.
+    pub think: Time,
+}
+
+#[derive(Clone, Debug)]
+pub struct Load {
+    pub calls: u32,
+    pub keys: usize,
+    /// How many keys are in use at once. This window moves across all of them during the run.
+    pub window: usize,
+    pub hot_keys: usize,
+    pub hot: Odds,
+    pub longest_key: usize,
+    pub longest_value: usize,
+    pub longest_batch: usize,
+    /// For each kind of call.
+    pub weights: [u32; 8],
+    pub scan: Odds,
+}
+
+/// The odds of a stall are for each place where a batch can pause; the others say their own.
+#[derive(Clone, Debug)]
+pub struct Faults {
+    /// A batch is carried out word by word, in any order that a lane allows.
+    pub scatter: Odds,
+    pub stall_before_batch: Odds,
+    pub stall_before_cas: Odds,
+    pub stall_within_batch: Odds,
+    pub stall_after_batch: Odds,
+    pub stall_message: Odds,
+    pub stall_fence: Odds,
+    pub longest_stall: Time,
+    /// At each pause of a batch, its process is killed.
+    pub crash: Odds,
+    /// ... or stopped.
+    pub stop: Odds,
+    /// ... or its queue pair fails.
+    pub breakage: Odds,
+    /// ... or the node alone sees its control connection end.
+    pub reset: Odds,
+    /// ... or the node is stopped.
+    pub node_stop: Odds,
+    /// One record is damaged before the clients start.
+    pub damage: bool,
+}
+
+/// A probability, in 65,536ths.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Odds(u32);
+
+impl Odds {
+    pub fn one_in(number: u64) -> Self {
+        Self((65_536 / number) as u32)
+    }
+
+    pub fn hit(self, rng: &mut Rng) -> bool {
+        self.0 != 0 && u32::from(rng.u16(..)) < self.0
+    }
+
+    /// Zero, or in `percent` of the runs between one in `common` and one in `rare`.
+    fn in_some_runs(rng: &mut Rng, percent: u32, common: u64, rare: u64) -> Self {
+        match rng.u32(..100) < percent {
+            true => Self::one_in(spread(rng, common, rare)),
+            false => Self::default(),
+        }
+    }
+}
+
+/// A number in `low..=high` whose order of magnitude is even. `low` is not zero.
+pub fn spread(rng: &mut Rng, low: u64, high: u64) -> u64 {
+    let floor = low << rng.u32(..=(high / low).ilog2());
+    rng.u64(floor..=high.min(2 * floor - 1))
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.u32(..choices.len() as u32) as usize]
+}
+
+impl Plan {
+    pub fn new(rng: &mut Rng) -> Self {
+        let shape = shape(rng);
+        let lease = pick(rng, &[2000, 2000, 5000, 20_000]) * MICROSECOND;
+        let (mapped, lanes) = (pick(rng, &[0, 0, 50, 100]), pick(rng, &[1, 1, 2, MOST_LANES]));
+        let clients = (0..rng.usize(2..=MOST_CLIENTS)).map(|_| ClientPlan {
+            lanes: rng.usize(1..=lanes),
+            is_mapped: rng.u32(..100) < mapped,
+            cache_bytes: pick(rng, &[0, 256, 8192, 8192, 8192]),
+            timeout: pick(rng, &[lease / 20, lease / 4, 3 * lease, 3 * lease]),
+            lifetime: (rng.u32(..5) == 0).then(|| spread(rng, 1, 20) as u32),
+            think: pick(rng, &[1, 1, 10, 100]) * MICROSECOND,
+        });
+        let clients = clients.collect();
+        Self { shape, lease, clients, load: load(rng, &shape), faults: faults(rng, lease) }
+    }
+}
+
+fn shape(rng: &mut Rng) -> Shape {
+    let (buckets, bucket_slots): (u8, u8) =
+        pick(rng, &[(2, 2), (2, 2), (3, 2), (3, 2), (3, 2), (2, 4), (3, 4), (7, 2), (3, 16)]);
+    let page_bytes = (u32::from(buckets) + 1) * u32::from(bucket_slots) * 8;
+    let segment_bytes = (2 * page_bytes).next_power_of_two().max(128 << rng.u32(..4));
+    let segments = pick(rng, &[12, 13, 16, 20, 24, 32, 48]);
+    // The index must be able to name enough records to fill the store.
+    let pages = (2 * segments as u32).div_ceil(u32::from(buckets * bucket_slots));
+    let mut shape = Shape {
+        region_bytes: 1 << 20,
+        seed: rng.u64(..),
+        segment_bytes,
+        lanes: 64,
+        buckets,
+        bucket_slots,
+        fingerprint_bits: pick(rng, &[1, 1, 2, 2, 12]),
+        depth_cap: pages.next_power_of_two().ilog2() as u8 + pick(rng, &[0, 0, 2, 5]),
+    };
+    let roomy = Geometry::new(shape).expect("a plan's shape is possible");
+    shape.region_bytes = roomy.segment_start(SegmentId(segments)).0;
+    shape
+}
+
+fn load(rng: &mut Rng, shape: &Shape) -> Load {
+    let keys = spread(rng, 2, 160) as usize;
+    let room = shape.segment_bytes as usize - layouts::record::HEADER_BYTES;
+    let longest_key = pick(rng, &[4, 4, 4, 24, 120]).min(room - 24);
+    let mut weights = [4, 1, 6, 2, 2, 3, 1, 2].map(|usual| usual * pick(rng, &[0, 1, 1, 4]));
+    weights[2] = weights[2].max(2);
+    Load {
+        calls: spread(rng, 150, 900) as u32,
+        keys,
+        window: pick(rng, &[keys, keys, keys.min(12), keys.min(4)]),
+        hot_keys: rng.usize(1..=keys.min(3)),
+        hot: Odds::in_some_runs(rng, 60, 1, 4),
+        longest_key,
+        longest_value: pick(rng, &[8, 8, 40, 40, room / 3, room]).min(room - longest_key),
+        longest_batch: pick(rng, &[1, 1, 1, 3, 3, 8, kv_client::simulation::WINDOW]),
+        weights,
+        scan: Odds::in_some_runs(rng, 40, 20, 100),
+    }
+}
+
+fn faults(rng: &mut Rng, lease: Time) -> Faults {
+    Faults {
+        scatter: Odds::in_some_runs(rng, 70, 1, 4),
+        stall_before_batch: Odds::in_some_runs(rng, 50, 6, 100),
+        stall_before_cas: Odds::in_some_runs(rng, 60, 3, 60),
+        stall_within_batch: Odds::in_some_runs(rng, 40, 10, 200),
+        stall_after_batch: Odds::in_some_runs(rng, 50, 6, 100),
+        stall_message: Odds::in_some_runs(rng, 30, 8, 200),
+        stall_fence: Odds::in_some_runs(rng, 40, 1, 4),
+        longest_stall: pick(rng, &[50 * MICROSECOND, lease / 8, lease / 2, 3 * lease, 3 * lease]),
+        crash: Odds::in_some_runs(rng, 30, 100, 3000),
+        stop: Odds::in_some_runs(rng, 30, 100, 3000),
+        breakage: Odds::in_some_runs(rng, 25, 100, 3000),
+        reset: Odds::in_some_runs(rng, 30, 60, 2000),
+        node_stop: Odds::in_some_runs(rng, 15, 300, 5000),
+        damage: rng.u32(..10) == 0,
+    }
+}

@@ -1,0 +1,138 @@
+//! One run, from its seed to its verdict.
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
+};
+
+use fabric::hooks::{
+    Mistake,
+    control::{PLANTED, REACHED},
+};
+
+use crate::{
+    audit,
+    executor::Process,
+    host, workload,
+    world::{Phase, World},
+};
+
+/// Lists the variants, and does not compile if one is left out.
+macro_rules! every_mistake {
+    ($($name:ident),*) => {{
+        let ($(Mistake::$name)|*) = Mistake::EmptyFence;
+        &[$(Mistake::$name),*]
+    }};
+}
+
+/// Every mistake that can be planted.
+pub const MISTAKES: &[Mistake] = every_mistake![
+    RetryAfterLosingEmptySlot,
+    DoneAfterLosingEmptySlot,
+    DoneAgainstMove,
+    DoneAgainstConditionalWrite,
+    DoneFromCachedWord,
+    TrustFrozenSlots,
+    TrustFullBuckets,
+    HelperSkipsDirectory,
+    LeaveEmptySlotsUnfrozen,
+    CleanerSkipsFrozen,
+    CleanerRetriesBlindly,
+    CleanerGivesUp,
+    ReuseUnacknowledged,
+    AcknowledgeInFlight,
+    TagAtCallEnd,
+    EmptyFence,
+    IgnoreStalledBatch
+];
+
+/// All that decides a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Run {
+    /// Picks the configuration, the workload, the schedule and the faults.
+    pub seed: u64,
+    /// A mistake for the client or the node to make.
+    pub mistake: Option<Mistake>,
+    /// Prints the plan, and every verb, message and result.
+    pub traces: bool,
+}
+
+/// What a run that passed did.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// How many calls it made.
+    pub calls: u64,
+    /// How often a task ran.
+    pub steps: u64,
+    /// A hash of its history and its timing.
+    pub digest: u64,
+    /// How often it took each rare branch.
+    pub reached: BTreeMap<&'static str, u64>,
+}
+
+/// Why a run failed. It displays with the command that replays it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// The run.
+    pub run: Run,
+    /// What went wrong. The first line is a summary.
+    pub reason: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Run { seed, mistake, .. } = self.run;
+        writeln!(f, "seed {seed} failed: {}", self.reason)?;
+        write!(f, "replay: cargo run --release -p farkv-simulator --features simulation --")?;
+        write!(f, " --seeds {seed} --trace")?;
+        mistake.map_or(Ok(()), |mistake| write!(f, " --mistake {mistake:?}"))
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl Run {
+    /// The run of a seed, with no mistake.
+    pub fn new(seed: u64) -> Self {
+        Self { seed, ..Self::default() }
+    }
+
+    /// Carries it out on this thread.
+    pub fn simulate(self) -> Result<Report, Failure> {
+        PLANTED.set(self.mistake);
+        REACHED.take();
+        let world = Rc::new(World::new(self.seed, self.traces));
+        let verdict = catch_unwind(AssertUnwindSafe(|| play(&world))).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            Err(format!("a panic: {}", text.or(panic.downcast_ref().copied()).unwrap_or("?")))
+        });
+        world.executor.clear();
+        PLANTED.set(None);
+        verdict.map_err(|reason| Failure { run: self, reason })
+    }
+}
+
+fn play(world: &Rc<World>) -> Result<Report, String> {
+    let executor = &world.executor;
+    world.trace(format_args!("{:#?}", world.plan));
+    executor.spawn(world.host.process, host::serve(world.clone()));
+    executor.spawn(Process::OUTSIDE, audit::conduct(world.clone()));
+    for place in 0..world.plan.clients.len() {
+        executor.spawn(Process::OUTSIDE, workload::supervise(world.clone(), place));
+    }
+    executor.run();
+    if let Some(reason) = world.failure.take() {
+        return Err(reason);
+    }
+    if world.phase() != Phase::Over {
+        return Err(format!("no end after {} steps, in {:?}", executor.steps(), world.phase()));
+    }
+    let (mut history, mut digest) = (world.history.borrow_mut(), DefaultHasher::new());
+    history.judge(&mut digest)?;
+    world.now().hash(&mut digest);
+    let (calls, steps) = (history.calls.into(), executor.steps());
+    Ok(Report { calls, steps, digest: digest.finish(), reached: REACHED.take() })
+}

@@ -1,0 +1,160 @@
+//! What the clients do: random calls while faults strike, and then a proof that they still work.
+
+use std::{cell::Cell, rc::Rc};
+
+use kv_client::{
+    Error,
+    simulation::{Outcome, Stop},
+};
+
+use crate::{
+    audit,
+    client::Client,
+    history::Key,
+    model::{Bytes, Request},
+    plan::{Load, Odds},
+    world::{Phase, World},
+};
+
+/// Keeps one of the plan's clients running, in a new process whenever the last has ended.
+pub async fn supervise(world: Rc<World>, place: usize) {
+    world.until(|| world.phase() >= Phase::Storm).await;
+    while world.phase() < Phase::Proof {
+        let process = world.executor.new_process();
+        let client = Client::new(&world, place, world.plan.clients[place], process);
+        world.executor.spawn(process, live(client));
+        world.until(|| world.executor.is_dead(process)).await;
+    }
+}
+
+async fn live(client: Rc<Client>) {
+    let world = &client.world;
+    let count_as_finished = || {
+        world.finished.set(world.finished.get() + 1);
+        world.executor.notify(&world.changed);
+    };
+    on_every_lane(&client, storm).await;
+    if world.phase() > Phase::Storm {
+        count_as_finished();
+        world.until(|| world.phase() == Phase::Proof).await;
+        on_every_lane(&client, prove).await;
+        count_as_finished();
+        if client.plan.lifetime.is_none() {
+            // It stays, idle, and must give its memory back when asked.
+            return;
+        }
+    }
+    client.close().await;
+    world.executor.kill(client.process);
+    world.executor.notify(&world.changed);
+}
+
+async fn on_every_lane<F: Future<Output = ()> + 'static>(
+    client: &Rc<Client>,
+    work: impl Fn(Rc<Client>, usize) -> F,
+) {
+    let running = Rc::new(Cell::new(client.plan.lanes));
+    for lane in 0..client.plan.lanes {
+        let (work, running, world) =
+            (work(client.clone(), lane), running.clone(), client.world.clone());
+        client.world.executor.spawn(client.process, async move {
+            work.await;
+            running.set(running.get() - 1);
+            world.executor.notify(&world.changed);
+        });
+    }
+    client.world.until(|| running.get() == 0).await;
+}
+
+async fn storm(client: Rc<Client>, lane: usize) {
+    let (world, load) = (&client.world, &client.world.plan.load);
+    for _ in 0..client.plan.lifetime.unwrap_or(u32::MAX) {
+        world.executor.sleep(world.delay(client.plan.think, Odds::default())).await;
+        if world.phase() == Phase::Storm && world.history.borrow().calls >= load.calls {
+            world.enter(Phase::Calm);
+        }
+        if world.phase() > Phase::Storm {
+            return;
+        }
+        if !world.strikes(load.scan) {
+            client.perform(lane, &batch(world)).await;
+            continue;
+        }
+        let choice = world.rng().u32(..4);
+        let result = match choice {
+            0 => client.survey(lane).await.map(drop),
+            1 => client.scan(lane, b"1").await,
+            _ => client.scan(lane, b"").await,
+        };
+        if let Err(Stop::Failed(error)) = result {
+            world.fail(format_args!("a scan or a check failed: {error}"));
+        }
+    }
+}
+
+/// With every other key deleted, a lane must be able to put, get and delete one of its own.
+async fn prove(client: Rc<Client>, lane: usize) {
+    let world = &client.world;
+    let key = world.history.borrow_mut().add_key(1);
+    let requests = [Request::Put(Bytes(b"proof"[..].into())), Request::Get, Request::Delete];
+    let refusals = audit::refusals_at_depth_cap();
+    let outcomes = client.perform(lane, &requests.map(|it| (key.clone(), it))).await;
+    match outcomes[..] {
+        [Outcome::Written(_), Outcome::Value(..), Outcome::Deleted] => {}
+        [Outcome::Failed(Error::Full), Outcome::Missing, Outcome::Missing]
+            if audit::refusals_at_depth_cap() > refusals
+                || client.survey(lane).await.is_ok_and(|it| audit::is_all_index(&it, world)) => {}
+        _ => world.fail(format_args!("after the faults, a put, get and delete gave {outcomes:?}")),
+    }
+}
+
+fn batch(world: &World) -> Vec<(Key, Request)> {
+    let (load, history) = (&world.plan.load, world.history.borrow());
+    let size = world.rng().usize(1..=load.longest_batch);
+    let mut calls: Vec<(Key, Request)> = Vec::new();
+    for _ in 0..size {
+        let key = history.key(key_number(load, history.calls, world));
+        let request = request(&key, u64::from(history.calls) + calls.len() as u64, world);
+        let same = calls.iter().filter(|(other, _)| other.number == key.number).count();
+        if history.has_room(&key, same + 1, request.writes()) {
+            calls.push((key, request));
+        }
+    }
+    calls
+}
+
+fn key_number(load: &Load, calls: u32, world: &World) -> usize {
+    let mut rng = world.rng();
+    if load.hot.hit(&mut rng) {
+        return rng.usize(..load.hot_keys);
+    }
+    let first = (load.keys - load.window) * calls.min(load.calls) as usize / load.calls as usize;
+    first + rng.usize(..load.window)
+}
+
+/// `serial` makes the value differ from every other.
+fn request(key: &Key, serial: u64, world: &World) -> Request {
+    let (load, mut rng) = (&world.plan.load, world.rng());
+    let version = world.history.borrow().recent_versions(key)[usize::from(rng.u32(..4) == 0)];
+    let (width, style) = (rng.usize(..=load.longest_value), rng.u32(..32));
+    let value = || {
+        let digits = format!("{serial}00");
+        let mut value =
+            vec![if style < 4 { b'x' } else { b'0' }; width.saturating_sub(digits.len())];
+        value.extend(digits.bytes().filter(|_| style != 0));
+        Bytes(value.into())
+    };
+    let mut roll = rng.u32(..load.weights.iter().sum::<u32>());
+    let kind =
+        load.weights.iter().position(|&it| roll.checked_sub(it).map(|it| roll = it).is_none());
+    match kind {
+        Some(0) => Request::Get,
+        Some(1) => Request::Contains,
+        Some(2) => Request::Put(value()),
+        Some(3) => Request::PutIfAbsent(value()),
+        Some(4) => Request::CompareAndSwap(version, value()),
+        Some(5) => Request::Delete,
+        Some(6) => Request::DeleteVersion(version),
+        _ => Request::Increment(if style == 0 { i64::MAX } else { rng.i64(-9..=9) }),
+    }
+}

@@ -1,0 +1,134 @@
+//! All that the parts of one run share, and the dice that decide its delays.
+
+use std::{
+    cell::{Cell, RefCell, RefMut},
+    fmt::{Arguments, Display},
+    sync::Arc,
+};
+
+use fabric::Region;
+use fastrand::Rng;
+use layouts::Geometry;
+
+use crate::{
+    executor::{Executor, MICROSECOND, NEVER, Signal, Time},
+    history::History,
+    host::Host,
+    plan::{Odds, Plan, spread},
+};
+
+/// Far more than any run needs that makes progress.
+const STEP_LIMIT: u64 = 2_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    Setup,
+    /// The only phase in which faults begin.
+    Storm,
+    Calm,
+    /// Every client must show that it can still work.
+    Proof,
+    Over,
+}
+
+pub struct World {
+    pub plan: Plan,
+    pub geometry: Geometry,
+    pub region: Arc<Region>,
+    pub executor: Executor,
+    pub host: Host,
+    pub history: RefCell<History>,
+    /// How many clients have done what the phase asks of them.
+    pub finished: Cell<usize>,
+    /// When the last delay that was injected ends.
+    pub faults_end: Cell<Time>,
+    /// For the phase, the count of finished clients, and the end of a process.
+    pub changed: Signal,
+    pub failure: RefCell<Option<String>>,
+    phase: Cell<Phase>,
+    rng: RefCell<Rng>,
+    traces: bool,
+}
+
+impl World {
+    pub fn new(seed: u64, traces: bool) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let plan = Plan::new(&mut rng);
+        let geometry = Geometry::new(plan.shape).expect("a plan's shape is possible");
+        let region = Region::private(plan.shape.region_bytes).expect("a small region can be had");
+        for (address, bytes) in layouts::region::format(&geometry) {
+            region.write(address, &bytes).expect("the format fits the region");
+        }
+        let executor = Executor::new(STEP_LIMIT);
+        Self {
+            geometry,
+            region: Arc::new(region),
+            host: Host::new(geometry, plan.lease, executor.new_process()),
+            executor,
+            history: RefCell::new(History::new(&plan.load, &mut rng)),
+            finished: Cell::new(0),
+            faults_end: Cell::new(0),
+            changed: Signal::default(),
+            failure: RefCell::new(None),
+            phase: Cell::new(Phase::Setup),
+            rng: RefCell::new(rng),
+            traces,
+            plan,
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.executor.now()
+    }
+
+    pub fn rng(&self) -> RefMut<'_, Rng> {
+        self.rng.borrow_mut()
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase.get()
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.trace(format_args!("{phase:?} begins"));
+        self.phase.set(phase);
+        self.executor.notify(&self.changed);
+    }
+
+    /// Waits for something that [`Self::changed`] announces.
+    pub async fn until(&self, is_ready: impl FnMut() -> bool) {
+        self.executor.wait_for(&self.changed, NEVER, is_ready).await;
+    }
+
+    /// Whether to inject a fault.
+    pub fn strikes(&self, odds: Odds) -> bool {
+        self.phase() == Phase::Storm && odds.hit(&mut self.rng())
+    }
+
+    /// The length of an injected delay that starts now.
+    pub fn outage(&self, longest: Time) -> Time {
+        let time = spread(&mut self.rng(), 4 * MICROSECOND, longest);
+        self.faults_end.set(self.faults_end.get().max(self.now() + time));
+        time
+    }
+
+    /// Up to `usual`, or by these odds a stall.
+    pub fn delay(&self, usual: Time, stall: Odds) -> Time {
+        match self.strikes(stall) {
+            true => self.outage(self.plan.faults.longest_stall),
+            false => self.rng().u64(1..=usual),
+        }
+    }
+
+    /// Ends the run as a failure. The first reason is the one kept.
+    pub fn fail(&self, why: impl Display) {
+        self.failure.borrow_mut().get_or_insert_with(|| why.to_string());
+        self.executor.halt();
+    }
+
+    pub fn trace(&self, event: Arguments<'_>) {
+        if self.traces {
+            println!("{:>7}.{:03} {event}", self.now() / MICROSECOND, self.now() % MICROSECOND);
+        }
+    }
+}

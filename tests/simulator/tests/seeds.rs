@@ -1,0 +1,79 @@
+//! The fixed seeds, and proof that the simulator can fail.
+
+use std::{collections::BTreeSet, fs, ops::Range, path::Path, process::Command};
+
+use farkv_simulator::{MISTAKES, Run};
+
+const SEEDS: Range<u64> = 0..6000;
+
+/// The names in every call of `reached` under a directory.
+fn marked_branches(directory: &Path, names: &mut BTreeSet<String>) {
+    for path in fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            marked_branches(&path, names);
+            continue;
+        }
+        for call in fs::read_to_string(&path).unwrap().split(" reached(").skip(1) {
+            let argument = call.split(')').next().unwrap();
+            names.extend(argument.split('"').skip(1).step_by(2).map(str::to_owned));
+        }
+    }
+}
+
+#[test]
+fn the_fixed_seeds_pass_and_reach_every_rare_branch() {
+    let mut unreached = BTreeSet::new();
+    for source in ["src", "../../kv-client/src", "../../kv-server/src"] {
+        let before = unreached.len();
+        marked_branches(&Path::new(env!("CARGO_MANIFEST_DIR")).join(source), &mut unreached);
+        assert!(unreached.len() > before, "no mark was found in {source}");
+    }
+    for seed in SEEDS {
+        let report = Run::new(seed).simulate().unwrap_or_else(|failure| panic!("{failure}"));
+        unreached.retain(|branch| !report.reached.contains_key(branch.as_str()));
+    }
+    assert!(unreached.is_empty(), "never reached: {unreached:?}");
+}
+
+#[test]
+fn every_mistake_fails_one_of_the_fixed_seeds() {
+    for &mistake in MISTAKES {
+        let run = |seed| Run { mistake: Some(mistake), ..Run::new(seed) }.simulate().err();
+        // A search that gives up has caught nothing.
+        let failure = SEEDS.filter_map(run).find(|it| !it.reason.contains("too hard to judge"));
+        let failure = failure.unwrap_or_else(|| panic!("{mistake:?} went unnoticed"));
+        assert!(Run::new(failure.run.seed).simulate().is_ok(), "{failure}");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_run_whatever_ran_before() {
+    let forwards: Vec<_> = (0..100).map(|seed| Run::new(seed).simulate().unwrap()).collect();
+    for seed in (0..100).rev() {
+        assert_eq!(Run::new(seed).simulate().unwrap(), forwards[seed as usize], "seed {seed}");
+    }
+    assert_eq!(forwards.iter().map(|it| it.digest).collect::<BTreeSet<_>>().len(), 100);
+}
+
+fn simulate(arguments: &str) -> (Option<i32>, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_simulate"));
+    let output = command.args(arguments.split(' ')).output().unwrap();
+    (output.status.code(), String::from_utf8(output.stdout).unwrap())
+}
+
+#[test]
+fn the_command_that_a_failure_prints_replays_it() {
+    let (status, first) = simulate("--threads 2 --mistake DoneAfterLosingEmptySlot");
+    assert_eq!(status, Some(1), "{first}");
+    let (failure, command) = first.split_once("replay: ").unwrap();
+    let (status, replay) = simulate(command.lines().next().unwrap().split_once(" -- ").unwrap().1);
+    assert_eq!(status, Some(1));
+    assert!(replay.contains(failure) && replay.len() > 2 * first.len());
+}
+
+#[test]
+fn bad_arguments_are_refused() {
+    for arguments in ["--seeds 5..5", "--seeds x", "--threads 0", "--mistake None"] {
+        assert_eq!(simulate(arguments), (Some(2), String::new()), "{arguments}");
+    }
+}
