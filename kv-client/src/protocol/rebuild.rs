@@ -156,7 +156,7 @@ impl<C: Conduit> Worker<C> {
             if halves.len() == 1 { Link::Page(room.address) } else { Link::Split(room.address) };
         let found =
             self.batch.cas(geometry.node_address(old.node), expected.to_word(), new.to_word());
-        self.slow_round().await?;
+        self.last_slow_round().await?;
         if self.batch.word(found) == expected.to_word() {
             self.cx.note_dead(old.page, size);
             self.cx.learn(&leaves);

@@ -149,6 +149,11 @@ impl<C: Conduit> Worker<C> {
     /// Like [`Self::round`], for rarer work, whose loops end by the deadline at the latest.
     pub(super) async fn slow_round(&mut self) -> Result<(), Stop> {
         self.deadline.remaining().ok_or(Stop::TimedOut)?;
+        self.last_slow_round().await
+    }
+
+    /// Posts even after the deadline, so that memory which was set aside is not left as a gap.
+    pub(super) async fn last_slow_round(&mut self) -> Result<(), Stop> {
         self.slow_cost += Cost { round_trips: 1, ..self.batch.cost() };
         self.round().await
     }
