@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The timeout once faults have stopped. Reaching it is a failure.
-const CALM_LEASES: Time = 10;
+const CALM_TIMEOUT: Time = 1_000_000 * MICROSECOND;
 
 #[derive(Default)]
 struct Seat {
@@ -138,8 +138,8 @@ impl Client {
     }
 
     fn due(&self) -> Time {
-        let calm = CALM_LEASES * self.world.plan.lease;
-        self.world.now() + if self.world.phase() == Phase::Storm { self.plan.timeout } else { calm }
+        let is_storm = self.world.phase() == Phase::Storm;
+        self.world.now() + if is_storm { self.plan.timeout } else { CALM_TIMEOUT }
     }
 
     async fn reopen(self: &Rc<Self>, seat: &Seat) -> Option<LaneWorker> {
