@@ -19,6 +19,9 @@ pub struct Span {
 }
 
 impl Span {
+    /// Stands in for a span until a verb gives one.
+    pub const NONE: Self = Self { offset: 0, bytes: 0 };
+
     /// The span as a range of the buffer.
     #[inline]
     pub fn range(self) -> Range<usize> {

@@ -3,7 +3,7 @@
 use std::{future::ready, net::SocketAddr};
 
 use layouts::{
-    Address, Geometry,
+    Geometry,
     control::{Ticket, Welcome},
 };
 
@@ -11,7 +11,7 @@ use layouts::{
 use crate::rdma::{RdmaConnector, RdmaLane};
 #[cfg(target_os = "linux")]
 use crate::shm::{ShmConnector, ShmLane};
-use crate::{Batch, Deadline, Lane, LaneError, Transport, control::OpenError, tcp::TcpLane};
+use crate::{Batch, Deadline, Lane, LaneError, Marks, Transport, control::OpenError, tcp::TcpLane};
 
 /// Why a transport cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -109,21 +109,14 @@ enum Kind {
     Tcp(TcpLane),
 }
 
-impl AnyLane {
+impl Lane for AnyLane {
     #[inline(always)]
-    fn mapping(&self) -> Option<&crate::Region> {
+    fn mapping(&self) -> Option<&Marks> {
         #[cfg(target_os = "linux")]
         if let Kind::Shm(lane) = &self.0 {
-            return Some(lane.region());
+            return Some(lane.marks());
         }
         None
-    }
-}
-
-impl Lane for AnyLane {
-    #[inline]
-    fn is_mapped(&self) -> bool {
-        self.mapping().is_some()
     }
 
     #[inline(always)]
@@ -149,12 +142,5 @@ impl Lane for AnyLane {
             Kind::Rdma(lane) => lane.settle(deadline),
             Kind::Tcp(lane) => lane.settle(deadline),
         })
-    }
-
-    #[inline]
-    fn prefetch(&self, address: Address, bytes: u32) {
-        if let Some(region) = self.mapping() {
-            region.prefetch(address, bytes);
-        }
     }
 }

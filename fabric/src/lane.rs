@@ -1,8 +1,6 @@
 //! What the protocol needs of a transport.
 
-use layouts::Address;
-
-use crate::{Batch, Deadline};
+use crate::{Batch, Deadline, Marks};
 
 /// One queue pair, socket or mapping, with at most one batch in flight.
 ///
@@ -13,10 +11,17 @@ use crate::{Batch, Deadline};
 /// The real transports wait inside these calls and return futures that are ready. The simulator's
 /// lanes are the ones that suspend.
 pub trait Lane {
-    /// Whether the region is in this process's memory, so that a lookup costs no more than a cache.
+    /// The lane's marks, if the region is in this process's memory. What is loaded straight from
+    /// their region counts only if they are found not revoked afterwards.
     #[inline]
-    fn is_mapped(&self) -> bool {
-        false
+    fn mapping(&self) -> Option<&Marks> {
+        None
+    }
+
+    /// Marks a place between such loads where the simulator lets others run.
+    #[inline]
+    fn pause(&self) -> impl Future<Output = ()> {
+        std::future::ready(())
     }
 
     /// Carries out a batch, and leaves the results in it. After an error the batch's contents
@@ -30,10 +35,6 @@ pub trait Lane {
     /// Waits for the end of the batch that timed out, if there is one, and discards its results.
     /// After [`LaneError::TimedOut`], this must succeed before the next `run`.
     fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>>;
-
-    /// Says that a range will soon be the target of a verb.
-    #[inline]
-    fn prefetch(&self, _address: Address, _bytes: u32) {}
 }
 
 /// Why a batch did not complete.

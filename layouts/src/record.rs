@@ -156,7 +156,7 @@ pub struct Record<'a> {
 
 impl<'a> Record<'a> {
     /// The record at the start of `bytes`, if it is whole and was written for this stamp.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], stamp: Stamp) -> Option<Self> {
         let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
         let covered = bytes.get(8..HEADER_BYTES + header.key_bytes() + header.value_bytes())?;

@@ -16,8 +16,9 @@ pub const HEADER_BYTES: u64 = 4096;
 pub const PROBE_ADDRESS: Address = Address(2048);
 /// See [`PROBE_ADDRESS`].
 pub const PROBE_VALUE: u64 = 0x0102_0304_0506_0708;
-/// The room in which one `shm` lane publishes the segments that its batch touches.
-pub const LANE_MARK_BYTES: u64 = 512;
+/// The room in which one `shm` lane publishes the segments that its batch touches. It is small
+/// so that a lane which is stopped midway keeps few out of use.
+pub const LANE_MARK_BYTES: u64 = 128;
 /// In a new store, this segment starts with the only page.
 pub const FIRST_PAGE_SEGMENT: SegmentId = SegmentId(0);
 

@@ -71,6 +71,11 @@ pub struct ClientId(pub u64);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version(u64);
 
+impl Version {
+    /// No write has this.
+    pub const NONE: Self = Self(0);
+}
+
 impl From<u64> for Version {
     #[inline]
     fn from(number: u64) -> Self {

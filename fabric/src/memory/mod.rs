@@ -165,14 +165,21 @@ impl Region {
     }
 
     /// Starts to fetch the first lines of a range, which need not be in the region.
-    #[inline]
-    pub(crate) fn prefetch(&self, address: Address, bytes: u32) {
-        let first = self.base.wrapping_add(address.0 as usize & !63);
-        let reach = address.0 as usize % 64 + bytes.min(Self::PREFETCH_BYTES) as usize;
-        let mut at = 0;
-        while at < reach {
-            copy::prefetch(first.wrapping_add(at));
-            at += 64;
+    #[inline(always)]
+    pub fn prefetch(&self, address: Address, bytes: u32) {
+        let first = self.base.wrapping_add(address.0 as usize);
+        let last = bytes.saturating_sub(1).min(Self::PREFETCH_BYTES - 1) as usize;
+        // Most ranges need no more than these, and then there is no branch to mispredict.
+        copy::prefetch(first);
+        if last > 0 {
+            copy::prefetch(first.wrapping_add(64.min(last)));
+            copy::prefetch(first.wrapping_add(last));
+        }
+        if last > 128 {
+            copy::prefetch(first.wrapping_add(128));
+            if last > 192 {
+                (192..last).step_by(64).for_each(|at| copy::prefetch(first.wrapping_add(at)));
+            }
         }
     }
 
@@ -193,8 +200,9 @@ impl Region {
         unsafe { AtomicU64::from_ptr(self.base.add(address.0 as usize).cast()) }
     }
 
+    /// Copies whole aligned words out, in no order with any other load.
     #[inline(always)]
-    fn load(&self, address: Address, out: &mut [u8]) -> Result<(), OutOfRange> {
+    pub fn load(&self, address: Address, out: &mut [u8]) -> Result<(), OutOfRange> {
         let shared = self.locate(address, out.len())?;
         // SAFETY: the range is mapped and aligned, and no slice points into the region.
         unsafe { copy::load(shared, out) };

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::socket;
 use crate::{
-    Batch, ConnectError, Deadline, LaneError, Marks, OutOfRange, Region,
+    Batch, ConnectError, Deadline, LaneError, Marks, OutOfRange, Region, Verb,
     control::{OpenError, time_left},
     tickets::lock,
     wait,
@@ -100,7 +100,12 @@ pub(crate) struct ShmLane {
 
 impl ShmLane {
     #[inline(always)]
-    pub(crate) fn region(&self) -> &Region {
+    pub(crate) fn marks(&self) -> &Marks {
+        &self.marks
+    }
+
+    #[inline(always)]
+    fn region(&self) -> &Region {
         self.marks.region()
     }
 
@@ -110,6 +115,8 @@ impl ShmLane {
             return self.change(batch);
         }
         let (verbs, buffer) = batch.parts();
+        let first_line = |verb: &Verb| self.region().prefetch(verb.target().0, 64);
+        verbs.iter().for_each(first_line);
         match self.region().carry_out(verbs, buffer) {
             Ok(()) if !self.marks.is_revoked() => Ok(()),
             read => Err(self.end(false, read.err())),

@@ -18,11 +18,10 @@ pub fn verbs_act_on_the_region_in_order(transport: Transport) {
     let connector = node.admit().connect().unwrap();
     assert_eq!(connector.transport(), transport);
     let (mut lane, mut batch) = (connector.open(&mut patiently()).unwrap(), Batch::default());
-    assert_eq!(lane.is_mapped(), transport == Transport::Shm);
+    assert_eq!(lane.mapping().is_some(), transport == Transport::Shm);
     assert_eq!(run(&mut lane, &mut batch), Ok(()));
 
-    lane.prefetch(segment(1), 128);
-    lane.prefetch(Address(u64::MAX), u32::MAX);
+    lane.mapping().inspect(|it| it.region().prefetch(Address(u64::MAX), u32::MAX));
     batch.write(segment(1), 24).copy_from_slice(b"twenty-four bytes of it.");
     let read = batch.read(segment(1) + 8, 16);
     let lost = batch.cas(segment(2), 5, 6);

@@ -174,7 +174,7 @@ impl Client {
         let Replies { endings, values } = replies;
         values.clear();
         endings.clear();
-        endings.resize_with(calls.len(), Ending::default);
+        endings.resize_with(calls.len(), || Ending::PENDING);
         let mut windows = calls.chunks(WINDOW).zip(endings.chunks_mut(WINDOW));
         if let Err(error) = windows.try_for_each(|(calls, out)| self.perform(calls, out, values)) {
             for ending in endings.iter_mut().filter(|ending| ending.outcome.is_pending()) {
@@ -199,7 +199,7 @@ impl Client {
 
     #[inline]
     fn single(&self, call: Call<'_>, values: &mut Vec<u8>) -> Result<Outcome, Error> {
-        let mut ending = Ending::default();
+        let mut ending = Ending::PENDING;
         let result = self.perform(&[call], slice::from_mut(&mut ending), values);
         match ending.outcome {
             Outcome::Failed(error) => Err(error),

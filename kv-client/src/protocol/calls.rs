@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use fabric::{Batch, Cost};
 use layouts::{
-    Version,
+    Address, Version,
     index::KeyHash,
     record::{HEADER_BYTES, MAX_KEY_BYTES},
 };
 
 use super::{
     Conduit, Stop, WINDOW, Worker,
+    glance::{Glancing, Next},
     operation::Operation,
     window::{Machines, Posted},
 };
@@ -35,7 +36,7 @@ pub enum Outcome {
 }
 
 impl Outcome {
-    #[inline]
+    #[inline(always)]
     pub(super) fn value(value: &[u8], version: Version, values: &mut Vec<u8>) -> Self {
         let start = values.len();
         values.extend_from_slice(value);
@@ -57,14 +58,19 @@ pub struct Ending {
     pub cost: Cost,
 }
 
-/// In [`Calls::earlier`], no call.
+impl Ending {
+    /// The ending of a call that has not begun.
+    pub const PENDING: Self =
+        Self { outcome: Outcome::Pending, cost: Cost { round_trips: 0, verbs: 0, bytes: 0 } };
+}
+
+/// The index of no call.
 const NONE: u8 = u8::MAX;
 
 struct Calls<'a> {
     calls: &'a [Call<'a>],
     operations: &'a mut [Operation],
-    /// For each call, the one on the same key that must finish before it starts.
-    earlier: [u8; WINDOW],
+
     endings: &'a mut [Ending],
     values: &'a mut Vec<u8>,
 }
@@ -72,7 +78,7 @@ struct Calls<'a> {
 impl<C: Conduit> Worker<C> {
     /// Carries out those of at most [`WINDOW`] calls whose outcome is pending. Calls on one key
     /// take effect in order. After an error, a call that is still pending has changed nothing.
-    #[inline]
+    #[inline(always)]
     pub async fn perform(
         &mut self,
         calls: &[Call<'_>],
@@ -80,36 +86,55 @@ impl<C: Conduit> Worker<C> {
         values: &mut Vec<u8>,
     ) -> Result<(), Stop> {
         assert!(calls.len() <= WINDOW && calls.len() == endings.len());
+        self.begin().await?;
         let mut operations = std::mem::take(&mut self.operations);
-        operations.clear();
-        // On mapped memory the buckets are as near as any cache.
-        let cache = self.cx.session.addresses.as_ref().filter(|_| !self.conduit.is_mapped());
-        let mut active = 0;
-        for (index, (call, ending)) in calls.iter().zip(&mut *endings).enumerate() {
-            let mut operation = Operation::new(KeyHash::default(), None);
-            match check(call, self.cx.geometry.segment_bytes() as usize) {
-                Err(error) => ending.outcome = Outcome::Failed(error),
-                Ok(()) => {
-                    let id = cache.map(|cache| cache.identify(call.key));
-                    cache.zip(id).inspect(|(cache, id)| cache.prefetch(*id));
-                    operation = Operation::new(KeyHash::of(call.key, &self.cx.geometry), id);
-                }
-            }
-            operations.push(operation);
-            active |= u64::from(ending.outcome.is_pending()) << index;
-        }
-        let mut window =
-            Calls { calls, operations: &mut operations, earlier: [NONE; _], endings, values };
+        let active = self.prepare(calls, endings, &mut operations);
+        let mut window = Calls { calls, operations: &mut operations, endings, values };
         if calls.len() > 1 {
             window.order_by_key();
         }
-        let result = self.run_window(&mut window, active).await;
+        let result = match self.glance(&mut window, active).await {
+            0 => {
+                self.end();
+                Ok(())
+            }
+            active => self.run_window(&mut window, active).await,
+        };
         self.operations = operations;
         result
     }
+
+    /// Makes an operation for each call. Returns those that are to run.
+    #[inline(always)]
+    fn prepare(
+        &mut self,
+        calls: &[Call<'_>],
+        endings: &mut [Ending],
+        operations: &mut Vec<Operation>,
+    ) -> u64 {
+        let mut active = 0;
+        let is_mapped = self.conduit.mapping().is_some();
+        if operations.len() < calls.len() {
+            operations.resize(calls.len(), Operation::BLANK);
+        }
+        for (index, ((call, ending), operation)) in
+            calls.iter().zip(endings).zip(operations).enumerate()
+        {
+            if let Err(error) = check(call, self.cx.geometry.segment_bytes() as usize) {
+                ending.outcome = Outcome::Failed(error);
+                *operation = Operation::BLANK;
+                continue;
+            }
+            // On mapped memory the buckets are as near as any cache.
+            let id = if is_mapped { None } else { self.cx.identify(call.key) };
+            operation.reset(KeyHash::of(call.key, &self.cx.geometry), id);
+            active |= u64::from(ending.outcome.is_pending()) << index;
+        }
+        active
+    }
 }
 
-#[inline]
+#[inline(always)]
 fn check(call: &Call<'_>, segment_bytes: usize) -> Result<(), Error> {
     let key_limit = MAX_KEY_BYTES.min(segment_bytes.saturating_sub(HEADER_BYTES + 20));
     match (call.key.len(), call.value.len()) {
@@ -125,8 +150,8 @@ fn check(call: &Call<'_>, segment_bytes: usize) -> Result<(), Error> {
 impl Calls<'_> {
     fn order_by_key(&mut self) {
         let (mut latest, mut chain) = ([NONE; 256], [NONE; WINDOW]);
-        for (index, operation) in self.operations.iter().enumerate() {
-            let hash = operation.hash();
+        for index in 0..self.calls.len() {
+            let hash = self.operations[index].hash();
             chain[index] = std::mem::replace(&mut latest[hash.0 as usize % 256], index as u8);
             let mut other = chain[index];
             let is_same = |other: usize| {
@@ -136,7 +161,7 @@ impl Calls<'_> {
             while other != NONE && !is_same(other.into()) {
                 other = chain[usize::from(other)];
             }
-            self.earlier[index] = other;
+            self.operations[index].earlier = (other != NONE).then_some(other);
         }
     }
 
@@ -158,26 +183,73 @@ impl Calls<'_> {
         }
     }
 
-    #[inline]
-    fn finish(&mut self, index: usize, outcome: Outcome, cx: &mut Context) {
-        self.operations[index].discard_record(cx);
-        self.endings[index].outcome = outcome;
+    fn finish(&mut self, index: usize, result: Result<Outcome, Error>, cx: &mut Context) {
+        file(result.map(Some), &mut self.operations[index], &mut self.endings[index], cx);
+    }
+}
+
+/// Takes what a pending call's last step came to. Says whether the call has finished.
+#[inline(always)]
+fn file(
+    result: Result<Option<Outcome>, Error>,
+    operation: &mut Operation,
+    ending: &mut Ending,
+    cx: &mut Context,
+) -> bool {
+    let outcome = match result {
+        Ok(None) => return false,
+        Ok(Some(outcome)) => outcome,
+        Err(error) => Outcome::Failed(error),
+    };
+    // `Pending` owns nothing, and with no drop to run first the outcome is built in place.
+    std::mem::forget(std::mem::replace(&mut ending.outcome, outcome));
+    operation.discard_record(cx);
+    true
+}
+
+impl Glancing for Calls<'_> {
+    #[inline(always)]
+    fn aim(&mut self, index: usize, cx: &mut Context) -> Option<[Address; 2]> {
+        let operation = &mut self.operations[index];
+        if operation.earlier.is_some() { None } else { operation.lookup.probe.aim(cx) }
+    }
+
+    #[inline(always)]
+    fn see_buckets(&mut self, index: usize, bytes: [&[u8]; 2], cx: &mut Context) -> Next {
+        let (operation, ending) = (&mut self.operations[index], &mut self.endings[index]);
+        let call = &self.calls[index];
+        let read = (bytes[0].len() + bytes[1].len()) as u64;
+        ending.cost += Cost { round_trips: 1, verbs: 2, bytes: read };
+        let result = operation.see_buckets(call, bytes, cx);
+        if file(result, operation, ending, cx) { Next::Finished } else { operation.next(call) }
+    }
+
+    #[inline(always)]
+    fn see_record(&mut self, index: usize, bytes: &[u8], cx: &mut Context) -> bool {
+        let (operation, ending) = (&mut self.operations[index], &mut self.endings[index]);
+        ending.cost += Cost { round_trips: 1, verbs: 1, bytes: bytes.len() as u64 };
+        let result = operation.see_record(&self.calls[index], bytes, self.values, cx);
+        file(result, operation, ending, cx)
+    }
+
+    fn retract(&mut self, index: usize) {
+        self.operations[index].restart();
+        self.endings[index].outcome = Outcome::Pending;
     }
 }
 
 impl Machines for Calls<'_> {
-    #[inline]
+    #[inline(always)]
     fn post(&mut self, index: usize, batch: &mut Batch, cx: &mut Context) -> Posted {
-        if self.earlier[index] != NONE {
-            let earlier = usize::from(self.earlier[index]);
+        if let Some(earlier) = self.operations[index].earlier.map(usize::from) {
             if self.endings[earlier].outcome.is_pending() {
                 return Posted::Nothing;
             }
-            self.earlier[index] = NONE;
+            self.operations[index].earlier = None;
             if let kind @ (Kind::Get | Kind::Contains) = self.calls[index].kind
                 && let Some(outcome) = self.read_after(earlier, kind)
             {
-                self.finish(index, outcome, cx);
+                self.finish(index, Ok(outcome), cx);
                 return Posted::Finished;
             }
         }
@@ -189,14 +261,11 @@ impl Machines for Calls<'_> {
         posted
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb(&mut self, index: usize, batch: &Batch, cx: &mut Context) -> bool {
-        match self.operations[index].absorb(&self.calls[index], batch, self.values, cx) {
-            Ok(None) => return false,
-            Ok(Some(outcome)) => self.finish(index, outcome, cx),
-            Err(error) => self.fail(index, error, cx),
-        }
-        true
+        let operation = &mut self.operations[index];
+        let result = operation.absorb(&self.calls[index], batch, self.values, cx);
+        file(result, operation, &mut self.endings[index], cx)
     }
 
     fn restart(&mut self, index: usize, call_ends: bool, cx: &mut Context) {
@@ -212,7 +281,7 @@ impl Machines for Calls<'_> {
 
     #[cold]
     fn fail(&mut self, index: usize, error: Error, cx: &mut Context) {
-        self.finish(index, Outcome::Failed(error), cx);
+        self.finish(index, Err(error), cx);
     }
 
     fn lose_track(&mut self, index: usize, cx: &mut Context) {

@@ -15,7 +15,8 @@ use layouts::{
 
 use super::{
     Conduit, Stop, WINDOW, Worker,
-    probe::{Probe, Probed},
+    glance::{Glancing, Next},
+    probe::{Buckets, Probe, Probed},
     rebuild::Cause,
     window::{Machines, Obstacle, Posted},
 };
@@ -90,7 +91,8 @@ impl<C: Conduit> Worker<C> {
         let geometry = self.cx.geometry;
         let start = geometry.segment_start(victim.segment);
         let generation = self.cx.session.generation(victim.segment);
-        let mut moves = Moves { start, generation, ..Moves::default() };
+        let mut moves =
+            Moves { start, generation, all: vec![Move::BLANK; WINDOW], ..Moves::default() };
         let (mut has_gap, mut offset, mut needed) = (false, 0, 0);
         while offset < victim.used {
             let (first, bytes) = (offset, CHUNK_BYTES.max(needed).min(victim.used - offset));
@@ -98,37 +100,33 @@ impl<C: Conduit> Worker<C> {
             self.read_victim(moves.start, bytes, &mut moves.chunk).await?;
             needed = 0;
             while offset < first + bytes && needed == 0 {
-                let stamp = geometry.stamp(start + offset, generation);
-                let rest = &moves.chunk[(offset - first) as usize..];
-                match Found::at(rest, victim.used - offset, stamp) {
-                    Found::Record(record, room) => {
-                        moves.all.push(Move::new(
-                            offset - first,
-                            room,
-                            KeyHash::of(record.key, &geometry),
-                        ));
-                        offset += room;
+                let mut count = 0;
+                while offset < first + bytes && needed == 0 && count < WINDOW {
+                    let stamp = geometry.stamp(start + offset, generation);
+                    let rest = &moves.chunk[(offset - first) as usize..];
+                    match Found::at(rest, victim.used - offset, stamp) {
+                        Found::Record(record, room) => {
+                            let hash = KeyHash::of(record.key, &geometry);
+                            let it = &mut moves.all[count];
+                            *it = Move::BLANK;
+                            (it.offset, it.room, it.probe.hash) = (offset - first, room, hash);
+                            (offset, count) = (offset + room, count + 1);
+                        }
+                        Found::Cut(room) => needed = room,
+                        Found::Gap => (has_gap, offset) = (true, offset + Address::ALIGN),
                     }
-                    Found::Cut(room) => needed = room,
-                    Found::Gap => (has_gap, offset) = (true, offset + Address::ALIGN),
                 }
-                if moves.all.len() == WINDOW {
-                    self.run_moves(&mut moves).await?;
+                self.deadline.renew();
+                self.begin().await?;
+                let all = u64::MAX.unbounded_shr((WINDOW - count) as u32);
+                let active = self.glance(&mut moves, all).await;
+                self.run_window(&mut moves, active).await?;
+                if let Some(error) = moves.failure.take() {
+                    return Err(error.into());
                 }
             }
-            self.run_moves(&mut moves).await?;
         }
         Ok(Pass { moved_bytes: moves.moved_bytes, has_gap })
-    }
-
-    async fn run_moves(&mut self, moves: &mut Moves) -> Result<(), Stop> {
-        let Some(active) = u64::MAX.checked_shr((WINDOW - moves.all.len()) as u32) else {
-            return Ok(());
-        };
-        self.deadline.renew();
-        self.run_window(moves, active).await?;
-        moves.all.clear();
-        moves.failure.take().map_or(Ok(()), |error| Err(error.into()))
     }
 }
 
@@ -154,20 +152,18 @@ struct Move {
 }
 
 impl Move {
-    fn new(offset: u32, room: u32, hash: KeyHash) -> Self {
-        let (probe, slot, word) = (Probe::new(hash), Address(0), Slot::EMPTY);
-        Self {
-            offset,
-            room,
-            step: Step::Look,
-            probe,
-            slot,
-            word,
-            copy: None,
-            swap: Span::default(),
-        }
-    }
+    const BLANK: Self = Self {
+        offset: 0,
+        room: 0,
+        step: Step::Look,
+        probe: Probe::new(KeyHash(0)),
+        slot: Address(0),
+        word: Slot::EMPTY,
+        copy: None,
+        swap: Span::NONE,
+    };
 
+    #[inline]
     fn discard_copy(&mut self, cx: &mut Context) {
         if let Some(copy) = self.copy.take() {
             cx.note_dead(copy, self.room);
@@ -176,22 +172,28 @@ impl Move {
 
     /// Says whether the record is known to need nothing more.
     fn look(&mut self, address: Address, batch: &Batch, cx: &mut Context) -> Result<bool, Error> {
-        match self.probe.absorb(batch, cx)? {
-            Probed::Nothing | Probed::Moved => return Ok(false),
-            Probed::Confirmed => {}
-            Probed::Buckets(buckets) => {
-                let place = buckets.find(buckets.survey.matching, |word| word.address() == address);
-                self.word = place.map_or(Slot::EMPTY, |place| buckets.word(place));
-                self.slot = self.probe.slot_address(place.unwrap_or_default(), cx);
-                if buckets.look_frozen() || place.is_none() && buckets.look_full() {
-                    self.probe.confirm();
-                    return Ok(false);
-                }
-            }
+        Ok(match self.probe.absorb(batch, cx)? {
+            Probed::Nothing | Probed::Moved => false,
+            Probed::Confirmed => self.trust_buckets(),
+            Probed::Buckets(buckets) => self.see_buckets(address, &buckets),
+        })
+    }
+
+    #[inline(always)]
+    fn see_buckets(&mut self, address: Address, buckets: &Buckets<'_>) -> bool {
+        let (place, word) = buckets.find(buckets.survey.matching, |word| word.address() == address);
+        (self.slot, self.word) = (self.probe.slot_address(place), word);
+        if buckets.look_frozen() || place.is_empty() && buckets.look_full() {
+            self.probe.confirm();
+            return false;
         }
+        self.trust_buckets()
+    }
+
+    #[inline(always)]
+    fn trust_buckets(&mut self) -> bool {
         self.step = if self.word.is_frozen() { Step::Rebuild } else { Step::Swap };
-        let skips = self.word.is_frozen() && planted(Mistake::CleanerSkipsFrozen);
-        Ok(self.word == Slot::EMPTY || skips)
+        self.word == Slot::EMPTY || self.word.is_frozen() && planted(Mistake::CleanerSkipsFrozen)
     }
 }
 
@@ -204,6 +206,25 @@ struct Moves {
     all: Vec<Move>,
     moved_bytes: u32,
     failure: Option<Error>,
+}
+
+impl Glancing for Moves {
+    #[inline(always)]
+    fn aim(&mut self, index: usize, cx: &mut Context) -> Option<[Address; 2]> {
+        self.all[index].probe.aim(cx)
+    }
+
+    #[inline(always)]
+    fn see_buckets(&mut self, index: usize, bytes: [&[u8]; 2], cx: &mut Context) -> Next {
+        let it = &mut self.all[index];
+        let is_done = it.see_buckets(self.start + it.offset, &it.probe.survey(bytes, cx));
+        if is_done { Next::Finished } else { Next::Batch }
+    }
+
+    fn retract(&mut self, index: usize) {
+        let it = &mut self.all[index];
+        (it.step, it.probe) = (Step::Look, Probe::new(it.probe.hash));
+    }
 }
 
 impl Machines for Moves {
@@ -262,10 +283,9 @@ impl Machines for Moves {
     }
 
     fn restart(&mut self, index: usize, call_ends: bool, cx: &mut Context) {
-        let it = &mut self.all[index];
-        (it.step, it.probe) = (Step::Look, Probe::new(it.probe.hash));
+        self.retract(index);
         if call_ends {
-            it.discard_copy(cx);
+            self.all[index].discard_copy(cx);
         }
     }
 

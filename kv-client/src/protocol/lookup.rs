@@ -6,7 +6,7 @@
 use fabric::{Batch, Span, hooks::reached};
 use layouts::{
     Address, Version,
-    index::{KeyHash, Leaf, Places, Slot, page},
+    index::{KeyHash, Places, Slot, page},
     record::{self, Header, Record},
 };
 
@@ -54,7 +54,7 @@ pub struct Lookup {
     pub word: Slot,
     /// Some slot of the two buckets is frozen, and the page is current.
     pub is_frozen: bool,
-    probe: Probe,
+    pub probe: Probe,
     candidate: Places,
     has_more_candidates: bool,
     vacancy: Places,
@@ -69,34 +69,30 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    #[inline]
-    pub fn new(hash: KeyHash) -> Self {
+    #[inline(always)]
+    pub const fn new(hash: KeyHash) -> Self {
         Self {
             source: Source::Probing,
             slot: Address(0),
             word: Slot::EMPTY,
             is_frozen: false,
             probe: Probe::new(hash),
-            candidate: Places::default(),
+            candidate: Places::NONE,
             has_more_candidates: false,
-            vacancy: Places::default(),
+            vacancy: Places::NONE,
             is_doubtful: false,
-            others: Places::default(),
-            suspect: Places::default(),
+            others: Places::NONE,
+            suspect: Places::NONE,
             suspect_word: Slot::EMPTY,
             reads_whole: false,
-            slot_span: Span::default(),
-            record_span: Span::default(),
+            slot_span: Span::NONE,
+            record_span: Span::NONE,
         }
     }
 
     #[inline]
     pub fn hash(&self) -> KeyHash {
         self.probe.hash
-    }
-
-    pub fn leaf(&self) -> Leaf {
-        self.probe.leaf
     }
 
     /// After [`Sight::Absent`], whether there is an empty slot to take.
@@ -129,12 +125,17 @@ impl Lookup {
             Source::Candidate | Source::Seen => {}
         }
         if self.word.is_live() || self.source != Source::Cached {
-            let mut bytes = self.word.class().bytes();
-            if !needs.value && !self.reads_whole {
-                bytes = bytes.min(record::transfer_bytes(key.len(), 0));
-            }
-            self.record_span = batch.read(self.word.address(), bytes);
+            let (address, bytes) = self.record(key, needs);
+            self.record_span = batch.read(address, bytes);
         }
+    }
+
+    /// What it must read of its word's record.
+    #[inline(always)]
+    pub fn record(&self, key: &[u8], needs: Needs) -> (Address, u32) {
+        let whole = self.word.class().bytes();
+        let head = whole.min(record::transfer_bytes(key.len(), 0));
+        (self.word.address(), if needs.value || self.reads_whole { whole } else { head })
     }
 
     #[inline]
@@ -156,7 +157,7 @@ impl Lookup {
             }
             Source::Candidate | Source::Seen => {}
         }
-        Ok(self.absorb_record(key, needs, batch.data(self.record_span), cx))
+        Ok(self.see_record(key, needs, batch.data(self.record_span), cx))
     }
 
     #[inline]
@@ -166,46 +167,60 @@ impl Lookup {
         batch: &Batch,
         cx: &mut Context,
     ) -> Result<Sight<'static>, Error> {
-        match self.probe.absorb(batch, cx)? {
-            Probed::Nothing => return Ok(Sight::Nothing),
+        Ok(match self.probe.absorb(batch, cx)? {
+            Probed::Nothing => Sight::Nothing,
             Probed::Moved => {
                 (self.others, self.suspect) = Default::default();
-                return Ok(Sight::Nothing);
+                Sight::Nothing
             }
-            Probed::Confirmed => self.is_doubtful = false,
-            Probed::Buckets(buckets) => {
-                self.choose(&buckets, needs, cx);
-                if buckets.look_frozen() {
-                    self.probe.confirm();
-                    return Ok(Sight::Nothing);
-                }
+            Probed::Confirmed => {
+                self.is_doubtful = false;
+                self.trust_buckets(cx)
             }
-        }
-        if self.candidate.is_empty() {
-            return Ok(self.conclude(cx));
-        }
-        if !cx.can_follow(self.word) {
-            return Ok(self.pass_over(true, cx));
-        }
-        self.source = Source::Candidate;
-        Ok(Sight::Nothing)
+            Probed::Buckets(buckets) => self.see_buckets(&buckets, needs, cx),
+        })
     }
 
-    #[inline]
-    fn choose(&mut self, buckets: &Buckets<'_>, needs: Needs, cx: &Context) {
+    #[inline(always)]
+    pub fn see_buckets(
+        &mut self,
+        buckets: &Buckets<'_>,
+        needs: Needs,
+        cx: &Context,
+    ) -> Sight<'static> {
+        self.choose(buckets, needs);
+        if buckets.look_frozen() {
+            self.probe.confirm();
+            return Sight::Nothing;
+        }
+        self.trust_buckets(cx)
+    }
+
+    #[inline(always)]
+    fn trust_buckets(&mut self, cx: &Context) -> Sight<'static> {
+        if self.candidate.is_empty() {
+            return self.conclude();
+        }
+        if !cx.can_follow(self.word) {
+            return self.pass_over(true);
+        }
+        self.source = Source::Candidate;
+        Sight::Nothing
+    }
+
+    #[inline(always)]
+    fn choose(&mut self, buckets: &Buckets<'_>, needs: Needs) {
         let matching = buckets.survey.matching.without(self.others);
-        let candidate = buckets.find(matching, |word| needs.deleted_slot || word.is_live());
-        self.candidate = candidate.unwrap_or_default();
+        (self.candidate, self.word) =
+            buckets.find(matching, |word| needs.deleted_slot || word.is_live());
+        self.slot = self.probe.slot_address(self.candidate);
         self.has_more_candidates = matching != self.candidate;
         self.vacancy = buckets.survey.empty;
         (self.is_frozen, self.is_doubtful) = (buckets.survey.frozen, buckets.look_full());
-        if let Some(place) = candidate {
-            (self.slot, self.word) = (self.probe.slot_address(place, cx), buckets.word(place));
-        }
     }
 
     /// No slot of the buckets that were read is known to be the key's.
-    fn conclude(&mut self, cx: &Context) -> Sight<'static> {
+    fn conclude(&mut self) -> Sight<'static> {
         if self.is_doubtful {
             reached("full buckets were doubted");
             self.probe.confirm();
@@ -215,12 +230,12 @@ impl Lookup {
             true => (self.vacancy.first_in_probe_order(), Slot::EMPTY, Sight::Absent),
             false => (self.suspect, self.suspect_word, Sight::Damaged),
         };
-        (self.slot, self.word) = (self.probe.slot_address(place, cx), word);
+        (self.slot, self.word) = (self.probe.slot_address(place), word);
         sight
     }
 
-    #[inline]
-    fn absorb_record<'a>(
+    #[inline(always)]
+    pub fn see_record<'a>(
         &mut self,
         key: &[u8],
         needs: Needs,
@@ -262,15 +277,16 @@ impl Lookup {
             return Sight::Nothing;
         }
         reached("a fingerprint matched another key");
-        self.pass_over(!is_anothers, cx)
+        self.pass_over(!is_anothers)
     }
 
-    fn pass_over(&mut self, is_damaged: bool, cx: &Context) -> Sight<'static> {
+    #[cold]
+    fn pass_over(&mut self, is_damaged: bool) -> Sight<'static> {
         if is_damaged {
             (self.suspect, self.suspect_word) = (self.candidate, self.word);
         }
         self.others = self.others.with(std::mem::take(&mut self.candidate));
         (self.source, self.reads_whole) = (Source::Probing, false);
-        if self.has_more_candidates { Sight::Nothing } else { self.conclude(cx) }
+        if self.has_more_candidates { Sight::Nothing } else { self.conclude() }
     }
 }

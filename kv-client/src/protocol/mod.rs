@@ -7,6 +7,7 @@
 mod audit;
 mod calls;
 mod clean;
+mod glance;
 mod jobs;
 mod lookup;
 mod operation;

@@ -15,6 +15,7 @@ use layouts::{
 
 use super::{
     Outcome,
+    glance::Next,
     lookup::{Lookup, Needs, Sight, Source},
     rebuild::Cause,
     window::{Obstacle, Posted},
@@ -40,8 +41,10 @@ enum Step {
 #[derive(Clone, Copy, Debug)]
 pub struct Operation {
     step: Step,
-    lookup: Lookup,
+    pub lookup: Lookup,
     id: Option<KeyId>,
+    /// The call of its window, on the same key, that must finish before it starts.
+    pub earlier: Option<u8>,
     /// The word for the record that this call has written, or empty.
     written: Slot,
     version: Version,
@@ -51,16 +54,24 @@ pub struct Operation {
 }
 
 impl Operation {
-    #[inline]
-    pub fn new(hash: KeyHash, id: Option<KeyId>) -> Self {
-        Self {
-            step: Step::Start,
-            lookup: Lookup::new(hash),
-            id,
-            written: Slot::EMPTY,
-            version: Version::default(),
-            sum: 0,
-            swap: Span::default(),
+    pub const BLANK: Self = Self {
+        step: Step::Look,
+        lookup: Lookup::new(KeyHash(0)),
+        id: None,
+        earlier: None,
+        written: Slot::EMPTY,
+        version: Version::NONE,
+        sum: 0,
+        swap: Span::NONE,
+    };
+
+    /// Readies it for a call, in place: a copy of fresh fields would stall on their stores.
+    #[inline(always)]
+    pub fn reset(&mut self, hash: KeyHash, id: Option<KeyId>) {
+        *self = Self::BLANK;
+        self.lookup.probe.hash = hash;
+        if id.is_some() {
+            (self.step, self.id) = (Step::Start, id);
         }
     }
 
@@ -80,15 +91,15 @@ impl Operation {
     }
 
     /// Gives up the record that it wrote, which no slot names.
-    #[inline]
+    #[inline(always)]
     pub fn discard_record(&mut self, cx: &mut Context) {
-        let word = std::mem::take(&mut self.written);
-        if word != Slot::EMPTY {
+        if self.written != Slot::EMPTY {
+            let word = std::mem::take(&mut self.written);
             cx.note_dead(word.address(), word.class().bytes());
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, call: &Call<'_>, batch: &mut Batch, cx: &mut Context) -> Posted {
         if self.step == Step::Start {
             self.step = Step::Look;
@@ -106,13 +117,13 @@ impl Operation {
             Step::Rebuild => {
                 let cause =
                     if self.lookup.is_frozen { Cause::Frozen } else { Cause::Crowded(self.hash()) };
-                return Posted::Blocked(Obstacle::Page(self.lookup.leaf(), cause));
+                return Posted::Blocked(Obstacle::Page(self.lookup.probe.leaf, cause));
             }
         }
         Posted::Verbs
     }
 
-    #[inline]
+    #[inline(always)]
     fn post_swap(&mut self, call: &Call<'_>, batch: &mut Batch, cx: &mut Context) -> Posted {
         if call.kind.writes_value() && self.written == Slot::EMPTY {
             let mut digits = [0; 20];
@@ -145,7 +156,7 @@ impl Operation {
     }
 
     /// Takes the results of its verbs. A value that the call returns is added to `values`.
-    #[inline]
+    #[inline(always)]
     pub fn absorb(
         &mut self,
         call: &Call<'_>,
@@ -165,6 +176,56 @@ impl Operation {
         if learned || source == Source::Cached && word != before {
             cx.cache(self.id, slot, word);
         }
+        self.decide(call, sight, values, cx)
+    }
+
+    /// Takes its buckets from the mapping instead of a batch.
+    #[inline(always)]
+    pub fn see_buckets(
+        &mut self,
+        call: &Call<'_>,
+        bytes: [&[u8]; 2],
+        cx: &mut Context,
+    ) -> Result<Option<Outcome>, Error> {
+        let buckets = self.lookup.probe.survey(bytes, cx);
+        match self.lookup.see_buckets(&buckets, needs(call), cx) {
+            Sight::Nothing => Ok(None),
+            sight => self.decide(call, sight, &mut Vec::new(), cx),
+        }
+    }
+
+    /// After its buckets, what an unfinished call does.
+    #[inline(always)]
+    pub fn next(&self, call: &Call<'_>) -> Next {
+        if self.lookup.source != Source::Candidate {
+            return Next::Batch;
+        }
+        let (address, bytes) = self.lookup.record(call.key, needs(call));
+        Next::Record(address, bytes)
+    }
+
+    /// Takes its record from the mapping instead of a batch.
+    #[inline(always)]
+    pub fn see_record(
+        &mut self,
+        call: &Call<'_>,
+        bytes: &[u8],
+        values: &mut Vec<u8>,
+        cx: &mut Context,
+    ) -> Result<Option<Outcome>, Error> {
+        let sight = self.lookup.see_record(call.key, needs(call), bytes, cx);
+        self.decide(call, sight, values, cx)
+    }
+
+    #[inline(always)]
+    fn decide(
+        &mut self,
+        call: &Call<'_>,
+        sight: Sight<'_>,
+        values: &mut Vec<u8>,
+        cx: &mut Context,
+    ) -> Result<Option<Outcome>, Error> {
+        let word = self.lookup.word;
         match sight {
             Sight::Nothing => Ok(None),
             Sight::Record(version, value) if word.is_live() => {
@@ -185,7 +246,7 @@ impl Operation {
     }
 
     /// The key has this version and value.
-    #[inline]
+    #[inline(always)]
     fn decide_present(
         &mut self,
         call: &Call<'_>,
@@ -250,7 +311,7 @@ impl Operation {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb_swap(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
         let Lookup { slot, word: expected, .. } = self.lookup;
         if found != expected {

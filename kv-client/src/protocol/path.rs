@@ -24,7 +24,7 @@ pub struct Path {
 
 impl Path {
     /// A search that relies on the path having a node at this depth.
-    pub fn below(depth: u8) -> Self {
+    pub const fn below(depth: u8) -> Self {
         Self { depth: depth.saturating_sub(1), first_verb: 0 }
     }
 

@@ -12,13 +12,13 @@ use layouts::{
 use super::path::Path;
 use crate::{Error, state::Context};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
     /// The page is to be taken from the cached directory.
     Start,
-    Resolve(Path),
-    Buckets([Span; 2]),
-    Confirm(Path),
+    Resolve,
+    Buckets,
+    Confirm,
 }
 
 /// What one round of a probe showed.
@@ -38,22 +38,18 @@ pub struct Buckets<'a> {
 }
 
 impl Buckets<'_> {
-    #[inline]
-    pub fn word(&self, place: Places) -> Slot {
-        place.word(self.bytes)
-    }
-
-    /// The first slot of `among` whose word passes a test.
-    #[inline]
-    pub fn find(&self, mut among: Places, mut test: impl FnMut(Slot) -> bool) -> Option<Places> {
+    /// The first slot of `among` whose word passes a test, or else none and an empty word.
+    #[inline(always)]
+    pub fn find(&self, mut among: Places, mut test: impl FnMut(Slot) -> bool) -> (Places, Slot) {
         while !among.is_empty() {
             let place = among.any();
-            if test(self.word(place)) {
-                return Some(place);
+            let word = place.word(self.bytes);
+            if test(word) {
+                return (place, word);
             }
             among = among.without(place);
         }
-        None
+        (among, Slot::EMPTY)
     }
 
     /// Whether the directory must be asked before any word is followed.
@@ -74,18 +70,47 @@ impl Buckets<'_> {
 pub struct Probe {
     pub hash: KeyHash,
     pub leaf: Leaf,
+    /// Where the two buckets are in that page.
+    addresses: [Address; 2],
+    spans: [Span; 2],
+    path: Path,
     step: Step,
 }
 
 impl Probe {
-    #[inline]
-    pub fn new(hash: KeyHash) -> Self {
-        Self { hash, leaf: Leaf { node: Node::ROOT, page: Address(0) }, step: Step::Start }
+    #[inline(always)]
+    pub const fn new(hash: KeyHash) -> Self {
+        Self {
+            hash,
+            leaf: Leaf { node: Node::ROOT, page: Address(0) },
+            addresses: [Address(0); 2],
+            spans: [Span::NONE; 2],
+            path: Path::below(0),
+            step: Step::Start,
+        }
+    }
+
+    /// In a call: takes the page from the cached directory and returns the buckets, or else sets
+    /// out to read the directory.
+    #[inline(always)]
+    pub fn aim(&mut self, cx: &mut Context) -> Option<[Address; 2]> {
+        let unknown = |&depth: &u8| (self.step, self.path) = (Step::Resolve, Path::below(depth));
+        let leaf = cx.leaf(self.hash).inspect_err(unknown).ok()?;
+        Some(self.turn_to(leaf, cx))
+    }
+
+    #[inline(always)]
+    fn turn_to(&mut self, leaf: Leaf, cx: &Context) -> [Address; 2] {
+        let [first, second] = self.hash.buckets(&cx.geometry);
+        let address = |bucket| cx.geometry.bucket_address(leaf.page, bucket);
+        let addresses = [address(first), address(second)];
+        (self.leaf, self.step, self.addresses) = (leaf, Step::Buckets, addresses);
+        addresses
     }
 
     /// Makes the next round ask the directory. Otherwise it reads the buckets again.
     pub fn confirm(&mut self) {
-        self.step = Step::Confirm(Path::below(self.leaf.node.depth()));
+        (self.step, self.path) = (Step::Confirm, Path::below(self.leaf.node.depth()));
     }
 
     /// The bucket of a slot.
@@ -94,52 +119,45 @@ impl Probe {
         self.hash.buckets(&cx.geometry)[place.locate().0]
     }
 
-    #[inline]
-    pub fn slot_address(&self, place: Places, cx: &Context) -> Address {
-        cx.geometry.bucket_address(self.leaf.page, self.bucket(place, cx)) + place.locate().1
+    #[inline(always)]
+    pub fn slot_address(&self, place: Places) -> Address {
+        let (bucket, offset) = place.locate();
+        self.addresses[bucket] + offset
     }
 
     #[inline]
     pub fn post(&mut self, batch: &mut Batch, cx: &mut Context) {
-        match &mut self.step {
-            Step::Buckets(_) => {}
-            Step::Resolve(path) | Step::Confirm(path) => return path.post(self.hash, batch, cx),
-            Step::Start => match cx.leaf(self.hash) {
-                Ok(leaf) => self.leaf = leaf,
-                Err(depth) => return self.resolve(depth, batch, cx),
-            },
+        if self.step == Step::Start {
+            self.aim(cx);
         }
-        let geometry = &cx.geometry;
-        let [first, second] = self.hash.buckets(geometry);
-        let mut read = |bucket| {
-            batch.read(geometry.bucket_address(self.leaf.page, bucket), geometry.bucket_bytes())
-        };
-        self.step = Step::Buckets([read(first), read(second)]);
-    }
-
-    #[cold]
-    fn resolve(&mut self, depth: u8, batch: &mut Batch, cx: &Context) {
-        let mut path = Path::below(depth);
-        path.post(self.hash, batch, cx);
-        self.step = Step::Resolve(path);
+        if self.step != Step::Buckets {
+            return self.path.post(self.hash, batch, cx);
+        }
+        for (span, address) in self.spans.iter_mut().zip(self.addresses) {
+            *span = batch.read(address, cx.geometry.bucket_bytes());
+        }
     }
 
     #[inline]
     pub fn absorb<'a>(&mut self, batch: &'a Batch, cx: &mut Context) -> Result<Probed<'a>, Error> {
-        let Step::Buckets([first, second]) = self.step else { return self.absorb_path(batch, cx) };
-        let bytes = [batch.data(first), batch.data(second)];
-        let survey = Survey::of(bytes, self.hash.fingerprint(&cx.geometry));
-        Ok(Probed::Buckets(Buckets { survey, bytes }))
+        if self.step != Step::Buckets {
+            return self.absorb_path(batch, cx);
+        }
+        Ok(Probed::Buckets(self.survey([batch.data(self.spans[0]), batch.data(self.spans[1])], cx)))
+    }
+
+    #[inline(always)]
+    pub fn survey<'a>(&self, bytes: [&'a [u8]; 2], cx: &Context) -> Buckets<'a> {
+        Buckets { survey: Survey::of(bytes, self.hash.fingerprint(&cx.geometry)), bytes }
     }
 
     #[cold]
     fn absorb_path(&mut self, batch: &Batch, cx: &mut Context) -> Result<Probed<'static>, Error> {
-        let (Step::Resolve(path) | Step::Confirm(path)) = &mut self.step else {
+        let Some(leaf) = self.path.absorb(self.hash, batch, cx)? else {
             return Ok(Probed::Nothing);
         };
-        let Some(leaf) = path.absorb(self.hash, batch, cx)? else { return Ok(Probed::Nothing) };
-        let confirmed = matches!(self.step, Step::Confirm(_)) && leaf == self.leaf;
-        (self.leaf, self.step) = (leaf, Step::Buckets(Default::default()));
+        let confirmed = self.step == Step::Confirm && leaf == self.leaf;
+        self.turn_to(leaf, cx);
         reached(if confirmed {
             "a doubted page was current"
         } else {

@@ -63,14 +63,13 @@ pub fn members(mut mask: u64) -> impl Iterator<Item = usize> {
 type Refusals = [u32; Contents::ALL.len()];
 
 impl<C: Conduit> Worker<C> {
-    /// Runs the machines in `active` to their end.
+    /// In a call: runs the machines in `active` to their end, and ends the call.
     #[inline]
     pub(super) async fn run_window(
         &mut self,
         machines: &mut impl Machines,
         mut active: u64,
     ) -> Result<(), Stop> {
-        self.begin().await?;
         let (mut rounds, mut refusals) = (0, [u32::MAX; _]);
         let result = loop {
             let (posted, blocked) = self.post_all(machines, &mut active);
@@ -114,16 +113,11 @@ impl<C: Conduit> Worker<C> {
         self.batch.clear();
         let (mut posted, mut blocked) = (0, None);
         for index in members(*active) {
-            let before = self.batch.verbs().len();
             match machines.post(index, &mut self.batch, &mut self.cx) {
                 Posted::Verbs => posted |= 1 << index,
                 Posted::Nothing => {}
                 Posted::Finished => *active &= !(1 << index),
                 Posted::Blocked(obstacle) => _ = blocked.get_or_insert((index, obstacle)),
-            }
-            for verb in &self.batch.verbs()[before..] {
-                let (address, span) = verb.target();
-                self.conduit.prefetch(address, span.bytes);
             }
             if self.batch.is_full() {
                 break;

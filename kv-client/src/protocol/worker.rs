@@ -11,7 +11,7 @@ use fabric::{
 };
 use layouts::control::{Contents, ToNode};
 
-use super::operation::Operation;
+use super::{glance::Scratch, operation::Operation};
 use crate::{
     Error,
     state::{Answered, Context, Session},
@@ -58,6 +58,7 @@ pub struct Worker<C: Conduit> {
     pub(super) conduit: C,
     pub(super) batch: Batch,
     pub(super) cx: Context,
+    pub(super) scratch: Box<Scratch>,
     /// Kept for its memory.
     pub(super) operations: Vec<Operation>,
     /// What all of [`Self::slow_round`] has posted.
@@ -76,6 +77,7 @@ impl<C: Conduit> Worker<C> {
             conduit,
             batch: Batch::default(),
             cx: Context::new(session),
+            scratch: Scratch::new(),
             operations: Vec::new(),
             slow_cost: Cost::default(),
             is_unsettled: false,
@@ -97,7 +99,7 @@ impl<C: Conduit> Worker<C> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) async fn begin(&mut self) -> Result<(), Stop> {
         if self.is_unsettled {
             Box::pin(self.settle()).await?;
@@ -110,7 +112,7 @@ impl<C: Conduit> Worker<C> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(&mut self) {
         if !self.is_unsettled {
             self.cx.unpin();
@@ -139,7 +141,7 @@ impl<C: Conduit> Worker<C> {
     }
 
     /// Carries out the batch.
-    #[inline]
+    #[inline(always)]
     pub(super) async fn round(&mut self) -> Result<(), Stop> {
         let changes_region = self.batch.changes_region();
         let result = self.conduit.run(&mut self.batch, &mut self.deadline).await;

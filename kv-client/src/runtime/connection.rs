@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use fabric::{AnyLane, Batch, Connector, Deadline, Lane, LaneError};
-use layouts::{Address, control::encode_frame};
+use fabric::{AnyLane, Batch, Connector, Deadline, Lane, LaneError, Marks};
+use layouts::control::encode_frame;
 
 use crate::{
     Error,
@@ -125,9 +125,9 @@ pub struct Wired {
 }
 
 impl Lane for Wired {
-    #[inline]
-    fn is_mapped(&self) -> bool {
-        self.lane.is_mapped()
+    #[inline(always)]
+    fn mapping(&self) -> Option<&Marks> {
+        self.lane.mapping()
     }
 
     #[inline(always)]
@@ -141,11 +141,6 @@ impl Lane for Wired {
 
     fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {
         self.lane.settle(deadline)
-    }
-
-    #[inline]
-    fn prefetch(&self, address: Address, bytes: u32) {
-        self.lane.prefetch(address, bytes);
     }
 }
 

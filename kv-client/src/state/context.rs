@@ -77,7 +77,7 @@ impl Context {
 
     /// The stamp of what the index named at an address during this call. None if the segment has
     /// been retired since the call began: then the index names it no longer.
-    #[inline]
+    #[inline(always)]
     pub fn stamp(&self, address: Address) -> Option<Stamp> {
         let generation = self.session.generation_at(address).filter(|&it| it <= self.epoch)?;
         Some(self.geometry.stamp(address, generation))
@@ -90,17 +90,27 @@ impl Context {
     }
 
     /// The cached leaf for a hash, or else the depth of the deepest node known on its path.
-    #[inline]
+    #[inline(always)]
     pub fn leaf(&mut self, hash: KeyHash) -> Result<Leaf, u8> {
-        self.table.find(hash).or_else(|_| {
-            self.table = self.session.directory.table();
-            self.table.find(hash)
-        })
+        self.table.find(hash).or_else(|_| self.leaf_from_current_table(hash))
+    }
+
+    #[cold]
+    fn leaf_from_current_table(&mut self, hash: KeyHash) -> Result<Leaf, u8> {
+        self.table = self.session.directory.table();
+        self.table.find(hash)
     }
 
     pub fn learn(&mut self, nodes: &[(Node, Option<Address>)]) {
         self.session.directory.learn(nodes, |page| self.stamp(page).is_none());
         self.table = self.session.directory.table();
+    }
+
+    /// What the address cache, if there is one, knows a key by. Its entry starts to load.
+    #[inline]
+    pub fn identify(&self, key: &[u8]) -> Option<KeyId> {
+        let cache = self.session.addresses.as_ref()?;
+        Some(cache.identify(key)).inspect(|&id| cache.prefetch(id))
     }
 
     /// A key's cached slot, and the word last seen in it.
@@ -115,9 +125,15 @@ impl Context {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn cache(&self, id: Option<KeyId>, slot: Address, word: Slot) {
-        let (Some(id), Some(cache)) = (id, &self.session.addresses) else { return };
+        if let Some(id) = id {
+            self.update_cache(id, slot, word);
+        }
+    }
+
+    fn update_cache(&self, id: KeyId, slot: Address, word: Slot) {
+        let Some(cache) = &self.session.addresses else { return };
         let tag = if planted(Mistake::TagAtCallEnd) { self.session.epoch() } else { self.epoch };
         if word.names_record() && !word.is_frozen() && self.can_follow(word) {
             cache.insert(id, Entry { slot, word, tag });

@@ -11,6 +11,9 @@ const FULL_BUCKET_BYTES: usize = MAX_BUCKET_SLOTS * 8;
 pub struct Places(u32);
 
 impl Places {
+    /// No slot.
+    pub const NONE: Self = Self(0);
+
     /// Whether the set has no slot.
     #[inline]
     pub fn is_empty(self) -> bool {
@@ -54,7 +57,8 @@ impl Places {
     #[inline]
     pub fn word(self, buckets: [&[u8]; 2]) -> Slot {
         let (bucket, offset) = self.locate();
-        let word = buckets[bucket].get(offset as usize..).and_then(|rest| rest.first_chunk());
+        let bytes = if bucket == 0 { buckets[0] } else { buckets[1] };
+        let word = bytes.get(offset as usize..).and_then(|rest| rest.first_chunk());
         word.map_or(Slot::DEAD, |word| Slot(u64::from_le_bytes(*word)))
     }
 }

@@ -181,8 +181,13 @@ async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time,
 }
 
 impl Lane for SimulatedLane {
-    fn is_mapped(&self) -> bool {
-        self.marks.is_some()
+    fn mapping(&self) -> Option<&Marks> {
+        self.marks.as_ref().map(|(marks, _)| marks)
+    }
+
+    async fn pause(&self) {
+        let world = &self.connection.world;
+        self.connection.pause(world.delay(MICROSECOND, world.plan.faults.stall_after_batch)).await;
     }
 
     async fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
