@@ -166,6 +166,30 @@ impl<'a> Record<'a> {
     }
 }
 
+/// The key of a record in which one bit of the key or of its length has flipped: the one with which
+/// the record passes its checksum. Only keys that `is_plausible` are put to that test.
+#[cold]
+pub fn recover_key(
+    record: &[u8],
+    stamp: Stamp,
+    is_plausible: impl Fn(&[u8]) -> bool,
+) -> Option<Vec<u8>> {
+    let key_end = record.len().min(HEADER_BYTES + Header::read(record)?.key_bytes());
+    let mut copy = record.to_vec();
+    for byte in (16..18).chain(HEADER_BYTES..key_end) {
+        for bit in 0..8 {
+            copy[byte] = record[byte] ^ 1 << bit;
+            if Header::read(&copy)?.key(&copy).is_some_and(&is_plausible)
+                && let Some(sound) = Record::parse(&copy, stamp)
+            {
+                return Some(sound.key.to_vec());
+            }
+        }
+        copy[byte] = record[byte];
+    }
+    None
+}
+
 /// What a walk through a segment finds at one offset.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Found<'a> {
@@ -254,6 +278,18 @@ mod tests {
             let mut damaged = bytes.clone();
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert_eq!(Record::parse(&damaged, stamp(0, 0)), None, "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_key_is_recovered_from_one_flipped_bit_and_is_not_guessed_from_two() {
+        let bytes = encoded(b"key", b"8 bytes.", stamp(0, 0));
+        for bit in (16 * 8..18 * 8).chain(HEADER_BYTES * 8..(HEADER_BYTES + 3) * 8) {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(recover_key(&damaged, stamp(0, 0), |_| true).unwrap(), b"key", "bit {bit}");
+            damaged[30] ^= 1;
+            assert_eq!(recover_key(&damaged, stamp(0, 0), |_| true), None, "bit {bit}");
         }
     }
 

@@ -20,7 +20,7 @@ pub enum Damage {
     Record {
         /// Where the record is in the region.
         address: u64,
-        /// Its key, if that much of it is good.
+        /// Its key, unless that is damaged beyond recovery.
         key: Option<Vec<u8>>,
     },
     /// Two slots hold this key.
@@ -99,7 +99,7 @@ impl<C: Conduit> Worker<C> {
                 Reading::Outdated => is_outdated = true,
                 // Nothing depends on a deleted record but the key that it names.
                 Reading::Damaged(key) if word.is_live() || key.is_none() => {
-                    let (Address(address), key) = (word.address(), key.map(<[u8]>::to_vec));
+                    let Address(address) = word.address();
                     damage.push(Damage::Record { address, key });
                 }
                 Reading::Damaged(_) => {}

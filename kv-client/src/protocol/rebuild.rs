@@ -118,11 +118,13 @@ impl<C: Conduit> Worker<C> {
     /// Shares the live slots out between the two children.
     async fn divide(&mut self, leaf: Leaf, live: &[(usize, Slot)]) -> Result<[Half; 2], Stop> {
         reached("a page was split");
-        let mut hashes = vec![None; live.len()];
+        let (mut hashes, geometry) = (vec![None; live.len()], self.cx.geometry);
         self.read_records(leaf, live, Part::Key, |index, reading| {
-            if let Reading::Sound(_, hash) = reading {
-                hashes[index] = Some(hash);
-            }
+            hashes[index] = match reading {
+                Reading::Sound(_, hash) => Some(hash),
+                Reading::Damaged(key) => key.map(|key| KeyHash::of(&key, &geometry)),
+                Reading::Outdated => None,
+            };
         })
         .await?;
         // A record whose key cannot be read goes to both, so that the key is not silently lost.

@@ -48,12 +48,12 @@ pub enum Part {
 }
 
 /// What a slot's record turned out to be.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Reading<'a> {
     /// It passes its checks, and its key belongs in that slot.
     Sound(&'a [u8], KeyHash),
-    /// It does not. The key is given if that much of it is good.
-    Damaged(Option<&'a [u8]>),
+    /// It does not. The key is given if it is good, or only one bit of it is not.
+    Damaged(Option<Vec<u8>>),
     /// Its segment was retired during the call, so the slot has changed.
     Outdated,
 }
@@ -124,7 +124,10 @@ impl<C: Conduit> Worker<C> {
                     }
                     Reading::Sound(..) => {}
                     Reading::Outdated => is_outdated = true,
-                    Reading::Damaged(_) => keys.push(Err(Error::corrupt(format_args!(
+                    Reading::Damaged(Some(key)) => {
+                        keys.extend(key.starts_with(prefix).then_some(Ok(key)))
+                    }
+                    Reading::Damaged(None) => keys.push(Err(Error::corrupt(format_args!(
                         "the key of the record at {} cannot be read",
                         live[index].1.address()
                     )))),
@@ -150,20 +153,21 @@ fn judge<'a>(
 ) -> Result<Reading<'a>, u32> {
     let Some(stamp) = cx.stamp(word.address()) else { return Ok(Reading::Outdated) };
     let Some(header) = Header::read(bytes) else { return Ok(Reading::Damaged(None)) };
-    let Some(key) = header.key(bytes) else {
-        let needed = record::transfer_bytes(header.key_bytes(), 0);
-        return if needed <= word.class().bytes() {
-            Err(needed)
-        } else {
-            Ok(Reading::Damaged(None))
-        };
+    let (needed, whole) = (record::transfer_bytes(header.key_bytes(), 0), word.class().bytes());
+    if (bytes.len() as u32) < needed && needed <= whole {
+        return Err(needed);
+    }
+    let bucket = page::bucket_of(position, &cx.geometry);
+    let own_hash = |key: &[u8]| {
+        let hash = KeyHash::of(key, &cx.geometry);
+        page::could_own(hash, leaf.node, bucket, word, &cx.geometry).then_some(hash)
     };
-    let (hash, bucket) = (KeyHash::of(key, &cx.geometry), page::bucket_of(position, &cx.geometry));
-    Ok(match page::could_own(hash, leaf.node, bucket, word, &cx.geometry) {
-        false => Reading::Damaged(None),
-        true if part == Part::Whole && Record::parse(bytes, stamp).is_none() => {
-            Reading::Damaged(Some(key))
+    Ok(match header.key(bytes).and_then(|key| Some((key, own_hash(key)?))) {
+        None if (bytes.len() as u32) < whole => return Err(whole),
+        None => Reading::Damaged(record::recover_key(bytes, stamp, |it| own_hash(it).is_some())),
+        Some((key, _)) if part == Part::Whole && Record::parse(bytes, stamp).is_none() => {
+            Reading::Damaged(Some(key.to_vec()))
         }
-        true => Reading::Sound(key, hash),
+        Some((key, hash)) => Reading::Sound(key, hash),
     })
 }
