@@ -5,6 +5,7 @@
 use std::{
     error::Error,
     io::{self, ErrorKind, Read},
+    net::TcpStream,
     sync::Arc,
     thread,
     time::Duration,
@@ -12,7 +13,10 @@ use std::{
 
 use fabric::Deadline;
 use layouts::control::{MAX_FRAME_BYTES, ToClient, take_frame};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    net::sockopt,
+};
 
 use super::{block_on, connection::Connection, pool::Pool};
 use crate::state::lock;
@@ -25,6 +29,7 @@ const CLEANING_STEP: Duration = Duration::from_secs(30);
 
 pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
     connection.socket.set_nonblocking(true)?;
+    keep_alive(&connection.socket)?;
     thread::Builder::new().name("farkv-control".into()).spawn(move || {
         let Err(reason) = converse(&connection, &pool);
         connection.abort(&reason.to_string());
@@ -33,6 +38,15 @@ pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
         }
     })?;
     Ok(())
+}
+
+/// The client only answers, so it would never learn that the node's host has vanished. The kernel
+/// of a node that is merely stopped goes on answering these probes.
+fn keep_alive(socket: &TcpStream) -> io::Result<()> {
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;
+    Ok(sockopt::set_tcp_keepcnt(socket, 5)?)
 }
 
 fn converse(
