@@ -61,6 +61,17 @@ impl SizeClass {
     }
 }
 
+/// Beyond 240 bytes xxh3 uses vectors, and only `twox_hash` picks the widest at run time.
+#[inline(always)]
+fn xxh3(bytes: &[u8]) -> u64 {
+    if bytes.len() <= 240 { xxh3_64(bytes) } else { long_xxh3(bytes) }
+}
+
+#[inline(never)]
+fn long_xxh3(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}
+
 /// How many bytes to transfer for a record, or with no value for its head: whole words.
 #[inline]
 pub fn transfer_bytes(key_bytes: usize, value_bytes: usize) -> u32 {
@@ -79,7 +90,7 @@ pub fn encode(out: &mut [u8], key: &[u8], value: &[u8], version: Version, stamp:
     out[16..24].copy_from_slice(&lengths.to_le_bytes());
     out[HEADER_BYTES..value_start].copy_from_slice(key);
     out[value_start..end].copy_from_slice(value);
-    let checksum = xxh3_64(&out[8..end]) & !HEAD_CHECK | mix(version.into(), lengths) & HEAD_CHECK;
+    let checksum = xxh3(&out[8..end]) & !HEAD_CHECK | mix(version.into(), lengths) & HEAD_CHECK;
     out[..8].copy_from_slice(&(checksum ^ stamp.0).to_le_bytes());
 }
 
@@ -161,7 +172,7 @@ impl<'a> Record<'a> {
         let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
         let covered = bytes.get(8..HEADER_BYTES + header.key_bytes() + header.value_bytes())?;
         let (key, value) = covered[HEADER_BYTES - 8..].split_at(header.key_bytes());
-        let sound = (xxh3_64(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
+        let sound = (xxh3(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
         sound.then_some(Self { version: header.version(), key, value })
     }
 }
