@@ -59,7 +59,6 @@ impl Scratch {
     }
 
     /// Returns the machines that have finished, and those that read a record next.
-
     #[inline(always)]
     fn feed_buckets(
         &mut self,
