@@ -18,8 +18,8 @@ use signal_hook::{
 };
 
 use crate::{
-    Phase, Plan, Report, note,
-    store::{Db, Options},
+    Phase, Plan, Report, note, series,
+    store::{Db, Opened, Options},
 };
 
 /// Runs the core workloads of the Yahoo! Cloud Serving Benchmark.
@@ -33,6 +33,8 @@ enum Command {
     Load(Arguments),
     /// Run a workload's operations
     Run(Arguments),
+    /// Open the store once, then do each `load ...` or `run ...` line of standard input on it
+    Series(Arguments),
     /// Combine the --json reports of drivers that ran together
     Merge {
         /// One report from each driver
@@ -72,6 +74,9 @@ pub struct Arguments {
     /// Run the workload for this long, such as 2s, before measuring
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub(crate) warmup: Option<Duration>,
+    /// Time only one batch in N, since reading the clock costs as much as a fast call
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
+    pub(crate) sample: u16,
     /// The seed for operations, keys and values [default: random]
     #[arg(long, value_name = "N")]
     pub(crate) seed: Option<u64>,
@@ -98,12 +103,15 @@ pub(crate) fn duration(text: &str) -> Result<Duration> {
 
 /// Does what the process's arguments say.
 pub fn main() -> ExitCode {
-    let result = match Command::parse_from(std::env::args_os().map(respell)) {
-        Command::Load(arguments) => measure(Phase::Load, &arguments),
-        Command::Run(arguments) => measure(Phase::Run, &arguments),
-        Command::Merge { reports, json } => merge(&reports, json.as_deref()),
+    let words: Vec<_> = std::env::args_os().map(respell).collect();
+    let problem = |report: Report| report.problem();
+    let result = match Command::parse_from(&words) {
+        Command::Load(arguments) => measure(Phase::Load, &arguments).map(problem),
+        Command::Run(arguments) => measure(Phase::Run, &arguments).map(problem),
+        Command::Series(arguments) => series::serve(&arguments, &words[2..]),
+        Command::Merge { reports, json } => merge(&reports, json.as_deref()).map(problem),
     };
-    let (problem, status) = match result.map(|report| report.problem()) {
+    let (problem, status) = match result {
         Ok(None) => return ExitCode::SUCCESS,
         Ok(Some(problem)) => (problem, 1),
         Err(error) => (format!("{error:#}"), 2),
@@ -113,7 +121,7 @@ pub fn main() -> ExitCode {
 }
 
 /// The original's long flags have one dash.
-fn respell(argument: OsString) -> OsString {
+pub(crate) fn respell(argument: OsString) -> OsString {
     match argument.to_str() {
         Some(flag @ ("-threads" | "-target" | "-db")) => format!("-{flag}").into(),
         _ => argument,
@@ -137,8 +145,14 @@ pub fn measure(phase: Phase, arguments: &Arguments) -> Result<Report> {
         flag::register(signal, interrupted.clone())?;
     }
     note(plan.summary());
-    let db = arguments.binding.unwrap_or(arguments.store.db);
-    publish(db.drive(&arguments.store, &plan, &interrupted)?, text, json)
+    publish(arguments.open(&plan)?(&plan, &interrupted)?, text, json)
+}
+
+impl Arguments {
+    /// Opens the store that these name, with room for `plan`.
+    pub(crate) fn open(&self, plan: &Plan) -> Result<Opened> {
+        self.binding.unwrap_or(self.store.db).open(&self.store, plan)
+    }
 }
 
 fn merge(paths: &[PathBuf], json: Option<&Path>) -> Result<Report> {

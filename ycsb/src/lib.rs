@@ -8,6 +8,7 @@ mod config;
 mod driver;
 mod measure;
 mod report;
+mod series;
 pub mod store;
 mod workload;
 

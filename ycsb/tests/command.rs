@@ -240,3 +240,39 @@ fn two_driver_processes_share_a_node_and_their_reports_merge() {
     assert!(shell.ycsb("merge run0", 2).err.contains("client 1 of 2 is missing"));
     assert!(shell.ycsb("merge run0 load1", 2).err.contains("phase"));
 }
+
+#[test]
+fn a_sample_counts_every_operation_and_times_only_its_share() {
+    let shell = Shell::new();
+    for (pipeline, timed) in [(1, 100.0), (25, 100.0), (40, 120.0)] {
+        let output =
+            shell.ycsb(&format!("run null -P c {QUICK} --sample 10 --pipeline {pipeline}"), 0);
+        assert_eq!(output.figure("[READ], Return=OK"), 1000.0);
+        assert_eq!(output.figure("[READ], Operations"), timed);
+    }
+    for other in ["-P a", "-P f -p fieldcount=1", "-P c -target 9", "-P c -p dataintegrity=true"] {
+        assert!(shell.ycsb(&format!("run null {other} --sample 2"), 2).err.contains("--sample"));
+    }
+}
+
+#[test]
+fn a_series_keeps_one_store_and_ends_at_a_bad_line_or_a_failure() {
+    let shell = Shell::new();
+    for (lines, reports, status, cause) in [
+        ("load\n\nrun -threads 2\nrun -P a\n", 3, 0, ""),
+        ("run\nload\n", 1, 1, "no such record"),
+        ("load\nscan\nrun\n", 1, 2, "line 2"),
+    ] {
+        shell.write("lines", lines);
+        let output = Command::new(env!("CARGO_BIN_EXE_ycsb"))
+            .args(format!("series -P c {QUICK}").split(' '))
+            .stdin(fs::File::open(shell.0.path().join("lines")).unwrap())
+            .output()
+            .unwrap();
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains(cause), "{output:?}");
+        let printed =
+            serde_json::Deserializer::from_slice(&output.stdout).into_iter::<ycsb::Report>();
+        assert_eq!(printed.map(Result::unwrap).count(), reports);
+    }
+}

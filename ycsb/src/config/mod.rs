@@ -62,6 +62,10 @@ pub struct Plan {
     pub(crate) workload: Workload,
     pub(crate) threads: u64,
     pub(crate) pipeline: usize,
+    /// One batch in this many is timed.
+    pub(crate) sample: u16,
+    /// Whether a run first loads a store that began empty.
+    pub(crate) loads_first: bool,
     /// Operations a second, over all threads.
     pub(crate) target: Option<f64>,
     pub(crate) time_limit: Option<Duration>,
@@ -96,9 +100,18 @@ impl Plan {
             let built_in = phase == Phase::Run && properties.is_built_in("operationcount");
             built_in.then_some(builtin::TIME_LIMIT)
         };
+        let workload = Workload::read(properties, phase)?;
+        let is_plain = target.is_none() && !workload.records.integrity && workload.single_calls;
+        ensure!(
+            arguments.sample == 1 || is_plain,
+            "--sample needs operations of one call each (fieldcount=1, no read-modify-writes), \
+             with no -target or dataintegrity"
+        );
         Ok(Self {
             phase,
-            workload: Workload::read(properties, phase)?,
+            workload,
+            sample: arguments.sample,
+            loads_first: true,
             threads: properties.whole("threadcount", 1, 1..=4096)?,
             pipeline: arguments.pipeline.into(),
             target,

@@ -22,6 +22,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::time::{ClockId, clock_gettime};
 
 use self::{monitor::Monitor, worker::Worker};
 use crate::{
@@ -154,7 +155,7 @@ fn conduct<S: Store>(store: &S, shared: &Shared, handles: &[Handle]) -> Result<R
         }
     };
 
-    if phase == Phase::Run && store.is_private() {
+    if phase == Phase::Run && plan.loads_first && store.is_private() {
         prepare(Stage {
             name: "load",
             phase: Phase::Load,
@@ -174,7 +175,9 @@ fn conduct<S: Store>(store: &S, shared: &Shared, handles: &[Handle]) -> Result<R
     }
 
     let cpu_before = store.server_cpu().context("cannot read the server's processor time")?;
+    let own_cpu_before = process_cpu();
     let (measurements, elapsed) = perform(shared, handles, &measured)?;
+    let own_cpu = process_cpu() - own_cpu_before;
     // A server that has died must not cost the report that shows it.
     let cpu_after = store.server_cpu().unwrap_or_else(|error| {
         note(format_args!("warning: the report has no ServerCpu: {error:#}"));
@@ -186,10 +189,15 @@ fn conduct<S: Store>(store: &S, shared: &Shared, handles: &[Handle]) -> Result<R
     report.transport = store.transport();
     let cpu = cpu_after.zip(cpu_before).and_then(|(after, before)| after.checked_sub(before));
     report.server_cpu_ms = cpu.map(|cpu| cpu.as_secs_f64() * 1e3);
+    report.driver_cpu_ms = own_cpu.as_secs_f64() * 1e3;
     let unfinished = measured.work.is_some_and(|work| report.operations < work.end - work.start);
     let out_of_time = (phase == Phase::Load && unfinished).then_some("maxexecutiontime ran out");
     report.stopped = shared.stopped().or(out_of_time).map(String::from);
     Ok(report)
+}
+
+fn process_cpu() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 
 /// Has every thread do its part of a stage, and returns what they measured and how long it took.

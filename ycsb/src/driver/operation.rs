@@ -75,7 +75,9 @@ pub struct Ledger<'a> {
     pub measurements: Measurements,
     /// Whether to measure from the intended start as well.
     pub intended: bool,
-    /// When the replies in hand arrived.
+    /// Whether the batch in hand was timed.
+    pub timed: bool,
+    /// When the replies in hand arrived, or else the last that were timed.
     pub now_ns: u64,
     /// Not the source's, so that races lost do not change which operations a seed gives.
     pub rng: Rng,
@@ -88,6 +90,9 @@ impl Ledger<'_> {
         let failed = usize::from(status != Status::Ok);
         tally.returns[status as usize] += 1;
         tally.cost += span.cost;
+        if !self.timed {
+            return;
+        }
         tally.actual[failed].record(self.now_ns - span.start_ns);
         if self.intended {
             tally.intended[failed].record(self.now_ns - span.due_ns.min(span.start_ns));

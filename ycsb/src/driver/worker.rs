@@ -35,6 +35,8 @@ pub struct Worker<'a> {
     ledger: Ledger<'a>,
     /// When the store last gave anything but an error.
     answered_ns: u64,
+    /// How many batches are to pass before one is timed.
+    untimed: u16,
 }
 
 impl<'a> Worker<'a> {
@@ -55,10 +57,12 @@ impl<'a> Worker<'a> {
                 records: &plan.workload.records,
                 measurements: Measurements::default(),
                 intended: plan.output.intended,
+                timed: true,
                 now_ns: 0,
                 rng: fastrand::Rng::with_seed(stream),
             },
             answered_ns: 0,
+            untimed: 0,
         }
     }
 
@@ -68,7 +72,8 @@ impl<'a> Worker<'a> {
         let (shared, records) = (self.shared, self.ledger.records);
         // Alone and unchecked, an operation starts when the last one ended: the few nanoseconds
         // between them are less than a second reading of the clock would add.
-        let back_to_back = self.pipeline.len() == 1 && self.pace.is_none() && !records.integrity;
+        let alone = self.pipeline.len() == 1 && self.pace.is_none();
+        let back_to_back = alone && !records.integrity && shared.plan.sample == 1;
         let mut collections = shared.collections.load(Ordering::Relaxed);
         let (mut carried, mut ended) = (0, 0);
         self.ledger.now_ns = self.clock_ns();
@@ -92,10 +97,15 @@ impl<'a> Worker<'a> {
             }
 
             let paused = mem::take(&mut self.source.paused);
-            let sent_ns =
-                if back_to_back && !paused { self.ledger.now_ns } else { self.clock_ns() };
+            let timed = self.untimed == 0;
+            self.untimed = if timed { shared.plan.sample } else { self.untimed } - 1;
+            let knows_time = !timed || (back_to_back && !paused);
+            let sent_ns = if knows_time { self.ledger.now_ns } else { self.clock_ns() };
             session.execute(self.pipeline[..calls].iter().map(|operation| operation.call(records)));
-            self.ledger.now_ns = self.clock_ns();
+            self.ledger.timed = timed;
+            if timed {
+                self.ledger.now_ns = self.clock_ns();
+            }
 
             if records.integrity {
                 self.verify(session, calls);
@@ -178,6 +188,9 @@ impl<'a> Worker<'a> {
         }
         if errors < calls {
             self.answered_ns = self.ledger.now_ns;
+        } else {
+            // Each may have waited out a deadline, so the time is no longer roughly known.
+            self.untimed = 0;
         }
         if errors > 0 && self.phase == Phase::Load {
             self.shared.abandon("an insert failed");

@@ -44,6 +44,7 @@ impl Report {
         self.stopped = self.stopped.take().or(other.stopped);
         self.server_cpu_ms =
             self.server_cpu_ms.into_iter().chain(other.server_cpu_ms).reduce(f64::max);
+        self.driver_cpu_ms += other.driver_cpu_ms;
         for (name, section) in other.sections {
             self.sections.entry(name).or_default().merge(section);
         }
@@ -57,7 +58,8 @@ impl Report {
 }
 
 impl Section {
-    fn merge(&mut self, other: Self) {
+    /// Adds the figures of another section, keeping this one's choice of percentiles.
+    pub fn merge(&mut self, other: Self) {
         for (status, count) in other.returns {
             let sum = self.returns.entry(status).or_default();
             *sum = sum.saturating_add(count);

@@ -55,6 +55,10 @@ pub struct Report {
     pub stopped: Option<String>,
     /// The server's own processor time during the phase.
     pub server_cpu_ms: Option<f64>,
+    /// The processor time of the driver's whole process during the phase. It includes the store's
+    /// own threads, such as a cleaner's.
+    #[serde(default)]
+    pub driver_cpu_ms: f64,
     /// By name: `READ`, `READ-FAILED`, `Intended-READ` and so on.
     pub sections: BTreeMap<String, Section>,
 }
@@ -118,6 +122,7 @@ impl Report {
             first_failure: measurements.first_failure.clone().map(|(_, cause)| cause),
             stopped: None,
             server_cpu_ms: None,
+            driver_cpu_ms: 0.0,
             sections: sections.collect(),
         }
     }

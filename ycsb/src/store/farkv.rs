@@ -51,7 +51,7 @@ impl FarKv {
 }
 
 /// Room for the workload's records and their index with the node about half full.
-fn node_size(plan: &Plan) -> ByteSize {
+pub fn node_size(plan: &Plan) -> ByteSize {
     const HEADER_BYTES: usize = 21;
     const INDEX_BYTES: usize = 14;
     let (records, key_bytes, value_bytes) = plan.footprint();

@@ -1,10 +1,12 @@
 //! What the driver needs of a store, and the stores that `--db` can name.
 //!
 //! To add one, implement [`Store`] and [`Session`] in a module here, and give it a variant of
-//! [`Db`] and an arm in `Db::drive`. The measuring loop is compiled once for each store.
+//! [`Db`] and an arm in `Db::open`. The measuring loop is compiled once for each store.
 
 mod farkv;
 mod null;
+#[cfg(feature = "peers")]
+mod peers;
 
 use std::{fmt::Display, ops::AddAssign, sync::atomic::AtomicBool, time::Duration};
 
@@ -20,6 +22,24 @@ pub enum Db {
     Farkv,
     /// Does nothing, to time the driver itself
     Null,
+    /// The least that a checked read of mapped memory can cost
+    #[cfg(feature = "peers")]
+    Floor,
+    /// DashMap, in this process
+    #[cfg(feature = "peers")]
+    Dashmap,
+    /// papaya, in this process
+    #[cfg(feature = "peers")]
+    Papaya,
+    /// LMDB, in this process, with its file in memory
+    #[cfg(feature = "peers")]
+    Lmdb,
+    /// The Valkey or Redis at --server
+    #[cfg(feature = "peers")]
+    Valkey,
+    /// The memcached at --server
+    #[cfg(feature = "peers")]
+    Memcached,
 }
 
 /// The flags that say which store to use and how to reach it.
@@ -46,13 +66,31 @@ pub struct Options {
     pub timeout: Option<Duration>,
 }
 
+/// An open store, as a function that carries out a plan on it.
+pub(crate) type Opened = Box<dyn Fn(&Plan, &AtomicBool) -> Result<Report>>;
+
 impl Db {
-    /// Opens this store and carries out the plan on it.
-    pub(crate) fn drive(self, options: &Options, plan: &Plan, stop: &AtomicBool) -> Result<Report> {
-        match self {
-            Self::Farkv => drive(&farkv::FarKv::open(options, plan)?, plan, stop),
-            Self::Null => drive(&null::Null::new(plan), plan, stop),
+    /// Opens this store, with room for `plan`.
+    pub(crate) fn open(self, options: &Options, plan: &Plan) -> Result<Opened> {
+        fn opened(store: impl Store + 'static) -> Opened {
+            Box::new(move |plan, stop| drive(&store, plan, stop))
         }
+        Ok(match self {
+            Self::Farkv => opened(farkv::FarKv::open(options, plan)?),
+            Self::Null => opened(null::Null::new(plan)),
+            #[cfg(feature = "peers")]
+            Self::Floor => opened(peers::Floor::new(options, plan)?),
+            #[cfg(feature = "peers")]
+            Self::Dashmap => opened(peers::Dash::new(plan)),
+            #[cfg(feature = "peers")]
+            Self::Papaya => opened(peers::Papaya::new(plan)),
+            #[cfg(feature = "peers")]
+            Self::Lmdb => opened(peers::Lmdb::new(plan)?),
+            #[cfg(feature = "peers")]
+            Self::Valkey => opened(peers::Valkey::new(options)?),
+            #[cfg(feature = "peers")]
+            Self::Memcached => opened(peers::Memcached::new(options)?),
+        })
     }
 }
 
@@ -65,10 +103,14 @@ pub trait Store: Sync {
     fn session(&self) -> Result<impl Session>;
 
     /// How calls reach the store, for the report.
-    fn transport(&self) -> String;
+    fn transport(&self) -> String {
+        "none".into()
+    }
 
     /// Whether the store began empty and ends with this process, so that `run` must load it.
-    fn is_private(&self) -> bool;
+    fn is_private(&self) -> bool {
+        true
+    }
 
     /// The processor time that the store's server has used so far, if it has one.
     fn server_cpu(&self) -> Result<Option<Duration>> {

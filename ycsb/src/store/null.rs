@@ -28,14 +28,6 @@ impl Store for Null {
     fn session(&self) -> Result<impl Session> {
         Ok(self.clone())
     }
-
-    fn transport(&self) -> String {
-        "none".into()
-    }
-
-    fn is_private(&self) -> bool {
-        true
-    }
 }
 
 impl Session for Null {

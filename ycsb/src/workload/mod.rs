@@ -75,6 +75,8 @@ pub struct Workload {
     pub mix: Mix,
     /// The fraction of a run's operations that are inserts.
     pub insert_fraction: f64,
+    /// Whether every operation is one call to the store.
+    pub single_calls: bool,
     pub chooser: Chooser,
     pub naming: Naming,
     pub records: Records,
@@ -97,7 +99,7 @@ impl Workload {
         }
 
         let mut proportion = |name, default| properties.real(name, default, 1e9);
-        let proportions @ [_, _, insert, _] = [
+        let proportions @ [_, update, insert, read_modify_write] = [
             proportion("readproportion", 0.95)?,
             proportion("updateproportion", 0.05)?,
             proportion("insertproportion", 0.0)?,
@@ -121,7 +123,10 @@ impl Workload {
         }
         let operation_count = properties.whole("operationcount", 0, 0..=MAX_COUNT)?;
         let expected_inserts = (operation_count as f64 * (insert / sum) * 2.0) as u64;
+        let records = Records::read(properties)?;
+        let reads_first = read_modify_write > 0.0 || (update > 0.0 && records.partial_updates);
         Ok(Self {
+            single_calls: phase == Phase::Load || !reads_first,
             record_count,
             operation_count: (operation_count > 0).then_some(operation_count),
             mix: Mix::new(proportions),
@@ -129,7 +134,7 @@ impl Workload {
             chooser: Chooser::read(properties, &range, record_count, expected_inserts)?,
             range,
             naming: Naming::read(properties)?,
-            records: Records::read(properties)?,
+            records,
         })
     }
 }

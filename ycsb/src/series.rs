@@ -1,0 +1,52 @@
+//! `ycsb series`: many phases on one open store, so that it is loaded once and its caches stay warm.
+//!
+//! Each line of standard input is `load` or `run` and more arguments, which follow the command's
+//! own. Each gets its JSON report as one line of standard output.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    sync::atomic::AtomicBool,
+};
+
+use anyhow::{Context, Result, bail};
+use clap::Parser;
+
+use crate::{
+    Phase, Plan,
+    cli::{Arguments, respell},
+    note,
+};
+
+/// Ends with the input, or with the problem of the first phase that has one. `common` is what
+/// `arguments` were parsed from.
+pub fn serve(arguments: &Arguments, common: &[OsString]) -> Result<Option<String>> {
+    let drive = arguments.open(&Plan::new(Phase::Load, arguments)?)?;
+    for (number, line) in (1..).zip(io::stdin().lines()) {
+        let line = line.context("cannot read standard input")?;
+        if line.trim().is_empty() {
+            continue;
+        }
+        let plan = plan(&line, common).with_context(|| format!("line {number}"))?;
+        plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        let report = drive(&plan, &AtomicBool::new(false))?;
+        writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)
+            .context("cannot print the report")?;
+        if let Some(problem) = report.problem() {
+            return Ok(Some(problem));
+        }
+    }
+    Ok(None)
+}
+
+fn plan(line: &str, common: &[OsString]) -> Result<Plan> {
+    let mut words = line.split_whitespace();
+    let phase = match words.next() {
+        Some("load") => Phase::Load,
+        Some("run") => Phase::Run,
+        _ => bail!("it must begin with `load` or `run`"),
+    };
+    let all = ["ycsb".into()].into_iter().chain(common.iter().cloned());
+    let arguments = Arguments::try_parse_from(all.chain(words.map(|word| respell(word.into()))))?;
+    Ok(Plan { loads_first: false, ..Plan::new(phase, &arguments)? })
+}
