@@ -276,3 +276,12 @@ fn a_series_keeps_one_store_and_ends_at_a_bad_line_or_a_failure() {
         assert_eq!(printed.map(Result::unwrap).count(), reports);
     }
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn shm_uses_the_address_cache_only_when_driven_as_a_card() {
+    for (flag, expected) in [("", 2.0), (" --as-card", 1.0)] {
+        let output = Shell::new().ycsb(&format!("run -P c {QUICK} --transport shm{flag}"), 0);
+        assert_eq!(output.figure("[READ], RoundTripsPerOp").round(), expected);
+    }
+}

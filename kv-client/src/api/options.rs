@@ -11,11 +11,18 @@ pub struct Options {
     pub(crate) timeout: Duration,
     pub(crate) lanes: usize,
     pub(crate) cache_bytes: usize,
+    pub(crate) as_card: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { transport: None, timeout: Self::DEFAULT_TIMEOUT, lanes: 1, cache_bytes: 64 << 20 }
+        Self {
+            transport: None,
+            timeout: Self::DEFAULT_TIMEOUT,
+            lanes: 1,
+            cache_bytes: 64 << 20,
+            as_card: false,
+        }
     }
 }
 
@@ -46,6 +53,14 @@ impl Options {
     /// `tcp`. The default is 64 MiB, touched only as it fills. Zero turns it off.
     pub fn cache_bytes(mut self, bytes: usize) -> Self {
         self.cache_bytes = bytes;
+        self
+    }
+
+    /// For measuring the client's own time: drives an `shm` lane as it would a card's, with the
+    /// address cache and with every verb in a batch.
+    #[doc(hidden)]
+    pub fn like_a_card(mut self, as_card: bool) -> Self {
+        self.as_card = as_card;
         self
     }
 }

@@ -32,10 +32,11 @@ pub struct Connection {
     /// it notifies.
     pub has_cleaner: Mutex<bool>,
     pub changed: Condvar,
+    as_card: bool,
 }
 
 impl Connection {
-    pub fn new(session: Session, socket: TcpStream) -> Self {
+    pub fn new(session: Session, socket: TcpStream, as_card: bool) -> Self {
         Self {
             session: Arc::new(session),
             socket,
@@ -43,11 +44,13 @@ impl Connection {
             unsent: Mutex::default(),
             has_cleaner: Mutex::new(false),
             changed: Condvar::new(),
+            as_card,
         }
     }
 
     pub fn worker(self: &Arc<Self>, lane: AnyLane, deadline: Deadline) -> LaneWorker {
-        Worker::new(self.session.clone(), Wired { lane, connection: self.clone() }, deadline)
+        let wired = Wired { lane, as_card: self.as_card, connection: self.clone() };
+        Worker::new(self.session.clone(), wired, deadline)
     }
 
     pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
@@ -121,13 +124,14 @@ impl Connection {
 #[derive(Debug)]
 pub struct Wired {
     lane: AnyLane,
+    as_card: bool,
     connection: Arc<Connection>,
 }
 
 impl Lane for Wired {
     #[inline(always)]
     fn mapping(&self) -> Option<&Marks> {
-        self.lane.mapping()
+        self.lane.mapping().filter(|_| !self.as_card)
     }
 
     #[inline(always)]

@@ -56,7 +56,7 @@ pub fn dial(
     let (node, socket, welcome) = open::<Welcome>(address, &Opening::Session, deadline)?;
     let session = Session::new(&welcome.admission, options.cache_bytes, None)
         .map_err(|error| Error::Incompatible(error.to_string().into()))?;
-    let connection = Arc::new(Connection::new(session, socket));
+    let connection = Arc::new(Connection::new(session, socket, options.as_card));
     // The lease runs already, and opening a lane can take a while.
     control::spawn(connection.clone(), pool.clone()).map_err(Error::not_applied)?;
 

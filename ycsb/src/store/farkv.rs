@@ -36,8 +36,10 @@ impl FarKv {
             }
         };
 
-        let mut settings =
-            kv_client::Options::default().transport(transport).lanes(plan.threads as usize);
+        let mut settings = kv_client::Options::default()
+            .transport(transport)
+            .lanes(plan.threads as usize)
+            .like_a_card(options.as_card);
         if let Some(timeout) = options.timeout {
             settings = settings.timeout(timeout);
         }

@@ -61,6 +61,9 @@ pub struct Options {
     /// The most memory for the client's address cache; 0 turns it off
     #[arg(long, value_name = "SIZE")]
     pub cache: Option<bytesize::ByteSize>,
+    /// Drive an shm lane as a card's is driven, to time the client's own work
+    #[arg(long)]
+    pub as_card: bool,
     /// How long one call may take, such as 500ms
     #[arg(long, value_name = "TIME", value_parser = crate::cli::duration)]
     pub timeout: Option<Duration>,
