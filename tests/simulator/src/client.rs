@@ -21,11 +21,8 @@ use crate::{
     lane::{LaneWorker, REAL_LIMIT},
     model::Request,
     plan::{ClientPlan, MOST_LANES},
-    world::{Phase, World},
+    world::World,
 };
-
-/// The timeout once faults have stopped. Reaching it is a failure.
-const CALM_TIMEOUT: Time = 1_000_000 * MICROSECOND;
 
 #[derive(Default)]
 struct Seat {
@@ -116,7 +113,7 @@ impl Client {
         mut work: impl AsyncFnMut(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Stop> {
         let seat = &self.seats[lane];
-        seat.due.set(self.due());
+        seat.due.set(self.world.due(self.plan.timeout));
         loop {
             let mut worker = match seat.worker.take() {
                 Some(worker) => worker,
@@ -135,11 +132,6 @@ impl Client {
             seat.worker.replace(Some(worker));
             return result;
         }
-    }
-
-    fn due(&self) -> Time {
-        let is_storm = self.world.phase() == Phase::Storm;
-        self.world.now() + if is_storm { self.plan.timeout } else { CALM_TIMEOUT }
     }
 
     async fn reopen(self: &Rc<Self>, seat: &Seat) -> Option<LaneWorker> {
@@ -196,7 +188,7 @@ impl Client {
     pub async fn close(&self) {
         self.seats.iter().for_each(|seat| _ = seat.worker.take());
         if let Some(connection) = self.current.take() {
-            connection.close(self.due()).await;
+            connection.close(self.world.due(self.plan.timeout)).await;
         }
     }
 }

@@ -89,7 +89,7 @@ impl Connection {
         for (odds, process) in [(faults.stop, self.process), (faults.node_stop, world.host.process)]
         {
             if world.strikes(odds) {
-                let until = world.now() + world.outage(4 * world.plan.lease);
+                let until = world.now() + world.outage(4 * MICROSECOND, 4 * world.plan.lease);
                 world.trace(format_args!("{number}: {process:?} stops until {until}"));
                 executor.stop(process, until);
             }

@@ -18,8 +18,6 @@ use crate::{
 /// The deadline of a worker whose virtual one has not passed. Only a loop that never waits can
 /// reach it.
 pub const REAL_LIMIT: Duration = Duration::from_secs(60);
-/// The bound on each wait of a cleaner, as in the real client with the default lease.
-const CLEANING_LEASES: Time = 15;
 
 pub type LaneWorker = Worker<SimulatedLane>;
 
@@ -53,7 +51,7 @@ impl SimulatedLane {
         match &self.due {
             _ if deadline.limit().is_zero() => world.now(),
             Some(due) => due.get(),
-            None => world.now() + CLEANING_LEASES * world.plan.lease,
+            None => world.due(world.plan.cleaner_timeout),
         }
     }
 
@@ -80,7 +78,7 @@ impl SimulatedLane {
         if world.rng().bool() {
             self.flight.cut(world);
         }
-        self.let_go(world.outage(3 * world.plan.lease));
+        self.let_go(world.outage(MICROSECOND, 3 * world.plan.lease));
     }
 
     fn finish(&mut self, may_have_changed: bool, why: &str) -> LaneError {

@@ -3,6 +3,8 @@
 //! Each run leaves most faults and some kinds of call out, and makes the rest common. That reaches
 //! corners which an even mix of everything almost never does.
 
+use std::ops::RangeInclusive;
+
 use fastrand::Rng;
 use layouts::{Geometry, SegmentId, Shape};
 
@@ -15,6 +17,8 @@ pub const MOST_LANES: usize = 3;
 pub struct Plan {
     pub shape: Shape,
     pub lease: Time,
+    /// The bound on each wait of a cleaner while faults strike.
+    pub cleaner_timeout: Time,
     pub clients: Vec<ClientPlan>,
     pub load: Load,
     pub faults: Faults,
@@ -60,7 +64,8 @@ pub struct Faults {
     pub stall_after_batch: Odds,
     pub stall_message: Odds,
     pub stall_fence: Odds,
-    pub longest_stall: Time,
+    /// The length of a stall, in microseconds.
+    pub stalls: RangeInclusive<u64>,
     /// At each pause of a batch, its process is killed.
     pub crash: Odds,
     /// ... or stopped.
@@ -109,7 +114,9 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 
 impl Plan {
     pub fn new(rng: &mut Rng) -> Self {
-        let shape = shape(rng);
+        // Harm from a stale address needs its page to be replaced, cleaned and reused, all soon.
+        let churns = rng.u32(..4) == 0;
+        let shape = shape(rng, churns);
         let lease = pick(rng, &[2000, 2000, 5000, 20_000]) * MICROSECOND;
         let (mapped, lanes) = (pick(rng, &[0, 0, 50, 100]), pick(rng, &[1, 1, 2, MOST_LANES]));
         let clients = (0..rng.usize(2..=MOST_CLIENTS)).map(|_| ClientPlan {
@@ -121,15 +128,49 @@ impl Plan {
             think: pick(rng, &[1, 1, 10, 100]) * MICROSECOND,
         });
         let clients = clients.collect();
-        Self { shape, lease, clients, load: load(rng, &shape), faults: faults(rng, lease) }
+        let mut plan = Self {
+            shape,
+            lease,
+            cleaner_timeout: pick(rng, &[lease / 8, 15 * lease, 15 * lease]),
+            clients,
+            load: load(rng, &shape),
+            faults: faults(rng, lease),
+        };
+        if churns {
+            plan.churn_pages(rng);
+        }
+        plan
+    }
+
+    /// Keys come and go, so that pages do, during stalls that are long but within the lease.
+    fn churn_pages(&mut self, rng: &mut Rng) {
+        let (load, keys) = (&mut self.load, rng.usize(12..=60));
+        (load.keys, load.window) = (keys, pick(rng, &[keys, keys, 8]));
+        (load.calls, load.longest_key, load.longest_value) = (load.calls.max(500), 4, 7);
+        (load.hot, load.longest_batch) = (Odds::default(), load.longest_batch.min(3));
+        load.weights = [1, 0, 4, 1, 1, rng.u32(4..=12), 0, 0];
+        self.lease = 20_000 * MICROSECOND;
+        let times_out = rng.bool();
+        for client in &mut self.clients {
+            (client.cache_bytes, client.is_mapped, client.think) = (8192, false, MICROSECOND);
+            client.timeout = if times_out { 200 * MICROSECOND } else { self.lease };
+        }
+        let (odds, faults) = (Odds::one_in(spread(rng, 10, 80)), &mut self.faults);
+        (faults.stall_before_cas, faults.stall_after_batch) = match times_out {
+            true => (odds, Odds::default()),
+            false => (Odds::default(), odds),
+        };
+        (faults.stall_before_batch, faults.stall_within_batch) = Default::default();
+        faults.stalls = if times_out { 500..=4000 } else { 30..=300 };
     }
 }
 
-fn shape(rng: &mut Rng) -> Shape {
-    let (buckets, bucket_slots): (u8, u8) =
-        pick(rng, &[(2, 2), (2, 2), (3, 2), (3, 2), (3, 2), (2, 4), (3, 4), (7, 2), (3, 16)]);
+fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
+    let pages = [(2, 2), (3, 2), (2, 2), (3, 2), (2, 4), (3, 4), (7, 2), (3, 16)];
+    let (buckets, bucket_slots): (u8, u8) = pick(rng, &pages[..if is_smallest { 2 } else { 8 }]);
     let page_bytes = (u32::from(buckets) + 1) * u32::from(bucket_slots) * 8;
-    let segment_bytes = (2 * page_bytes).next_power_of_two().max(128 << rng.u32(..4));
+    let least_bytes = if is_smallest { 128 } else { 128 << rng.u32(..4) };
+    let segment_bytes = (2 * page_bytes).next_power_of_two().max(least_bytes);
     let segments = pick(rng, &[12, 13, 16, 20, 24, 32, 48]);
     // The index must be able to name enough records to fill the store.
     let pages = (2 * segments as u32).div_ceil(u32::from(buckets * bucket_slots));
@@ -177,7 +218,8 @@ fn faults(rng: &mut Rng, lease: Time) -> Faults {
         stall_after_batch: Odds::in_some_runs(rng, 50, 6, 100),
         stall_message: Odds::in_some_runs(rng, 30, 8, 200),
         stall_fence: Odds::in_some_runs(rng, 40, 1, 4),
-        longest_stall: pick(rng, &[50 * MICROSECOND, lease / 8, lease / 2, 3 * lease, 3 * lease]),
+        stalls: 4..=pick(rng, &[lease / 40, lease / 8, lease / 2, 3 * lease, 3 * lease])
+            / MICROSECOND,
         crash: Odds::in_some_runs(rng, 30, 100, 3000),
         stop: Odds::in_some_runs(rng, 30, 100, 3000),
         breakage: Odds::in_some_runs(rng, 25, 100, 3000),

@@ -19,6 +19,8 @@ use crate::{
 
 /// Far more than any run needs that makes progress.
 const STEP_LIMIT: u64 = 2_000_000;
+/// The timeout once faults have stopped. A call that reaches it fails the run.
+const CALM_TIMEOUT: Time = 1_000_000 * MICROSECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
@@ -100,22 +102,28 @@ impl World {
         self.executor.wait_for(&self.changed, NEVER, is_ready).await;
     }
 
+    /// When a wait that starts now times out, if it has `limit` while faults strike.
+    pub fn due(&self, limit: Time) -> Time {
+        self.now() + if self.phase() == Phase::Storm { limit } else { CALM_TIMEOUT }
+    }
+
     /// Whether to inject a fault.
     pub fn strikes(&self, odds: Odds) -> bool {
         self.phase() == Phase::Storm && odds.hit(&mut self.rng())
     }
 
     /// The length of an injected delay that starts now.
-    pub fn outage(&self, longest: Time) -> Time {
-        let time = spread(&mut self.rng(), 4 * MICROSECOND, longest);
+    pub fn outage(&self, shortest: Time, longest: Time) -> Time {
+        let time = spread(&mut self.rng(), shortest, longest);
         self.faults_end.set(self.faults_end.get().max(self.now() + time));
         time
     }
 
     /// Up to `usual`, or by these odds a stall.
     pub fn delay(&self, usual: Time, stall: Odds) -> Time {
+        let stalls = &self.plan.faults.stalls;
         match self.strikes(stall) {
-            true => self.outage(self.plan.faults.longest_stall),
+            true => self.outage(stalls.start() * MICROSECOND, stalls.end() * MICROSECOND),
             false => self.rng().u64(1..=usual),
         }
     }
