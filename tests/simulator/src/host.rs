@@ -2,6 +2,7 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeSet,
     rc::{Rc, Weak},
     time::Duration,
 };
@@ -11,7 +12,10 @@ use fabric::{
     hooks::{Mistake, planted, reached},
 };
 use kv_server::node::{Action, Node};
-use layouts::{ClientId, Geometry, control::NodeStats};
+use layouts::{
+    ClientId, Geometry, SegmentId,
+    control::{Job, NodeStats, ToClient},
+};
 
 use crate::{
     executor::{MICROSECOND, Process, Signal, Time},
@@ -25,6 +29,8 @@ pub struct Host {
     pub arrived: Signal,
     node: RefCell<Node>,
     links: RefCell<Vec<Rc<Link>>>,
+    /// The segments that cleaners have been given, and that are not yet retired.
+    victims: RefCell<BTreeSet<SegmentId>>,
     fence_events: RefCell<Vec<FenceEvent>>,
     /// For each set of marks in the region, the claim of its latest holder.
     claims: RefCell<Vec<Weak<()>>>,
@@ -37,6 +43,7 @@ impl Host {
             arrived: Signal::default(),
             node: RefCell::new(Node::new(geometry, Duration::from_nanos(lease), 1)),
             links: RefCell::default(),
+            victims: RefCell::default(),
             fence_events: RefCell::default(),
             claims: RefCell::new(vec![Weak::new(); geometry.shape().lanes as usize]),
         }
@@ -44,6 +51,10 @@ impl Host {
 
     pub fn stats(&self) -> NodeStats {
         self.node.borrow().stats()
+    }
+
+    pub fn is_victim(&self, segment: SegmentId) -> bool {
+        self.victims.borrow().contains(&segment)
     }
 
     /// Starts a control connection.
@@ -95,6 +106,18 @@ impl Host {
         let actions = self.node.borrow_mut().take_actions();
         if actions.is_empty() {
             return;
+        }
+        let mut victims = self.victims.borrow_mut();
+        for action in &actions {
+            match action {
+                Action::Send(_, ToClient::Job(Job::Clean(extents))) => {
+                    victims.extend(extents.iter().map(|extent| extent.segment));
+                }
+                Action::Send(_, ToClient::Retired { segments, .. }) => {
+                    victims.retain(|victim| !segments.contains(victim));
+                }
+                _ => {}
+            }
         }
         self.links.borrow_mut().retain(|link| {
             let Some(client) = link.client.get() else { return true };

@@ -4,7 +4,7 @@
 
 use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
 
-use fabric::{Batch, Deadline, Lane, LaneError, Marks, hooks::reached};
+use fabric::{Batch, Deadline, Lane, LaneError, Marks, Verb, hooks::reached};
 use kv_client::simulation::{Conduit, Worker};
 
 use crate::{
@@ -12,6 +12,7 @@ use crate::{
     executor::{MICROSECOND, Process, Signal, Time},
     flight::Flight,
     link::Link,
+    plan::Odds,
     world::World,
 };
 
@@ -62,6 +63,21 @@ impl SimulatedLane {
         }
     }
 
+    /// The odds of a stall before and after a batch. The worst time is while its page is cleaned.
+    fn stalls(&self, batch: &Batch) -> [Odds; 2] {
+        let world = &self.connection.world;
+        let is_in_victim = |verb: &Verb| {
+            matches!(*verb, Verb::Cas { address, .. }
+                if world.geometry.segment_of(address).is_some_and(|it| world.host.is_victim(it)))
+        };
+        let faults = &world.plan.faults;
+        let (before, after) = (faults.stall_before_batch, faults.stall_after_batch);
+        match self.due.is_some() && batch.verbs().iter().any(is_in_victim) {
+            true => [before.max(faults.stall_before_victim), after.max(faults.stall_after_victim)],
+            false => [before, after],
+        }
+    }
+
     /// Leaves the rest of the batch to run by itself, after a delay.
     fn let_go(&mut self, delay: Time) -> Rc<Landing> {
         let Connection { world, link, .. } = &*self.connection;
@@ -95,7 +111,7 @@ impl SimulatedLane {
         let Connection { world, link, .. } = &*connection;
         let faults = &world.plan.faults;
         self.flight.launch(0..batch.verbs().len(), world);
-        let mut pause = Some(world.delay(2 * MICROSECOND, faults.stall_before_batch));
+        let mut pause = Some(world.delay(2 * MICROSECOND, self.stalls(batch)[0]));
         loop {
             if let Some(time) = pause {
                 if world.strikes(faults.breakage) {
@@ -119,7 +135,7 @@ impl SimulatedLane {
             }
             self.flight.step(link.number(), world);
             pause = match self.flight.has_landed() {
-                true => Some(world.delay(2 * MICROSECOND, faults.stall_after_batch)),
+                true => Some(world.delay(2 * MICROSECOND, self.stalls(batch)[1])),
                 false => self.flight.pause(world),
             };
         }
@@ -132,7 +148,7 @@ impl SimulatedLane {
         let faults = &world.plan.faults;
         let pause = |stall| connection.pause(world.delay(MICROSECOND, stall));
         let (verbs, changes, mut done) = (batch.verbs(), batch.changes_region(), 0);
-        pause(faults.stall_before_batch).await;
+        pause(self.stalls(batch)[0]).await;
         while done < verbs.len() {
             let mut end = verbs.len();
             if changes {
@@ -159,7 +175,7 @@ impl SimulatedLane {
         if marks.is_revoked() {
             return Err(self.finish(changes && done > 0, "the node has fenced this client"));
         }
-        pause(faults.stall_after_batch).await;
+        pause(self.stalls(batch)[1]).await;
         Ok(())
     }
 }

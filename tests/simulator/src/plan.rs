@@ -3,8 +3,6 @@
 //! Each run leaves most faults and some kinds of call out, and makes the rest common. That reaches
 //! corners which an even mix of everything almost never does.
 
-use std::ops::RangeInclusive;
-
 use fastrand::Rng;
 use layouts::{Geometry, SegmentId, Shape};
 
@@ -54,7 +52,7 @@ pub struct Load {
 }
 
 /// The odds of a stall are for each place where a batch can pause; the others say their own.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Faults {
     /// A batch is carried out word by word, in any order that a lane allows.
     pub scatter: Odds,
@@ -62,10 +60,13 @@ pub struct Faults {
     pub stall_before_cas: Odds,
     pub stall_within_batch: Odds,
     pub stall_after_batch: Odds,
+    /// Before and after a user's batch with a CAS in a segment that is being cleaned.
+    pub stall_before_victim: Odds,
+    pub stall_after_victim: Odds,
     pub stall_message: Odds,
     pub stall_fence: Odds,
-    /// The length of a stall, in microseconds.
-    pub stalls: RangeInclusive<u64>,
+    /// The shortest and the longest stall.
+    pub stalls: (Time, Time),
     /// At each pause of a batch, its process is killed.
     pub crash: Odds,
     /// ... or stopped.
@@ -81,7 +82,7 @@ pub struct Faults {
 }
 
 /// A probability, in 65,536ths.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Odds(u32);
 
 impl Odds {
@@ -115,7 +116,7 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 impl Plan {
     pub fn new(rng: &mut Rng) -> Self {
         // Harm from a stale address needs its page to be replaced, cleaned and reused, all soon.
-        let churns = rng.u32(..4) == 0;
+        let churns = rng.u32(..5) == 0;
         let shape = shape(rng, churns);
         let lease = pick(rng, &[2000, 2000, 5000, 20_000]) * MICROSECOND;
         let (mapped, lanes) = (pick(rng, &[0, 0, 50, 100]), pick(rng, &[1, 1, 2, MOST_LANES]));
@@ -144,24 +145,26 @@ impl Plan {
 
     /// Keys come and go, so that pages do, during stalls that are long but within the lease.
     fn churn_pages(&mut self, rng: &mut Rng) {
-        let (load, keys) = (&mut self.load, rng.usize(12..=60));
-        (load.keys, load.window) = (keys, pick(rng, &[keys, keys, 8]));
-        (load.calls, load.longest_key, load.longest_value) = (load.calls.max(500), 4, 7);
+        let (load, keys) = (&mut self.load, rng.usize(20..=32));
+        (load.keys, load.window) = (keys, keys);
+        (load.calls, load.longest_key, load.longest_value) = (600, 4, 7);
         (load.hot, load.longest_batch) = (Odds::default(), load.longest_batch.min(3));
-        load.weights = [1, 0, 4, 1, 1, rng.u32(4..=12), 0, 0];
+        load.weights = [1, 0, 4, 1, 1, rng.u32(2..=6), 0, 0];
         self.lease = 20_000 * MICROSECOND;
         let times_out = rng.bool();
         for client in &mut self.clients {
             (client.cache_bytes, client.is_mapped, client.think) = (8192, false, MICROSECOND);
             client.timeout = if times_out { 200 * MICROSECOND } else { self.lease };
         }
-        let (odds, faults) = (Odds::one_in(spread(rng, 10, 80)), &mut self.faults);
-        (faults.stall_before_cas, faults.stall_after_batch) = match times_out {
-            true => (odds, Odds::default()),
-            false => (Odds::default(), odds),
-        };
-        (faults.stall_before_batch, faults.stall_within_batch) = Default::default();
-        faults.stalls = if times_out { 500..=4000 } else { 30..=300 };
+        let (odds, faults) = (Odds::one_in(rng.u64(8..=20)), &mut self.faults);
+        *faults = Faults { scatter: faults.scatter, damage: faults.damage, ..Faults::default() };
+        if times_out {
+            (faults.stall_before_cas, faults.stall_before_victim) = (odds, Odds::one_in(1));
+            faults.stalls = (400 * MICROSECOND, 1500 * MICROSECOND);
+        } else {
+            (faults.stall_after_batch, faults.stall_after_victim) = (odds, Odds::one_in(1));
+            faults.stalls = (30 * MICROSECOND, 300 * MICROSECOND);
+        }
     }
 }
 
@@ -171,7 +174,7 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
     let page_bytes = (u32::from(buckets) + 1) * u32::from(bucket_slots) * 8;
     let least_bytes = if is_smallest { 128 } else { 128 << rng.u32(..4) };
     let segment_bytes = (2 * page_bytes).next_power_of_two().max(least_bytes);
-    let segments = pick(rng, &[12, 13, 16, 20, 24, 32, 48]);
+    let segments = pick(rng, &[12, 13, 16, 20, 24, 32, 48][..if is_smallest { 3 } else { 7 }]);
     // The index must be able to name enough records to fill the store.
     let pages = (2 * segments as u32).div_ceil(u32::from(buckets * bucket_slots));
     let mut shape = Shape {
@@ -216,10 +219,14 @@ fn faults(rng: &mut Rng, lease: Time) -> Faults {
         stall_before_cas: Odds::in_some_runs(rng, 60, 3, 60),
         stall_within_batch: Odds::in_some_runs(rng, 40, 10, 200),
         stall_after_batch: Odds::in_some_runs(rng, 50, 6, 100),
+        stall_before_victim: Odds::in_some_runs(rng, 30, 1, 3),
+        stall_after_victim: Odds::in_some_runs(rng, 30, 1, 3),
         stall_message: Odds::in_some_runs(rng, 30, 8, 200),
         stall_fence: Odds::in_some_runs(rng, 40, 1, 4),
-        stalls: 4..=pick(rng, &[lease / 40, lease / 8, lease / 2, 3 * lease, 3 * lease])
-            / MICROSECOND,
+        stalls: (
+            4 * MICROSECOND,
+            pick(rng, &[lease / 40, lease / 8, lease / 2, 3 * lease, 3 * lease]),
+        ),
         crash: Odds::in_some_runs(rng, 30, 100, 3000),
         stop: Odds::in_some_runs(rng, 30, 100, 3000),
         breakage: Odds::in_some_runs(rng, 25, 100, 3000),

@@ -121,9 +121,9 @@ impl World {
 
     /// Up to `usual`, or by these odds a stall.
     pub fn delay(&self, usual: Time, stall: Odds) -> Time {
-        let stalls = &self.plan.faults.stalls;
+        let (shortest, longest) = self.plan.faults.stalls;
         match self.strikes(stall) {
-            true => self.outage(stalls.start() * MICROSECOND, stalls.end() * MICROSECOND),
+            true => self.outage(shortest, longest),
             false => self.rng().u64(1..=usual),
         }
     }
