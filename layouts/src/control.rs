@@ -229,8 +229,13 @@ pub struct DeadBytes {
 pub enum Job {
     /// Move what is live out of these segments.
     Clean(Vec<Extent>),
-    /// Count each segment's live bytes from the index, since hints were lost.
-    Census,
+    /// Count the live bytes that a slice of the index names, since hints were lost.
+    Census {
+        /// The lowest hash to count.
+        from: u64,
+        /// The most pages to read.
+        pages: u32,
+    },
 }
 
 /// What a client tells its node.
@@ -253,8 +258,8 @@ pub enum ToNode {
     Recalled,
     /// Nothing names anything in this victim any more.
     Cleaned { segment: SegmentId, moved_bytes: u32 },
-    /// The live bytes of each segment.
-    Census(Vec<u32>),
+    /// The live bytes that a slice names, by segment, and the hash at which the next starts.
+    Census { live: Vec<(SegmentId, u32)>, next: Option<u64> },
     /// The job is over; `stuck` if the client could not finish it.
     JobEnded { stuck: bool },
     /// The client has sent all its hints, and is about to close the connection.

@@ -1,6 +1,7 @@
 //! The background lane: it does the jobs that the node gives a client that writes.
 
 use layouts::{
+    SegmentId,
     control::{Extent, Job, ToNode},
     index::{KeyHash, Slot},
 };
@@ -41,7 +42,7 @@ impl<C: Conduit> Worker<C> {
     async fn work(&mut self, job: Job) {
         let result = match job {
             Job::Clean(victims) => self.clean_all(&victims).await,
-            Job::Census => self.census().await,
+            Job::Census { from, pages } => self.census(KeyHash(from), pages).await,
         };
         if let Err(Stop::Failed(error)) = &result {
             tracing::warn!("a cleaning job could not be finished: {error}");
@@ -66,12 +67,13 @@ impl<C: Conduit> Worker<C> {
         Ok(())
     }
 
-    /// Counts each segment's live bytes. A sealed segment only loses them, so no count is too low.
-    async fn census(&mut self) -> Result<(), Stop> {
+    /// Counts the live bytes that some pages name.
+    async fn census(&mut self, from: KeyHash, pages: u32) -> Result<(), Stop> {
         let geometry = self.cx.geometry;
         let mut live = vec![0u32; geometry.segments() as usize];
-        let mut cursor = Some(KeyHash(0));
-        while let Some(hash) = cursor {
+        let mut cursor = Some(from);
+        for _ in 0..pages {
+            let Some(hash) = cursor else { break };
             self.deadline.renew();
             let page = self.call(async |this| this.read_page(hash).await).await?;
             let records =
@@ -83,7 +85,8 @@ impl<C: Conduit> Worker<C> {
             }
             cursor = page.leaf.node.next_hash();
         }
-        self.cx.session.send(ToNode::Census(live));
+        let live = (0..).map(SegmentId).zip(live).filter(|&(_, bytes)| bytes > 0).collect();
+        self.cx.session.send(ToNode::Census { live, next: cursor.map(|hash| hash.0) });
         Ok(())
     }
 }

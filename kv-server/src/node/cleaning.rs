@@ -1,6 +1,4 @@
-//! Hands cleaning and counting to the clients that write, and takes their results.
-
-use std::time::Duration;
+//! Hands cleaning to the clients that write, and takes their results.
 
 use fabric::hooks::reached;
 use layouts::{
@@ -8,23 +6,15 @@ use layouts::{
     control::{Job, ToClient},
 };
 
-use super::{
-    Action, Node, Violation,
-    policy::Need,
-    segments::{Segment, State},
-    supply::SEGMENTS_PER_CLEANER,
-};
-
-/// Outside a shortage, counting takes at most one part in this many of the time.
-const CENSUS_SHARE: u32 = 20;
+use super::{Action, Node, Violation, policy::Need, segments::State, supply::SEGMENTS_PER_CLEANER};
 
 /// A job that a client has.
 #[derive(Debug)]
 pub enum Assignment {
     /// The victims that it has yet to finish, in order.
     Clean(Vec<SegmentId>),
-    /// The sealed segments as they were when it began.
-    Census { began: Duration, losses: u64, sealed: Vec<(SegmentId, Segment)> },
+    /// The next slice of the count.
+    Census,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,14 +42,12 @@ impl Node {
         }
         let spare = (free + coming).saturating_sub(self.policy.reserve);
         self.assign_victims(client, Need::Spare(spare))
-            || spare < self.policy.headroom
-                && self.now >= self.next_census
-                && self.assign_census(client)
+            || spare < self.policy.headroom && self.assign_census(client, false)
     }
 
     /// Gives a client whatever work might still save its write from being refused.
     pub(super) fn assign_last_resort(&mut self, client: ClientId, bytes: u32) -> bool {
-        self.assign_census(client) || self.assign_victims(client, Need::LastResort(bytes))
+        self.assign_census(client, true) || self.assign_victims(client, Need::LastResort(bytes))
     }
 
     fn assign_victims(&mut self, client: ClientId, need: Need) -> bool {
@@ -73,28 +61,12 @@ impl Node {
         true
     }
 
-    fn assign_census(&mut self, client: ClientId) -> bool {
-        let losses = self.segments.losses;
-        let in_doubt = |it: &Segment| it.state == State::Sealed && it.losses_counted < losses;
-        let counts = |job: &Option<_>| matches!(job, Some(Assignment::Census { .. }));
-        let all = (0..).map(SegmentId).zip(self.segments.all());
-        let sealed: Vec<_> =
-            all.filter(|(_, it)| in_doubt(it)).map(|(id, it)| (id, it.clone())).collect();
-        if sealed.is_empty() || self.members.values().any(|member| counts(&member.job)) {
-            return false;
-        }
-        reached("a census was ordered");
-        self.next_census = self.now + self.lease;
-        self.assign(client, Assignment::Census { began: self.now, losses, sealed }, Job::Census);
-        true
-    }
-
-    fn assign(&mut self, client: ClientId, assignment: Assignment, job: Job) {
+    pub(super) fn assign(&mut self, client: ClientId, assignment: Assignment, job: Job) {
         self.members.entry(client).and_modify(|member| member.job = Some(assignment));
         self.actions.push(Action::Send(client, ToClient::Job(job)));
     }
 
-    fn job_of(&mut self, client: ClientId) -> Option<&mut Assignment> {
+    pub(super) fn job_of(&mut self, client: ClientId) -> Option<&mut Assignment> {
         self.members.get_mut(&client)?.job.as_mut()
     }
 
@@ -116,37 +88,21 @@ impl Node {
         Ok(())
     }
 
-    pub(super) fn note_census(&mut self, client: ClientId, live: &[u32]) -> Result<(), Violation> {
-        let Some(Assignment::Census { began, losses, sealed }) = self.job_of(client) else {
-            return Err("it counted without a job");
-        };
-        let (began, losses, sealed) = (*began, *losses, std::mem::take(sealed));
-        for (id, then) in sealed {
-            let live = *live.get(id.index()).ok_or("its census leaves segments out")?;
-            let segment = &mut self.segments[id];
-            let is_open = matches!(segment.state, State::Open(_));
-            if segment.generation == then.generation && segment.used == then.used && !is_open {
-                // Hints that came meanwhile may count twice, which costs less than missing them.
-                let since = segment.dead.saturating_sub(then.dead);
-                segment.dead = segment.used.saturating_sub(live) + since;
-                segment.losses_counted = losses;
-            }
-        }
-        self.next_census = self.next_census.max(self.now + (self.now - began) * CENSUS_SHARE);
-        Ok(())
-    }
-
     /// Seals again the victims that a client has not finished.
     pub(super) fn end_job(&mut self, client: ClientId, ending: Ending) {
         let Some(job) = self.members.get_mut(&client).and_then(|it| it.job.take()) else { return };
         self.supply.outdate_recalls();
-        let Assignment::Clean(victims) = job else { return };
+        let rests_until = self.now + self.lease / 2;
+        let Assignment::Clean(victims) = job else {
+            let stuck = self.census.as_mut().filter(|_| ending == Ending::Stuck);
+            return stuck.map_or((), |census| census.rests_until = rests_until);
+        };
         if let Some(&current) = victims.first() {
             let segment = &mut self.segments[current];
             segment.interrupted |= ending != Ending::Orderly;
             if ending == Ending::Stuck {
                 reached("a cleaner gave up");
-                segment.rests_until = self.now + self.lease / 2;
+                segment.rests_until = rests_until;
             }
         }
         victims.into_iter().for_each(|id| self.segments.seal(id, self.segments[id].used));

@@ -3,6 +3,7 @@
 //! The node admits clients, hands out segments and cleaning jobs, and fences clients that stop
 //! answering. It reads the region only to measure what a crashed client left open.
 
+mod census;
 mod cleaning;
 mod members;
 mod policy;
@@ -24,6 +25,7 @@ use layouts::{
 };
 
 use self::{
+    census::Census,
     cleaning::Ending,
     members::{Duty, Member, Straggler},
     policy::Policy,
@@ -55,6 +57,7 @@ pub struct Node {
     due: Duration,
     next_ping: Duration,
     next_census: Duration,
+    census: Option<Census>,
     admitted: u64,
     members: BTreeMap<ClientId, Member>,
     stragglers: BTreeMap<ClientId, Straggler>,
@@ -79,6 +82,7 @@ impl Node {
             due: Duration::ZERO,
             next_ping: Duration::ZERO,
             next_census: Duration::ZERO,
+            census: None,
             admitted: 0,
             members: BTreeMap::new(),
             stragglers: BTreeMap::new(),
@@ -122,7 +126,7 @@ impl Node {
             ToNode::Cleaned { segment, moved_bytes } => {
                 self.note_cleaned(client, segment, moved_bytes)?;
             }
-            ToNode::Census(live) => self.note_census(client, &live)?,
+            ToNode::Census { live, next } => self.note_census(client, &live, next)?,
             ToNode::JobEnded { stuck: true } => self.end_job(client, Ending::Stuck),
             ToNode::JobEnded { stuck: false } => {
                 self.end_job(client, Ending::Orderly);

@@ -112,7 +112,7 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
         ToNode::Return { segment: SegmentId(u32::MAX), used: 0 },
         ToNode::Return { segment: SegmentId(1), used: SEGMENT + 16 },
         ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0 },
-        ToNode::Census(Vec::new()),
+        ToNode::Census { live: Vec::new(), next: None },
         ToNode::Want(Want {
             number: 2,
             contents: Contents::Pages,
