@@ -13,7 +13,7 @@ use super::{
     Conduit, Stop, WINDOW, Worker,
     glance::{Glancing, Next},
     operation::Operation,
-    window::{Machines, Posted},
+    window::{Machines, Posted, members},
 };
 use crate::{Call, Error, api::Kind, state::Context};
 
@@ -232,9 +232,13 @@ impl Glancing for Calls<'_> {
         file(result, operation, ending, cx)
     }
 
-    fn retract(&mut self, index: usize) {
-        self.operations[index].restart();
-        self.endings[index].outcome = Outcome::Pending;
+    fn retract(&mut self, machines: u64) {
+        for index in members(machines) {
+            self.operations[index].restart();
+            if let Outcome::Value(range, _) = std::mem::take(&mut self.endings[index].outcome) {
+                self.values.truncate(range.start);
+            }
+        }
     }
 }
 

@@ -18,7 +18,7 @@ use super::{
     glance::{Glancing, Next},
     probe::{Buckets, Probe, Probed},
     rebuild::Cause,
-    window::{Machines, Obstacle, Posted},
+    window::{Machines, Obstacle, Posted, members},
 };
 use crate::{Error, state::Context};
 
@@ -163,6 +163,10 @@ impl Move {
         swap: Span::NONE,
     };
 
+    fn start_over(&mut self) {
+        (self.step, self.probe) = (Step::Look, Probe::new(self.probe.hash));
+    }
+
     #[inline]
     fn discard_copy(&mut self, cx: &mut Context) {
         if let Some(copy) = self.copy.take() {
@@ -221,9 +225,8 @@ impl Glancing for Moves {
         if is_done { Next::Finished } else { Next::Batch }
     }
 
-    fn retract(&mut self, index: usize) {
-        let it = &mut self.all[index];
-        (it.step, it.probe) = (Step::Look, Probe::new(it.probe.hash));
+    fn retract(&mut self, machines: u64) {
+        members(machines).for_each(|index| self.all[index].start_over());
     }
 }
 
@@ -283,7 +286,7 @@ impl Machines for Moves {
     }
 
     fn restart(&mut self, index: usize, call_ends: bool, cx: &mut Context) {
-        self.retract(index);
+        self.all[index].start_over();
         if call_ends {
             self.all[index].discard_copy(cx);
         }

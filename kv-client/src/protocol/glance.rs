@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{Ordering, fence};
 
-use fabric::Region;
+use fabric::{Region, hooks::reached};
 use layouts::{Address, index::MAX_BUCKET_SLOTS};
 
 use super::{Conduit, WINDOW, Worker, window::members};
@@ -30,8 +30,8 @@ pub trait Glancing {
         false
     }
 
-    /// Undoes all that the machine has concluded.
-    fn retract(&mut self, index: usize);
+    /// Undoes all that these machines have concluded.
+    fn retract(&mut self, machines: u64);
 }
 
 /// What a machine makes of its buckets.
@@ -149,7 +149,8 @@ impl<C: Conduit> Worker<C> {
         fence(Ordering::Acquire);
         if marks.is_revoked() {
             // What they read means nothing, and their first batch will be refused.
-            members(active).for_each(|index| machines.retract(index));
+            reached("what was loaded from a mapping was retracted");
+            machines.retract(active);
             return active;
         }
         active & !finished

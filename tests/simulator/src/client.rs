@@ -74,6 +74,14 @@ impl Client {
             pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
         }
         record.has_returned = true;
+        // `get_into` hands the whole buffer to its caller.
+        let is_returned = |at| {
+            let mut outcomes = record.endings.iter().map(|ending| &ending.outcome);
+            outcomes.any(|it| matches!(it, Outcome::Value(range, _) if range.contains(&at)))
+        };
+        if !(0..record.values.len()).all(is_returned) {
+            self.world.fail("the values hold bytes that no call returned".to_owned());
+        }
         record.endings.iter().map(|ending| ending.outcome.clone()).collect()
     }
 
