@@ -109,9 +109,16 @@ impl Client {
 
     fn survey(&self, checks: bool, mut note: impl FnMut(Damage)) -> Result<Survey, Error> {
         let (mut survey, mut cursor) = (Survey::default(), Some(KeyHash(0)));
+        let mut value = Vec::new();
         while let Some(hash) = cursor {
             cursor = self.runtime.run(|it| block_on(it.survey_page(hash, checks, &mut survey)))?;
             survey.damage.drain(..).for_each(&mut note);
+            for (key, address) in survey.unchecked.drain(..) {
+                match self.get_into(&key, &mut value) {
+                    Err(Error::Corrupt(_)) => note(Damage::Record { address, key: Some(key) }),
+                    result => _ = result?,
+                }
+            }
         }
         Ok(survey)
     }

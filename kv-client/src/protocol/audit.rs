@@ -56,6 +56,8 @@ pub struct Survey {
     pub index_bytes: u64,
     pub slots: u64,
     pub damage: Vec<Damage>,
+    /// The keys and addresses of live records too large to check with their page.
+    pub unchecked: Vec<(Vec<u8>, u64)>,
 }
 
 impl<C: Conduit> Worker<C> {
@@ -70,9 +72,7 @@ impl<C: Conduit> Worker<C> {
         self.call(async |this| {
             let page = loop {
                 let page = this.read_page(hash).await?;
-                let damage = if checks { this.check(&page).await? } else { Some(Vec::new()) };
-                if let Some(mut damage) = damage {
-                    survey.damage.append(&mut damage);
+                if !checks || this.check(&page, survey).await? {
                     break page;
                 }
             };
@@ -87,10 +87,10 @@ impl<C: Conduit> Worker<C> {
         .await
     }
 
-    /// The damage in a page, or none if it must be read again.
-    async fn check(&mut self, page: &Page) -> Result<Option<Vec<Damage>>, Stop> {
+    /// Adds the damage in a page to a survey, or else says that it must be read again.
+    async fn check(&mut self, page: &Page, survey: &mut Survey) -> Result<bool, Stop> {
         let named: Vec<_> = page.slots_where(Slot::names_record).collect();
-        let (mut damage, mut is_outdated) = (Vec::new(), false);
+        let (mut damage, mut unchecked, mut is_outdated) = (Vec::new(), Vec::new(), false);
         let (mut positions, mut pairs) = (HashMap::new(), Vec::new());
         damage.extend(page.has_bad_header.then_some(Damage::Page(page.leaf.page.0)));
         self.read_records(page.leaf, &named, Part::Whole, |index, reading| {
@@ -104,6 +104,9 @@ impl<C: Conduit> Worker<C> {
                 }
                 Reading::Damaged(_) => {}
                 Reading::Sound(key, _) => {
+                    if word.is_live() && !Part::Whole.covers(word) {
+                        unchecked.push((key.to_vec(), word.address().0));
+                    }
                     let other = positions.insert(key.to_vec(), position);
                     pairs.extend(other.map(|other| (key.to_vec(), [other, position])));
                 }
@@ -121,6 +124,10 @@ impl<C: Conduit> Worker<C> {
                 damage.push(Damage::DuplicateKey(key));
             }
         }
-        Ok((!is_outdated).then_some(damage))
+        if !is_outdated {
+            survey.damage.append(&mut damage);
+            survey.unchecked.append(&mut unchecked);
+        }
+        Ok(!is_outdated)
     }
 }

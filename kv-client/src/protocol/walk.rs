@@ -14,6 +14,9 @@ use crate::{Error, state::Context};
 /// What is read of a record at first when its key is wanted. A longer key takes a second round.
 const HEAD_BYTES: u32 = 96;
 
+/// Only records up to this size are read whole, so that one call reads no more than 16 MiB.
+const SMALL_RECORD_BYTES: u32 = 16 << 10;
+
 /// A page as it was read, one word at a time.
 #[derive(Debug)]
 pub struct Page {
@@ -44,7 +47,14 @@ impl Page {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Key,
+    /// All of a small record, and the key of any other.
     Whole,
+}
+
+impl Part {
+    pub fn covers(self, word: Slot) -> bool {
+        self == Self::Whole && word.class().bytes() <= SMALL_RECORD_BYTES
+    }
 }
 
 /// What a slot's record turned out to be.
@@ -78,8 +88,9 @@ impl<C: Conduit> Worker<C> {
         part: Part,
         mut visit: impl FnMut(usize, Reading<'_>),
     ) -> Result<(), Stop> {
-        let first_bytes = if part == Part::Key { HEAD_BYTES } else { u32::MAX };
-        let mut unread: Vec<_> = (0..slots.len()).map(|index| (index, first_bytes)).collect();
+        let first_bytes = |word| if part.covers(word) { u32::MAX } else { HEAD_BYTES };
+        let mut unread: Vec<_> =
+            slots.iter().map(|&(_, word)| first_bytes(word)).enumerate().collect();
         let mut posted: Vec<(usize, Span)> = Vec::new();
         while !unread.is_empty() {
             self.batch.clear();
@@ -165,7 +176,7 @@ fn judge<'a>(
     Ok(match header.key(bytes).and_then(|key| Some((key, own_hash(key)?))) {
         None if (bytes.len() as u32) < whole => return Err(whole),
         None => Reading::Damaged(record::recover_key(bytes, stamp, |it| own_hash(it).is_some())),
-        Some((key, _)) if part == Part::Whole && Record::parse(bytes, stamp).is_none() => {
+        Some((key, _)) if part.covers(word) && Record::parse(bytes, stamp).is_none() => {
             Reading::Damaged(Some(key.to_vec()))
         }
         Some((key, hash)) => Reading::Sound(key, hash),
