@@ -1,7 +1,7 @@
 //! Feeds the node what its sockets and transports report, and carries out what it decides.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, VecDeque},
     error::Error,
     io::{self, ErrorKind},
     sync::{
@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use fabric::{Host, Region};
+use fabric::{FenceEvent, Host, Region};
 use layouts::{
     ClientId,
     control::{self, Answer, NodeStats, Opening, ToClient, Welcome},
@@ -30,6 +30,9 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// How often to look for what no event announces: a stalled batch's end, a free descriptor.
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
+/// Measuring a crashed client's segments takes milliseconds, and many may crash together.
+const FENCES_PER_TURN: usize = 4;
+
 pub struct EventLoop {
     poll: Poll,
     listener: TcpListener,
@@ -38,6 +41,7 @@ pub struct EventLoop {
     node: Node,
     host: Host,
     region: Arc<Region>,
+    fences: VecDeque<FenceEvent>,
     connections: HashMap<Token, Connection>,
     sessions: HashMap<ClientId, Token>,
     last_token: Token,
@@ -64,6 +68,7 @@ impl EventLoop {
             node,
             host,
             region,
+            fences: VecDeque::new(),
             connections: HashMap::new(),
             sessions: HashMap::new(),
             last_token: LISTENER,
@@ -108,7 +113,8 @@ impl EventLoop {
     /// Steps the node until it has nothing more to do. Returns how long it may sleep.
     fn decide(&mut self, mut elapsed: Duration) -> Duration {
         loop {
-            for event in self.host.poll() {
+            self.fences.extend(self.host.poll());
+            for event in self.fences.drain(..FENCES_PER_TURN.min(self.fences.len())) {
                 self.node.fence_progressed(event, &self.region);
             }
             let sleep = self.node.step(std::mem::take(&mut elapsed));
@@ -138,7 +144,7 @@ impl EventLoop {
                 }
             }
             if settled {
-                return sleep;
+                return if self.fences.is_empty() { sleep } else { Duration::ZERO };
             }
         }
     }
