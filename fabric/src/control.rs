@@ -40,6 +40,7 @@ pub fn open<T: DeserializeOwned>(
 ) -> Result<(TcpStream, T), OpenError> {
     let mut stream = TcpStream::connect_timeout(&node, time_left(deadline)?)?;
     stream.set_nodelay(true)?;
+    keep_alive(&stream)?;
     let mut request = Greeting::ours();
     control::encode_frame(opening, &mut request);
     stream.write_all(&request)?;
@@ -72,6 +73,20 @@ pub(crate) fn frame<T: Serialize>(message: &T) -> Vec<u8> {
     let mut frame = Vec::new();
     control::encode_frame(message, &mut frame);
     frame
+}
+
+/// A client may have nothing to send, and would then never learn that the node's host has vanished.
+/// The kernel of a node that is merely stopped goes on answering these probes.
+fn keep_alive(stream: &TcpStream) -> io::Result<()> {
+    use rustix::net::sockopt;
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(1))?;
+    sockopt::set_tcp_keepcnt(stream, 5)?;
+    // No probe is sent while data is unacknowledged.
+    #[cfg(target_os = "linux")]
+    sockopt::set_tcp_user_timeout(stream, 10_000)?;
+    Ok(())
 }
 
 fn read_exact(

@@ -43,6 +43,9 @@ pub enum LaneError {
     /// The batch is still in flight, and the lane keeps whatever memory it needs.
     #[error("the node did not answer in time")]
     TimedOut,
+    /// This batch could not be posted, and the lane goes on.
+    #[error("{0}")]
+    Declined(Box<str>),
     /// The lane is finished, and the batch changed nothing.
     #[error("{0}")]
     Refused(Box<str>),

@@ -42,7 +42,7 @@ impl Shape {
             region_bytes,
             seed,
             segment_bytes: 1 << segment_bytes.ilog2(),
-            lanes: (region_bytes >> 17).clamp(256, 8192) as u32,
+            lanes: (region_bytes >> 15).clamp(512, 32768) as u32,
             buckets: 63,
             bucket_slots: 16,
             fingerprint_bits: 12,

@@ -228,6 +228,11 @@ impl RdmaLane {
                 self.timed_out = Some(mem::take(batch));
                 LaneError::TimedOut
             }
+            stop @ Stop::Unregistered(_) => {
+                // Smaller batches may still fit, in a smaller buffer.
+                *batch = Batch::default();
+                LaneError::Declined(stop.to_string().into())
+            }
             stop => self.finish(stop, batch.changes_region()),
         })
     }

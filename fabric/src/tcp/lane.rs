@@ -223,15 +223,18 @@ impl TcpLane {
         // No reply can be there just after its request was sent.
         let mut worth_a_try = buffer.is_none();
         while self.header_received < HEADER_BYTES || !self.results.left().is_empty() {
-            if !worth_a_try {
-                let left = deadline.remaining().ok_or(LaneError::TimedOut)?;
-                if !self.spinner.spin() {
-                    wait::for_one(&self.stream, PollFlags::IN, Some(left)).map_err(failed)?;
-                }
+            let left = (!worth_a_try).then(|| deadline.remaining());
+            if let Some(Some(left)) = left
+                && !self.spinner.spin()
+            {
+                wait::for_one(&self.stream, PollFlags::IN, Some(left)).map_err(failed)?;
             }
+            // It looks even when it is late: this process may have been stopped, not the node.
             worth_a_try = self.receive_some(buffer.as_deref_mut()).map_err(failed)? > 0;
             if worth_a_try {
                 self.spinner.arrived();
+            } else if left == Some(None) {
+                return Err(LaneError::TimedOut);
             }
             if self.header_received == HEADER_BYTES {
                 match Reply::decode(self.header) {

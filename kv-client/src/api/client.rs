@@ -176,9 +176,14 @@ impl Client {
         endings.clear();
         endings.resize_with(calls.len(), || Ending::PENDING);
         let mut windows = calls.chunks(WINDOW).zip(endings.chunks_mut(WINDOW));
-        if let Err(error) = windows.try_for_each(|(calls, out)| self.perform(calls, out, values)) {
-            for ending in endings.iter_mut().filter(|ending| ending.outcome.is_pending()) {
-                ending.outcome = Outcome::Failed(error.clone());
+        let result = windows.try_for_each(|(calls, out)| self.perform(calls, out, values));
+        for Ending { outcome, .. } in endings {
+            match (&*outcome, &result) {
+                (Outcome::Pending, Err(error)) => *outcome = Outcome::Failed(error.clone()),
+                (Outcome::Failed(Error::Full), _) => {
+                    *outcome = Outcome::Failed(self.runtime.explain_full())
+                }
+                _ => {}
             }
         }
     }
@@ -202,6 +207,7 @@ impl Client {
         let mut ending = Ending::PENDING;
         let result = self.perform(&[call], slice::from_mut(&mut ending), values);
         match ending.outcome {
+            Outcome::Failed(Error::Full) => Err(self.runtime.explain_full()),
             Outcome::Failed(error) => Err(error),
             outcome => result.map(|()| outcome),
         }

@@ -162,7 +162,13 @@ impl<C: Conduit> Worker<C> {
 
     #[cold]
     fn note_failure(&mut self, error: &LaneError, changes_region: bool) -> Stop {
-        self.was_refused = matches!(error, LaneError::Refused(_));
+        self.was_refused = matches!(error, LaneError::Refused(_) | LaneError::Declined(_));
+        if let LaneError::Declined(why) = error {
+            if changes_region {
+                self.cx.session.send(ToNode::HintsLost);
+            }
+            return Error::not_applied(why).into();
+        }
         if *error != LaneError::TimedOut {
             self.cx.session.end(&error.to_string());
             self.conduit.flush();
@@ -179,6 +185,9 @@ impl<C: Conduit> Worker<C> {
     /// Ends the call that timed out, if there is one.
     pub(super) async fn settle(&mut self) -> Result<(), Stop> {
         if self.is_unsettled {
+            if self.cx.session.has_ended() {
+                return Err(Stop::Disconnected);
+            }
             let result = self.conduit.settle(&mut self.deadline).await;
             result.map_err(|error| self.note_failure(&error, false))?;
             self.is_unsettled = false;

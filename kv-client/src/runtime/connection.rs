@@ -3,12 +3,13 @@
 use std::{
     io::{ErrorKind, Write},
     net::{Shutdown, TcpStream},
-    sync::{Arc, Condvar, Mutex, OnceLock, PoisonError},
+    sync::{Arc, Condvar, Mutex, PoisonError},
     time::Duration,
 };
 
 use fabric::{AnyLane, Batch, Connector, Deadline, Lane, LaneError, Marks};
 use layouts::control::encode_frame;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{
     Error,
@@ -19,6 +20,9 @@ use crate::{
 /// How long a closing client waits for the node to take its goodbye.
 const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 
+/// How long a full socket is given to take more.
+const DRAIN_LIMIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+
 pub type LaneWorker = Worker<Wired>;
 
 #[derive(Debug)]
@@ -26,7 +30,10 @@ pub struct Connection {
     pub session: Arc<Session>,
     /// It never blocks. The control thread reads it, and any thread writes.
     pub socket: TcpStream,
-    pub connector: OnceLock<Connector>,
+    /// Set while the session lasts. On `shm` it holds the mapping.
+    pub connector: Mutex<Option<Arc<Connector>>>,
+    /// Why the cleaner could not start, if it last could not.
+    pub cleaners_failure: Mutex<Option<Error>>,
     unsent: Mutex<Vec<u8>>,
     /// Whether the cleaner's thread runs. Whoever changes what a waiter looks at takes this before
     /// it notifies.
@@ -40,7 +47,8 @@ impl Connection {
         Self {
             session: Arc::new(session),
             socket,
-            connector: OnceLock::new(),
+            connector: Mutex::default(),
+            cleaners_failure: Mutex::default(),
             unsent: Mutex::default(),
             has_cleaner: Mutex::new(false),
             changed: Condvar::new(),
@@ -54,8 +62,8 @@ impl Connection {
     }
 
     pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
-        let connector =
-            self.connector.get().ok_or_else(|| Error::not_applied("no transport yet"))?;
+        let connector = lock(&self.connector).clone();
+        let connector = connector.ok_or_else(|| Error::not_applied("the session has ended"))?;
         let failed = |error| Error::not_applied(format_args!("cannot open a lane: {error}"));
         Ok(self.worker(connector.open(deadline).map_err(failed)?, *deadline))
     }
@@ -63,6 +71,7 @@ impl Connection {
     /// Sends what the session has to say, as far as the socket takes it. Says whether that was all.
     pub fn flush(&self) -> bool {
         let mut unsent = lock(&self.unsent);
+        let was_stuck = !unsent.is_empty();
         let messages = self.session.outgoing();
         if !messages.is_empty() {
             encode_frame(&messages, &mut unsent);
@@ -70,7 +79,14 @@ impl Connection {
         while !unsent.is_empty() && !self.session.has_ended() {
             match (&self.socket).write(&unsent) {
                 Ok(bytes) => _ = unsent.drain(..bytes),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
+                // A running node soon takes the rest. A stopped one pings when it wakes, and then the
+                // control thread sends it.
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    let mut writable = [PollFd::new(&self.socket, PollFlags::OUT)];
+                    if was_stuck || poll(&mut writable, Some(&DRAIN_LIMIT)) == Ok(0) {
+                        return false;
+                    }
+                }
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => self.session.end(&format!("the control connection failed: {error}")),
             }
@@ -85,6 +101,7 @@ impl Connection {
     /// Ends the session at once.
     pub fn abort(&self, reason: &str) {
         self.session.end(reason);
+        *lock(&self.connector) = None;
         self.flush();
         self.notify();
     }

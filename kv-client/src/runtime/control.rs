@@ -5,7 +5,6 @@
 use std::{
     error::Error,
     io::{self, ErrorKind, Read},
-    net::TcpStream,
     sync::Arc,
     thread,
     time::Duration,
@@ -13,10 +12,7 @@ use std::{
 
 use fabric::Deadline;
 use layouts::control::{MAX_FRAME_BYTES, ToClient, take_frame};
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    net::sockopt,
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{block_on, connection::Connection, pool::Pool};
 use crate::state::lock;
@@ -29,24 +25,14 @@ const CLEANING_STEP: Duration = Duration::from_secs(30);
 
 pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
     connection.socket.set_nonblocking(true)?;
-    keep_alive(&connection.socket)?;
+
     thread::Builder::new().name("farkv-control".into()).spawn(move || {
         let Err(reason) = converse(&connection, &pool);
         connection.abort(&reason.to_string());
-        for mut seat in pool.idle() {
-            seat.take_if(|worker| worker.session().has_ended());
-        }
+        // An `shm` lane would keep the whole region of a dead node in memory.
+        pool.dismiss(|worker| worker.session().has_ended());
     })?;
     Ok(())
-}
-
-/// The client only answers, so it would never learn that the node's host has vanished. The kernel
-/// of a node that is merely stopped goes on answering these probes.
-fn keep_alive(socket: &TcpStream) -> io::Result<()> {
-    sockopt::set_socket_keepalive(socket, true)?;
-    sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
-    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;
-    Ok(sockopt::set_tcp_keepcnt(socket, 5)?)
 }
 
 fn converse(
@@ -113,8 +99,14 @@ fn receive(connection: &Arc<Connection>, messages: Vec<ToClient>) {
 
 fn clean(connection: &Arc<Connection>) {
     match connection.open_worker(&mut Deadline::after(CLEANING_STEP)) {
-        Ok(mut worker) => block_on(worker.serve_jobs()),
-        Err(error) => tracing::warn!("cannot clean: {error}"),
+        Ok(mut worker) => {
+            *lock(&connection.cleaners_failure) = None;
+            block_on(worker.serve_jobs());
+        }
+        Err(error) => {
+            tracing::warn!("cannot clean: {error}");
+            *lock(&connection.cleaners_failure) = Some(error);
+        }
     }
     *lock(&connection.has_cleaner) = false;
     connection.session.decline_job();

@@ -1,8 +1,10 @@
 //! Starts a session, and chooses its transport.
 
 use std::{
+    io,
     net::{SocketAddr, TcpStream, ToSocketAddrs},
-    sync::Arc,
+    sync::{Arc, mpsc},
+    thread,
 };
 
 use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::OpenError};
@@ -15,7 +17,10 @@ use super::{
     control,
     pool::Pool,
 };
-use crate::{Error, Options, state::Session};
+use crate::{
+    Error, Options,
+    state::{Session, lock},
+};
 
 #[derive(Clone, Debug)]
 pub struct Choice {
@@ -31,8 +36,13 @@ pub fn open<T: DeserializeOwned>(
 ) -> Result<(SocketAddr, TcpStream, T), Error> {
     let unknown =
         |why| Error::not_applied(format_args!("{address:?} is no HOST:PORT of a node: {why}"));
-    let mut failure = unknown("it has no address".to_owned());
-    for node in address.to_socket_addrs().map_err(|error| unknown(error.to_string()))? {
+    let nodes = resolve(address, deadline).map_err(unknown)?;
+    let mut failure = unknown(io::Error::other("it has no address"));
+    for (index, &node) in nodes.iter().enumerate() {
+        // One that drops packets must leave time for the next.
+        let left = deadline.remaining().unwrap_or_default();
+        let mut share = Deadline::after(left / (nodes.len() - index) as u32);
+        let deadline = if nodes.len() == 1 { &mut *deadline } else { &mut share };
         failure = match fabric::control::open(node, opening, deadline) {
             Ok((socket, answer)) => return Ok((node, socket, answer)),
             Err(OpenError::Wire(error @ (WireError::Incompatible(_) | WireError::NotFarKv))) => {
@@ -44,6 +54,18 @@ pub fn open<T: DeserializeOwned>(
         };
     }
     Err(failure)
+}
+
+/// The system's resolver has no time limit, so it runs on a thread that can be left behind.
+fn resolve(address: &str, deadline: &mut Deadline) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(literal) = address.parse() {
+        return Ok(vec![literal]);
+    }
+    let (name, (sender, receiver)) = (address.to_owned(), mpsc::channel());
+    let look_up = move || _ = sender.send(name.to_socket_addrs().map(Vec::from_iter));
+    thread::Builder::new().name("farkv-resolver".into()).spawn(look_up)?;
+    let late = |_| Err(io::Error::other("its name was not resolved in time"));
+    receiver.recv_timeout(deadline.remaining().unwrap_or_default()).unwrap_or_else(late)
 }
 
 /// A new session, with its first lane.
@@ -94,7 +116,7 @@ fn choose(
         };
         match attempt() {
             Ok((lane, connector)) => {
-                connection.connector.get_or_init(|| connector);
+                *lock(&connection.connector) = Some(Arc::new(connector));
                 let reason = match options.transport {
                     Some(_) => "it was asked for".to_owned(),
                     None if passed_over.is_empty() => "it is the best, and it works".to_owned(),

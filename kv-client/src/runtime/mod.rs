@@ -100,6 +100,15 @@ impl Runtime {
         }
     }
 
+    /// A store in which this client cannot clean only seems full.
+    #[cold]
+    pub fn explain_full(&self) -> Error {
+        match &*lock(&self.connection().cleaners_failure) {
+            Some(why) => Error::not_applied(format_args!("memory needs cleaning first: {why}")),
+            None => Error::Full,
+        }
+    }
+
     #[cold]
     fn too_late(&self) -> Error {
         let (address, timeout) = (&self.address, self.options.timeout);
@@ -143,7 +152,7 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.pool.empty();
+        self.pool.dismiss(|_| true);
         self.connection().close(self.options.timeout);
     }
 }

@@ -95,7 +95,12 @@ impl Pool {
         let pool = self.clone();
         let spawned = thread::Builder::new().name("farkv-opener".into()).spawn(move || {
             match connection.open_worker(&mut Deadline::after(timeout)) {
-                Ok(worker) => pool.add(worker),
+                Ok(worker) => {
+                    pool.add(worker);
+                    if connection.session.has_ended() {
+                        pool.dismiss(|it| it.session().has_ended());
+                    }
+                }
                 Err(error) => {
                     tracing::debug!("no further lane: {error}");
                     thread::sleep(Duration::from_secs(1));
@@ -113,9 +118,9 @@ impl Pool {
         self.in_use().iter().filter_map(|seat| try_lock(&seat.0))
     }
 
-    /// Drops every lane, once it is idle.
-    pub fn empty(&self) {
-        self.in_use().iter().for_each(|seat| *lock(&seat.0) = None);
+    /// Drops the lanes that pass a test, each once it is idle.
+    pub fn dismiss(&self, test: impl Fn(&LaneWorker) -> bool) {
+        self.in_use().iter().for_each(|seat| drop(lock(&seat.0).take_if(|it| test(it))));
     }
 }
 
