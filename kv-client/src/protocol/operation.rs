@@ -333,6 +333,11 @@ impl Operation {
         let Lookup { slot, word: expected, source, .. } = self.lookup;
         let mut was_seen = source == Source::Seen || planted(Mistake::DoneFromCachedWord);
         if expected == Slot::EMPTY {
+            // Damage has left stray bits in a slot that looks empty. A new page has none.
+            if found.is_unused() && !found.is_frozen() {
+                self.step = Step::Rebuild;
+                return None;
+            }
             // The winner may be any key, whatever its fingerprint.
             reached("an insert lost its empty slot");
             was_seen = true;
