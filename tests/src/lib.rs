@@ -1,1 +1,8 @@
-//! Whole-system tests.
+//! What the whole-system tests and `soak` share: real processes, and the scenarios that run small
+//! in the one and at full size in the other. `docs/testing.md` is the manual.
+
+pub mod data;
+pub mod harness;
+mod history;
+pub mod scenarios;
+pub mod workers;

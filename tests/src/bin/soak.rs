@@ -1,0 +1,66 @@
+//! `soak`: the scenarios at full size. Started as `kv`, `ycsb` or `worker`, it is that program.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use farkv_tests::{harness::programs, scenarios, workers};
+use kv_client::Transport;
+
+/// FarKV's long runs. Each prints its figures, and exits with 1 if it misses its target.
+#[derive(Parser)]
+struct Arguments {
+    /// rdma, shm or tcp; guests always uses rdma
+    #[arg(long, global = true, default_value = "shm")]
+    transport: Transport,
+    #[command(subcommand)]
+    scenario: Scenario,
+}
+
+#[derive(Subcommand)]
+enum Scenario {
+    Workloads(scenarios::Workloads),
+    Guests(scenarios::Guests),
+    ServerCpu(scenarios::ServerCpu),
+    NodeShare(scenarios::NodeShare),
+    IdleCpu(scenarios::IdleCpu),
+    Signals(scenarios::Signals),
+    Overwrite(scenarios::Overwrite),
+    Refill(scenarios::Refill),
+    Grow(scenarios::Grow),
+    Churn(scenarios::Churn),
+}
+
+fn main() -> ExitCode {
+    let result = match std::env::args_os().next().as_ref().and_then(|name| name.to_str()) {
+        Some("kv") => return kv_cli::main(),
+        Some("ycsb") => return ycsb::cli::main(),
+        Some("worker") => workers::main(),
+        _ => soak(Arguments::parse()),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("failed: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
+    if !matches!(scenario, Scenario::Workloads(scenarios::Workloads { server: Some(_), .. })) {
+        programs::ensure_node_is_current()?;
+    }
+    match scenario {
+        Scenario::Workloads(it) => it.run(transport),
+        Scenario::Guests(it) => it.run(),
+        Scenario::ServerCpu(it) => it.run(transport),
+        Scenario::NodeShare(it) => it.run(transport),
+        Scenario::IdleCpu(it) => it.run(transport),
+        Scenario::Signals(it) => it.run(transport),
+        Scenario::Overwrite(it) => it.run(transport),
+        Scenario::Refill(it) => it.run(transport),
+        Scenario::Grow(it) => it.run(transport),
+        Scenario::Churn(it) => it.run(transport),
+    }
+}

@@ -1,0 +1,27 @@
+//! Starts nodes, clients and guests as processes, and ends them when they are dropped.
+
+mod node;
+mod process;
+pub mod programs;
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+pub use node::{Node, Target, field};
+pub use process::Process;
+
+/// How long to wait for what must happen. It is far beyond what a busy emulated guest needs.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Waits until something holds.
+pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    let start = Instant::now();
+    while !holds()? {
+        ensure!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}

@@ -1,0 +1,118 @@
+//! The index grows under readers, and neither round trips nor a client's memory grow with it.
+
+use std::{
+    fs,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    thread,
+};
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use clap::Args;
+use kv_client::{Client, Transport};
+
+use crate::{
+    data,
+    harness::{Node, Target},
+};
+
+const VALUE_BYTES: usize = 8;
+const STEPS: u64 = 10;
+/// A record, its share of the index, and room for the pages that splitting leaves behind.
+const NODE_BYTES_PER_KEY: u64 = 80;
+/// What a client may use besides its address cache: directory, lanes, cleaner, and this scenario.
+const ALLOWANCE: ByteSize = ByteSize::mib(8);
+/// How far round trips may be above those at the first step.
+const FLAT: f64 = 1.05;
+
+/// The index grows under readers with no wrong miss, flat round trips and bounded client memory
+#[derive(Args, Debug)]
+pub struct Grow {
+    /// How many keys to end with; figures are taken at each tenth
+    #[arg(long, default_value_t = 50_000_000, value_parser = clap::value_parser!(u64).range(1000..))]
+    pub keys: u64,
+    /// Clients that read meanwhile
+    #[arg(long, default_value_t = 2)]
+    pub readers: u64,
+    /// Each client's address cache
+    #[arg(long, default_value = "16MiB")]
+    pub cache: ByteSize,
+    /// Do not measure memory, as where this process does other work too
+    #[arg(long)]
+    pub no_memory: bool,
+}
+
+impl Grow {
+    /// Runs it.
+    pub fn run(&self, transport: Transport) -> Result<()> {
+        let bytes = (self.keys * NODE_BYTES_PER_KEY).max(8 << 20);
+        let Node { target, process: _node } = &Node::start(transport, bytes)?;
+        let connect = || target.client_with(|it| it.cache_bytes(self.cache.0 as usize));
+        let (written, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
+
+        let reads = thread::scope(|scope| {
+            let reader = || read(&connect()?, &written, &is_over);
+            let readers: Vec<_> = (0..self.readers).map(|_| scope.spawn(reader)).collect();
+            let result = connect().and_then(|client| self.write(target, &client, &written));
+            is_over.store(true, Ordering::Relaxed);
+            let reads = readers.into_iter().map(|it| it.join().expect("a reader panicked"));
+            reads.sum::<Result<u64>>().and_then(|reads| result.map(|()| reads))
+        })?;
+
+        let report = connect()?.check()?;
+        println!("grow over {transport}: {reads} reads meanwhile, and no wrong miss");
+        ensure!((report.keys, report.faults) == (self.keys, 0), "{report:?}");
+        Ok(())
+    }
+
+    fn write(&self, target: &Target, client: &Client, written: &AtomicU64) -> Result<()> {
+        let bound = ByteSize((self.cache.0 + ALLOWANCE.0) * (self.readers + 1));
+        let mut at_first = None;
+        for step in 0..STEPS {
+            let (from, to) = (self.keys * step / STEPS, self.keys * (step + 1) / STEPS);
+            let mut put_trips = 0;
+            for first in (from..to).step_by(256) {
+                let end = to.min(first + 256);
+                put_trips += data::put(client, first..end, data::sized(VALUE_BYTES))?.round_trips;
+                written.store(end, Ordering::Release);
+            }
+            let put = put_trips as f64 / (to - from) as f64;
+
+            // With no cache, since its share of hits must fall as the keys outgrow it.
+            let (bare, samples) = (target.client_with(|it| it.cache_bytes(0))?, to - from);
+            let sample = (0..samples.min(100_000)).map(|_| fastrand::u64(..to));
+            let cost = data::verify(&bare, sample, data::sized(VALUE_BYTES))?;
+            let get = cost.round_trips as f64 / samples.min(100_000) as f64;
+
+            println!("{to} keys: {put:.3} round trips an insert, {get:.3} an uncached get");
+            let (first_put, first_get) = *at_first.get_or_insert((put, get));
+            ensure!(put <= first_put * FLAT && get <= first_get * FLAT, "round trips have grown");
+            if !self.no_memory {
+                let memory = private_memory()?;
+                println!("{to} keys: {} clients use {memory} (bound {bound})", self.readers + 1);
+                ensure!(memory <= bound, "the clients are over their bound");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads keys whose writes have returned: the newest, and any. Returns how many.
+fn read(client: &Client, written: &AtomicU64, is_over: &AtomicBool) -> Result<u64> {
+    let mut reads = 0;
+    while !is_over.load(Ordering::Relaxed) {
+        let end = written.load(Ordering::Acquire);
+        let newest = end.saturating_sub(16)..end;
+        let numbers = newest.chain((0..end.min(48)).map(|_| fastrand::u64(..end)));
+        data::verify(client, numbers.inspect(|_| reads += 1), data::sized(VALUE_BYTES))?;
+        thread::yield_now();
+    }
+    Ok(reads)
+}
+
+/// This process's resident memory, less files and the node's region.
+fn private_memory() -> Result<ByteSize> {
+    let status = fs::read_to_string("/proc/self/status").context("this needs Linux")?;
+    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"));
+    Ok(ByteSize::kib(line.context("no RssAnon")?.trim_end_matches("kB").trim().parse()?))
+}

@@ -1,0 +1,19 @@
+//! Each scenario starts its own node, prints its figures, and fails if it misses its target. The
+//! defaults of its flags are the full size.
+
+mod capacity;
+mod cpu;
+mod growth;
+mod signals;
+mod workloads;
+
+pub use capacity::{Churn, Overwrite, Refill};
+pub use cpu::{IdleCpu, NodeShare, ServerCpu};
+pub use growth::Grow;
+pub use signals::Signals;
+pub use workloads::{Guests, Workloads};
+
+/// A share, as a percentage.
+fn percent(part: f64, whole: f64) -> f64 {
+    100.0 * part / whole
+}

@@ -1,0 +1,84 @@
+//! Clients in processes of their own. Each prints a line once it has connected, and ends when its
+//! input does.
+
+pub(crate) mod recorded;
+
+use std::{io, path::PathBuf, time::Duration};
+
+use anyhow::{Result, bail};
+use clap::{Parser, Subcommand};
+use kv_client::Client;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::harness::Target;
+
+/// How many counters the racers share.
+pub const COUNTERS: u64 = 3;
+
+#[derive(Parser)]
+struct Arguments {
+    #[command(flatten)]
+    target: Target,
+    #[arg(long)]
+    timeout: humantime::Duration,
+    #[command(subcommand)]
+    role: Role,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    /// Answers each of the lines `put KEY VALUE`, `get KEY` and `cpu` with a line.
+    Obey,
+    /// On a line, races for counters and elections. Prints the sums that it got, then the
+    /// elections that it won.
+    Race { name: String, rounds: u64 },
+    /// Makes random calls without pause, and logs them.
+    Record { log: PathBuf, round: u64, number: u64 },
+}
+
+/// Does what the process's arguments say.
+pub fn main() -> Result<()> {
+    let Arguments { target, timeout, role } = Arguments::parse();
+    let client = target.client_with(|options| options.timeout(*timeout))?;
+    match role {
+        Role::Obey => obey(&client),
+        Role::Race { name, rounds } => race(&client, &name, rounds),
+        Role::Record { log, round, number } => recorded::work(&client, &log, round, number),
+    }
+}
+
+fn obey(client: &Client) -> Result<()> {
+    println!("ready");
+    for line in io::stdin().lines() {
+        let answer = match line?.split(' ').collect::<Vec<_>>()[..] {
+            ["put", key, value] => client.put(key, value).map(|_| "done".to_owned()),
+            ["get", key] => client.get(key).map(|entry| match entry {
+                Some(entry) => entry.value.escape_ascii().to_string(),
+                None => "absent".to_owned(),
+            }),
+            ["cpu"] => {
+                let used = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime))?;
+                Ok(used.as_micros().to_string())
+            }
+            ref other => bail!("{other:?} is no order"),
+        };
+        println!("{}", answer.unwrap_or_else(|error| error.to_string()));
+    }
+    Ok(())
+}
+
+fn race(client: &Client, name: &str, rounds: u64) -> Result<()> {
+    println!("ready");
+    io::stdin().read_line(&mut String::new())?;
+    let (mut sums, mut won) = (Vec::new(), Vec::new());
+    for round in 0..rounds {
+        let sum = client.increment(format!("counter:{}", round % COUNTERS), 1)?;
+        sums.push(sum);
+        // The sum names the election, so that all who are running stand for the same few.
+        if client.put_if_absent(format!("election:{}", sum / 4), name)?.is_applied() {
+            won.push(sum / 4);
+        }
+    }
+    println!("{}\n{}", serde_json::to_string(&sums)?, serde_json::to_string(&won)?);
+    Ok(())
+}

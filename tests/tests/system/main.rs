@@ -1,0 +1,98 @@
+//! FarKV as its users have it: real processes, over each transport.
+
+/// Makes each of some functions of a transport into one test for each transport.
+macro_rules! over {
+    ($transports:tt: $($test:ident),+ $(,)?) => { $(over!(@test $test $transports);)+ };
+    (@test $test:ident [$($transport:ident),+]) => { mod $test { $(over!(@$transport $test);)+ } };
+    (@shm $test:ident) => { #[cfg(target_os = "linux")] over!(@one $test shm Shm); };
+    (@tcp $test:ident) => { over!(@one $test tcp Tcp); };
+    (@rdma $test:ident) => { #[cfg(feature = "rdma")] over!(@one $test rdma Rdma); };
+    (@one $test:ident $name:ident $transport:ident) => {
+        #[test]
+        fn $name() -> anyhow::Result<()> {
+            super::$test(kv_client::Transport::$transport)
+        }
+    };
+}
+
+mod allocations;
+mod api;
+mod cli;
+mod connecting;
+mod damage;
+mod fencing;
+mod memory;
+mod outages;
+mod races;
+mod round_trips;
+mod scenarios;
+mod server;
+
+use std::process::{Command, Output, Stdio};
+
+use anyhow::Result;
+use farkv_tests::harness::{PATIENCE, Target};
+use kv_client::{Client, Transport};
+use kv_server::{Config, Server};
+use layouts::Shape;
+
+const MIB: u64 = 1 << 20;
+
+/// The second size is for `rdma`, whose guest is some twenty times slower.
+fn scaled<T>(transport: Transport, usual: T, emulated: T) -> T {
+    if transport == Transport::Rdma { emulated } else { usual }
+}
+
+/// A node in this process. Its seed is fixed, and with that which fingerprints collide.
+fn shaped_node(transport: Transport, shape: Shape) -> Result<(Server, Target)> {
+    let config = Config::new(shape.region_bytes).shape(shape).listen("127.0.0.1:0");
+    let server = Server::start(config.transports(&[transport]).lease(30 * PATIENCE))?;
+    let address = server.address().to_string();
+    Ok((server, Target { address, transport }))
+}
+
+fn value_of(client: &Client, key: impl AsRef<[u8]>) -> Result<Option<Vec<u8>>> {
+    Ok(client.get(key)?.map(|entry| entry.value))
+}
+
+/// How a program ended.
+#[derive(Debug)]
+struct Ended {
+    status: Option<i32>,
+    out: Vec<u8>,
+    errors: String,
+}
+
+impl Ended {
+    fn of(command: &mut Command) -> Self {
+        command.output().expect("the program starts").into()
+    }
+
+    /// The program gets these bytes on standard input.
+    fn fed(command: &mut Command, input: &[u8]) -> Result<Self> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, input)?;
+        Ok(Self::of(command.stdin(Stdio::from(file.reopen()?))))
+    }
+
+    fn text(&self) -> &str {
+        str::from_utf8(&self.out).expect("it printed text")
+    }
+
+    #[track_caller]
+    fn is(&self, status: i32, out: impl AsRef<[u8]>) {
+        assert!(self.status == Some(status) && self.out == out.as_ref(), "{self:?}");
+    }
+
+    #[track_caller]
+    fn failed_with(&self, words: &str) {
+        self.is(2, "");
+        assert!(self.errors.contains(words), "{:?} lacks {words:?}", self.errors);
+    }
+}
+
+impl From<Output> for Ended {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        Self { status: status.code(), out: stdout, errors: String::from_utf8_lossy(&stderr).into() }
+    }
+}

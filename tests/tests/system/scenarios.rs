@@ -1,0 +1,55 @@
+//! The scenarios of `soak`, small.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use farkv_tests::scenarios::{Churn, Grow, Overwrite, Refill, Signals, Workloads};
+use kv_client::Transport;
+
+use crate::scaled;
+
+over!([shm, tcp, rdma]:
+    workloads_pass_with_every_value_checked,
+    histories_under_sigkill_and_sigstop_are_linearizable,
+    a_store_that_is_80_percent_live_takes_overwrites,
+    small_and_large_values_each_fill_85_percent,
+    the_index_grows_under_readers_with_flat_round_trips,
+    putting_and_deleting_leaves_a_tiny_index,
+);
+
+fn workloads_pass_with_every_value_checked(transport: Transport) -> Result<()> {
+    Workloads { records: scaled(transport, 1000, 200), server: None }.run(transport)
+}
+
+#[test]
+#[cfg(feature = "rdma")]
+fn workloads_pass_between_two_guests() -> Result<()> {
+    farkv_tests::scenarios::Guests { records: 200 }.run()
+}
+
+fn histories_under_sigkill_and_sigstop_are_linearizable(transport: Transport) -> Result<()> {
+    let lease = Duration::from_millis(scaled(transport, 300, 1000)).into();
+    Signals { signals: scaled(transport, 20, 10), clients: 4, lease }.run(transport)
+}
+
+fn a_store_that_is_80_percent_live_takes_overwrites(transport: Transport) -> Result<()> {
+    let (size, times) = (ByteSize::mib(8), scaled(transport, 5, 1));
+    Overwrite { size, times, value_bytes: scaled(transport, 1000, 4000), clients: 2 }.run(transport)
+}
+
+fn small_and_large_values_each_fill_85_percent(transport: Transport) -> Result<()> {
+    let small_bytes = scaled(transport, 100, 900);
+    Refill { size: ByteSize::mib(8), small_bytes, large_bytes: 4096 }.run(transport)
+}
+
+fn the_index_grows_under_readers_with_flat_round_trips(transport: Transport) -> Result<()> {
+    let keys = scaled(transport, 100_000, 5000);
+    Grow { keys, readers: 2, cache: ByteSize::kib(64), no_memory: true }.run(transport)
+}
+
+fn putting_and_deleting_leaves_a_tiny_index(transport: Transport) -> Result<()> {
+    // Calls on one key take a round trip each. Only the quickest transport gets round the store.
+    let times = if transport == Transport::Shm { 100_000 } else { 5000 };
+    Churn { size: ByteSize::mib(4), times }.run(transport)
+}
