@@ -1,5 +1,5 @@
 //! memcached over its text protocol. A batch is one round trip: its `set`s, then one `get` of all
-//! its other keys. The `memcache` and `async-memcached` crates would need a round trip for each kind.
+//! its other keys. It is written out here so that both kinds share that round trip.
 
 use std::{
     io::{BufRead, BufReader, Read, Write},

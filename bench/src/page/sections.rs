@@ -1,0 +1,325 @@
+//! Each row's part of the page: what was done, its tables and its chart.
+
+use anyhow::Result;
+
+use super::{
+    Results,
+    chart::{self, Axis, Bars, Lines},
+    figure::*,
+    table::{Column, Table, cases, each, figures, label},
+};
+use crate::{
+    raw::{Case, Raw},
+    rows::{KEYS, Row, names::*},
+};
+
+const RATE: &str = "million operations a second";
+const SERVERS: [&str; 3] = [FARKV, VALKEY, MEMCACHED];
+const ROUND_TRIPS: Column = ("FarKV's round trips", FARKV, round_trips);
+const CLEANED: Metric = |run| count(run, "cleaned_segments");
+
+pub struct Page {
+    pub text: String,
+    /// The name and the text of each file.
+    pub charts: Vec<(String, String)>,
+}
+
+impl Page {
+    pub fn row(&mut self, row: Row, raw: &Raw) -> Result<()> {
+        let heading =
+            |title, text| format!("## {title}\n\n{} records. {text}", thousands(raw.records));
+        match row {
+            Row::Get => {
+                self.say(heading(
+                    "GET on `shm`",
+                    "`null` does nothing, so it shows the driver's own cost.",
+                ));
+                self.compare(row, raw, &[FARKV, FLOOR, PAPAYA, DASHMAP, LMDB], rate)?;
+                self.driver_cost(raw);
+            }
+            Row::Put => {
+                self.say(heading(
+                    "PUT on `shm`",
+                    "The keys exist, and the log has wrapped. A second is the longer of the time that \
+                     passed and the CPU time of the client, its cleaner and the node together.",
+                ));
+                self.compare(row, raw, &[FARKV, DASHMAP, LMDB], rate_on_one_core)?;
+                let columns =
+                    [("FarKV by the clock alone", FARKV, rate as Metric), (NULL, NULL, rate)];
+                self.table(
+                    raw,
+                    RATE,
+                    &[&columns[..], &[("segments cleaned in a run", FARKV, CLEANED)]].concat(),
+                );
+                let full = [("% of the region live", FULLNESS, percent_full as Metric)];
+                self.say(figures(raw, "store for", |case| format!("{} keys", case.keys), &full));
+            }
+            Row::Unix => {
+                self.say(heading(
+                    "Workloads A, B and C on one host",
+                    "FarKV is on `shm` and its log has wrapped. The peers are on Unix sockets.",
+                ));
+                self.compare(row, raw, &SERVERS, rate)?;
+            }
+            Row::Scaling => {
+                self.say(heading(
+                    "Two client processes",
+                    "They share a node on `shm`. The floor loops only read, as two threads on one mapping.",
+                ));
+                self.table(raw, RATE, &each(&[FARKV, TWO_PROCESSES, FLOOR, TWO_FLOORS], rate));
+            }
+            Row::Tcp => {
+                self.say(heading(
+                    "Workloads A, B and C on `tcp`",
+                    "All are on loopback. The warm client has read every key. The cold one is a new \
+                     process for each run, with no warm-up.",
+                ));
+                self.compare(row, raw, &[FARKV, COLD, VALKEY, MEMCACHED], rate)?;
+                self.table(raw, "round trips", &each(&[FARKV, COLD], round_trips));
+            }
+            Row::Rdma => self.rdma(raw),
+            Row::Lane => {
+                self.say(heading(
+                    "The client's own time",
+                    "The \"instant lane\" is `shm` driven as a card's lane is: with the address cache, \
+                     and every verb in a batch. The times include the driver's and the memory \
+                     accesses that a card would do, so they are an upper bound.",
+                ));
+                let times = each(&[FARKV, DASHMAP_GET], nanoseconds);
+                self.table(raw, "nanoseconds an operation", &[&times[..], &[ROUND_TRIPS]].concat());
+            }
+            Row::Trips => self.operations(raw, "`tcp`"),
+            Row::Memory => self.memory(raw),
+            Row::Latency => self.latency(raw)?,
+            Row::Sizes => self.sizes(raw)?,
+            Row::Fullness => {
+                self.say(heading(
+                    "Throughput against how full the store is",
+                    "PUT of existing keys on `shm`, in nodes of several sizes whose logs have wrapped.",
+                ));
+                self.fullness(raw)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn node_cpu(&mut self, results: &Results) -> Result<()> {
+        const UNIT: &str = "server's CPU ms per million operations";
+        let rows = [(Row::Unix, "shm or Unix socket"), (Row::Tcp, "tcp")];
+        let rows: Vec<_> =
+            rows.iter().filter_map(|(row, on)| Some((results.get(row)?, on))).collect();
+        if rows.is_empty() {
+            return Ok(());
+        }
+        self.say("## The node's CPU\n\nFrom the runs of workloads A, B and C above.");
+        let mut panels = Vec::new();
+        for work in ["A", "C"] {
+            for (raw, on) in &rows {
+                let panel = panel(raw, &Case::new(work, KEYS[0], 32), &SERVERS, server_cpu);
+                panels.push(Bars { title: format!("{work}, {}, {on}", KEYS[0]), ..panel });
+            }
+        }
+        self.chart("cpu", UNIT, chart::bars(UNIT, &panels)?);
+        for (raw, on) in rows {
+            self.table(raw, &format!("{on}: {UNIT}"), &each(&SERVERS, server_cpu));
+        }
+        Ok(())
+    }
+
+    fn driver_cost(&mut self, raw: &Raw) {
+        let headings = ["", "`null`, nanoseconds", "FarKV ÷ floor, with that time taken from both"];
+        let mut table = Table::new(headings);
+        for case in cases(raw, &[NULL]) {
+            let time = |subject| Figure::of(raw, subject, case, nanoseconds);
+            let net = |subject| time(subject)?.with(&time(NULL)?, |all, driver| all - driver);
+            let cells = [time(NULL), net(FLOOR).zip(net(FARKV)).and_then(|(a, b)| a.over(&b))];
+            let [null, ratio] = cells.map(|it| it.map(|it| it.to_string()).unwrap_or_default());
+            table.row([label(case), null, ratio]);
+        }
+        self.say(table);
+    }
+
+    fn rdma(&mut self, raw: &Raw) {
+        let (name, place) = match raw.emulated {
+            true => (
+                "`rdma`, emulated",
+                "**The card is Soft-RoCE, so no figure here says how fast a real one is.**",
+            ),
+            false => ("`rdma`", "The client and the node use one card of one host."),
+        };
+        self.say(format!(
+            "## {name}\n\n{} records. {place} The bare loop posts a cached GET's two READs, or a \
+             cached PUT's WRITE and compare-and-swap, at uniform addresses whatever the line says, and \
+             looks at no result. It goes through `fabric`'s lane and not raw verbs, so the lane's own \
+             cost is on both sides of the ratio. FarKV's figures include the driver.",
+            thousands(raw.records)
+        ));
+        let rates = each(&[FARKV, BARE], |run| Some(rate(run)? * 1e3));
+        let micros: Metric = |run| Some(nanoseconds(run)? / 1e3);
+        let more = [("FarKV, µs an operation", FARKV, micros), ROUND_TRIPS];
+        self.table(raw, "thousand operations a second", &[&rates[..], &more].concat());
+        self.table(raw, PERFTEST, &[("typical µs", PERFTEST, |run| count(run, "typical_us"))]);
+        self.operations(raw, name);
+    }
+
+    fn operations(&mut self, raw: &Raw, transport: &str) {
+        let writers = cases(raw, &[ONE_KEY]).first().map_or(0, |case| case.level);
+        self.say(format!(
+            "## Round trips on {transport}\n\nMeans of what the client counted, one call at a time. \
+             The cached client wrote each key itself, and the other has no cache. The target on one \
+             key has {writers} processes writing it."
+        ));
+        let verbs: Metric = |run| Some(count(run, "verbs")? / count(run, "operations")?);
+        let more = [("verbs, cached", CACHED, verbs), ("verbs, not cached", UNCACHED, verbs)];
+        self.table(
+            raw,
+            "operation",
+            &[&each(&[CACHED, UNCACHED], round_trips)[..], &more].concat(),
+        );
+    }
+
+    fn memory(&mut self, raw: &Raw) {
+        self.say(format!(
+            "## Memory\n\n{} records, measured once. FarKV's figure is its live records and index, \
+             without the free room that cleaning needs. Valkey's is `used_memory`.",
+            thousands(raw.records)
+        ));
+        let per_record =
+            each(&[FARKV, VALKEY], |run| Some(count(run, "bytes")? / count(run, "records")?));
+        self.say(figures(raw, "", |_| "bytes a record".into(), &per_record));
+        self.say(
+            "The address cache stores no keys. Its memory is how much more a client with a full cache \
+             has resident than one with none, and its entries follow from the round trips that it saves.",
+        );
+        let columns: [Column; 4] = [
+            ("setting, bytes", CACHE, |run| count(run, "setting_bytes")),
+            ("resident bytes", CACHE, |run| count(run, "bytes")),
+            ("entries", CACHE, |run| count(run, "entries")),
+            ("bytes an entry", CACHE, bytes_an_entry),
+        ];
+        self.say(figures(raw, "", |_| CACHE.into(), &columns));
+    }
+
+    fn latency(&mut self, raw: &Raw) -> Result<()> {
+        self.say(
+            "## Latency against offered load\n\nThe store grows throughout, and its log has wrapped: \
+             50% reads, 48% updates and 2% inserts, of uniform keys. A batch takes the calls that are \
+             due. Latency counts from when a call was due, so a stall counts against all that it delays.",
+        );
+        let offered: Metric = |run| Some(count(run, "offered_a_second")? / 1e6);
+        let percentiles: [(_, Metric); 3] = [
+            ("p50", |run| count(run, "p50_us")),
+            ("p99", |run| count(run, "p99_us")),
+            ("p99.9", |run| count(run, "p99.9_us")),
+        ];
+        let panels = ["shm", "tcp"].map(|on| {
+            let place = |case: &Case| Some(Figure::of(raw, on, case, offered)?.median());
+            let lines = percentiles.map(|(name, metric)| line(raw, (name, on, metric), place));
+            Lines { title: on.into(), lines: lines.into() }
+        });
+        let x = Axis { name: "offered, million operations a second", is_logarithmic: false };
+        let y = Axis { name: "microseconds", is_logarithmic: true };
+        self.chart("latency", "latency against offered load", chart::lines(x, y, &panels)?);
+        for on in ["shm", "tcp"] {
+            let mut columns = vec![("done, million a second", on, rate as Metric)];
+            columns.extend(percentiles.map(|(name, metric)| (name, on, metric)));
+            columns.push(("segments cleaned in a run", on, CLEANED));
+            columns.push(("records", on, |run| count(run, "records")));
+            let corner = format!("`{on}`, microseconds");
+            self.say(figures(
+                raw,
+                &corner,
+                |case| format!("{}% of its peak", case.level),
+                &columns,
+            ));
+        }
+        Ok(())
+    }
+
+    fn sizes(&mut self, raw: &Raw) -> Result<()> {
+        self.say(
+            "## Throughput against the size of values\n\nOn `shm`, in batches, with uniform keys, in a \
+             half-full store whose log has wrapped. DashMap checks nothing, and overwrites in place.",
+        );
+        let panels = ["GET", "PUT"].map(|work| {
+            let place = |case: &Case| (case.work == work).then_some(case.level as f64);
+            let lines = each(&[FARKV, DASHMAP], rate).into_iter().map(|it| line(raw, it, place));
+            Lines { title: work.into(), lines: lines.collect() }
+        });
+        let [x, y] = ["bytes in a value", RATE].map(|name| Axis { name, is_logarithmic: true });
+        self.chart("sizes", "throughput against the size of values", chart::lines(x, y, &panels)?);
+        let records = ("records", FULLNESS, (|run| count(run, "records")) as Metric);
+        let columns = [&each(&[FARKV, DASHMAP], rate)[..], &[records]].concat();
+        let label = |case: &Case| format!("{}, {} bytes", case.work, thousands(case.level));
+        self.say(figures(raw, RATE, label, &columns));
+        Ok(())
+    }
+
+    fn fullness(&mut self, raw: &Raw) -> Result<()> {
+        let columns =
+            [("by the clock", FARKV, rate as Metric), ("cleaner counted", FARKV, rate_on_one_core)];
+        let panels = KEYS.map(|keys| {
+            let full = |case: &Case| Figure::of(raw, FULLNESS, case, percent_full);
+            let place =
+                |case: &Case| full(case).filter(|_| case.keys == keys).map(|it| it.median());
+            Lines {
+                title: format!("PUT, {keys}"),
+                lines: columns.map(|it| line(raw, it, place)).into(),
+            }
+        });
+        let [x, y] =
+            ["% of the region live", RATE].map(|name| Axis { name, is_logarithmic: false });
+        self.chart("fullness", "throughput against fullness", chart::lines(x, y, &panels)?);
+        self.table(
+            raw,
+            RATE,
+            &[&[(x.name, FULLNESS, percent_full as Metric)], &columns[..]].concat(),
+        );
+        Ok(())
+    }
+
+    /// A chart and a table of throughput.
+    fn compare(&mut self, row: Row, raw: &Raw, subjects: &[&str], metric: Metric) -> Result<()> {
+        let panels =
+            cases(raw, subjects).into_iter().map(|case| panel(raw, case, subjects, metric));
+        self.chart(&row.to_string(), RATE, chart::bars(RATE, &panels.collect::<Vec<_>>())?);
+        self.table(raw, RATE, &each(subjects, metric));
+        Ok(())
+    }
+
+    fn table(&mut self, raw: &Raw, corner: &str, columns: &[Column]) {
+        self.say(figures(raw, corner, label, columns));
+    }
+
+    fn chart(&mut self, name: &str, description: &str, svg: String) {
+        self.say(format!("![{description}]({name}.svg)"));
+        self.charts.push((format!("{name}.svg"), svg));
+    }
+
+    fn say(&mut self, paragraph: impl ToString) {
+        self.text += paragraph.to_string().trim_end();
+        self.text += "\n\n";
+    }
+}
+
+fn panel(raw: &Raw, case: &Case, subjects: &[&str], metric: Metric) -> Bars {
+    let bar = |&name: &&str| Some((name.to_owned(), Figure::of(raw, name, case, metric)?));
+    Bars { title: label(case), bars: subjects.iter().filter_map(bar).collect() }
+}
+
+/// A column's figures, for the cases that have a place on the horizontal axis.
+fn line(
+    raw: &Raw,
+    (name, subject, metric): Column,
+    place: impl Fn(&Case) -> Option<f64>,
+) -> (String, Vec<(f64, Figure)>) {
+    let point = |case| Some((place(case)?, Figure::of(raw, subject, case, metric)?));
+    (name.into(), cases(raw, &[subject]).into_iter().filter_map(point).collect())
+}
+
+fn thousands(number: u64) -> String {
+    match number / 1000 {
+        0 => number.to_string(),
+        more => format!("{},{:03}", thousands(more), number % 1000),
+    }
+}

@@ -1,0 +1,163 @@
+//! RDMA: the client against a bare loop that posts the same work requests, and against perftest.
+
+use std::{
+    cell::RefCell,
+    env, fs,
+    net::TcpStream,
+    path::Path,
+    pin::pin,
+    process::{Command, Stdio},
+    task::{Context as TaskContext, Poll, Waker},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use fabric::{AnyLane, Batch, Connector, Deadline, Lane, Transport};
+use layouts::{
+    Address, Geometry, SegmentId,
+    control::{Opening, Welcome},
+};
+
+use super::{KEYS, names::*, trips};
+use crate::{
+    lab::{Data, Lab, Process, Server, Subject, free_port},
+    machine,
+    raw::{Case, Raw, Run, run},
+};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Has this program measure the row in a Soft-RoCE guest, which can write only its current folder.
+pub fn in_guest(lab: &Lab) -> Result<()> {
+    ensure!(!lab.arguments.in_guest, "the guest has no active RDMA device");
+    let mut command =
+        Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/rdma-vm"));
+    command.arg(env::current_exe()?).args(["--in-guest", "--only", "rdma", "--results", "."]);
+    command.args(lab.arguments.quick.then_some("--quick")).current_dir(lab.results);
+    let status = command.status().context("cannot run scripts/rdma-vm")?;
+    ensure!(status.success(), "the guest ended with {status}");
+    Ok(())
+}
+
+pub fn measure(lab: &Lab, raw: &mut Raw) -> Result<()> {
+    let device = machine::rdma_device().context("there is no active RDMA device")?;
+    let data = if device.is_emulated { lab.data.part(40) } else { lab.data };
+    (raw.emulated, raw.records) = (device.is_emulated, data.records);
+    raw.machine += &format!(", RDMA device {}", device.name);
+
+    // Emulated, a client can go without a processor for long.
+    let (bytes, flags) = (data.node_bytes(25).max(32 << 20), "--transport rdma --lease 1h");
+    let node = lab.node(bytes, flags)?;
+    let farkv = lab.client(&node, &format!("--transport rdma {}", data.warm_cache()), data)?;
+    let farkv = farkv.loaded()?.warmed()?;
+    // It writes anywhere, so it has a node of its own.
+    let bare_node = lab.node(bytes, flags)?;
+    let bare = BareLoop::new(&bare_node, data, lab.run_time)?;
+    for work in ["GET", "PUT"] {
+        let cases = Case::all(&[work], &KEYS, &[1, 32]);
+        lab.alternate(raw, &cases, &[(FARKV, &farkv), (BARE, &bare)])?;
+    }
+
+    let tools = ["ib_read_lat", "ib_atomic_lat"].map(|tool| Case::new(tool, "", 1));
+    let perftest = |case: &Case| perftest(&case.work, &device.name, data.record_bytes());
+    lab.alternate(raw, &tools, &[(PERFTEST, &perftest)])?;
+    trips::measure(lab, raw, &node, Transport::Rdma)
+}
+
+/// Posts what a cached GET or PUT does, at uniformly random addresses, and looks at no result.
+struct BareLoop {
+    lane: RefCell<(AnyLane, Batch)>,
+    _session: TcpStream,
+    /// The slots, then the records.
+    start: Address,
+    data: Data,
+    run_time: Duration,
+}
+
+impl BareLoop {
+    fn new(node: &Server, data: Data, run_time: Duration) -> Result<Self> {
+        let (address, deadline) = (node.socket_address()?, &mut Deadline::after(PATIENCE));
+        let (_session, welcome): (_, Welcome) =
+            fabric::control::open(address, &Opening::Session, deadline)?;
+        let geometry = Geometry::new(welcome.admission.shape)?;
+        let connector = Connector::new(address, &welcome, geometry, Transport::Rdma, deadline)?;
+        let lane = RefCell::new((connector.open(deadline)?, Batch::default()));
+        Ok(Self { lane, _session, start: geometry.segment_start(SegmentId(0)), data, run_time })
+    }
+
+    fn run_for(&self, case: &Case, time: Duration) -> Result<Run> {
+        let (lane, batch) = &mut *self.lane.borrow_mut();
+        let (records, bytes, reads) =
+            (self.data.records, self.data.record_bytes(), case.work == "GET");
+        let first_record = self.start.0 + (records * 8).next_multiple_of(16);
+        let (began, mut rng, mut operations) = (Instant::now(), fastrand::Rng::new(), 0);
+        while began.elapsed() < time {
+            for _ in 0..16 {
+                batch.clear();
+                for _ in 0..case.pipeline {
+                    let number = rng.u64(..records);
+                    let slot = Address(self.start.0 + number * 8);
+                    // Like a log, it writes one record after another.
+                    let place = if reads { number } else { operations % records };
+                    let record = Address(first_record + place * u64::from(bytes));
+                    if reads {
+                        batch.read(slot, 8);
+                        batch.read(record, bytes);
+                    } else {
+                        batch.write(record, bytes);
+                        batch.cas(slot, 0, 0);
+                    }
+                    operations += 1;
+                }
+                let deadline = &mut Deadline::after(PATIENCE);
+                match pin!(lane.run(batch, deadline))
+                    .poll(&mut TaskContext::from_waker(Waker::noop()))
+                {
+                    Poll::Ready(result) => result?,
+                    Poll::Pending => unreachable!("a real lane waits inside the call"),
+                }
+            }
+        }
+        Ok(run([("operations", operations as f64), ("seconds", began.elapsed().as_secs_f64())]))
+    }
+}
+
+impl Subject for BareLoop {
+    fn measure(&self, case: &Case) -> Result<Run> {
+        self.run_for(case, self.run_time / 5)?;
+        self.run_for(case, self.run_time)
+    }
+}
+
+/// The typical latency that a tool of perftest finds between two processes on this host.
+fn perftest(tool: &str, device: &str, record_bytes: u32) -> Result<Run> {
+    let port = free_port()?;
+    let command = || {
+        let mut command = Command::new(tool);
+        command.args(format!("-F -d {device} -p {port} --source_ip 127.0.0.1 -n 1000").split(' '));
+        match tool {
+            "ib_read_lat" => command.args(["-s", &record_bytes.to_string()]),
+            _ => command.args(["-A", "CMP_AND_SWAP"]),
+        };
+        command
+    };
+    let mut server = Process::start(command().stdout(Stdio::null()).stderr(Stdio::null()))?;
+    // It serves one connection, so trying one is no way to see that it listens.
+    let (began, listening) = (Instant::now(), format!(":{port:04X} 00000000:0000 0A"));
+    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
+        ensure!(
+            server.0.try_wait()?.is_none() && began.elapsed() < PATIENCE,
+            "{tool} did not start; run `{tool} -d {device}` to see why"
+        );
+        thread::sleep(Duration::from_millis(20));
+    }
+    let output = command().arg("127.0.0.1").output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    // Under the heading: bytes, iterations, least, most, typical.
+    let figures = text.lines().skip_while(|line| !line.contains("t_typical")).nth(1);
+    match figures.and_then(|line| line.split_whitespace().nth(4)?.parse().ok()) {
+        Some(typical) => Ok(run([("typical_us", typical)])),
+        None => bail!("{tool} gave no figure: {text}{}", String::from_utf8_lossy(&output.stderr)),
+    }
+}
