@@ -21,7 +21,7 @@ pub const DAMAGED_KEY: &[u8] = b"damaged";
 /// The free segments that a node of this size keeps for cleaning.
 const RESERVE: u64 = 4;
 /// Pages and records, fresh and moved, may each have one segment that is partly filled.
-const PARTLY_FILLED: u64 = 4;
+const PARTLY_FILLED: u64 = 2;
 
 type Verdict<T = ()> = Result<T, String>;
 
@@ -167,7 +167,9 @@ async fn fill(auditor: &Rc<Client>) -> Verdict {
     let (survey, stats) = (survey(auditor, keys).await?, world.host.stats());
     let dead = stats.used_bytes as i64 - (survey.live_bytes + survey.index_bytes) as i64;
     let filled = survey.live_bytes / stats.segment_bytes + page_segments(&survey, world);
-    if dead != 0 || filled + RESERVE + PARTLY_FILLED < stats.segments {
+    let withheld = stats.cleaning_segments + stats.retired_segments;
+    let is_all_used = withheld == 0 && stats.free_segments <= RESERVE;
+    if dead != 0 || !is_all_used || filled + RESERVE + PARTLY_FILLED < stats.segments {
         return Err(format!("the store is full with {dead} dead bytes: {survey:?}, {stats:?}"));
     }
     Ok(())

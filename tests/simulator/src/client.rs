@@ -215,7 +215,10 @@ struct Record<'a> {
 impl Drop for Record<'_> {
     fn drop(&mut self) {
         for ((key, request), Ending { outcome, .. }) in self.calls.iter().zip(&mut self.endings) {
-            if outcome.is_pending() && !self.has_returned {
+            // A read counts only once its call has looked for the fence, and so has returned.
+            let has_written =
+                matches!(outcome, Outcome::Written(_) | Outcome::Deleted | Outcome::Counted(..));
+            if !self.has_returned && !has_written {
                 *outcome = Outcome::Failed(Error::MaybeApplied("its process died".into()));
             }
             self.world.trace(format_args!("lane {}: {key} {request:?}: {outcome:?}", self.lane));

@@ -11,6 +11,7 @@ use crate::{
     executor::{MICROSECOND, NEVER, Process, Signal, Time},
     lane::{Due, LaneWorker, REAL_LIMIT, SimulatedLane},
     link::{Downward, Link, Upward},
+    plan::ClientPlan,
     world::World,
 };
 
@@ -23,8 +24,8 @@ pub struct Connection {
     pub session: Arc<Session>,
     /// Notified only where the real runtime notifies, so that a lost wake-up shows.
     pub changed: Signal,
+    pub plan: ClientPlan,
     process: Process,
-    is_mapped: bool,
     has_cleaner: Cell<bool>,
     is_shut: Cell<bool>,
 }
@@ -54,7 +55,7 @@ impl Connection {
             session: Arc::new(session.expect("the node's shape is possible")),
             changed: Signal::default(),
             process: client.process,
-            is_mapped: client.plan.is_mapped,
+            plan: client.plan,
             has_cleaner: Cell::new(false),
             is_shut: Cell::new(false),
         });
@@ -68,7 +69,7 @@ impl Connection {
         if self.link.is_void.get() {
             return None;
         }
-        let marks = match self.is_mapped {
+        let marks = match self.plan.is_mapped {
             true => Some(world.host.lend_marks(&self.link, world)?),
             false => None,
         };

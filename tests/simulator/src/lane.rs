@@ -196,7 +196,7 @@ async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time,
 
 impl Lane for SimulatedLane {
     fn mapping(&self) -> Option<&Marks> {
-        self.marks.as_ref().map(|(marks, _)| marks)
+        self.marks.as_ref().filter(|_| !self.connection.plan.as_card).map(|(marks, _)| marks)
     }
 
     async fn pause(&self) {

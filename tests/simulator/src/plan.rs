@@ -27,6 +27,8 @@ pub struct ClientPlan {
     pub lanes: usize,
     /// Whether its lanes are `shm` lanes, and not queue pairs.
     pub is_mapped: bool,
+    /// Whether it drives an `shm` lane as it would a card's: by batches alone, with the cache.
+    pub as_card: bool,
     pub cache_bytes: usize,
     pub timeout: Time,
     /// After this many batches on a lane it closes, and another takes its place.
@@ -123,6 +125,7 @@ impl Plan {
         let clients = (0..rng.usize(2..=MOST_CLIENTS)).map(|_| ClientPlan {
             lanes: rng.usize(1..=lanes),
             is_mapped: rng.u32(..100) < mapped,
+            as_card: rng.u32(..3) == 0,
             cache_bytes: pick(rng, &[0, 256, 8192, 8192, 8192]),
             timeout: pick(rng, &[lease / 20, lease / 4, 3 * lease, 3 * lease]),
             lifetime: (rng.u32(..5) == 0).then(|| spread(rng, 1, 20) as u32),
