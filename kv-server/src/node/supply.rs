@@ -141,7 +141,9 @@ impl Node {
             .into_iter()
             .partition::<Vec<_>, _>(|waiting| self.supply.has_tried_recall(waiting));
         self.supply.waiting = untried;
-        if tried.is_empty() {
+        // A blocked cleaner has its own recall first. Until then its client can take no other job.
+        if tried.is_empty() || self.cleaners() > 0 && !tried.iter().any(|it| self.is_cleaners(it)) {
+            self.supply.waiting.splice(..0, tried);
             return self.recall();
         }
         // A cleaner that cannot go on gives its victim up, so that another may be tried.
