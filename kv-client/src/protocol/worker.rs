@@ -65,6 +65,8 @@ pub struct Worker<C: Conduit> {
     pub(super) slow_cost: Cost,
     /// A batch has timed out and may yet run, so its call goes on.
     is_unsettled: bool,
+    /// That batch may make bytes dead. The node hears once it has run, or a census could miss them.
+    has_lost_hints: bool,
     /// The last batch to fail is known to have changed nothing.
     pub(super) was_refused: bool,
 }
@@ -81,6 +83,7 @@ impl<C: Conduit> Worker<C> {
             operations: Vec::new(),
             slow_cost: Cost::default(),
             is_unsettled: false,
+            has_lost_hints: false,
             was_refused: false,
         }
     }
@@ -176,9 +179,7 @@ impl<C: Conduit> Worker<C> {
         }
         reached("a batch timed out");
         self.is_unsettled = true;
-        if changes_region {
-            self.cx.session.send(ToNode::HintsLost);
-        }
+        self.has_lost_hints |= changes_region;
         Stop::TimedOut
     }
 
@@ -191,6 +192,9 @@ impl<C: Conduit> Worker<C> {
             let result = self.conduit.settle(&mut self.deadline).await;
             result.map_err(|error| self.note_failure(&error, false))?;
             self.is_unsettled = false;
+            if std::mem::take(&mut self.has_lost_hints) {
+                self.cx.session.send(ToNode::HintsLost);
+            }
             self.end();
         }
         Ok(())
