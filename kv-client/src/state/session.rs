@@ -36,6 +36,7 @@ pub(crate) struct Ledger {
     pub supply: Supply,
     pub job: Option<Job>,
     pub is_closing: bool,
+    has_said_goodbye: bool,
     acknowledged: Epoch,
     recalls_answered: u64,
     standings: Vec<Weak<Standing>>,
@@ -68,6 +69,7 @@ impl Session {
             supply: Supply::new(&geometry),
             job: None,
             is_closing: false,
+            has_said_goodbye: false,
             acknowledged: admission.epoch,
             recalls_answered: 0,
             standings: Vec::new(),
@@ -92,7 +94,7 @@ impl Session {
     /// Takes a message from the node. One that no correct node sends ends the session.
     pub fn receive(&self, message: ToClient) {
         let mut ledger = self.ledger();
-        let Ledger { outbox, supply, job, .. } = &mut *ledger;
+        let Ledger { outbox, supply, job, has_said_goodbye, .. } = &mut *ledger;
         let makes_sense = match message {
             ToClient::Ping => {
                 outbox.push(ToNode::Pong);
@@ -107,6 +109,8 @@ impl Session {
                 self.recalls.fetch_add(1, Ordering::Release);
                 true
             }
+            // The goodbye has given it back.
+            ToClient::Job(_) if *has_said_goodbye => true,
             ToClient::Job(Job::Clean(victims))
                 if !victims.iter().all(|it| self.is_possible(it)) =>
             {
@@ -194,6 +198,7 @@ impl Session {
         let Ledger { outbox, supply, .. } = &mut *ledger;
         supply.give_back_spares(outbox);
         outbox.push(ToNode::Goodbye);
+        ledger.has_said_goodbye = true;
     }
 
     /// Ends the session. The first reason given is the one kept.
