@@ -84,6 +84,20 @@ pub struct Ledger<'a> {
 }
 
 impl Ledger<'_> {
+    /// Records an operation as done, if this reply is the success of a simple one.
+    #[inline(always)]
+    pub fn accept(&mut self, kind: Kind, reply: Reply, span: &Span) -> bool {
+        let is_done = matches!(
+            (kind, reply),
+            (Kind::Read, Reply::Value(..)) | (Kind::Update | Kind::Insert, Reply::Written)
+        );
+        if is_done {
+            self.record(kind, Status::Ok, span);
+            self.measurements.succeeded += 1;
+        }
+        is_done
+    }
+
     #[inline(always)]
     fn record(&mut self, kind: Kind, status: Status, span: &Span) {
         let tally = &mut self.measurements.tallies[kind as usize];
@@ -130,14 +144,10 @@ impl Operation {
     #[inline(always)]
     pub fn advance(&mut self, reply: Reply, cost: Cost, ledger: &mut Ledger) -> Outcome {
         self.whole.cost += cost;
-        match (self.kind, reply) {
-            (Kind::Read, Reply::Value(..)) if !self.damaged => {}
-            (Kind::Update | Kind::Insert, Reply::Written) => {}
-            _ => return self.advance_further(reply, cost, ledger),
+        if !self.damaged && ledger.accept(self.kind, reply, &self.whole) {
+            return Outcome::Ended(Status::Ok);
         }
-        ledger.record(self.kind, Status::Ok, &self.whole);
-        ledger.measurements.succeeded += 1;
-        Outcome::Ended(Status::Ok)
+        self.advance_further(reply, cost, ledger)
     }
 
     /// Everything but the successful end of a simple operation.

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Phase,
     config::Share,
+    store::Call,
     workload::{Chooser, Decimals, Inserts, Kind, Workload},
 };
 
@@ -30,6 +31,9 @@ pub struct Source<'a> {
     kinds: [Kind; BLOCK],
     keys: Decimals<BLOCK>,
     ready: Range<usize>,
+    /// Whether [`Self::lend`] may be used: every operation is a get, or a put of a pooled value.
+    lends: bool,
+    values: [&'a [u8]; BLOCK],
     /// Set on choosing a block, which takes too long to count in an operation's latency.
     pub paused: bool,
 }
@@ -38,7 +42,11 @@ impl<'a> Source<'a> {
     pub fn new(shared: &'a Shared, stage: &Stage, thread: Share) -> Self {
         let plan = shared.plan;
         let stream = format!("{} {} {} {}", plan.seed, plan.client.index, thread.index, stage.name);
+        let Workload { records, naming, insert_fraction, single_calls, .. } = &plan.workload;
+        let is_plain = stage.phase == Phase::Run && *single_calls && *insert_fraction == 0.0;
         Self {
+            lends: plan.sample > 1 && is_plain && records.is_pooled() && naming.is_short(),
+            values: [&[]; BLOCK],
             workload: &plan.workload,
             inserts: &shared.inserts,
             phase: stage.phase,
@@ -90,6 +98,42 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Begins `count` operations where they lie, and returns their places, if it can.
+    #[inline(always)]
+    pub fn lend(&mut self, count: usize) -> Option<Range<usize>> {
+        if self.lends && self.ready.is_empty() && self.remaining() > 0 {
+            self.choose_block();
+        }
+        if !self.lends || self.ready.len() < count {
+            return None;
+        }
+        let places = self.ready.start..self.ready.start + count;
+        self.ready.start = places.end;
+        self.work.start += count as u64;
+        for place in places.clone().filter(|&place| self.kinds[place % BLOCK] != Kind::Read) {
+            self.values[place % BLOCK] = self.workload.records.pooled(&mut self.rng);
+        }
+        Some(places)
+    }
+
+    /// The kind and the call of an operation just [lent](Self::lend).
+    #[inline(always)]
+    pub fn lent(&self, place: usize) -> (Kind, Call<'_>) {
+        let place = place % BLOCK;
+        match (self.kinds[place], self.keys.name(place)) {
+            (Kind::Read, key) => (Kind::Read, Call::Get(key)),
+            (kind, key) => (kind, Call::Put(key, self.values[place])),
+        }
+    }
+
+    /// Makes `operation` one that was lent, as far as taking its reply needs.
+    pub fn adopt(&self, place: usize, operation: &mut Operation) {
+        operation.key.set(&self.keys, place);
+        operation.kind = self.kinds[place];
+        operation.step = if operation.kind == Kind::Read { Step::Read } else { Step::Put };
+        operation.whole.cost = Default::default();
+    }
+
     /// Chooses no more than will be used, which keeps gaps out of `sequential`.
     #[inline(never)]
     fn choose_block(&mut self) {
@@ -121,6 +165,9 @@ impl<'a> Source<'a> {
         };
         numbers.iter_mut().for_each(|number| *number = naming.number(*number));
         self.keys.convert(numbers);
+        if self.lends {
+            self.keys.add_prefixes(count, naming);
+        }
         (self.rng, self.ready, self.paused) = (rng, 0..count, count > 1);
     }
 }

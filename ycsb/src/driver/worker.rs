@@ -7,7 +7,7 @@ use std::{mem, sync::atomic::Ordering, time::Instant};
 
 use super::{
     Shared, Stage,
-    operation::{Ledger, Operation, Outcome, Step},
+    operation::{Ledger, Operation, Outcome, Span, Step},
     pace::Pace,
     source::Source,
 };
@@ -84,6 +84,9 @@ impl<'a> Worker<'a> {
                 self.ledger.now_ns = self.clock_ns();
             }
             let open = self.ledger.now_ns < self.deadline_ns && shared.stopped().is_none();
+            if open && self.untimed > 0 {
+                ended += self.run_untimed(session);
+            }
             let calls = if open { self.fill(carried) } else { carried };
             if calls == 0 {
                 match &self.pace {
@@ -117,6 +120,30 @@ impl<'a> Worker<'a> {
         let end = Instant::now();
         self.hand_in();
         end
+    }
+
+    /// Does the untimed batches whose calls the source can lend, which saves building an
+    /// [`Operation`] for each. Returns how many operations those were.
+    #[inline(never)]
+    fn run_untimed(&mut self, session: &mut impl Session) -> u64 {
+        let (depth, mut ended) = (self.pipeline.len(), 0);
+        self.ledger.timed = false;
+        while self.untimed > 0
+            && let Some(places) = self.source.lend(depth)
+        {
+            self.untimed -= 1;
+            session.execute(places.clone().map(|place| self.source.lent(place).1));
+            for (index, place) in places.enumerate() {
+                let span = Span { cost: session.cost(index), ..Span::default() };
+                if !self.ledger.accept(self.source.lent(place).0, session.reply(index), &span) {
+                    self.source.adopt(place, &mut self.pipeline[0]);
+                    self.pipeline[0].advance(session.reply(index), span.cost, &mut self.ledger);
+                    self.untimed = 0;
+                }
+            }
+            ended += depth as u64;
+        }
+        ended
     }
 
     #[inline]

@@ -6,7 +6,8 @@ use crate::config::Properties;
 
 const PREFIX: &[u8; 4] = b"user";
 const MOST_DIGITS: usize = 20;
-const GROUPS: usize = MOST_DIGITS / 4;
+/// Of four bytes each: room for the prefix, then the digits.
+const GROUPS: usize = 1 + MOST_DIGITS / 4;
 
 /// The original's hash: 64-bit FNV-1a, then the absolute value.
 #[inline]
@@ -44,6 +45,11 @@ impl Naming {
         if self.hashed { fnv(index) } else { index }
     }
 
+    /// Whether [`Decimals`] has room for a whole name.
+    pub fn is_short(self) -> bool {
+        self.least_digits <= MOST_DIGITS
+    }
+
     /// The length of the longest name among `records` records.
     pub fn most_bytes(self, records: u64) -> usize {
         let largest = if self.hashed { i64::MAX as u64 } else { records };
@@ -70,7 +76,7 @@ impl Key {
     pub fn set<const N: usize>(&mut self, numbers: &Decimals<N>, nth: usize) {
         let end = self.buffer.len();
         self.start = end - usize::from(numbers.digits[nth]).max(self.least_digits) - PREFIX.len();
-        self.buffer[end - MOST_DIGITS..].copy_from_slice(numbers.text[nth].as_flattened());
+        self.buffer[end - MOST_DIGITS..].copy_from_slice(numbers.text[nth][1..].as_flattened());
         self.buffer[self.start..][..PREFIX.len()].copy_from_slice(PREFIX);
     }
 
@@ -110,8 +116,9 @@ impl<const N: usize> Decimals<N> {
         {
             let (high, low) = (number / EIGHT, (number % EIGHT) as u32);
             let (top, middle) = ((high / EIGHT) as u32, (high % EIGHT) as u32);
-            *groups = [top, middle / 10_000, middle % 10_000, low / 10_000, low % 10_000]
-                .map(|g| g as u16);
+            let halves = |eight: u32| ((eight / 10_000) as u16, (eight % 10_000) as u16);
+            let (middle, low) = (halves(middle), halves(low));
+            *groups = [0, top as u16, middle.0, middle.1, low.0, low.1];
             *digits = digit_count(number) as u8;
         }
         let groups = self.groups[..numbers.len()].as_flattened();
@@ -119,6 +126,22 @@ impl<const N: usize> Decimals<N> {
             let pair = |n: u16| u32::from((n / 10) | ((n % 10) << 8) | 0x3030);
             *text = (pair(group / 100) | (pair(group % 100) << 16)).to_le_bytes();
         }
+    }
+
+    /// Turns the first `count` into [short](Naming::is_short) names, where they lie.
+    #[inline]
+    pub fn add_prefixes(&mut self, count: usize, naming: Naming) {
+        for (text, digits) in self.text[..count].iter_mut().zip(&mut self.digits) {
+            *digits = (*digits).max(naming.least_digits as u8);
+            let start = MOST_DIGITS - usize::from(*digits);
+            text.as_flattened_mut()[start..][..PREFIX.len()].copy_from_slice(PREFIX);
+        }
+    }
+
+    /// One of those names.
+    #[inline(always)]
+    pub fn name(&self, nth: usize) -> &[u8] {
+        &self.text[nth].as_flattened()[MOST_DIGITS - usize::from(self.digits[nth])..]
     }
 }
 

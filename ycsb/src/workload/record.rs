@@ -67,11 +67,23 @@ impl Records {
     /// Makes `value` a whole new record.
     #[inline]
     pub fn build(&self, value: &mut Value, key: &[u8], rng: &mut Rng) {
-        value.pooled = (self.fields == 1 && !self.integrity).then(|| self.random_field(rng));
+        value.pooled = self.is_pooled().then(|| self.random_field(rng));
         if value.pooled.is_none() {
             value.built.clear();
             (0..self.fields).for_each(|field| self.append(&mut value.built, key, field, rng));
         }
+    }
+
+    /// Whether a whole record is a slice of the pool.
+    #[inline]
+    pub fn is_pooled(&self) -> bool {
+        self.fields == 1 && !self.integrity
+    }
+
+    /// A new record, if records [are pooled](Self::is_pooled).
+    #[inline]
+    pub fn pooled(&self, rng: &mut Rng) -> &[u8] {
+        &self.pool[self.random_field(rng)]
     }
 
     pub fn choose_field(&self, rng: &mut Rng) -> usize {

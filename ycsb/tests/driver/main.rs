@@ -261,3 +261,30 @@ fn no_client_starts_before_the_last_arrives_even_after_an_earlier_meeting() {
         });
     }
 }
+
+#[test]
+fn sampling_changes_no_call_count_cost_or_failure() {
+    for shape in [
+        "--pipeline 1",
+        "--pipeline 32",
+        "--pipeline 7 -p insertorder=ordered -p zeropadding=5",
+        "--pipeline 100 -p fieldlengthdistribution=uniform",
+        "-p zeropadding=20",
+        "-p zeropadding=21",
+        "-p insertproportion=0.1",
+    ] {
+        let [all, sampled] = [1, 9].map(|sample| {
+            let arguments = format!("-P a {SMALL} -p fieldcount=1 --seed 1 {shape}");
+            let mut store = TestStore::loaded(&arguments);
+            store.fault = Some(Box::new(|nth| (nth % 500 == 133).then(|| format!("fault {nth}"))));
+            let report = store.run(&format!("{arguments} --sample {sample}"));
+            let counts = ["READ", "UPDATE"].map(|name| &report.sections[name]);
+            let counts = counts.map(|section| (section.returns.clone(), section.cost));
+            let state = store.state();
+            let calls = (state.keys.clone(), state.history.clone(), state.batch_sizes.clone());
+            (report.problem().unwrap(), counts, calls)
+        });
+        assert_eq!((all.0, all.1), (sampled.0, sampled.1), "{shape}");
+        assert!(all.2 == sampled.2, "{shape}");
+    }
+}
