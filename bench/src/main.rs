@@ -28,6 +28,9 @@ struct Arguments {
     /// A smoke test with few records and short runs
     #[arg(long)]
     quick: bool,
+    /// The measured part of each run [default: 600, or 20 with --quick]
+    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..=60_000))]
+    run_ms: Option<u64>,
     /// Where the results go [default: bench-results, or target/bench-quick with --quick]
     #[arg(long, value_name = "FOLDER")]
     results: Option<PathBuf>,

@@ -61,7 +61,8 @@ impl<'a> Lab<'a> {
             signal_hook::flag::register(signal, interrupted.clone())?;
         }
         let (records, millis) = if arguments.quick { (100_000, 20) } else { (4_000_000, 600) };
-        let (data, run_time) = (Data { records, value_bytes: 100 }, Duration::from_millis(millis));
+        let data = Data { records, value_bytes: 100 };
+        let run_time = Duration::from_millis(arguments.run_ms.unwrap_or(millis));
         Ok(Self { arguments, results, data, run_time, huge_pages: Cell::new(true), interrupted })
     }
 
