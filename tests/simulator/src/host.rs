@@ -45,7 +45,7 @@ impl Host {
             links: RefCell::default(),
             victims: RefCell::default(),
             fence_events: RefCell::default(),
-            claims: RefCell::new(vec![Weak::new(); geometry.shape().lanes as usize]),
+            claims: RefCell::new((0..geometry.shape().lanes).map(|_| Weak::new()).collect()),
         }
     }
 

@@ -179,7 +179,7 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
     let segment_bytes = (2 * page_bytes).next_power_of_two().max(least_bytes);
     let segments = pick(rng, &[12, 13, 16, 20, 24, 32, 48][..if is_smallest { 3 } else { 7 }]);
     // The index must be able to name enough records to fill the store.
-    let pages = (2 * segments as u32).div_ceil(u32::from(buckets * bucket_slots));
+    let pages = u32::div_ceil(2 * segments, u32::from(buckets * bucket_slots));
     let mut shape = Shape {
         region_bytes: 1 << 20,
         seed: rng.u64(..),
