@@ -79,10 +79,11 @@ impl Grow {
             let put = put_trips as f64 / (to - from) as f64;
 
             // With no cache, since its share of hits must fall as the keys outgrow it.
-            let (bare, samples) = (target.client_with(|it| it.cache_bytes(0))?, to - from);
-            let sample = (0..samples.min(100_000)).map(|_| fastrand::u64(..to));
+            // No key comes twice, or the batch would answer some reads for nothing while keys are few.
+            let (bare, samples) = (target.client_with(|it| it.cache_bytes(0))?, to.min(100_000));
+            let sample = (0..samples).map(|index| index * to / samples);
             let cost = data::verify(&bare, sample, data::sized(VALUE_BYTES))?;
-            let get = cost.round_trips as f64 / samples.min(100_000) as f64;
+            let get = cost.round_trips as f64 / samples as f64;
 
             println!("{to} keys: {put:.3} round trips an insert, {get:.3} an uncached get");
             let (first_put, first_get) = *at_first.get_or_insert((put, get));
