@@ -52,6 +52,17 @@ impl Verb {
     }
 }
 
+/// A WRITE of one byte that is only a hint. It may land in any order, and even after a fence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Touch {
+    /// Any byte of the region.
+    pub address: Address,
+    /// What it is set to.
+    pub byte: u8,
+    /// Where the buffer holds that.
+    pub(crate) offset: u32,
+}
+
 /// What some work cost at the transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cost {
@@ -59,7 +70,7 @@ pub struct Cost {
     pub round_trips: u64,
     /// READs, WRITEs and compare-and-swaps.
     pub verbs: u64,
-    /// Bytes read and written, with 8 for each compare-and-swap.
+    /// Bytes read and written, with 8 for each compare-and-swap or touch.
     pub bytes: u64,
 }
 
@@ -93,6 +104,7 @@ struct Line([u8; 64]);
 #[derive(Debug, Default)]
 pub struct Batch {
     verbs: Vec<Verb>,
+    touches: Vec<Touch>,
     buffer: Box<[Line]>,
     buffer_id: u64,
     used: u32,
@@ -109,13 +121,14 @@ impl Batch {
     /// Whether to stop adding work. Until then there is room for a largest record and 64 verbs.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.used >= 1 << 20 || self.verbs.len() >= Self::MAX_VERBS / 2
+        self.used >= 1 << 20 || self.verbs.len() + self.touches.len() >= Self::MAX_VERBS / 2
     }
 
     /// Forgets all verbs and results, and keeps the memory.
     #[inline]
     pub fn clear(&mut self) {
         self.verbs.clear();
+        self.touches.clear();
         (self.used, self.data_bytes, self.changes_region) = (0, 0, false);
     }
 
@@ -143,6 +156,19 @@ impl Batch {
         self.verbs.push(Verb::Cas { address, span, expected, new });
         self.changes_region = true;
         span
+    }
+
+    /// Adds a touch, which does not count as a change to the region.
+    pub fn touch(&mut self, (address, byte): (Address, u8)) {
+        let Span { offset, .. } = self.reserve(8);
+        self.buffer.as_mut_bytes()[offset as usize] = byte;
+        self.touches.push(Touch { address, byte, offset });
+    }
+
+    /// The touches.
+    #[inline]
+    pub fn touches(&self) -> &[Touch] {
+        &self.touches
     }
 
     /// What a READ got.
@@ -185,7 +211,8 @@ impl Batch {
     /// The verbs and bytes added so far, and no round trip.
     #[inline]
     pub fn cost(&self) -> Cost {
-        Cost { round_trips: 0, verbs: self.verbs.len() as u64, bytes: self.data_bytes.into() }
+        let verbs = (self.verbs.len() + self.touches.len()) as u64;
+        Cost { round_trips: 0, verbs, bytes: self.data_bytes.into() }
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::{future::ready, net::SocketAddr};
 
 use layouts::{
-    Geometry,
+    Address, Geometry,
     control::{Ticket, Welcome},
 };
 
@@ -11,7 +11,10 @@ use layouts::{
 use crate::rdma::{RdmaConnector, RdmaLane};
 #[cfg(target_os = "linux")]
 use crate::shm::{ShmConnector, ShmLane};
-use crate::{Batch, Deadline, Lane, LaneError, Marks, Transport, control::OpenError, tcp::TcpLane};
+use crate::{
+    Areas, Batch, Deadline, Direct, Lane, LaneError, Marks, Transport, control::OpenError,
+    tcp::TcpLane,
+};
 
 /// Why a transport cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +33,10 @@ pub enum ConnectError {
 
 /// Opens the lanes of one session over one transport.
 #[derive(Debug)]
-pub struct Connector(Way);
+pub struct Connector(
+    Way,
+    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(dead_code))] Areas,
+);
 
 #[derive(Debug)]
 enum Way {
@@ -54,29 +60,37 @@ impl Connector {
     ) -> Result<Self, ConnectError> {
         let (offers, ticket) = (&welcome.offers, welcome.ticket);
         let not_served = ConnectError::NotServed(transport);
-        Ok(Self(match transport {
-            #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Transport::Rdma => {
-                let offer = offers.rdma.as_ref().ok_or(not_served)?;
-                Way::Rdma(Box::new(RdmaConnector::new(node, ticket, offer)?))
-            }
-            #[cfg(target_os = "linux")]
-            Transport::Shm => {
-                let socket = offers.shm.as_deref().ok_or(not_served)?;
-                Way::Shm(ShmConnector::new(socket, ticket, geometry, deadline)?)
-            }
-            Transport::Tcp if offers.tcp => Way::Tcp(node, ticket),
-            Transport::Tcp => return Err(not_served),
-            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
-            absent => return Err(ConnectError::Unusable(absent.why_absent().to_owned())),
-        }))
+        Ok(Self(
+            match transport {
+                #[cfg(all(feature = "rdma", target_os = "linux"))]
+                Transport::Rdma => {
+                    let offer = offers.rdma.as_ref().ok_or(not_served)?;
+                    Way::Rdma(Box::new(RdmaConnector::new(node, ticket, offer)?))
+                }
+                #[cfg(target_os = "linux")]
+                Transport::Shm => {
+                    let socket = offers.shm.as_deref().ok_or(not_served)?;
+                    Way::Shm(ShmConnector::new(socket, ticket, geometry, deadline)?)
+                }
+                Transport::Tcp if offers.tcp => Way::Tcp(node, ticket),
+                Transport::Tcp => return Err(not_served),
+                #[cfg(not(all(feature = "rdma", target_os = "linux")))]
+                absent => return Err(ConnectError::Unusable(absent.why_absent().to_owned())),
+            },
+            Areas::default(),
+        ))
+    }
+
+    /// Lets its lanes reach these areas, where their transport needs that.
+    pub fn with_areas(self, areas: Areas) -> Self {
+        Self(self.0, areas)
     }
 
     /// Opens one more lane. It does not depend on the connector staying alive.
     pub fn open(&self, deadline: &mut Deadline) -> Result<AnyLane, ConnectError> {
         Ok(AnyLane(match &self.0 {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Way::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?)),
+            Way::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?), self.1.clone()),
             #[cfg(target_os = "linux")]
             Way::Shm(connector) => Kind::Shm(connector.open(deadline)?),
             Way::Tcp(node, ticket) => Kind::Tcp(TcpLane::open(*node, *ticket, deadline)?),
@@ -103,10 +117,21 @@ pub struct AnyLane(Kind);
 #[repr(u8)]
 enum Kind {
     #[cfg(all(feature = "rdma", target_os = "linux"))]
-    Rdma(Box<RdmaLane>),
+    Rdma(Box<RdmaLane>, Areas),
     #[cfg(target_os = "linux")]
     Shm(ShmLane),
     Tcp(TcpLane),
+}
+
+impl AnyLane {
+    /// Readies the card, if there is one, for direct copies to and from an area's bytes.
+    pub fn register(&self, _bytes: &[u8]) -> Result<(), ConnectError> {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Kind::Rdma(lane, areas) = &self.0 {
+            lane.register(areas, _bytes).transpose()?;
+        }
+        Ok(())
+    }
 }
 
 impl Lane for AnyLane {
@@ -129,9 +154,29 @@ impl Lane for AnyLane {
             #[cfg(target_os = "linux")]
             Kind::Shm(lane) => lane.run(batch),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane) => lane.run(batch, deadline),
+            Kind::Rdma(lane, _) => lane.run(batch, deadline),
             Kind::Tcp(lane) => lane.run(batch, deadline),
         })
+    }
+
+    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(unused_variables))]
+    fn run_direct(
+        &mut self,
+        address: Address,
+        direct: Direct<'_, '_>,
+        meanwhile: &mut dyn FnMut(),
+        deadline: &mut Deadline,
+    ) -> Option<Result<(), LaneError>> {
+        match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(lane) => {
+                meanwhile();
+                Some(lane.run_direct(address, direct))
+            }
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane, areas) => lane.run_direct(address, direct, areas, meanwhile, deadline),
+            Kind::Tcp(_) => None,
+        }
     }
 
     fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {
@@ -139,7 +184,7 @@ impl Lane for AnyLane {
             #[cfg(target_os = "linux")]
             Kind::Shm(_) => Ok(()),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane) => lane.settle(deadline),
+            Kind::Rdma(lane, _) => lane.settle(deadline),
             Kind::Tcp(lane) => lane.settle(deadline),
         })
     }

@@ -40,6 +40,14 @@ pub enum Mistake {
     EmptyFence,
     /// The node ignores the marks of an `shm` client that is stalled in a batch.
     IgnoreStalledBatch,
+    /// A call answers that an expired key is absent, and leaves its slot live.
+    AnswerWithoutExpiring,
+    /// A large value's segments are freed though its write may have been applied.
+    FreeLargeInDoubt,
+    /// A large value's segments are freed when its record is replaced by one with a new expiry.
+    FreeLargeOnNewExpiry,
+    /// The node has a large value looked up while its writer's last batch may still land.
+    VerifyLargeTooSoon,
 }
 
 /// Whether the simulator has planted this mistake on this thread.

@@ -1,6 +1,28 @@
 //! What the protocol needs of a transport.
 
+use layouts::Address;
+
 use crate::{Batch, Deadline, Marks};
+
+/// A copy between one range of the region and the caller's own buffers, which may have any length.
+#[derive(Debug)]
+pub enum Direct<'a, 'b> {
+    /// Fills these in order.
+    Read(&'a mut [&'b mut [u8]]),
+    /// Stores these in order.
+    Write(&'a [&'b [u8]]),
+}
+
+impl Direct<'_, '_> {
+    /// The buffers, in order.
+    pub fn buffers(&self) -> impl Iterator<Item = &[u8]> {
+        let (read, written) = match self {
+            Self::Read(buffers) => (&**buffers, &[][..]),
+            Self::Write(buffers) => (&[][..], *buffers),
+        };
+        read.iter().map(|it| &**it).chain(written.iter().copied())
+    }
+}
 
 /// One queue pair, socket or mapping, with at most one batch in flight.
 ///
@@ -31,6 +53,20 @@ pub trait Lane {
         batch: &mut Batch,
         deadline: &mut Deadline,
     ) -> impl Future<Output = Result<(), LaneError>>;
+
+    /// Carries out a copy with no batch in between, and calls `meanwhile` once, while that is under
+    /// way. None, with nothing done, if the lane cannot reach those buffers.
+    ///
+    /// Nothing touches the buffers once this has returned, so a copy that is late ends the lane.
+    fn run_direct(
+        &mut self,
+        _address: Address,
+        _direct: Direct<'_, '_>,
+        _meanwhile: &mut dyn FnMut(),
+        _deadline: &mut Deadline,
+    ) -> Option<Result<(), LaneError>> {
+        None
+    }
 
     /// Waits for the end of the batch that timed out, if there is one, and discards its results.
     /// After [`LaneError::TimedOut`], this must succeed before the next `run`.

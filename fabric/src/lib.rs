@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+mod areas;
 mod batch;
 mod connector;
 pub mod control;
@@ -23,11 +24,12 @@ mod tickets;
 mod transport;
 mod wait;
 
-pub use batch::{Batch, Cost, Span, Verb};
+pub use areas::{Areas, Registered};
+pub use batch::{Batch, Cost, Span, Touch, Verb};
 pub use connector::{AnyLane, ConnectError, Connector};
 pub use deadline::Deadline;
 pub use host::{FenceEvent, Host, HostError};
-pub use lane::{Lane, LaneError};
+pub use lane::{Direct, Lane, LaneError};
 pub use marks::Marks;
 pub use memory::{OutOfRange, Region, prefetch};
 pub use transport::{Transport, UnknownTransport};

@@ -61,6 +61,10 @@ fn timeout(text: &str) -> Result<humantime::Duration> {
     Ok(time.into())
 }
 
+fn ttl(text: &str) -> Result<Option<Duration>> {
+    Ok(if text == "never" { None } else { Some(humantime::parse_duration(text)?) })
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Print exactly the bytes of a key's value
@@ -82,7 +86,22 @@ pub enum Command {
         /// What to add, which may be negative
         #[arg(default_value_t = 1, allow_negative_numbers = true)]
         by: i64,
+        /// Expire the key after this time, such as 30s; otherwise it keeps its expiry
+        #[arg(long, value_name = "TIME")]
+        ttl: Option<humantime::Duration>,
     },
+    /// Print the seconds that a key has left, or "never"
+    Ttl(Key),
+    /// Give a key a new time to live
+    Expire {
+        #[command(flatten)]
+        key: Key,
+        /// Such as 30s, or never
+        #[arg(value_name = "TIME", value_parser = ttl, required = true)]
+        ttl: std::option::Option<Duration>,
+    },
+    /// Print the length of a key's value, without reading it
+    Len(Key),
     /// Print a key's version, for --if-version
     Version(Key),
     /// Print the keys, one a line and in no order, with unprintable bytes escaped
@@ -128,6 +147,9 @@ pub struct Put {
     /// Only if the key has this version
     #[arg(long, value_name = "VERSION")]
     pub if_version: Option<Version>,
+    /// Expire the key after this time, such as 30s
+    #[arg(long, value_name = "TIME")]
+    pub ttl: Option<humantime::Duration>,
     /// Print the version of this write
     #[arg(long)]
     pub print_version: bool,

@@ -1,18 +1,19 @@
 //! The commands on one key.
 
-use std::io::{self, Read, Write};
+use std::{
+    io::{self, Read, Write},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
-use kv_client::{Call, Conditional, Replies, Reply, Version};
+use kv_client::{Conditional, Metadata, Version};
+use layouts::record::MAX_VALUE_BYTES;
 
 use crate::{
     Status,
     arguments::{Key, Node, Put},
     complain,
 };
-
-/// No node has larger segments, and so none takes a value as large as this.
-const MOST_INPUT_BYTES: u64 = layouts::record::SizeClass::MAX_BYTES as u64;
 
 pub fn get(node: &Node, key: &Key, out: &mut impl Write) -> Result<Status> {
     let key = key.bytes()?;
@@ -21,14 +22,25 @@ pub fn get(node: &Node, key: &Key, out: &mut impl Write) -> Result<Status> {
     Ok(Status::Done)
 }
 
-pub fn version(node: &Node, key: &Key, out: &mut impl Write) -> Result<Status> {
-    let (key, mut replies) = (key.bytes()?, Replies::default());
-    node.connect()?.batch(&[Call::contains(&key)], &mut replies);
-    let Reply::Present(version) = replies.get(0).map_err(Clone::clone)? else {
-        return Ok(Status::No);
-    };
-    writeln!(out, "{version}")?;
+pub fn describe(
+    node: &Node,
+    key: &Key,
+    show: fn(Metadata) -> String,
+    out: &mut impl Write,
+) -> Result<Status> {
+    let key = key.bytes()?;
+    let Some(metadata) = node.connect()?.metadata(key)? else { return Ok(Status::No) };
+    writeln!(out, "{}", show(metadata))?;
     Ok(Status::Done)
+}
+
+pub fn seconds_left(metadata: Metadata) -> String {
+    metadata.ttl().map_or("never".to_owned(), |ttl| format!("{:.3}", ttl.as_secs_f64()))
+}
+
+pub fn expire(node: &Node, key: &Key, ttl: Option<Duration>) -> Result<Status> {
+    let key = key.bytes()?;
+    Ok(if node.connect()?.expire(key, ttl)? { Status::Done } else { Status::No })
 }
 
 pub fn put(node: &Node, put: &Put, out: &mut impl Write) -> Result<Status> {
@@ -37,7 +49,7 @@ pub fn put(node: &Node, put: &Put, out: &mut impl Write) -> Result<Status> {
         b"-" => read_input()?,
         bytes => bytes.to_vec(),
     };
-    let client = node.connect()?;
+    let client = node.connect()?.with_ttl(put.ttl.map(Into::into));
     let outcome = match put.if_version {
         Some(version) => client.compare_and_swap(key, version, value)?,
         None if put.if_absent => client.put_if_absent(key, value)?,
@@ -63,9 +75,15 @@ pub fn delete(node: &Node, key: &Key, if_version: Option<Version>) -> Result<Sta
     })
 }
 
-pub fn increment(node: &Node, key: &Key, by: i64, out: &mut impl Write) -> Result<Status> {
+pub fn increment(
+    node: &Node,
+    key: &Key,
+    by: i64,
+    ttl: Option<Duration>,
+    out: &mut impl Write,
+) -> Result<Status> {
     let key = key.bytes()?;
-    writeln!(out, "{}", node.connect()?.increment(key, by)?)?;
+    writeln!(out, "{}", node.connect()?.with_ttl(ttl).increment(key, by)?)?;
     Ok(Status::Done)
 }
 
@@ -79,11 +97,10 @@ fn rejected(current: Option<Version>) -> Status {
 
 fn read_input() -> Result<Vec<u8>> {
     let mut value = Vec::new();
-    let read = io::stdin().take(MOST_INPUT_BYTES).read_to_end(&mut value);
+    let read = io::stdin().take(MAX_VALUE_BYTES as u64 + 1).read_to_end(&mut value);
     ensure!(
-        (read.context("cannot read standard input")? as u64) < MOST_INPUT_BYTES,
-        "the value is too large: standard input has {MOST_INPUT_BYTES} bytes or more, \
-         which no node takes"
+        read.context("cannot read standard input")? <= MAX_VALUE_BYTES,
+        "the value is too large: standard input has over {MAX_VALUE_BYTES} bytes, which no node takes"
     );
     Ok(value)
 }

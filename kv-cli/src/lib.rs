@@ -42,10 +42,13 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
     let out = &mut BufWriter::new(io::stdout().lock());
     let status = match command {
         Command::Get(key) => keys::get(node, key, out),
-        Command::Version(key) => keys::version(node, key, out),
+        Command::Version(key) => keys::describe(node, key, |it| it.version().to_string(), out),
+        Command::Len(key) => keys::describe(node, key, |it| it.value_len().to_string(), out),
+        Command::Ttl(key) => keys::describe(node, key, keys::seconds_left, out),
+        Command::Expire { key, ttl } => keys::expire(node, key, *ttl),
         Command::Put(put) => keys::put(node, put, out),
         Command::Del { key, if_version } => keys::delete(node, key, *if_version),
-        Command::Incr { key, by } => keys::increment(node, key, *by, out),
+        Command::Incr { key, by, ttl } => keys::increment(node, key, *by, ttl.map(Into::into), out),
         Command::Scan(scan) => store::scan(node, scan, out),
         Command::Check => store::check(node, out),
         Command::Stats { json } => store::stats(node, *json, out),

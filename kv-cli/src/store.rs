@@ -88,7 +88,13 @@ fn table(stats: &Stats) -> [(&'static str, String); 10] {
         ("index", format!("{}, load {:.1}%", share(stats.index_bytes), 100.0 * stats.index_load)),
         ("segments", segments),
         ("clients", format!("{} connected, {} fenced so far", node.clients, node.fenced_clients)),
-        ("cleaning", format!("{} segments cleaned, {moved} moved", node.cleaned_segments)),
+        (
+            "cleaning",
+            format!(
+                "{} segments cleaned, {moved} moved, {} keys evicted",
+                node.cleaned_segments, node.evicted_keys
+            ),
+        ),
         ("node cpu", format!("{:.3} s", node.cpu_micros as f64 / 1e6)),
     ]
 }

@@ -21,9 +21,10 @@ mod runtime;
 mod state;
 
 pub use api::{
-    Call, CheckReport, Client, Conditional, Entry, Error, Options, Replies, Reply, Scan, Stats,
+    AsyncClient, AsyncScan, Call, CheckReport, Client, Conditional, Entry, Error, Metadata,
+    Options, Replies, Reply, Scan, Stats,
 };
-pub use fabric::{Cost, Transport};
+pub use fabric::{Cost, Registered, Transport};
 pub use layouts::{Version, control::NodeStats};
 pub use protocol::Damage;
 
@@ -31,7 +32,7 @@ pub use protocol::Damage;
 #[cfg(feature = "simulation")]
 pub mod simulation {
     pub use crate::{
-        protocol::{Conduit, Ending, Outcome, Stop, Survey, WINDOW, Worker},
+        protocol::{Conduit, Ending, Outcome, Sink, Stop, Survey, WINDOW, Worker},
         state::Session,
     };
 }

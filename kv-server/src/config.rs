@@ -7,11 +7,23 @@ use layouts::{Address, Geometry, Shape};
 
 use crate::Error;
 
+/// What a node does about a write for which cleaning finds too little room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum WhenFull {
+    /// Refuse it, and keep every key.
+    #[default]
+    Refuse,
+    /// Drop keys that have not been read for long.
+    Evict,
+}
+
 /// The settings of a node. Only the size has no default.
 #[derive(Clone, Debug)]
 pub struct Config {
     size: u64,
     shape: Option<Shape>,
+    when_full: WhenFull,
     pub(crate) listen: String,
     pub(crate) transports: Vec<Transport>,
     pub(crate) lease: Duration,
@@ -30,6 +42,7 @@ impl Config {
         Self {
             size,
             shape: None,
+            when_full: WhenFull::default(),
             listen: Self::DEFAULT_LISTEN.to_owned(),
             transports: Vec::new(),
             lease: Self::DEFAULT_LEASE,
@@ -54,6 +67,12 @@ impl Config {
         self
     }
 
+    /// Makes it a store that refuses writes when it is full, which is the default, or a cache.
+    pub fn when_full(mut self, when_full: WhenFull) -> Self {
+        self.when_full = when_full;
+        self
+    }
+
     /// For tests: lays the region out exactly so, whatever the size says.
     #[doc(hidden)]
     pub fn shape(mut self, shape: Shape) -> Self {
@@ -73,6 +92,7 @@ impl Config {
             return Err(Error::Setting(why));
         }
         let shape = self.shape.unwrap_or_else(|| Shape::new(self.size, seed));
-        Geometry::new(shape).map_err(|error| Error::Setting(error.to_string()))
+        Geometry::new(Shape { evicts: self.when_full == WhenFull::Evict, ..shape })
+            .map_err(|error| Error::Setting(error.to_string()))
     }
 }

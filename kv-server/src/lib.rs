@@ -16,7 +16,7 @@ pub mod node;
 mod node;
 mod runtime;
 
-pub use config::Config;
+pub use config::{Config, WhenFull};
 pub use error::Error;
 pub use fabric::Transport;
 pub use runtime::Server;

@@ -11,7 +11,7 @@ use std::{
 
 use bytesize::ByteSize;
 use clap::Parser;
-use kv_server::{Config, Server, Transport};
+use kv_server::{Config, Server, Transport, WhenFull};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
@@ -32,6 +32,9 @@ struct Arguments {
     /// What to serve: some of rdma, shm and tcp. auto is rdma,tcp with a usable device, else shm,tcp
     #[arg(long, value_name = "LIST", default_value = "auto", value_parser = transports)]
     transport: std::vec::Vec<Transport>,
+    /// What a write does when there is no room
+    #[arg(long, value_name = "POLICY", default_value = "refuse")]
+    when_full: WhenFull,
     /// How long a client may fail to answer before it is fenced
     #[arg(long, default_value_t = Config::DEFAULT_LEASE.into())]
     lease: humantime::Duration,
@@ -67,7 +70,8 @@ fn serve(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     let (signalled, signal) = mpsc::channel();
     thread::spawn(move || signalled.send(signals.forever().next()));
 
-    let config = Config::new(arguments.size.0).listen(arguments.listen);
+    let config =
+        Config::new(arguments.size.0).listen(arguments.listen).when_full(arguments.when_full);
     let server = Server::start(config.transports(&arguments.transport).lease(*arguments.lease))?;
     let transports: Vec<_> = server.transports().iter().map(|it| it.name()).collect();
     writeln!(

@@ -1,11 +1,11 @@
-//! Where things are in a region: header, lane marks, directory, then the segments.
+//! Where things are in a region: header, lane marks, directory, signs, then the segments.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Address, Epoch, SegmentId, Stamp,
-    index::{MAX_BUCKET_SLOTS, Node, Slot},
-    record::SizeClass,
+    index::{KeyHash, MAX_BUCKET_SLOTS, Node, Slot},
+    record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
     region::{HEADER_BYTES, LANE_MARK_BYTES},
 };
 
@@ -28,6 +28,8 @@ pub struct Shape {
     pub fingerprint_bits: u8,
     /// The depth of the directory.
     pub depth_cap: u8,
+    /// Whether keys are evicted to make room, and so the region has signs of their use.
+    pub evicts: bool,
 }
 
 impl Shape {
@@ -48,6 +50,7 @@ impl Shape {
             fingerprint_bits: 12,
             // Deep enough for a region of nothing but pages, three times what records allow.
             depth_cap: (region_bytes >> 13).max(2).next_power_of_two().ilog2() as u8,
+            evicts: false,
         }
     }
 }
@@ -62,6 +65,8 @@ pub struct GeometryError(&'static str);
 pub struct Geometry {
     shape: Shape,
     directory: Address,
+    signs: Address,
+    ghosts: Address,
     log: Address,
     segments: u32,
     segment_shift: u32,
@@ -70,6 +75,10 @@ pub struct Geometry {
 impl Geometry {
     /// Cleaning needs a few segments to work with.
     const MIN_SEGMENTS: u64 = 12;
+    /// The log has one sign for this many bytes: a byte that says that a record there was read.
+    pub const BYTES_PER_SIGN: u32 = 64;
+    /// The region has one ghost for this many bytes: a byte that recalls a key which was evicted.
+    pub const BYTES_PER_GHOST: u32 = 1024;
 
     /// Checks a shape, which may have come from a peer.
     pub fn new(shape: Shape) -> Result<Self, GeometryError> {
@@ -84,13 +93,19 @@ impl Geometry {
         require(shape.segment_bytes <= SizeClass::MAX_BYTES, "a segment is larger than 4 MiB")?;
 
         let directory = HEADER_BYTES + u64::from(shape.lanes) * LANE_MARK_BYTES;
-        let log = (directory + (16 << shape.depth_cap)).next_multiple_of(4096);
+        let table =
+            |per: u32| if shape.evicts { shape.region_bytes / u64::from(per) + 8 } else { 0 };
+        let signs = directory + (16 << shape.depth_cap);
+        let ghosts = signs + table(Self::BYTES_PER_SIGN);
+        let log = (ghosts + table(Self::BYTES_PER_GHOST)).next_multiple_of(4096);
         let segments = shape.region_bytes.saturating_sub(log) / u64::from(shape.segment_bytes);
         require(segments >= Self::MIN_SEGMENTS, "it has too few segments")?;
         require(segments <= 1 << 22, "it has too many segments")?;
         let geometry = Self {
             shape,
             directory: Address(directory),
+            signs: Address(signs),
+            ghosts: Address(ghosts),
             log: Address(log),
             segments: segments as u32,
             segment_shift: shape.segment_bytes.ilog2(),
@@ -115,6 +130,39 @@ impl Geometry {
     #[inline]
     pub fn segment_bytes(&self) -> u32 {
         self.shape.segment_bytes
+    }
+
+    /// The longest key. Only the segments of tests are small enough to lower it.
+    #[inline]
+    pub fn max_key_bytes(&self) -> usize {
+        MAX_KEY_BYTES.min((self.segment_bytes() as usize).saturating_sub(72))
+    }
+
+    /// The most room that a record takes unless it is bulk.
+    #[inline]
+    pub fn plain_bytes(&self) -> u32 {
+        self.segment_bytes().min(128 << 10)
+    }
+
+    /// The most whole segments that one value has.
+    pub fn most_whole_segments(&self) -> u32 {
+        (self.segments / 4 * 3).min((MAX_VALUE_BYTES >> self.segment_shift) as u32)
+    }
+
+    /// In a store that evicts: the sign of a record in the log, and the byte that it holds once the
+    /// record has been read. What an earlier generation left there means nothing.
+    #[inline]
+    pub fn sign(&self, record: Address, generation: Epoch) -> (Address, u8) {
+        let number = record.0.saturating_sub(self.log.0) / u64::from(Self::BYTES_PER_SIGN);
+        (Address(self.signs.0 + number), (generation.0 % 255) as u8 + 1)
+    }
+
+    /// In a store that evicts: a key's ghost, and the byte that it holds once the key was evicted.
+    #[inline]
+    pub fn ghost(&self, hash: KeyHash) -> (Address, u8) {
+        let ghosts = self.shape.region_bytes / u64::from(Self::BYTES_PER_GHOST);
+        let number = ((u128::from(hash.0) * u128::from(ghosts)) >> 64) as u64;
+        (Address(self.ghosts.0 + number), (hash.0 as u8).max(1))
     }
 
     /// The first byte of a segment.
@@ -225,6 +273,7 @@ mod tests {
                 bucket_slots: rng.u8(..20),
                 fingerprint_bits: rng.u8(..15),
                 depth_cap: rng.u8(..70),
+                evicts: rng.bool(),
             })
             .filter(|shape| Geometry::new(*shape).is_ok())
             .count();

@@ -40,7 +40,7 @@ pub enum ShmRequest {
 /// The words of an `shm` lane's marks.
 ///
 /// ```text
-/// | revoked | count | mark 0 | mark 1 | ... | mark 61 |
+/// | revoked | count | mark 0 | mark 1 | ... | mark 13 |
 /// ```
 #[derive(Debug)]
 pub struct MarkWords;

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 pub mod control;
+mod expiry;
 mod geometry;
 pub mod index;
 pub mod lane;
@@ -15,6 +16,7 @@ mod stamp;
 pub mod tcp;
 mod units;
 
+pub use expiry::{Expiries, Moment};
 pub use geometry::{Geometry, GeometryError, Shape};
 pub use stamp::Stamp;
 pub use units::{Address, ClientId, Epoch, SegmentId, Version};

@@ -33,6 +33,7 @@ pub fn format(geometry: &Geometry) -> [(Address, Vec<u8>); 4] {
         &shape.seed.to_le_bytes(),
         &shape.segment_bytes.to_le_bytes(),
         &shape.lanes.to_le_bytes(),
+        &[shape.evicts.into()],
     ];
     let root = geometry.segment_start(FIRST_PAGE_SEGMENT);
     [

@@ -8,6 +8,7 @@
 //!
 //! Each verb's data is [`padded`] as in a batch's buffer, so a client sends and receives in place.
 //! A reply other than [`Reply::Done`] is the last, and needs no request.
+//! A touch has its byte in place of a length, and no data.
 
 use std::ops::Range;
 
@@ -21,6 +22,7 @@ pub const MAX_VERB_BYTES: usize = 32;
 const READ: u32 = 1;
 const WRITE: u32 = 2;
 const CAS: u32 = 3;
+const TOUCH: u32 = 4;
 
 /// The room that a verb's data takes in a frame.
 #[inline]
@@ -81,6 +83,7 @@ pub enum WireVerb {
     Read { address: Address, bytes: u32 },
     Write { address: Address, bytes: u32 },
     Cas { address: Address, expected: u64, new: u64 },
+    Touch { address: Address, byte: u8 },
 }
 
 impl WireVerb {
@@ -91,6 +94,7 @@ impl WireVerb {
             Self::Read { address, bytes } => (READ, bytes, address),
             Self::Write { address, bytes } => (WRITE, bytes, address),
             Self::Cas { address, .. } => (CAS, 8, address),
+            Self::Touch { address, byte } => (TOUCH, byte.into(), address),
         };
         list.extend_from_slice([join(kind, bytes), address.0.to_le_bytes()].as_flattened());
         if let Self::Cas { expected, new, .. } = self {
@@ -111,6 +115,7 @@ impl WireVerb {
             (READ, bytes) => Some(Self::Read { address, bytes }),
             (WRITE, bytes) => Some(Self::Write { address, bytes }),
             (CAS, 8) => Some(Self::Cas { address, expected: word()?, new: word()? }),
+            (TOUCH, byte) => Some(Self::Touch { address, byte: byte.try_into().ok()? }),
             _ => None,
         }
     }
@@ -171,6 +176,7 @@ mod tests {
             WireVerb::Read { address, bytes: 128 },
             WireVerb::Write { address, bytes: 24 },
             WireVerb::Cas { address, expected: 7, new: u64::MAX },
+            WireVerb::Touch { address, byte: 255 },
         ] {
             let mut list = Vec::new();
             verb.encode(&mut list);

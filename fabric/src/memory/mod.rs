@@ -8,7 +8,7 @@ mod linux;
 
 use std::{
     io,
-    sync::atomic::{AtomicU64, Ordering, fence},
+    sync::atomic::{AtomicU8, AtomicU64, Ordering, fence},
 };
 
 use layouts::Address;
@@ -125,6 +125,18 @@ impl Region {
         let (Ok(found) | Err(found)) =
             word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst);
         Ok(found)
+    }
+
+    /// Sets one byte, if the region has it. Its cache line stays clean if it is set already.
+    #[inline]
+    pub fn touch(&self, address: Address, byte: u8) {
+        if self.holds(address, 1) {
+            // SAFETY: the byte is mapped, and atomics allow others to change it.
+            let shared = unsafe { AtomicU8::from_ptr(self.base.add(address.0 as usize)) };
+            if shared.load(Ordering::Relaxed) != byte {
+                shared.store(byte, Ordering::Relaxed);
+            }
+        }
     }
 
     /// Carries out a batch in order. After an error the region is unchanged.

@@ -12,6 +12,7 @@ use std::{
 };
 
 use layouts::{
+    Address,
     rdma::{Endpoint, RemoteRegion},
     region::{PROBE_ADDRESS, PROBE_VALUE},
 };
@@ -22,7 +23,7 @@ use super::{
     requests::{Buffer, Requests},
     verbs::{Completion, CompletionQueue, Domain, Path, QueuePair, Registration},
 };
-use crate::{Batch, Deadline, LaneError, wait};
+use crate::{Areas, Batch, Deadline, Direct, LaneError, tickets::lock, wait};
 
 /// The most requests in flight. A longer batch is fed to the card in turns.
 const MAX_DEPTH: u32 = 256;
@@ -121,31 +122,50 @@ impl Link {
     fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), Stop> {
         let key = match &self.registered {
             Some(known) if known.buffer_id == batch.buffer_id() => known.key,
-            _ if batch.verbs().is_empty() => return Ok(()),
+            _ if batch.cost().verbs == 0 => return Ok(()),
             _ => self.register(batch)?,
         };
         let (verbs, buffer) = batch.parts();
         let buffer = Buffer { start: buffer.as_mut_ptr().expose_provenance() as u64, key };
-        let count = self.requests.prepare(verbs, buffer).map_err(|verb| {
+        self.requests.prepare(verbs, buffer).map_err(|verb| {
             Stop::Invalid(format!("{verb:?} is misaligned or outside the region").into())
         })?;
+        let count = self.requests.add_touches(batch.touches(), buffer);
+        // SAFETY: every span lies in the buffer, which the caller keeps as said above.
+        unsafe { self.post(count, || {}, deadline) }
+    }
+
+    /// Carries out the requests that were prepared, and calls `meanwhile` with the last in flight.
+    ///
+    /// # Safety
+    /// Their memory must be left alone until this or `wait` succeeds, or the link is dropped.
+    #[inline(always)]
+    unsafe fn post(
+        &mut self,
+        count: usize,
+        meanwhile: impl FnOnce(),
+        deadline: &mut Deadline,
+    ) -> Result<(), Stop> {
         let mut posted = 0;
         while posted < count {
+            if posted > 0 {
+                self.wait(deadline)?;
+            }
             let end = count.min(posted + self.depth);
-            // SAFETY: every span lies in the buffer, which the caller keeps as said above.
+            // SAFETY: the caller's promise.
             unsafe { self.queue_pair.post(self.requests.chain(posted..end)) }
                 .map_err(Stop::failed)?;
-            self.wait(deadline)?;
             posted = end;
         }
-        Ok(())
+        meanwhile();
+        if count == 0 { Ok(()) } else { self.wait(deadline) }
     }
 
     #[cold]
     fn register(&mut self, batch: &mut Batch) -> Result<u32, Stop> {
         // The old pages stay pinned even if they were freed, and count against the memlock limit.
         self.registered = None;
-        let registration = Registration::local(self.queue_pair.domain(), batch.parts().1)
+        let registration = Registration::local(self.queue_pair.domain(), batch.parts().1.into())
             .map_err(Stop::Unregistered)?;
         let (buffer_id, key) = (batch.buffer_id(), registration.local_key());
         self.registered = Some(Registered { buffer_id, key, _registration: registration });
@@ -235,6 +255,51 @@ impl RdmaLane {
             }
             stop => self.finish(stop, batch.changes_region()),
         })
+    }
+
+    /// Registers the area that holds some bytes with this lane's card, unless none does.
+    pub fn register(
+        &self,
+        areas: &Areas,
+        bytes: &[u8],
+    ) -> Option<Result<Arc<Registration>, Error>> {
+        let (domain, area) = (self.link.as_ref().ok()?.queue_pair.domain(), areas.holding(bytes)?);
+        let mut known = lock(&area.registration);
+        // An earlier session's pages count against the memlock limit, so they go first.
+        let own = known.take().filter(|it| it.is_in(domain));
+        let own = own.map_or_else(|| Registration::local(domain, area.bytes).map(Arc::new), Ok);
+        Some(own.inspect(|it| *known = Some(it.clone())))
+    }
+
+    /// See [`Lane::run_direct`](crate::Lane::run_direct).
+    pub fn run_direct(
+        &mut self,
+        address: Address,
+        direct: Direct<'_, '_>,
+        areas: &Areas,
+        meanwhile: &mut dyn FnMut(),
+        deadline: &mut Deadline,
+    ) -> Option<Result<(), LaneError>> {
+        let registrations = direct.buffers().map(|bytes| self.register(areas, bytes)?.ok());
+        let registrations: Vec<_> = registrations.collect::<Option<_>>()?;
+        let (writes, places): (_, Vec<_>) = match direct {
+            Direct::Read(all) => {
+                (false, all.iter_mut().map(|it| (it.as_mut_ptr().cast_const(), it.len())).collect())
+            }
+            Direct::Write(all) => (true, all.iter().map(|it| (it.as_ptr(), it.len())).collect()),
+        };
+        let buffers = places.iter().zip(&registrations).map(|(&(start, bytes), registration)| {
+            let (start, key) = (start.expose_provenance() as u64, registration.local_key());
+            (Buffer { start, key }, bytes as u32)
+        });
+        let link = self.link.as_mut().ok().filter(|_| self.timed_out.is_none())?;
+        let count = link.requests.prepare_direct(writes, address, &buffers.collect::<Vec<_>>())?;
+        // Taken out, so that even a panic destroys the queue pair before the buffers are let go.
+        let mut link = mem::replace(&mut self.link, Err("a copy was cut short".into())).ok()?;
+        // SAFETY: the buffers are borrowed until this returns, and after an error the link is gone.
+        let outcome = unsafe { link.post(count, meanwhile, deadline) };
+        self.link = Ok(link);
+        Some(outcome.map_err(|stop| self.finish(Stop::failed(stop), writes)))
     }
 
     /// See [`Lane::settle`](crate::Lane::settle).

@@ -19,3 +19,4 @@ pub(crate) use connector::RdmaConnector;
 pub(crate) use error::Error;
 pub(crate) use host::RdmaHost;
 pub(crate) use lane::RdmaLane;
+pub(crate) use verbs::Registration;

@@ -5,14 +5,14 @@ use std::{mem, ops::Range, ptr};
 use layouts::{Address, rdma::RemoteRegion};
 use rdma_sys::{atomic_t, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode as opcode, rdma_t};
 
-use crate::{Span, Verb};
+use crate::{Span, Touch, Verb};
 
 struct Request {
     work: ibv_send_wr,
     data: ibv_sge,
 }
 
-/// A batch's registered buffer.
+/// Some registered memory.
 #[derive(Clone, Copy)]
 pub struct Buffer {
     pub start: u64,
@@ -44,11 +44,7 @@ impl Requests {
         self.count = 0;
         for &verb in verbs {
             let (address, span) = verb.target();
-            let inside = address
-                .0
-                .checked_add(span.bytes.into())
-                .is_some_and(|end| end <= self.region.bytes);
-            if !inside || !address.0.is_multiple_of(8) {
+            if !self.holds(address, span.bytes) || !address.0.is_multiple_of(8) {
                 return Err(verb);
             }
             match verb {
@@ -64,6 +60,45 @@ impl Requests {
             }
         }
         Ok(self.count)
+    }
+
+    /// Adds the requests for those touches that are in bounds, and counts all.
+    #[inline]
+    pub fn add_touches(&mut self, touches: &[Touch], buffer: Buffer) -> usize {
+        for &Touch { address, offset, .. } in touches {
+            if self.holds(address, 1) {
+                self.transfer(
+                    opcode::IBV_WR_RDMA_WRITE,
+                    address,
+                    Span { offset, bytes: 1 },
+                    buffer,
+                );
+            }
+        }
+        self.count
+    }
+
+    /// Makes the requests that copy one range to or from buffers of these sizes, and counts them,
+    /// unless it is out of bounds.
+    pub fn prepare_direct(
+        &mut self,
+        writes: bool,
+        mut address: Address,
+        buffers: &[(Buffer, u32)],
+    ) -> Option<usize> {
+        let opcode = if writes { opcode::IBV_WR_RDMA_WRITE } else { opcode::IBV_WR_RDMA_READ };
+        self.count = 0;
+        for &(buffer, bytes) in buffers {
+            self.holds(address, bytes).then_some(())?;
+            self.transfer(opcode, address, Span { offset: 0, bytes }, buffer);
+            address = address + bytes;
+        }
+        Some(self.count)
+    }
+
+    #[inline(always)]
+    fn holds(&self, address: Address, bytes: u32) -> bool {
+        address.0.checked_add(bytes.into()).is_some_and(|end| end <= self.region.bytes)
     }
 
     /// Links some of the requests into a chain in which only the last is signalled. The chain is

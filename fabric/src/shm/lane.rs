@@ -7,7 +7,7 @@ use std::{
 };
 
 use layouts::{
-    Geometry,
+    Address, Geometry,
     control::{Answer, Ticket, WireError},
     lane::ShmRequest,
 };
@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::socket;
 use crate::{
-    Batch, ConnectError, Deadline, LaneError, Marks, OutOfRange, Region, Verb,
+    Batch, ConnectError, Deadline, Direct, LaneError, Marks, OutOfRange, Region, Span, Verb,
     control::{OpenError, time_left},
     tickets::lock,
     wait,
@@ -111,6 +111,7 @@ impl ShmLane {
 
     #[inline(always)]
     pub(crate) fn run(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        batch.touches().iter().for_each(|it| self.region().touch(it.address, it.byte));
         if batch.changes_region() {
             return self.change(batch);
         }
@@ -138,6 +139,37 @@ impl ShmLane {
         self.marks.clear();
         match outcome {
             Ok(()) if verbs.is_empty() && !self.marks.is_revoked() => Ok(()),
+            _ => Err(self.end(began, outcome.err())),
+        }
+    }
+
+    pub(crate) fn run_direct(
+        &mut self,
+        mut address: Address,
+        direct: Direct<'_, '_>,
+    ) -> Result<(), LaneError> {
+        let (first, mut began) = (address, false);
+        let mut next = |bytes: usize| {
+            address.0 += bytes as u64;
+            Address(address.0 - bytes as u64)
+        };
+        let bytes = direct.buffers().map(<[u8]>::len).sum::<usize>() as u32;
+        let outcome = match direct {
+            Direct::Read(buffers) => {
+                buffers.iter_mut().try_for_each(|it| self.region().read(next(it.len()), it))
+            }
+            Direct::Write(buffers) => {
+                self.marks
+                    .publish(&[Verb::Write { address: first, span: Span { offset: 0, bytes } }]);
+                began = !self.marks.is_revoked();
+                let mut buffers = buffers.iter().filter(|_| began);
+                let outcome = buffers.try_for_each(|it| self.region().write(next(it.len()), it));
+                self.marks.clear();
+                outcome
+            }
+        };
+        match outcome {
+            Ok(()) if !self.marks.is_revoked() => Ok(()),
             _ => Err(self.end(began, outcome.err())),
         }
     }

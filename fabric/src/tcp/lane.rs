@@ -16,7 +16,7 @@ use rustix::event::PollFlags;
 
 use super::socket::{self, Spinner};
 use crate::{
-    Batch, Deadline, LaneError, Span, Verb,
+    Batch, Deadline, LaneError, Span, Touch, Verb,
     control::{self, OpenError},
     wait,
 };
@@ -123,7 +123,9 @@ impl TcpLane {
             LaneError::Broken(why) => LaneError::Refused(why),
             other => other,
         })?;
-        if batch.verbs().len() > Batch::MAX_VERBS || batch.cost().bytes > Batch::MAX_BYTES as u64 {
+        if batch.cost().verbs > Batch::MAX_VERBS as u64
+            || batch.cost().bytes > Batch::MAX_BYTES as u64
+        {
             let why = "the batch has more verbs or data than a tcp lane carries";
             return self.note(Err(LaneError::Refused(why.into())));
         }
@@ -183,6 +185,9 @@ impl TcpLane {
             };
             wire.encode(&mut self.head);
             data.push(verb.target().1);
+        }
+        for &Touch { address, byte, .. } in batch.touches() {
+            WireVerb::Touch { address, byte }.encode(&mut self.head);
         }
         let list_bytes = (self.head.len() - HEADER_BYTES) as u32;
         let request = Request { list_bytes, data_bytes: self.writes.bytes() as u32 };

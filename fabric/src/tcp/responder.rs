@@ -13,7 +13,10 @@ use std::{
     },
 };
 
-use layouts::tcp::{HEADER_BYTES, MAX_VERB_BYTES, Refusal, Reply, Request, WireVerb, padded};
+use layouts::{
+    Address,
+    tcp::{HEADER_BYTES, MAX_VERB_BYTES, Refusal, Reply, Request, WireVerb, padded},
+};
 use rustix::event::PollFlags;
 
 use super::{
@@ -76,6 +79,7 @@ pub(super) struct Responder {
     meter: CpuMeter,
     spinner: Spinner,
     verbs: Vec<Verb>,
+    touches: Vec<(Address, u8)>,
     buffer: Vec<u8>,
 }
 
@@ -87,7 +91,16 @@ impl Responder {
         meter: CpuMeter,
     ) -> Self {
         let (spinner, buffer) = (Spinner::default(), vec![0; FIRST_BUFFER_BYTES]);
-        Self { service, stream, flags, meter, spinner, verbs: Vec::new(), buffer }
+        Self {
+            service,
+            stream,
+            flags,
+            meter,
+            spinner,
+            verbs: Vec::new(),
+            touches: Vec::new(),
+            buffer,
+        }
     }
 
     /// Answers the opening, then serves batches until the lane ends.
@@ -155,6 +168,7 @@ impl Responder {
         let (mut written, mut results) = (data.start..data.start, first_result..first_result);
         let mut list = &self.buffer[request.list()];
         self.verbs.clear();
+        self.touches.clear();
         while !list.is_empty() {
             let take = |part: &mut Range<usize>, bytes| {
                 let span = Span { offset: part.end as u32, bytes };
@@ -170,6 +184,10 @@ impl Responder {
                 }
                 WireVerb::Cas { address, expected, new } => {
                     Verb::Cas { address, span: take(&mut results, 8), expected, new }
+                }
+                WireVerb::Touch { address, byte } => {
+                    self.touches.push((address, byte));
+                    continue;
                 }
             });
             if self.verbs.len() > Batch::MAX_VERBS || written.len() + results.len() > MAX_DATA_BYTES
@@ -202,6 +220,7 @@ impl Responder {
                 region.carry_out(&[*verb], &mut self.buffer).map_err(io::Error::other)?;
             }
         }
+        self.touches.iter().for_each(|&(address, byte)| region.touch(address, byte));
         Ok(())
     }
 

@@ -1,51 +1,21 @@
 //! The handle, and the calls on keys.
 
-use std::{slice, sync::Arc};
+use std::{slice, sync::Arc, time::Duration};
 
-use fabric::Transport;
+use fabric::{Registered, Transport};
 use layouts::{Version, control::NodeStats};
 
+use super::call::micros;
 use crate::{
-    Call, Error, Options, Replies,
-    protocol::{Ending, Outcome, WINDOW},
-    runtime::{Runtime, block_on},
+    Call, Conditional, Entry, Error, Metadata, Options, Replies,
+    protocol::{Ending, Outcome, Sink, Stop, WINDOW},
+    runtime::{LaneWorker, Runtime, block_on},
 };
-
-/// A value, and the version of the write that stored it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Entry {
-    /// The bytes.
-    pub value: Vec<u8>,
-    /// No other write has it.
-    pub version: Version,
-}
-
-/// What a conditional write came to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub enum Conditional<T = Version> {
-    /// The condition held. A stored value has this version.
-    Applied(T),
-    /// It did not, and nothing changed.
-    Rejected {
-        /// The key's version, or none if it is absent.
-        current: Option<Version>,
-    },
-}
-
-impl<T> Conditional<T> {
-    /// Whether the condition held.
-    pub fn is_applied(&self) -> bool {
-        matches!(self, Self::Applied(_))
-    }
-}
 
 /// A connection to one node. Clones share it, and any number of threads may use them.
 ///
 /// Every call is linearizable, and ends by its [deadline](Options::timeout). A key is any 1 to
-/// 4,096 bytes. A value is any bytes that, with its key and 21 more, fit in one segment: 4 MiB on a
-/// node of 1 GiB or more.
+/// 4,096 bytes. A value is any bytes up to 512 MiB, or about three quarters of a smaller node.
 ///
 /// The round trips given are without contention, with the key's slot cached and not. A client
 /// that loses its connection, or is fenced, connects again by itself. Dropping the last clone
@@ -53,6 +23,8 @@ impl<T> Conditional<T> {
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(super) runtime: Arc<Runtime>,
+    pub(super) ttl_micros: u64,
+    pub(super) timeout: Duration,
 }
 
 impl Client {
@@ -63,7 +35,35 @@ impl Client {
 
     /// Connects with settings.
     pub fn connect_with(address: &str, options: Options) -> Result<Self, Error> {
-        Ok(Self { runtime: Arc::new(Runtime::connect(address, options)?) })
+        let timeout = options.timeout;
+        let runtime = Arc::new(Runtime::connect(address, options)?);
+        Ok(Self { runtime, ttl_micros: Call::NO_TTL, timeout })
+    }
+
+    /// A clone whose writes give their keys this time to live: `client.with_ttl(ttl).put(..)`.
+    ///
+    /// It runs on the node's clock, and a key that has expired is absent to every call. A write
+    /// with none makes its key permanent, except that an increment keeps the key's expiry.
+    #[must_use]
+    pub fn with_ttl(&self, ttl: impl Into<Option<Duration>>) -> Self {
+        Self { ttl_micros: micros(ttl.into()), ..self.clone() }
+    }
+
+    /// A clone whose calls have this [deadline](Options::timeout).
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// Takes memory of the caller's, such as a `Vec<u8>`, and pins it for the card. On `rdma`, a
+    /// value of 128 KiB or more is then got into any part of it, and put from any, with no copy.
+    ///
+    /// It stays registered when the client connects again. Other transports need no registering.
+    /// Going over the memlock limit gives [`Error::NotApplied`].
+    pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
+        let memory = self.runtime.areas.add(memory);
+        self.run(|it| it.conduit().register(&memory).map_err(Stop::Failed))?;
+        Ok(memory)
     }
 
     /// The transport in use.
@@ -78,7 +78,7 @@ impl Client {
 
     /// What the node knows without reading the index. This is quick, unlike [`Client::stats`].
     pub fn node_stats(&self) -> Result<NodeStats, Error> {
-        self.runtime.node_stats()
+        self.runtime.node_stats(self.timeout)
     }
 
     /// A key's value, if it is present. Round trips: 1 or 2, and 1 for an absent key.
@@ -98,24 +98,52 @@ impl Client {
         value: &mut Vec<u8>,
     ) -> Result<Option<Version>, Error> {
         value.clear();
-        Ok(match self.single(Call::get(key.as_ref()), value)? {
-            Outcome::Value(_, version) => Some(version),
-            _ => None,
-        })
+        Ok(self.single(Call::get(key.as_ref()), Sink::new(value))?.read())
+    }
+
+    /// Like [`Client::get`], but spreads the value over `buffers` in order, and returns its length.
+    ///
+    /// If they hold too little it gives [`Error::BufferTooSmall`]. Unless it returns a length, their
+    /// contents mean nothing. Whatever it returns, nothing writes to them afterwards.
+    pub fn get_into_slices(
+        &self,
+        key: impl AsRef<[u8]>,
+        buffers: &mut [&mut [u8]],
+    ) -> Result<Option<(usize, Version)>, Error> {
+        let call = Call::get_into(key.as_ref(), 0..buffers.len());
+        Ok(self.single(call, Sink { values: &mut Vec::new(), buffers })?.filled())
+    }
+
+    /// A key's version, length and time to live. It reads no value. Round trips: 1 or 2.
+    pub fn metadata(&self, key: impl AsRef<[u8]>) -> Result<Option<Metadata>, Error> {
+        Ok(self.plain(Call::metadata(key.as_ref()))?.metadata())
     }
 
     /// Whether a key is present. It reads no value. Round trips: 1 or 2.
     pub fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
-        Ok(self.plain(Call::contains(key.as_ref()))? != Outcome::Missing)
+        Ok(self.plain(Call::contains(key.as_ref()))?.is_found())
     }
 
     /// Stores a value. Round trips: 1 or 3, and 2 for a new key.
     #[inline]
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<Version, Error> {
-        match self.plain(Call::put(key.as_ref(), value.as_ref()))? {
-            Outcome::Written(version) => Ok(version),
-            other => unreachable!("a put came to {other:?}"),
-        }
+        Ok(self.plain(Call::put(key.as_ref(), value.as_ref()))?.written())
+    }
+
+    /// Like [`Client::put`], with a value that is these parts, one after another.
+    pub fn put_slices(&self, key: impl AsRef<[u8]>, parts: &[&[u8]]) -> Result<Version, Error> {
+        Ok(self.plain(Call::put(key.as_ref(), &[]).parts(parts))?.written())
+    }
+
+    /// Gives a key a new time to live, or with `None` makes it permanent, and says whether it was
+    /// present. Its value and version stay. It copies the record, so it needs room. Round trips: 2
+    /// or 3.
+    pub fn expire(
+        &self,
+        key: impl AsRef<[u8]>,
+        ttl: impl Into<Option<Duration>>,
+    ) -> Result<bool, Error> {
+        Ok(self.plain(Call::expire(key.as_ref(), ttl))?.is_found())
     }
 
     /// Stores a value if the key is absent. Round trips: 2 for a new key, and 1 or 2 to be rejected.
@@ -124,7 +152,8 @@ impl Client {
         key: impl AsRef<[u8]>,
         value: impl AsRef<[u8]>,
     ) -> Result<Conditional, Error> {
-        self.conditional(Call::put_if_absent(key.as_ref(), value.as_ref()))
+        let call = Call::put_if_absent(key.as_ref(), value.as_ref());
+        Ok(self.plain(call)?.conditional(Outcome::written))
     }
 
     /// Stores a value if the key has this version. Round trips: 2 or 3.
@@ -134,12 +163,13 @@ impl Client {
         version: Version,
         value: impl AsRef<[u8]>,
     ) -> Result<Conditional, Error> {
-        self.conditional(Call::compare_and_swap(key.as_ref(), version, value.as_ref()))
+        let call = Call::compare_and_swap(key.as_ref(), version, value.as_ref());
+        Ok(self.plain(call)?.conditional(Outcome::written))
     }
 
     /// Deletes a key, and says whether it was present. It works in a full store. Round trips: 1 or 3.
     pub fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
-        Ok(self.plain(Call::delete(key.as_ref()))? == Outcome::Deleted)
+        Ok(self.plain(Call::delete(key.as_ref()))?.is_found())
     }
 
     /// Deletes a key if it has this version. Round trips: 2 or 3.
@@ -148,10 +178,7 @@ impl Client {
         key: impl AsRef<[u8]>,
         version: Version,
     ) -> Result<Conditional<()>, Error> {
-        Ok(match self.plain(Call::delete_version(key.as_ref(), version))? {
-            Outcome::Rejected(current) => Conditional::Rejected { current },
-            _ => Conditional::Applied(()),
-        })
+        Ok(self.plain(Call::delete_version(key.as_ref(), version))?.conditional(drop))
     }
 
     /// Adds to a value that is decimal text, and returns the sum. An absent key counts as 0. Round
@@ -159,10 +186,7 @@ impl Client {
     ///
     /// Other text gives [`Error::NotANumber`], and a sum beyond `i64` [`Error::Overflow`].
     pub fn increment(&self, key: impl AsRef<[u8]>, by: i64) -> Result<i64, Error> {
-        match self.plain(Call::increment(key.as_ref(), by))? {
-            Outcome::Counted(sum, _) => Ok(sum),
-            other => unreachable!("an increment came to {other:?}"),
-        }
+        Ok(self.plain(Call::increment(key.as_ref(), by))?.counted())
     }
 
     /// Carries out many calls in about the round trips of one, 64 at a time.
@@ -171,12 +195,25 @@ impl Client {
     /// Calls on one key take effect in order. Once the node cannot be reached within a deadline,
     /// the remaining calls fail with [`Error::NotApplied`].
     pub fn batch(&self, calls: &[Call<'_>], replies: &mut Replies) {
+        self.batch_into(calls, &mut [], replies);
+    }
+
+    /// Like [`Client::batch`], with buffers for the calls made by [`Call::get_into`].
+    pub fn batch_into(&self, calls: &[Call<'_>], buffers: &mut [&mut [u8]], replies: &mut Replies) {
         let Replies { endings, values } = replies;
         values.clear();
         endings.clear();
         endings.resize_with(calls.len(), || Ending::PENDING);
         let mut windows = calls.chunks(WINDOW).zip(endings.chunks_mut(WINDOW));
-        let result = windows.try_for_each(|(calls, out)| self.perform(calls, out, values));
+        let result = windows.try_for_each(|(calls, out)| {
+            let sink = Sink { values, buffers };
+            if self.ttl_micros == Call::NO_TTL {
+                return self.perform(calls, out, sink);
+            }
+            let mut own = [calls[0]; WINDOW];
+            own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl_micros));
+            self.perform(&own[..calls.len()], out, sink)
+        });
         for Ending { outcome, .. } in endings {
             match (&*outcome, &result) {
                 (Outcome::Pending, Err(error)) => *outcome = Outcome::Failed(error.clone()),
@@ -188,44 +225,55 @@ impl Client {
         }
     }
 
-    fn conditional(&self, call: Call<'_>) -> Result<Conditional, Error> {
-        match self.plain(call)? {
-            Outcome::Written(version) => Ok(Conditional::Applied(version)),
-            Outcome::Rejected(current) => Ok(Conditional::Rejected { current }),
-            other => unreachable!("a conditional write came to {other:?}"),
-        }
-    }
-
     /// A call that returns no value.
     #[inline]
     fn plain(&self, call: Call<'_>) -> Result<Outcome, Error> {
-        self.single(call, &mut Vec::new())
+        self.single(call.or_ttl(self.ttl_micros), Sink::new(&mut Vec::new()))
     }
 
     #[inline]
-    fn single(&self, call: Call<'_>, values: &mut Vec<u8>) -> Result<Outcome, Error> {
+    fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
         let mut ending = Ending::PENDING;
-        let result = self.perform(&[call], slice::from_mut(&mut ending), values);
-        match ending.outcome {
+        let result = self.perform(&[call], slice::from_mut(&mut ending), sink);
+        self.conclude(ending.outcome, result)
+    }
+
+    /// What a call came to, given what its window did.
+    #[inline(always)]
+    pub(super) fn conclude(
+        &self,
+        outcome: Outcome,
+        window: Result<(), Error>,
+    ) -> Result<Outcome, Error> {
+        match outcome {
             Outcome::Failed(Error::Full) => Err(self.runtime.explain_full()),
             Outcome::Failed(error) => Err(error),
-            outcome => result.map(|()| outcome),
+            Outcome::Pending => window.map(|()| unreachable!("a window left a call pending")),
+            outcome => Ok(outcome),
         }
     }
 
-    fn perform(
+    pub(super) fn perform(
         &self,
         calls: &[Call<'_>],
         endings: &mut [Ending],
-        values: &mut Vec<u8>,
+        Sink { values, buffers }: Sink<'_, '_>,
     ) -> Result<(), Error> {
-        self.runtime.run(|worker| {
-            let result = block_on(worker.perform(calls, endings, values));
+        self.run(|worker| {
+            let result = block_on(worker.perform(calls, endings, Sink { values, buffers }));
             // With nothing left to do, a new session can wait for the next call.
             result.or_else(|stop| match endings.iter().any(|it| it.outcome.is_pending()) {
                 true => Err(stop),
                 false => Ok(()),
             })
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn run<T>(
+        &self,
+        work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
+    ) -> Result<T, Error> {
+        self.runtime.run(self.timeout, work)
     }
 }

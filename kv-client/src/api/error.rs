@@ -27,7 +27,7 @@ pub enum Error {
         /// The longest allowed.
         limit: usize,
     },
-    /// The record would not fit in one segment.
+    /// The value is longer than 512 MiB, or than about three quarters of the store.
     #[error(
         "the value is too large: {bytes} bytes, and with this key and node the limit is {limit}"
     )]
@@ -36,6 +36,14 @@ pub enum Error {
         bytes: usize,
         /// The longest allowed with this key.
         limit: usize,
+    },
+    /// The value is longer than the buffers that were given for it.
+    #[error("the value has {needed} bytes, and the buffers for it hold {capacity}")]
+    BufferTooSmall {
+        /// Its length.
+        needed: usize,
+        /// Theirs together.
+        capacity: usize,
     },
     /// What is stored fails its checks.
     #[error("corrupt: {0}")]
@@ -60,6 +68,13 @@ impl Error {
     #[cold]
     pub(crate) fn corrupt(what: impl Display) -> Self {
         Self::Corrupt(what.to_string().into())
+    }
+
+    #[cold]
+    pub(crate) fn bad_record(address: layouts::Address) -> Self {
+        Self::corrupt(format_args!(
+            "the record at {address} fails its checksum; put or delete the key to replace it"
+        ))
     }
 
     #[cold]

@@ -14,13 +14,20 @@ pub struct Scan {
     found: Vec<Result<Vec<u8>, Error>>,
 }
 
+impl Scan {
+    /// Whether the next item needs no round trip.
+    pub(super) fn has_in_hand(&self) -> bool {
+        !self.found.is_empty() || self.cursor.is_none()
+    }
+}
+
 impl Iterator for Scan {
     type Item = Result<Vec<u8>, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
         while self.found.is_empty() {
             let (hash, prefix, found) = (self.cursor.take()?, &self.prefix, &mut self.found);
-            match self.client.runtime.run(|it| block_on(it.scan_page(hash, prefix, found))) {
+            match self.client.run(|it| block_on(it.scan_page(hash, prefix, found))) {
                 Ok(next) => self.cursor = next,
                 Err(error) => return Some(Err(error)),
             }
@@ -33,7 +40,7 @@ impl Iterator for Scan {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Keys that are present.
+    /// Keys in the index. One that has expired counts until a call or the cleaner meets it.
     pub keys: u64,
     /// The room that their records take.
     pub live_bytes: u64,
@@ -82,6 +89,7 @@ impl Client {
     pub fn stats(&self) -> Result<Stats, Error> {
         let Survey { keys, live_bytes, index_bytes, slots, .. } = self.survey(false, |_| {})?;
         let node = self.node_stats()?;
+        let live_bytes = live_bytes + node.large_bytes;
         let dead_bytes = node.used_bytes.saturating_sub(live_bytes + index_bytes);
         let all_bytes = node.segments.saturating_mul(node.segment_bytes);
         let free_bytes = all_bytes.saturating_sub(live_bytes + index_bytes + dead_bytes);
@@ -111,7 +119,7 @@ impl Client {
         let (mut survey, mut cursor) = (Survey::default(), Some(KeyHash(0)));
         let mut value = Vec::new();
         while let Some(hash) = cursor {
-            cursor = self.runtime.run(|it| block_on(it.survey_page(hash, checks, &mut survey)))?;
+            cursor = self.run(|it| block_on(it.survey_page(hash, checks, &mut survey)))?;
             survey.damage.drain(..).for_each(&mut note);
             for (key, address) in survey.unchecked.drain(..) {
                 match self.get_into(&key, &mut value) {

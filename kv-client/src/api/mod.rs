@@ -1,14 +1,21 @@
 //! What users call.
 
-mod batch;
+mod asynchronous;
+mod call;
 mod client;
+mod dispatch;
 mod error;
 mod inspect;
 mod options;
+mod replies;
+mod results;
 
-pub(crate) use batch::Kind;
-pub use batch::{Call, Replies, Reply};
-pub use client::{Client, Conditional, Entry};
+pub use asynchronous::{AsyncClient, AsyncScan};
+pub use call::Call;
+pub(crate) use call::{Buffers, Kind, Value};
+pub use client::Client;
 pub use error::Error;
 pub use inspect::{CheckReport, Scan, Stats};
 pub use options::Options;
+pub use replies::{Replies, Reply};
+pub use results::{Conditional, Entry, Metadata};

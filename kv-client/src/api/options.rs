@@ -36,8 +36,9 @@ impl Options {
         self
     }
 
-    /// The deadline of connecting, of each call, and of each 64 calls of a batch. Keep it above the
-    /// node's lease, for which a stalled client can hold memory back.
+    /// The deadline of connecting and of each call. In a batch it starts again after each 64 calls,
+    /// and after each value of 128 KiB or more. Keep it above the node's lease, for which a stalled
+    /// client can hold memory back.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

@@ -1,78 +1,28 @@
 //! A window of users' calls: checks them, keeps those on one key in order, and files their results.
 
-use std::ops::Range;
-
 use fabric::{Batch, Cost};
-use layouts::{
-    Address, Version,
-    index::KeyHash,
-    record::{HEADER_BYTES, MAX_KEY_BYTES},
-};
+use layouts::{Address, Geometry, index::KeyHash, record::Size};
 
 use super::{
-    Conduit, Stop, WINDOW, Worker,
+    Conduit, Ending, Outcome, Sink, Stop, WINDOW, Worker,
     glance::{Glancing, Next},
     operation::Operation,
-    window::{Machines, Posted, members},
+    window::{Carried, Machines, Posted, members},
 };
-use crate::{Call, Error, api::Kind, state::Context};
-
-/// What a call came to.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Outcome {
-    /// It has changed nothing, and is still to be done.
-    #[default]
-    Pending,
-    /// The value is this range of the window's values.
-    Value(Range<usize>, Version),
-    Present(Version),
-    Missing,
-    Written(Version),
-    Deleted,
-    Rejected(Option<Version>),
-    Counted(i64, Version),
-    Failed(Error),
-}
-
-impl Outcome {
-    #[inline(always)]
-    pub(super) fn value(value: &[u8], version: Version, values: &mut Vec<u8>) -> Self {
-        let start = values.len();
-        values.extend_from_slice(value);
-        Self::Value(start..values.len(), version)
-    }
-
-    /// Whether the call is still to be done.
-    #[inline]
-    pub fn is_pending(&self) -> bool {
-        matches!(self, Self::Pending)
-    }
-}
-
-/// A call's outcome, and what it posted to get there.
-#[derive(Clone, Debug, Default)]
-#[allow(missing_docs)]
-pub struct Ending {
-    pub outcome: Outcome,
-    pub cost: Cost,
-}
-
-impl Ending {
-    /// The ending of a call that has not begun.
-    pub const PENDING: Self =
-        Self { outcome: Outcome::Pending, cost: Cost { round_trips: 0, verbs: 0, bytes: 0 } };
-}
+use crate::{
+    Call, Error,
+    api::{Kind, Value},
+    state::Context,
+};
 
 /// The index of no call.
 const NONE: u8 = u8::MAX;
 
-struct Calls<'a> {
+struct Calls<'a, 'b, 'c> {
     calls: &'a [Call<'a>],
     operations: &'a mut [Operation],
-
     endings: &'a mut [Ending],
-    values: &'a mut Vec<u8>,
+    sink: Sink<'b, 'c>,
 }
 
 impl<C: Conduit> Worker<C> {
@@ -83,13 +33,13 @@ impl<C: Conduit> Worker<C> {
         &mut self,
         calls: &[Call<'_>],
         endings: &mut [Ending],
-        values: &mut Vec<u8>,
+        sink: Sink<'_, '_>,
     ) -> Result<(), Stop> {
         assert!(calls.len() <= WINDOW && calls.len() == endings.len());
         self.begin().await?;
         let mut operations = std::mem::take(&mut self.operations);
         let active = self.prepare(calls, endings, &mut operations);
-        let mut window = Calls { calls, operations: &mut operations, endings, values };
+        let mut window = Calls { calls, operations: &mut operations, endings, sink };
         if calls.len() > 1 {
             window.order_by_key();
         }
@@ -98,7 +48,13 @@ impl<C: Conduit> Worker<C> {
                 self.end();
                 Ok(())
             }
-            active => self.run_window(&mut window, active).await,
+            active => {
+                let result = self.run_window(&mut window, active).await;
+                if window.give_up_bulk(active, &mut self.cx) {
+                    self.end();
+                }
+                result
+            }
         };
         self.operations = operations;
         result
@@ -115,12 +71,12 @@ impl<C: Conduit> Worker<C> {
         let mut active = 0;
         let is_mapped = self.conduit.mapping().is_some();
         if operations.len() < calls.len() {
-            operations.resize(calls.len(), Operation::BLANK);
+            operations.resize_with(calls.len(), || Operation::BLANK);
         }
         for (index, ((call, ending), operation)) in
             calls.iter().zip(endings).zip(operations).enumerate()
         {
-            if let Err(error) = check(call, self.cx.geometry.segment_bytes() as usize) {
+            if let Err(error) = check(call, &self.cx.geometry) {
                 ending.outcome = Outcome::Failed(error);
                 *operation = Operation::BLANK;
                 continue;
@@ -135,19 +91,33 @@ impl<C: Conduit> Worker<C> {
 }
 
 #[inline(always)]
-fn check(call: &Call<'_>, segment_bytes: usize) -> Result<(), Error> {
-    let key_limit = MAX_KEY_BYTES.min(segment_bytes.saturating_sub(HEADER_BYTES + 20));
+fn check(call: &Call<'_>, geometry: &Geometry) -> Result<(), Error> {
+    let limit = geometry.max_key_bytes();
     match (call.key.len(), call.value.len()) {
         (0, _) => Err(Error::EmptyKey),
-        (bytes, _) if bytes > key_limit => Err(Error::KeyTooLarge { bytes, limit: key_limit }),
-        (key, bytes) if bytes > segment_bytes - HEADER_BYTES - key => {
-            Err(Error::ValueTooLarge { bytes, limit: segment_bytes - HEADER_BYTES - key })
-        }
-        _ => Ok(()),
+        (bytes, _) if bytes > limit => Err(Error::KeyTooLarge { bytes, limit }),
+        (_, bytes) if bytes <= geometry.segment_bytes() as usize => Ok(()),
+        (key, bytes) => match Size::limit(key, geometry) {
+            limit if bytes > limit => Err(Error::ValueTooLarge { bytes, limit }),
+            _ => Ok(()),
+        },
     }
 }
 
-impl Calls<'_> {
+impl Calls<'_, '_, '_> {
+    /// Drops what these calls kept for bulk values. Says whether any did.
+    #[inline(always)]
+    fn give_up_bulk(&mut self, calls: u64, cx: &mut Context) -> bool {
+        let mut any = false;
+        for index in members(calls) {
+            if let Some(bulk) = self.operations[index].bulk.take() {
+                bulk.give_up(&self.endings[index].outcome, cx);
+                any = true;
+            }
+        }
+        any
+    }
+
     fn order_by_key(&mut self) {
         let (mut latest, mut chain) = ([NONE; 256], [NONE; WINDOW]);
         for index in 0..self.calls.len() {
@@ -175,9 +145,10 @@ impl Calls<'_> {
                 Some(Outcome::Present(it))
             }
             ref value @ Outcome::Value(..) => Some(value.clone()),
-            Outcome::Written(it) => {
-                Some(Outcome::value(self.calls[earlier].value, it, self.values))
-            }
+            Outcome::Written(it) => match self.calls[earlier].value {
+                Value::Whole(value) => Some(self.sink.append(value, it)),
+                Value::Parts(_) => None,
+            },
             Outcome::Missing | Outcome::Deleted | Outcome::Rejected(None) => Some(Outcome::Missing),
             _ => None,
         }
@@ -207,7 +178,7 @@ fn file(
     true
 }
 
-impl Glancing for Calls<'_> {
+impl Glancing for Calls<'_, '_, '_> {
     #[inline(always)]
     fn aim(&mut self, index: usize, cx: &mut Context) -> Option<[Address; 2]> {
         let operation = &mut self.operations[index];
@@ -221,28 +192,33 @@ impl Glancing for Calls<'_> {
         let read = (bytes[0].len() + bytes[1].len()) as u64;
         ending.cost += Cost { round_trips: 1, verbs: 2, bytes: read };
         let result = operation.see_buckets(call, bytes, cx);
-        if file(result, operation, ending, cx) { Next::Finished } else { operation.next(call) }
+        if file(result, operation, ending, cx) { Next::Finished } else { operation.next(call, cx) }
     }
 
     #[inline(always)]
     fn see_record(&mut self, index: usize, bytes: &[u8], cx: &mut Context) -> bool {
         let (operation, ending) = (&mut self.operations[index], &mut self.endings[index]);
         ending.cost += Cost { round_trips: 1, verbs: 1, bytes: bytes.len() as u64 };
-        let result = operation.see_record(&self.calls[index], bytes, self.values, cx);
+        let result = operation.see_record(&self.calls[index], bytes, &mut self.sink, cx);
         file(result, operation, ending, cx)
+    }
+
+    #[inline]
+    fn signs(&self, index: usize) -> bool {
+        self.calls[index].kind.reads_value()
     }
 
     fn retract(&mut self, machines: u64) {
         for index in members(machines) {
             self.operations[index].restart();
             if let Outcome::Value(range, _) = std::mem::take(&mut self.endings[index].outcome) {
-                self.values.truncate(range.start);
+                self.sink.values.truncate(range.start);
             }
         }
     }
 }
 
-impl Machines for Calls<'_> {
+impl Machines for Calls<'_, '_, '_> {
     #[inline(always)]
     fn post(&mut self, index: usize, batch: &mut Batch, cx: &mut Context) -> Posted {
         if let Some(earlier) = self.operations[index].earlier.map(usize::from) {
@@ -268,7 +244,7 @@ impl Machines for Calls<'_> {
     #[inline(always)]
     fn absorb(&mut self, index: usize, batch: &Batch, cx: &mut Context) -> bool {
         let operation = &mut self.operations[index];
-        let result = operation.absorb(&self.calls[index], batch, self.values, cx);
+        let result = operation.absorb(&self.calls[index], batch, &mut self.sink, cx);
         file(result, operation, &mut self.endings[index], cx)
     }
 
@@ -277,6 +253,26 @@ impl Machines for Calls<'_> {
         if call_ends {
             self.operations[index].discard_record(cx);
         }
+    }
+
+    async fn carry<C: Conduit>(
+        &mut self,
+        index: usize,
+        on: &mut Worker<C>,
+    ) -> Result<Carried, Stop> {
+        let (call, operation) = (&self.calls[index], &mut self.operations[index]);
+        if !call.kind.reads_value() {
+            return on.store(call, operation).await;
+        }
+        let Some(outcome) = on.fetch(call, operation, &mut self.sink).await? else {
+            return Ok(Carried::Paused);
+        };
+        self.finish(index, Ok(outcome), &mut on.cx);
+        Ok(Carried::Finished)
+    }
+
+    async fn rest<C: Conduit>(&mut self, index: usize, on: &mut Worker<C>) -> Result<(), Stop> {
+        on.provide_for(&self.calls[index], &mut self.operations[index]).await
     }
 
     fn charge(&mut self, index: usize, cost: Cost) {

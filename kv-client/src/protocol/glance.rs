@@ -30,6 +30,11 @@ pub trait Glancing {
         false
     }
 
+    /// Whether that record is to be signed as read.
+    fn signs(&self, _index: usize) -> bool {
+        false
+    }
+
     /// Undoes all that these machines have concluded.
     fn retract(&mut self, machines: u64);
 }
@@ -116,6 +121,12 @@ impl Scratch {
     ) -> u64 {
         for index in members(reading) {
             region.prefetch(self.records[index].0, self.records[index].1);
+        }
+        if cx.geometry.shape().evicts {
+            for index in members(reading).filter(|&index| machines.signs(index)) {
+                let (sign, byte) = cx.sign(self.records[index].0);
+                region.touch(sign, byte);
+            }
         }
         let mut finished = 0;
         for index in members(reading) {

@@ -1,12 +1,12 @@
 //! The background lane: it does the jobs that the node gives a client that writes.
 
 use layouts::{
-    SegmentId,
-    control::{Extent, Job, ToNode},
+    SegmentId, Version,
+    control::{Extent, Job, Keep, ToNode},
     index::{KeyHash, Slot},
 };
 
-use super::{Conduit, Stop, Worker};
+use super::{Conduit, Stop, Worker, clean::Pass};
 
 impl<C: Conduit> Worker<C> {
     /// Does jobs until the session ends, or is closing and has none. The deadline bounds each step.
@@ -41,7 +41,8 @@ impl<C: Conduit> Worker<C> {
 
     async fn work(&mut self, job: Job) {
         let result = match job {
-            Job::Clean(victims) => self.clean_all(&victims).await,
+            Job::Clean(victims, keep) => self.clean_all(&victims, keep).await,
+            Job::Verify(values, keep) => self.verify_all(&values, keep).await,
             Job::Census { from, pages } => self.census(KeyHash(from), pages).await,
         };
         if let Err(Stop::Failed(error)) = &result {
@@ -55,14 +56,25 @@ impl<C: Conduit> Worker<C> {
     }
 
     /// A client that is closing finishes one victim, so even the shortest-lived does its share.
-    async fn clean_all(&mut self, victims: &[Extent]) -> Result<(), Stop> {
+    async fn clean_all(&mut self, victims: &[Extent], keep: Keep) -> Result<(), Stop> {
         for &victim in victims {
-            let moved_bytes = self.clean(victim).await?;
+            let Pass { moved_bytes, evicted_keys, .. } = self.clean(victim, keep).await?;
             let mut ledger = self.cx.session.ledger();
-            ledger.outbox.push(ToNode::Cleaned { segment: victim.segment, moved_bytes });
+            ledger.outbox.push(ToNode::Cleaned {
+                segment: victim.segment,
+                moved_bytes,
+                evicted_keys,
+            });
             if ledger.is_closing {
                 break;
             }
+        }
+        Ok(())
+    }
+
+    async fn verify_all(&mut self, values: &[(Vec<u8>, Version)], keep: Keep) -> Result<(), Stop> {
+        for (key, version) in values {
+            self.verify(key, *version, keep).await?;
         }
         Ok(())
     }

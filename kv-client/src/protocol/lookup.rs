@@ -5,7 +5,7 @@
 
 use fabric::{Batch, Span, hooks::reached};
 use layouts::{
-    Address, Version,
+    Address,
     index::{KeyHash, Places, Slot, page},
     record::{self, Header, Record},
 };
@@ -16,7 +16,12 @@ use crate::{Error, state::Context};
 /// What a call needs to learn.
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
+    /// The value, or the manifest of a bulk one.
     pub value: bool,
+    /// Every byte of the record, even a bulk one's.
+    pub whole: bool,
+    /// That the record is signed as read.
+    pub sign: bool,
     /// The key's slot even if it is deleted, because the call may put the key back.
     pub deleted_slot: bool,
 }
@@ -37,8 +42,8 @@ pub enum Source {
 /// What one round of a lookup showed.
 pub enum Sight<'a> {
     Nothing,
-    /// The key's slot, and its record. The value is empty unless it was needed.
-    Record(Version, &'a [u8]),
+    /// The key's slot, and its record. The body is empty unless it was needed.
+    Record(Header, &'a [u8]),
     /// The key's slot, which is deleted or has a word other than the cached one.
     Word,
     /// The key has no slot that matters. The lookup's slot is the empty one to take, if any is.
@@ -125,17 +130,25 @@ impl Lookup {
             Source::Candidate | Source::Seen => {}
         }
         if self.word.is_live() || self.source != Source::Cached {
-            let (address, bytes) = self.record(key, needs);
+            let (address, bytes) = self.record(key, needs, cx);
             self.record_span = batch.read(address, bytes);
+            if needs.sign && cx.needs_signing(self.word) {
+                batch.touch(cx.sign(address));
+            }
         }
     }
 
     /// What it must read of its word's record.
     #[inline(always)]
-    pub fn record(&self, key: &[u8], needs: Needs) -> (Address, u32) {
+    pub fn record(&self, key: &[u8], needs: Needs, cx: &Context) -> (Address, u32) {
         let whole = self.word.class().bytes();
-        let head = whole.min(record::transfer_bytes(key.len(), 0));
-        (self.word.address(), if needs.value || self.reads_whole { whole } else { head })
+        let bytes = match needs.value {
+            _ if needs.whole || self.reads_whole => whole,
+            true if whole <= cx.geometry.plain_bytes() && !self.word.is_large() => whole,
+            true => whole.min(record::Size::most_covered_bytes(key.len(), &cx.geometry)),
+            false => whole.min(record::transfer_bytes(key.len() + cx.head_slack)),
+        };
+        (self.word.address(), bytes)
     }
 
     #[inline]
@@ -240,7 +253,7 @@ impl Lookup {
         key: &[u8],
         needs: Needs,
         bytes: &'a [u8],
-        cx: &Context,
+        cx: &mut Context,
     ) -> Sight<'a> {
         let Some(stamp) = cx.stamp(self.word.address()) else {
             reached("a record's segment was retired during the call");
@@ -248,19 +261,31 @@ impl Lookup {
             return Sight::Nothing;
         };
         let found = if needs.value {
-            Record::parse(bytes, stamp).filter(|it| it.key == key).map(|it| (it.version, it.value))
+            let record = Record::parse(bytes, stamp).filter(|it| it.key == key);
+            match needs.whole {
+                true => record.and_then(|it| {
+                    Some((it.header, bytes.get(it.header.key_end()..it.header.end())?))
+                }),
+                false => record.map(|it| (it.header, it.body)),
+            }
         } else {
             let head = Header::read(bytes).filter(|it| it.is_sound(stamp));
-            head.filter(|it| it.key(bytes) == Some(key)).map(|it| (it.version(), &[][..]))
+            head.filter(|it| it.key(bytes) == Some(key)).map(|it| (it, &[][..]))
         };
-        let Some((version, value)) = found else { return self.absorb_mismatch(key, bytes, cx) };
+        let Some((header, body)) = found else { return self.absorb_mismatch(key, bytes, cx) };
         self.source = Source::Seen;
-        Sight::Record(version, value)
+        Sight::Record(header, body)
     }
 
-    /// The record is another key's, or damaged.
+    /// The record is another key's, or damaged, or too little of it was read.
     #[cold]
-    fn absorb_mismatch(&mut self, key: &[u8], bytes: &[u8], cx: &Context) -> Sight<'static> {
+    fn absorb_mismatch(&mut self, key: &[u8], bytes: &[u8], cx: &mut Context) -> Sight<'static> {
+        let longest_head = record::transfer_bytes(key.len() + record::OPTIONAL_BYTES);
+        let is_plain = Header::read(bytes).is_some_and(|it| it.key_start() == record::HEADER_BYTES);
+        if !is_plain && (bytes.len() as u32) < longest_head.min(self.word.class().bytes()) {
+            cx.head_slack = record::OPTIONAL_BYTES;
+            return Sight::Nothing;
+        }
         if self.source == Source::Seen {
             return Sight::Damaged;
         }

@@ -5,21 +5,28 @@
 //! drive this code.
 
 mod audit;
+mod bulk;
 mod calls;
 mod clean;
 mod glance;
 mod jobs;
 mod lookup;
+mod moves;
 mod operation;
+mod outcome;
 mod path;
 mod probe;
 mod rebuild;
+mod scan;
+mod stream;
+mod swap;
 mod sweep;
+mod verify;
 mod walk;
 mod window;
 mod worker;
 
 pub use audit::{Damage, Survey};
-pub use calls::{Ending, Outcome};
+pub use outcome::{Ending, Outcome, Sink};
 pub use window::WINDOW;
 pub use worker::{Conduit, Stop, Worker};

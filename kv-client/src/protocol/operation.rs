@@ -1,56 +1,65 @@
 //! One call on one key, as a state machine: look the key up, then decide it with one CAS.
-
-use std::io::Write;
+//!
+//! This file has the looking and the deciding, and `swap` has the CAS.
 
 use fabric::{
     Batch, Span,
     hooks::{Mistake, planted, reached},
 };
 use layouts::{
-    Version,
-    control::Contents,
+    Moment, Version,
     index::{KeyHash, Slot},
-    record::{self, SizeClass},
+    record::Header,
 };
 
 use super::{
-    Outcome,
+    Outcome, Sink,
+    bulk::Bulk,
     glance::Next,
     lookup::{Lookup, Needs, Sight, Source},
     rebuild::Cause,
     window::{Obstacle, Posted},
 };
 use crate::{
-    Call, Error,
+    Call, Error, Metadata,
     api::Kind,
     state::{Context, KeyId},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Step {
+pub enum Step {
     Start,
     Look,
     /// The CAS that decides the call.
     Swap,
+    /// Deletes a key that has expired, so that it cannot come back for a slower clock.
+    Expire,
     /// Makes a slot with a damaged record dead, so that the key can be written anew.
     Kill,
     /// The page is frozen, or has no slot for the key.
     Rebuild,
+    /// The record is bulk, and its value is to be read.
+    Fetch,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Operation {
-    step: Step,
+    pub step: Step,
     pub lookup: Lookup,
-    id: Option<KeyId>,
+    pub id: Option<KeyId>,
     /// The call of its window, on the same key, that must finish before it starts.
     pub earlier: Option<u8>,
+    /// Whether the record of the lookup's word was read, and had not expired.
+    pub is_unexpired: bool,
     /// The word for the record that this call has written, or empty.
-    written: Slot,
-    version: Version,
-    /// What an increment is storing.
-    sum: i64,
-    swap: Span,
+    pub written: Slot,
+    pub version: Version,
+    /// What an increment is storing, and the expiry that it keeps.
+    pub sum: (i64, Moment),
+    pub swap: Span,
+    /// The head of the record that the CAS replaces, if it is read along with it.
+    pub replaced: Span,
+    pub bulk: Option<Box<Bulk>>,
 }
 
 impl Operation {
@@ -59,20 +68,23 @@ impl Operation {
         lookup: Lookup::new(KeyHash(0)),
         id: None,
         earlier: None,
+        is_unexpired: false,
         written: Slot::EMPTY,
         version: Version::NONE,
-        sum: 0,
+        sum: (0, Moment(0)),
         swap: Span::NONE,
+        replaced: Span::NONE,
+        bulk: None,
     };
 
-    /// Readies it for a call, in place: a copy of fresh fields would stall on their stores.
+    /// Readies it for a call, in place: a copy of fresh fields would stall on their stores. The
+    /// other fields are set before they are read.
     #[inline(always)]
     pub fn reset(&mut self, hash: KeyHash, id: Option<KeyId>) {
-        *self = Self::BLANK;
+        self.lookup = Self::BLANK.lookup;
         self.lookup.probe.hash = hash;
-        if id.is_some() {
-            (self.step, self.id) = (Step::Start, id);
-        }
+        (self.id, self.earlier, self.written) = (id, None, Slot::EMPTY);
+        self.step = if id.is_some() { Step::Start } else { Step::Look };
     }
 
     #[inline]
@@ -109,11 +121,11 @@ impl Operation {
                 self.swap_if_word_is_enough(call, cx);
             }
         }
-        let Lookup { slot, word, .. } = self.lookup;
         match self.step {
             Step::Start | Step::Look => self.lookup.post(call.key, needs(call), batch, cx),
-            Step::Swap => return self.post_swap(call, batch, cx),
-            Step::Kill => self.swap = batch.cas(slot, word.0, Slot::DEAD.0),
+            Step::Swap | Step::Expire => return self.post_swap(call, batch, cx),
+            Step::Kill => self.swap = batch.cas(self.lookup.slot, self.lookup.word.0, Slot::DEAD.0),
+            Step::Fetch => return Posted::Blocked(Obstacle::Bulk),
             Step::Rebuild => {
                 let cause =
                     if self.lookup.is_frozen { Cause::Frozen } else { Cause::Crowded(self.hash()) };
@@ -123,49 +135,17 @@ impl Operation {
         Posted::Verbs
     }
 
-    #[inline(always)]
-    fn post_swap(&mut self, call: &Call<'_>, batch: &mut Batch, cx: &mut Context) -> Posted {
-        if call.kind.writes_value() && self.written == Slot::EMPTY {
-            let mut digits = [0; 20];
-            let value = match call.kind {
-                Kind::Increment(_) => decimal(self.sum, &mut digits),
-                _ => call.value,
-            };
-            let class = SizeClass::of(call.key.len(), value.len()).expect("its size was checked");
-            let Some(room) = cx.allocate(Contents::Records, class.bytes()) else {
-                return Posted::Blocked(Obstacle::Memory(Contents::Records, class.bytes()));
-            };
-            let out =
-                batch.write(room.address, record::transfer_bytes(call.key.len(), value.len()));
-            record::encode(out, call.key, value, room.version, room.stamp(&cx.geometry));
-            self.written = Slot::new(room.address, class, self.hash().fingerprint(&cx.geometry));
-            self.version = room.version;
-        }
-        self.swap = batch.cas(self.lookup.slot, self.lookup.word.0, self.new_word(call).0);
-        Posted::Verbs
-    }
-
-    #[inline]
-    fn new_word(&self, call: &Call<'_>) -> Slot {
-        match call.kind {
-            Kind::Put => self.written.blind(),
-            Kind::Delete | Kind::DeleteVersion(_) => self.lookup.word.deleted(),
-            _ if planted(Mistake::DoneAgainstConditionalWrite) => self.written.blind(),
-            _ => self.written,
-        }
-    }
-
-    /// Takes the results of its verbs. A value that the call returns is added to `values`.
+    /// Takes the results of its verbs.
     #[inline(always)]
     pub fn absorb(
         &mut self,
         call: &Call<'_>,
         batch: &Batch,
-        values: &mut Vec<u8>,
+        sink: &mut Sink<'_, '_>,
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
         match self.step {
-            Step::Swap => return Ok(self.absorb_swap(call, Slot(batch.word(self.swap)), cx)),
+            Step::Swap | Step::Expire => return Ok(self.absorb_swap(call, batch, cx)),
             Step::Kill => return Ok(self.absorb_kill(call, Slot(batch.word(self.swap)), cx)),
             _ => {}
         }
@@ -176,7 +156,7 @@ impl Operation {
         if learned || source == Source::Cached && word != before {
             cx.cache(self.id, slot, word);
         }
-        self.decide(call, sight, values, cx)
+        self.decide(call, sight, sink, cx)
     }
 
     /// Takes its buckets from the mapping instead of a batch.
@@ -190,17 +170,17 @@ impl Operation {
         let buckets = self.lookup.probe.survey(bytes, cx);
         match self.lookup.see_buckets(&buckets, needs(call), cx) {
             Sight::Nothing => Ok(None),
-            sight => self.decide(call, sight, &mut Vec::new(), cx),
+            sight => self.decide(call, sight, &mut Sink::new(&mut Vec::new()), cx),
         }
     }
 
     /// After its buckets, what an unfinished call does.
     #[inline(always)]
-    pub fn next(&self, call: &Call<'_>) -> Next {
+    pub fn next(&self, call: &Call<'_>, cx: &Context) -> Next {
         if self.lookup.source != Source::Candidate {
             return Next::Batch;
         }
-        let (address, bytes) = self.lookup.record(call.key, needs(call));
+        let (address, bytes) = self.lookup.record(call.key, needs(call), cx);
         Next::Record(address, bytes)
     }
 
@@ -210,11 +190,11 @@ impl Operation {
         &mut self,
         call: &Call<'_>,
         bytes: &[u8],
-        values: &mut Vec<u8>,
+        sink: &mut Sink<'_, '_>,
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
         let sight = self.lookup.see_record(call.key, needs(call), bytes, cx);
-        self.decide(call, sight, values, cx)
+        self.decide(call, sight, sink, cx)
     }
 
     #[inline(always)]
@@ -222,21 +202,21 @@ impl Operation {
         &mut self,
         call: &Call<'_>,
         sight: Sight<'_>,
-        values: &mut Vec<u8>,
+        sink: &mut Sink<'_, '_>,
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
         let word = self.lookup.word;
         match sight {
             Sight::Nothing => Ok(None),
-            Sight::Record(version, value) if word.is_live() => {
-                self.decide_present(call, version, value, values, cx)
+            Sight::Record(header, _) if word.is_live() && cx.has_passed(header.expiry()) => {
+                Ok(self.decide_expired(call, cx))
+            }
+            Sight::Record(header, body) if word.is_live() => {
+                self.decide_present(call, header, body, sink, cx)
             }
             Sight::Record(..) | Sight::Word | Sight::Absent => Ok(self.decide_by_word(call, cx)),
             Sight::Damaged if word.is_live() && !matches!(call.kind, Kind::Put | Kind::Delete) => {
-                Err(Error::corrupt(format_args!(
-                    "the record at {} fails its checksum; put or delete the key to replace it",
-                    word.address()
-                )))
+                Err(Error::bad_record(word.address()))
             }
             Sight::Damaged => {
                 self.change(Step::Kill);
@@ -245,43 +225,64 @@ impl Operation {
         }
     }
 
-    /// The key has this version and value.
+    /// The key has this record.
     #[inline(always)]
     fn decide_present(
         &mut self,
         call: &Call<'_>,
-        version: Version,
-        value: &[u8],
-        values: &mut Vec<u8>,
+        header: Header,
+        body: &[u8],
+        sink: &mut Sink<'_, '_>,
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
+        let version = header.version();
         match call.kind {
-            Kind::Get => return Ok(Some(Outcome::value(value, version, values))),
+            Kind::Get if header.size().is_none() => return Ok(Some(sink.append(body, version))),
+            Kind::GetInto(own) if header.size().is_none() => {
+                return sink.fill(own, body, version).map(Some);
+            }
+            Kind::Get | Kind::GetInto(_) => {
+                self.hold(header, body, cx);
+                self.step = Step::Fetch;
+                return Ok(None);
+            }
             Kind::Contains => return Ok(Some(Outcome::Present(version))),
+            Kind::Metadata => return Ok(Some(Outcome::Described(describe(header, cx)))),
             Kind::Put | Kind::Delete => {}
             Kind::CompareAndSwap(it) | Kind::DeleteVersion(it) if it == version => {}
             Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) | Kind::PutIfAbsent => {
                 return Ok(Some(Outcome::Rejected(Some(version))));
             }
+            Kind::Expire => self.hold(header, body, cx),
             Kind::Increment(by) => {
-                let text = str::from_utf8(value).map_err(|_| Error::NotANumber)?;
-                let number: i64 = text.parse().map_err(|_| Error::NotANumber)?;
-                self.set_sum(number.checked_add(by).ok_or(Error::Overflow)?, cx);
+                let text = str::from_utf8(body).ok().filter(|_| header.size().is_none());
+                let number: i64 = text.and_then(|it| it.parse().ok()).ok_or(Error::NotANumber)?;
+                self.set_sum((number.checked_add(by).ok_or(Error::Overflow)?, header.expiry()), cx);
             }
         }
+        self.is_unexpired = true;
         self.change(Step::Swap);
         Ok(None)
     }
 
-    /// The key's word, or its lack of one, has been seen in this call, but no live record read.
-    fn decide_by_word(&mut self, call: &Call<'_>, cx: &mut Context) -> Option<Outcome> {
-        if self.swap_if_word_is_enough(call, cx) || self.lookup.word.is_live() {
-            return None;
+    /// A write that would follow the key's end takes its place in one step.
+    #[cold]
+    fn decide_expired(&mut self, call: &Call<'_>, cx: &mut Context) -> Option<Outcome> {
+        reached("a call found its key expired");
+        if let Kind::Increment(by) = call.kind {
+            self.set_sum((by, Moment::NEVER), cx);
         }
-        Some(match call.kind {
-            Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) => Outcome::Rejected(None),
-            _ => Outcome::Missing,
-        })
+        if planted(Mistake::AnswerWithoutExpiring) && !needs(call).deleted_slot {
+            return Some(absent(call));
+        }
+        self.change(if needs(call).deleted_slot { Step::Swap } else { Step::Expire });
+        None
+    }
+
+    /// The key's word, or its lack of one, has been seen in this call, but no live record read.
+    pub fn decide_by_word(&mut self, call: &Call<'_>, cx: &mut Context) -> Option<Outcome> {
+        let goes_on = self.swap_if_word_is_enough(call, cx) || self.lookup.word.is_live();
+        (!goes_on).then(|| absent(call))
     }
 
     /// Goes to the CAS if the word alone, were it current, tells the call all that it must know.
@@ -289,12 +290,13 @@ impl Operation {
     fn swap_if_word_is_enough(&mut self, call: &Call<'_>, cx: &mut Context) -> bool {
         match (call.kind, self.lookup.word.is_live()) {
             (Kind::Put, _) | (Kind::Delete, true) | (Kind::PutIfAbsent, false) => {}
-            (Kind::Increment(by), false) => self.set_sum(by, cx),
+            (Kind::Increment(by), false) => self.set_sum((by, Moment::NEVER), cx),
             _ => {
                 self.step = Step::Look;
                 return false;
             }
         }
+        self.is_unexpired = false;
         self.change(Step::Swap);
         true
     }
@@ -305,87 +307,36 @@ impl Operation {
         self.step = if has_slot && !self.lookup.is_frozen { step } else { Step::Rebuild };
     }
 
-    fn set_sum(&mut self, sum: i64, cx: &mut Context) {
+    fn set_sum(&mut self, sum: (i64, Moment), cx: &mut Context) {
         if std::mem::replace(&mut self.sum, sum) != sum {
             self.discard_record(cx);
         }
     }
+}
 
-    #[inline(always)]
-    fn absorb_swap(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
-        let Lookup { slot, word: expected, .. } = self.lookup;
-        if found != expected {
-            return self.absorb_loss(call, found, cx);
-        }
-        if expected.is_live() {
-            cx.note_dead(expected.address(), expected.class().bytes());
-        }
-        cx.cache(self.id, slot, self.new_word(call));
-        self.written = Slot::EMPTY;
-        Some(match call.kind {
-            Kind::Delete | Kind::DeleteVersion(_) => Outcome::Deleted,
-            Kind::Increment(_) => Outcome::Counted(self.sum, self.version),
-            _ => Outcome::Written(self.version),
-        })
+/// What a call that stores nothing in an absent key comes to.
+pub fn absent(call: &Call<'_>) -> Outcome {
+    match call.kind {
+        Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) => Outcome::Rejected(None),
+        _ => Outcome::Missing,
     }
+}
 
-    fn absorb_loss(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
-        let Lookup { slot, word: expected, source, .. } = self.lookup;
-        let mut was_seen = source == Source::Seen || planted(Mistake::DoneFromCachedWord);
-        if expected == Slot::EMPTY {
-            // Damage has left stray bits in a slot that looks empty. A new page has none.
-            if found.is_unused() && !found.is_frozen() {
-                self.step = Step::Rebuild;
-                return None;
-            }
-            // The winner may be any key, whatever its fingerprint.
-            reached("an insert lost its empty slot");
-            was_seen = true;
-            if planted(Mistake::DoneAfterLosingEmptySlot) && call.kind == Kind::Put {
-                return Some(Outcome::Written(self.version));
-            }
-            if !planted(Mistake::RetryAfterLosingEmptySlot) {
-                self.restart();
-                return None;
-            }
-        }
-        cx.cache(self.id, slot, found);
-        if !self.lookup.follow(found, cx) {
-            reached("a CAS found its slot frozen or dead");
-            self.step = Step::Look;
-            return None;
-        }
-        // A plain PUT has won since this call saw the key, so this one can have come just before.
-        if call.kind == Kind::Put && was_seen && found.is_live() && found.is_blind() {
-            reached("a PUT lost its race and was done");
-            return Some(Outcome::Written(self.version));
-        }
-        self.decide_by_word(call, cx)
-    }
-
-    #[cold]
-    fn absorb_kill(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
-        let killed = found == self.lookup.word && found.is_live();
-        if killed {
-            cx.note_dead(found.address(), found.class().bytes());
-        }
-        cx.cache(self.id, self.lookup.slot, Slot::DEAD);
-        self.restart();
-        (killed && call.kind == Kind::Delete).then_some(Outcome::Deleted)
-    }
+fn describe(header: Header, cx: &mut Context) -> Metadata {
+    let expiry = header.expiry();
+    let left = if expiry == Moment::NEVER { u64::MAX } else { expiry.0 - cx.now().0 };
+    Metadata { version: header.version(), bytes: header.value_bytes() as u32, micros_left: left }
 }
 
 #[inline]
 fn needs(call: &Call<'_>) -> Needs {
     Needs {
-        value: matches!(call.kind, Kind::Get | Kind::Increment(_)),
+        value: matches!(
+            call.kind,
+            Kind::Get | Kind::GetInto(_) | Kind::Increment(_) | Kind::Expire
+        ),
+        whole: matches!(call.kind, Kind::Expire),
+        sign: call.kind.reads_value(),
         deleted_slot: matches!(call.kind, Kind::Put | Kind::PutIfAbsent | Kind::Increment(_)),
     }
-}
-
-fn decimal(number: i64, digits: &mut [u8; 20]) -> &[u8] {
-    let mut rest = &mut digits[..];
-    write!(rest, "{number}").expect("20 bytes hold any i64");
-    let unused = rest.len();
-    &digits[..digits.len() - unused]
 }

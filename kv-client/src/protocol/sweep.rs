@@ -3,13 +3,13 @@
 //! A damaged record is moved as it is, so that its key goes on reading as corrupt.
 
 use layouts::{
-    SegmentId, Version,
+    Moment, SegmentId, Version,
     control::Contents,
     index::{KeyHash, Leaf, Slot},
-    record::{self, Record},
+    record::{self, Header, Record},
 };
 
-use super::{Conduit, Stop, Worker, clean::successor, rebuild::Cause};
+use super::{Conduit, Stop, Worker, moves::successor, rebuild::Cause};
 
 impl<C: Conduit> Worker<C> {
     /// Returns how many bytes it moved.
@@ -58,17 +58,20 @@ impl<C: Conduit> Worker<C> {
             let mut record = self.batch.data(span).to_vec();
             // If this client dies, the node keeps its segment up to the last sound record. So a
             // damaged one is followed by a sound one that nothing names.
-            let is_damaged = Record::parse(&record, from).is_none();
+            let expiry = Record::parse(&record, from).map(|it| it.header.expiry());
+            let (is_damaged, expiry) = (expiry.is_none(), expiry.unwrap_or(Moment::NEVER));
             let filler_bytes = if is_damaged { record::MIN_BYTES } else { 0 };
             let total = geometry.segment_bytes().min(bytes + filler_bytes);
             let starved = Stop::Starved(Contents::MovedRecords, total);
-            let room = self.cx.allocate(Contents::MovedRecords, total).ok_or(starved)?;
+            let room =
+                self.cx.allocate_until(Contents::MovedRecords, total, expiry).ok_or(starved)?;
             record::restamp(&mut record, from, room.stamp(&geometry));
             if is_damaged {
                 let at = total - filler_bytes;
                 let stamp = geometry.stamp(room.address + at, room.generation);
                 record.resize(total as usize, 0);
-                record::encode(&mut record[at as usize..], b"-", b"", Version::default(), stamp);
+                let filler = Header::new(1, 0, Moment::NEVER, None);
+                filler.encode(&mut record[at as usize..], b"-", b"", Version::NONE, stamp);
                 self.cx.note_dead(room.address + at, total - bytes);
             }
             self.batch.clear();
@@ -78,7 +81,12 @@ impl<C: Conduit> Worker<C> {
         let slot = geometry.slot_address(leaf.page, position as u32);
         let found = self.batch.cas(slot, word.0, successor(word, copy).0);
         self.round().await?;
-        let Some(copy) = copy else { return Ok(0) };
+        let Some(copy) = copy else {
+            if word.is_live() && word.is_large() {
+                self.cx.report_lost_hints();
+            }
+            return Ok(0);
+        };
         if self.batch.word(found) == word.0 {
             return Ok(bytes);
         }

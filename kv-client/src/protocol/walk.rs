@@ -3,13 +3,13 @@
 
 use fabric::Span;
 use layouts::{
-    Geometry,
+    Geometry, Moment,
     index::{KeyHash, Leaf, Slot, page},
     record::{self, Header, Record},
 };
 
 use super::{Conduit, Stop, Worker};
-use crate::{Error, state::Context};
+use crate::state::Context;
 
 /// What is read of a record at first when its key is wanted. A longer key takes a second round.
 const HEAD_BYTES: u32 = 96;
@@ -53,15 +53,15 @@ pub enum Part {
 
 impl Part {
     pub fn covers(self, word: Slot) -> bool {
-        self == Self::Whole && word.class().bytes() <= SMALL_RECORD_BYTES
+        self == Self::Whole && word.class().bytes() <= SMALL_RECORD_BYTES && !word.is_large()
     }
 }
 
 /// What a slot's record turned out to be.
 #[derive(Clone, Debug)]
 pub enum Reading<'a> {
-    /// It passes its checks, and its key belongs in that slot.
-    Sound(&'a [u8], KeyHash),
+    /// It passes its checks, and its key belongs in that slot. The time is its expiry.
+    Sound(&'a [u8], KeyHash, Moment),
     /// It does not. The key is given if it is good, or only one bit of it is not.
     Damaged(Option<Vec<u8>>),
     /// Its segment was retired during the call, so the slot has changed.
@@ -115,43 +115,6 @@ impl<C: Conduit> Worker<C> {
         }
         Ok(())
     }
-
-    /// Adds the keys with a prefix in the page that serves `hash`, and an error for each key that
-    /// cannot be read. Returns the hash to go on from. After an error, it has added nothing.
-    pub async fn scan_page(
-        &mut self,
-        hash: KeyHash,
-        prefix: &[u8],
-        found: &mut Vec<Result<Vec<u8>, Error>>,
-    ) -> Result<Option<KeyHash>, Stop> {
-        self.call(async |this| {
-            loop {
-                let page = this.read_page(hash).await?;
-                let live: Vec<_> = page.slots_where(Slot::is_live).collect();
-                let (mut keys, mut is_outdated) = (Vec::new(), false);
-                this.read_records(page.leaf, &live, Part::Key, |index, reading| match reading {
-                    Reading::Sound(key, _) if key.starts_with(prefix) => {
-                        keys.push(Ok(key.to_vec()))
-                    }
-                    Reading::Sound(..) => {}
-                    Reading::Outdated => is_outdated = true,
-                    Reading::Damaged(Some(key)) => {
-                        keys.extend(key.starts_with(prefix).then_some(Ok(key)))
-                    }
-                    Reading::Damaged(None) => keys.push(Err(Error::corrupt(format_args!(
-                        "the key of the record at {} cannot be read",
-                        live[index].1.address()
-                    )))),
-                })
-                .await?;
-                if !is_outdated {
-                    found.append(&mut keys);
-                    return Ok(page.leaf.node.next_hash());
-                }
-            }
-        })
-        .await
-    }
 }
 
 /// What the first bytes of a slot's record show, or else how many are needed to tell.
@@ -164,7 +127,7 @@ fn judge<'a>(
 ) -> Result<Reading<'a>, u32> {
     let Some(stamp) = cx.stamp(word.address()) else { return Ok(Reading::Outdated) };
     let Some(header) = Header::read(bytes) else { return Ok(Reading::Damaged(None)) };
-    let (needed, whole) = (record::transfer_bytes(header.key_bytes(), 0), word.class().bytes());
+    let (needed, whole) = (header.key_end().next_multiple_of(8) as u32, word.class().bytes());
     if (bytes.len() as u32) < needed && needed <= whole {
         return Err(needed);
     }
@@ -179,6 +142,6 @@ fn judge<'a>(
         Some((key, _)) if part.covers(word) && Record::parse(bytes, stamp).is_none() => {
             Reading::Damaged(Some(key.to_vec()))
         }
-        Some((key, hash)) => Reading::Sound(key, hash),
+        Some((key, hash)) => Reading::Sound(key, hash, header.expiry()),
     })
 }

@@ -26,6 +26,18 @@ pub enum Posted {
 pub enum Obstacle {
     Page(Leaf, Cause),
     Memory(Contents, u32),
+    /// The bytes of a bulk value are to be moved.
+    Bulk,
+}
+
+/// How far a machine got with a bulk value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carried {
+    /// It has more to post.
+    Across,
+    Finished,
+    /// The call must end before it can go on.
+    Paused,
 }
 
 /// Up to [`WINDOW`] state machines.
@@ -38,6 +50,16 @@ pub trait Machines {
 
     /// Has it start over. When the call ends, it must also give up the memory that it was given.
     fn restart(&mut self, index: usize, call_ends: bool, cx: &mut Context);
+
+    /// In a call, with nothing in flight: moves the bulk value that a machine is blocked on.
+    async fn carry<C: Conduit>(&mut self, _: usize, _: &mut Worker<C>) -> Result<Carried, Stop> {
+        Ok(Carried::Across)
+    }
+
+    /// Between calls: gets what a machine that paused needs.
+    async fn rest<C: Conduit>(&mut self, _: usize, _: &mut Worker<C>) -> Result<(), Stop> {
+        Ok(())
+    }
 
     /// Says what was spent on getting it past an obstacle.
     fn charge(&mut self, _index: usize, _cost: Cost) {}
@@ -126,8 +148,8 @@ impl<C: Conduit> Worker<C> {
         (posted, blocked)
     }
 
-    /// With nothing in flight: rebuilds a page or waits for memory, or fails the machine that
-    /// needs it.
+    /// With nothing in flight: rebuilds a page, moves a bulk value or waits for memory, or fails
+    /// the machine that needs it.
     async fn overcome(
         &mut self,
         (blocked, obstacle): (usize, Obstacle),
@@ -136,27 +158,39 @@ impl<C: Conduit> Worker<C> {
         refusals: &mut Refusals,
     ) -> Result<(), Stop> {
         let before = self.slow_cost;
-        let mut result = match obstacle {
-            Obstacle::Page(leaf, cause) => self.rebuild(leaf, cause).await.map(drop),
+        let result = match obstacle {
+            Obstacle::Page(leaf, cause) => self.rebuild(leaf, cause).await.map(|_| None),
             Obstacle::Memory(contents, bytes) => Err(Stop::Starved(contents, bytes)),
+            Obstacle::Bulk => machines.carry(blocked, self).await.map(Some),
         };
         machines.charge(blocked, self.slow_cost - before);
-        match result {
-            Ok(()) => members(*active).for_each(|it| machines.restart(it, false, &mut self.cx)),
-            Err(Stop::Starved(contents, bytes)) if bytes >= refusals[contents as usize] => {
-                result = Err(Error::Full.into());
+        let result = match result {
+            Ok(None) => {
+                members(*active).for_each(|it| machines.restart(it, false, &mut self.cx));
+                Ok(())
             }
-            Err(Stop::Starved(contents, bytes)) => {
+            Ok(Some(carried @ (Carried::Across | Carried::Finished))) => {
+                *active &= !(u64::from(carried == Carried::Finished) << blocked);
+                Ok(())
+            }
+            Err(Stop::Starved(contents, bytes)) if bytes >= refusals[contents as usize] => {
+                Err(Error::Full.into())
+            }
+            wait @ (Ok(Some(Carried::Paused)) | Err(Stop::Starved(..))) => {
                 members(*active).for_each(|it| machines.restart(it, true, &mut self.cx));
                 self.end();
-                result = self.await_memory(contents, bytes).await;
-                if result.is_err() {
-                    refusals[contents as usize] = bytes;
-                }
+                let result = match wait {
+                    Err(Stop::Starved(contents, bytes)) => {
+                        (self.await_memory(contents, bytes).await)
+                            .inspect_err(|_| refusals[contents as usize] = bytes)
+                    }
+                    _ => machines.rest(blocked, self).await,
+                };
                 self.begin().await?;
+                result
             }
-            Err(_) => {}
-        }
+            Err(stop) => Err(stop),
+        };
         let Err(Stop::Failed(error)) = result else { return result };
         machines.fail(blocked, error, &mut self.cx);
         *active &= !(1 << blocked);

@@ -9,12 +9,12 @@ use fabric::{
     Batch, Cost, Deadline, Lane, LaneError,
     hooks::{Mistake, planted, reached},
 };
-use layouts::control::{Contents, ToNode};
+use layouts::control::{Contents, ToNode, WholeGrant};
 
 use super::{glance::Scratch, operation::Operation};
 use crate::{
     Error,
-    state::{Answered, Context, Session},
+    state::{Answered, Context, Session, Supply},
 };
 
 /// A lane, with the means to reach the node's control connection and to wait for it.
@@ -76,9 +76,9 @@ impl<C: Conduit> Worker<C> {
     pub fn new(session: Arc<Session>, conduit: C, deadline: Deadline) -> Self {
         Self {
             deadline,
+            cx: Context::new(session, conduit.mapping().is_some()),
             conduit,
             batch: Batch::default(),
-            cx: Context::new(session),
             scratch: Scratch::new(),
             operations: Vec::new(),
             slow_cost: Cost::default(),
@@ -92,6 +92,11 @@ impl<C: Conduit> Worker<C> {
     #[inline]
     pub fn session(&self) -> &Arc<Session> {
         &self.cx.session
+    }
+
+    /// Its lane.
+    pub fn conduit(&self) -> &C {
+        &self.conduit
     }
 
     /// For a worker that is in no call: does, without waiting, what the node may be waiting for.
@@ -164,7 +169,9 @@ impl<C: Conduit> Worker<C> {
     }
 
     #[cold]
-    fn note_failure(&mut self, error: &LaneError, changes_region: bool) -> Stop {
+    pub(super) fn note_failure(&mut self, error: &LaneError, changes_region: bool) -> Stop {
+        // The batch may have had signs.
+        self.cx.signed.forget();
         self.was_refused = matches!(error, LaneError::Refused(_) | LaneError::Declined(_));
         if let LaneError::Declined(why) = error {
             if changes_region {
@@ -212,10 +219,38 @@ impl<C: Conduit> Worker<C> {
         contents: Contents,
         bytes: u32,
     ) -> Result<(), Stop> {
+        let number = self.cx.ask(contents, bytes);
+        let grant = self.await_answer(|it| it.can_go_on(number), |it| it.collect(number)).await?;
+        // With none, another lane took the spare that ended the wait.
+        grant.into_iter().for_each(|grant| self.cx.open_log(grant));
+        Ok(())
+    }
+
+    /// Between calls: gets the whole segments of a large value. Its fate must then be reported.
+    pub(super) async fn await_whole(
+        &mut self,
+        key: &[u8],
+        segments: u32,
+    ) -> Result<Option<WholeGrant>, Stop> {
+        let number = self.cx.ask_whole(key, segments);
+        let has_come = |it: &Supply| it.has_whole_answer(number);
+        let grant = self.await_answer(has_come, |it| it.collect_whole(number)).await?;
+        if grant.as_ref().is_some_and(|it| it.segments.len() != segments as usize) {
+            self.cx.session.end("the node granted the wrong number of segments");
+            self.conduit.flush();
+            return Err(Stop::Disconnected);
+        }
+        Ok(grant)
+    }
+
+    async fn await_answer<T>(
+        &mut self,
+        has_come: impl Fn(&Supply) -> bool,
+        collect: impl FnOnce(&mut Supply) -> Answered<T>,
+    ) -> Result<Option<T>, Stop> {
         reached("a call waited for memory");
         let recalls_before = self.cx.session.recalls();
-        let number = self.cx.ask(contents, bytes);
-        let can_go_on = |it: &Session| it.has_ended() || it.ledger().supply.can_go_on(number);
+        let can_go_on = |it: &Session| it.has_ended() || has_come(&it.ledger().supply);
         let mut in_time = true;
         while in_time && !can_go_on(&self.cx.session) {
             self.tidy(false);
@@ -224,20 +259,16 @@ impl<C: Conduit> Worker<C> {
         }
         // A recall that came first must not take the answer away.
         self.tidy(false);
-        let answer = self.cx.session.ledger().supply.collect(number);
+        let answer = collect(&mut self.cx.session.ledger().supply);
+        // A recall shows that the node is alive, and short of memory.
+        let is_full =
+            self.cx.session.recalls() > recalls_before && !self.cx.geometry.shape().evicts;
         match answer {
             _ if self.cx.session.has_ended() => Err(Stop::Disconnected),
-            Answered::Granted(grant) => {
-                self.cx.open_log(grant);
-                Ok(())
-            }
+            Answered::Granted(grant) => Ok(Some(grant)),
             Answered::Refused => Err(Error::Full.into()),
-            // Another lane took the spare that ended the wait.
-            Answered::NotYet if in_time => Ok(()),
-            // A recall shows that the node is alive, and short of memory.
-            Answered::NotYet if self.cx.session.recalls() > recalls_before => {
-                Err(Error::Full.into())
-            }
+            Answered::NotYet if in_time => Ok(None),
+            Answered::NotYet if is_full => Err(Error::Full.into()),
             Answered::NotYet => Err(Stop::TimedOut),
         }
     }

@@ -7,8 +7,8 @@ use std::{
     time::Duration,
 };
 
-use fabric::{AnyLane, Batch, Connector, Deadline, Lane, LaneError, Marks};
-use layouts::control::encode_frame;
+use fabric::{AnyLane, Batch, Connector, Deadline, Direct, Lane, LaneError, Marks};
+use layouts::{Address, control::encode_frame};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::{
@@ -145,6 +145,12 @@ pub struct Wired {
     connection: Arc<Connection>,
 }
 
+impl Wired {
+    pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
+        self.lane.register(bytes).map_err(Error::not_applied)
+    }
+}
+
 impl Lane for Wired {
     #[inline(always)]
     fn mapping(&self) -> Option<&Marks> {
@@ -158,6 +164,16 @@ impl Lane for Wired {
         deadline: &mut Deadline,
     ) -> impl Future<Output = Result<(), LaneError>> {
         self.lane.run(batch, deadline)
+    }
+
+    fn run_direct(
+        &mut self,
+        address: Address,
+        direct: Direct<'_, '_>,
+        meanwhile: &mut dyn FnMut(),
+        deadline: &mut Deadline,
+    ) -> Option<Result<(), LaneError>> {
+        self.lane.run_direct(address, direct, meanwhile, deadline)
     }
 
     fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {

@@ -58,7 +58,7 @@ fn converse(
         }
         let mut tends = look.is_some();
         while let Some(messages) = take_frame::<Vec<ToClient>>(&mut input, MAX_FRAME_BYTES)? {
-            tends |= messages.iter().any(|it| matches!(it, ToClient::Ping | ToClient::Recall));
+            tends |= messages.iter().any(|it| matches!(it, ToClient::Ping(_) | ToClient::Recall));
             receive(connection, messages);
         }
         if tends {
@@ -79,7 +79,8 @@ fn converse(
 /// Takes one frame whole, so that a client which closes as soon as it has its segment still finds
 /// the job that came with it.
 fn receive(connection: &Arc<Connection>, messages: Vec<ToClient>) {
-    let wakes = messages.iter().any(|it| !matches!(it, ToClient::Ping | ToClient::Retired { .. }));
+    let wakes =
+        messages.iter().any(|it| !matches!(it, ToClient::Ping(_) | ToClient::Retired { .. }));
     let mut has_cleaner = lock(&connection.has_cleaner);
     messages.into_iter().for_each(|message| connection.session.receive(message));
     if !*has_cleaner && connection.session.has_job() {

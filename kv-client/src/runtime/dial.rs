@@ -5,9 +5,10 @@ use std::{
     net::{SocketAddr, TcpStream, ToSocketAddrs},
     sync::{Arc, mpsc},
     thread,
+    time::Instant,
 };
 
-use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::OpenError};
+use fabric::{AnyLane, Areas, ConnectError, Connector, Deadline, Transport, control::OpenError};
 use layouts::control::{Opening, Welcome, WireError};
 use serde::de::DeserializeOwned;
 
@@ -72,18 +73,21 @@ fn resolve(address: &str, deadline: &mut Deadline) -> io::Result<Vec<SocketAddr>
 pub fn dial(
     address: &str,
     options: &Options,
+    areas: &Areas,
     pool: &Arc<Pool>,
     deadline: &mut Deadline,
 ) -> Result<(Arc<Connection>, Choice, LaneWorker), Error> {
     let (node, socket, welcome) = open::<Welcome>(address, &Opening::Session, deadline)?;
-    let session = Session::new(&welcome.admission, options.cache_bytes, None)
+    let start = Instant::now();
+    let ticks = Box::new(move || start.elapsed().as_micros() as u64);
+    let session = Session::new(&welcome.admission, options.cache_bytes, ticks, None)
         .map_err(|error| Error::Incompatible(error.to_string().into()))?;
     let connection = Arc::new(Connection::new(session, socket, options.as_card));
     // The lease runs already, and opening a lane can take a while.
     control::spawn(connection.clone(), pool.clone()).map_err(Error::not_applied)?;
 
     let first_lane =
-        choose(node, &welcome, &connection, options, deadline).and_then(|(choice, lane)| {
+        choose(node, &welcome, &connection, options, areas, deadline).and_then(|(choice, lane)| {
             let mut worker = connection.worker(lane, *deadline);
             block_on(worker.load_directory()).map_err(|_| {
                 let why = connection.session.ending().unwrap_or("it did not answer in time");
@@ -99,6 +103,7 @@ fn choose(
     welcome: &Welcome,
     connection: &Connection,
     options: &Options,
+    areas: &Areas,
     deadline: &mut Deadline,
 ) -> Result<(Choice, AnyLane), Error> {
     let mut passed_over = Vec::new();
@@ -111,7 +116,8 @@ fn choose(
         let mut share = Deadline::after(if is_last { left } else { left / 2 });
         let mut attempt = || {
             let connector =
-                Connector::new(node, welcome, connection.session.geometry, transport, &mut share)?;
+                Connector::new(node, welcome, connection.session.geometry, transport, &mut share)?
+                    .with_areas(areas.clone());
             Ok::<_, ConnectError>((connector.open(&mut share)?, connector))
         };
         match attempt() {

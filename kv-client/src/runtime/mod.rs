@@ -7,17 +7,21 @@ mod pool;
 
 use std::{
     pin::pin,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll, Waker},
     thread,
     time::Duration,
 };
 
-use fabric::Deadline;
+use fabric::{Areas, Deadline, Lane};
 use layouts::control::{NodeStats, Opening};
 
+pub use self::connection::LaneWorker;
 use self::{
-    connection::{Connection, LaneWorker},
+    connection::Connection,
     dial::Choice,
     pool::{Pool, try_lock},
 };
@@ -39,22 +43,34 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 pub struct Runtime {
     address: String,
     options: Options,
+    pub areas: Areas,
     pool: Arc<Pool>,
     /// The latest session, which may have ended.
     current: Mutex<(Arc<Connection>, Choice)>,
     /// Held by the one thread that is reconnecting.
     dialling: Mutex<()>,
+    /// Whether the latest session is over `shm`.
+    is_mapped: AtomicBool,
 }
 
 impl Runtime {
     pub fn connect(address: &str, options: Options) -> Result<Self, Error> {
         let pool = Arc::new(Pool::new(options.lanes));
-        let mut deadline = Deadline::after(options.timeout);
-        let (connection, choice, first) = dial::dial(address, &options, &pool, &mut deadline)?;
+        let (areas, mut deadline) = (Areas::default(), Deadline::after(options.timeout));
+        let (connection, choice, first) =
+            dial::dial(address, &options, &areas, &pool, &mut deadline)?;
+        let is_mapped = first.conduit().mapping().is_some().into();
         pool.add(first);
         let current = Mutex::new((connection.clone(), choice));
-        let this =
-            Self { address: address.to_owned(), options, pool, current, dialling: Mutex::new(()) };
+        let this = Self {
+            address: address.to_owned(),
+            options,
+            areas,
+            pool,
+            current,
+            dialling: Mutex::new(()),
+            is_mapped,
+        };
         for _ in 1..this.options.lanes {
             this.pool.add(connection.open_worker(&mut Deadline::after(this.options.timeout))?);
         }
@@ -69,8 +85,13 @@ impl Runtime {
         lock(&self.current).0.clone()
     }
 
-    pub fn node_stats(&self) -> Result<NodeStats, Error> {
-        let mut deadline = Deadline::after(self.options.timeout);
+    /// How many lanes were asked for.
+    pub fn lanes(&self) -> usize {
+        self.options.lanes
+    }
+
+    pub fn node_stats(&self, timeout: Duration) -> Result<NodeStats, Error> {
+        let mut deadline = Deadline::after(timeout);
         Ok(dial::open(&self.address, &Opening::Stats, &mut deadline)?.2)
     }
 
@@ -78,12 +99,16 @@ impl Runtime {
     #[inline]
     pub fn run<T>(
         &self,
+        timeout: Duration,
         mut work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Error> {
-        let mut deadline = Deadline::after(self.options.timeout);
+        if timeout.is_zero() {
+            return Err(Error::not_applied("the deadline passed before the call could begin"));
+        }
+        let mut deadline = Deadline::after(timeout);
         let contended = || self.pool.grow(self.connection(), self.options.timeout);
         let Some(mut seat) = self.pool.take(&mut deadline, contended) else {
-            return Err(self.too_late());
+            return Err(self.too_late(timeout));
         };
         loop {
             if let Some(worker) = &mut *seat {
@@ -92,11 +117,22 @@ impl Runtime {
                     Ok(output) => return Ok(output),
                     Err(Stop::Failed(error)) => return Err(error),
                     Err(Stop::Disconnected) => deadline = worker.deadline,
-                    Err(Stop::TimedOut | Stop::Starved(..)) => return Err(self.too_late()),
+                    Err(Stop::TimedOut | Stop::Starved(..)) => return Err(self.too_late(timeout)),
                 }
             }
             *seat = None;
             *seat = Some(self.reopen(&mut deadline)?);
+        }
+    }
+
+    /// Does some work with no time to wait, if a lane is idle and its verbs complete at once.
+    pub fn without_waiting(&self, work: impl FnOnce(&mut LaneWorker)) {
+        if self.is_mapped.load(Ordering::Relaxed)
+            && let Some(mut seat) = self.pool.take_idle()
+            && let Some(worker) = seat.as_mut().filter(|it| it.conduit().mapping().is_some())
+        {
+            worker.deadline = Deadline::after(Duration::ZERO);
+            work(worker);
         }
     }
 
@@ -110,15 +146,15 @@ impl Runtime {
     }
 
     #[cold]
-    fn too_late(&self) -> Error {
-        let (address, timeout) = (&self.address, self.options.timeout);
+    pub fn too_late(&self, timeout: Duration) -> Error {
+        let address = &self.address;
         Error::not_applied(format_args!("the node at {address} did not answer within {timeout:?}"))
     }
 
     /// A lane of a live session. It keeps trying, so that calls ride out a restart of the node.
     #[cold]
     fn reopen(&self, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
-        let (mut pause, mut error) = (Duration::from_millis(1), self.too_late());
+        let (mut pause, mut error) = (Duration::from_millis(1), self.too_late(deadline.limit()));
         while deadline.remaining().is_some() {
             match self.try_reopen(deadline) {
                 Ok(Some(worker)) => return Ok(worker),
@@ -139,13 +175,15 @@ impl Runtime {
             drop(dialling);
             return old.open_worker(deadline).map(Some);
         };
-        let (new, choice, worker) = dial::dial(&self.address, &self.options, &self.pool, deadline)?;
+        let (new, choice, worker) =
+            dial::dial(&self.address, &self.options, &self.areas, &self.pool, deadline)?;
         tracing::info!(
             "connected to {} again over {}, after: {why}",
             self.address,
             choice.transport
         );
         *lock(&self.current) = (new, choice);
+        self.is_mapped.store(worker.conduit().mapping().is_some(), Ordering::Relaxed);
         Ok(Some(worker))
     }
 }

@@ -62,18 +62,27 @@ impl Pool {
     /// A seat that nobody is using, or none by the deadline.
     #[inline]
     pub fn take(&self, deadline: &mut Deadline, contended: impl Fn()) -> Option<Taken<'_>> {
+        self.take_idle().or_else(|| self.await_idle(deadline, &contended))
+    }
+
+    /// A seat that nobody is using, if there is one now.
+    #[inline]
+    pub fn take_idle(&self) -> Option<Taken<'_>> {
         let own = self.in_use().get(LAST_SEAT.get()).and_then(|seat| try_lock(&seat.0));
-        own.or_else(|| self.take_another(deadline, &contended))
+        own.or_else(|| self.take_another())
     }
 
     #[cold]
-    fn take_another(&self, deadline: &mut Deadline, contended: &dyn Fn()) -> Option<Taken<'_>> {
+    fn take_another(&self) -> Option<Taken<'_>> {
+        let mut seats = self.in_use().iter().enumerate().rev();
+        seats.find_map(|(index, seat)| try_lock(&seat.0).inspect(|_| LAST_SEAT.set(index)))
+    }
+
+    #[cold]
+    fn await_idle(&self, deadline: &mut Deadline, contended: &dyn Fn()) -> Option<Taken<'_>> {
         for tries in 0u32.. {
-            for (index, seat) in self.in_use().iter().enumerate().rev() {
-                if let Some(taken) = try_lock(&seat.0) {
-                    LAST_SEAT.set(index);
-                    return Some(taken);
-                }
+            if let Some(taken) = self.take_another() {
+                return Some(taken);
             }
             if tries < PATIENT_TRIES {
                 thread::yield_now();

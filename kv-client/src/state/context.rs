@@ -4,9 +4,10 @@ use std::sync::{Arc, atomic::Ordering};
 
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
-    Address, Epoch, Geometry, Stamp,
-    control::{Contents, DeadBytes, Grant, ToNode},
+    Address, Epoch, Geometry, Moment, Stamp, Version,
+    control::{Contents, DeadBytes, Fate, Grant, ToNode},
     index::{KeyHash, Leaf, Node, Slot},
+    record,
 };
 
 use super::{
@@ -16,6 +17,7 @@ use super::{
     hints::Hints,
     logs::Logs,
     session::{IDLE, Ledger, Standing},
+    signs::Signed,
 };
 
 #[derive(Debug)]
@@ -25,6 +27,14 @@ pub struct Context {
     /// The epoch at which the current call began.
     epoch: Epoch,
     table: Arc<Table>,
+    /// The time of the current call, or [`Moment::NEVER`] until it is needed.
+    now: Moment,
+    /// How much to read of a head beyond its header and key. On a mapping, where that costs a cache
+    /// line and a second look costs little, it is nothing until a record has needed more.
+    pub head_slack: usize,
+    pub signed: Signed,
+    /// What the node is to hear once the call has ended.
+    reports: Vec<ToNode>,
     standing: Arc<Standing>,
     recalls_obeyed: u64,
     logs: Logs,
@@ -36,11 +46,15 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(session: Arc<Session>) -> Self {
+    pub fn new(session: Arc<Session>, is_mapped: bool) -> Self {
         let (geometry, standing) = (session.geometry, session.enrol());
         Self {
             geometry,
             epoch: session.epoch(),
+            now: Moment::NEVER,
+            head_slack: if is_mapped { 0 } else { record::OPTIONAL_BYTES },
+            signed: Signed::default(),
+            reports: Vec::new(),
             table: session.directory.table(),
             recalls_obeyed: standing.recalls.load(Ordering::Relaxed),
             standing,
@@ -55,6 +69,7 @@ impl Context {
     /// Begins a call: no segment retired from now on is reused until [`Self::unpin`].
     #[inline]
     pub fn pin(&mut self) {
+        self.now = Moment::NEVER;
         loop {
             // The session stores the epoch and then reads the pins, so one of us sees the other.
             self.standing.pin.store(self.epoch.0, Ordering::SeqCst);
@@ -73,6 +88,53 @@ impl Context {
 
     pub fn is_pinned(&self) -> bool {
         self.standing.pin.load(Ordering::Relaxed) != IDLE
+    }
+
+    /// The node's time at some moment of this call.
+    pub fn now(&mut self) -> Moment {
+        if self.now == Moment::NEVER {
+            self.now = self.session.clock.now();
+        }
+        self.now
+    }
+
+    #[inline(always)]
+    pub fn has_passed(&mut self, expiry: Moment) -> bool {
+        expiry != Moment::NEVER && expiry <= self.now()
+    }
+
+    /// Whether the node has waited for this call so long that it should end and begin again.
+    pub fn is_overdue(&mut self) -> bool {
+        let due = self.now().after(self.session.lease_micros / 8);
+        (self.session.epoch() != self.epoch || self.is_recalled())
+            && self.session.clock.now() >= due
+    }
+
+    /// In a store that evicts: the sign of a slot's record, and what says that it was read.
+    #[inline]
+    pub fn sign(&self, record: Address) -> (Address, u8) {
+        self.geometry.sign(record, self.session.generation_at(record).unwrap_or_default())
+    }
+
+    /// Whether a read of a slot's record should be signed. The sign of a large value gets cleared.
+    #[inline]
+    pub fn needs_signing(&mut self, word: Slot) -> bool {
+        self.geometry.shape().evicts && word.is_live() && {
+            let generation = self.session.generation_at(word.address()).unwrap_or_default();
+            self.signed.insert(word.address(), generation) || word.is_large()
+        }
+    }
+
+    /// Has the node told of a large value, once all that this call has posted has completed.
+    pub fn report(&mut self, version: Version, fate: Fate) {
+        self.reports.push(ToNode::Large(version, fate));
+        (self.is_untidy, self.is_urgent) = (true, true);
+    }
+
+    /// Has the node told that something has died uncounted, once this call has ended.
+    pub fn report_lost_hints(&mut self) {
+        self.reports.push(ToNode::HintsLost);
+        self.is_untidy = true;
     }
 
     /// The stamp of what the index named at an address during this call. None if the segment has
@@ -161,6 +223,22 @@ impl Context {
         })
     }
 
+    /// Like [`Self::allocate`], for a record with this expiry.
+    #[inline(always)]
+    pub fn allocate_until(
+        &mut self,
+        contents: Contents,
+        bytes: u32,
+        expiry: Moment,
+    ) -> Option<Room> {
+        let room = self.allocate(contents, bytes)?;
+        if expiry != Moment::NEVER {
+            let now = self.now();
+            self.logs.note_expiry(contents, expiry, bytes, now);
+        }
+        Some(room)
+    }
+
     /// Makes sure that [`Self::allocate`] will succeed, if it can without waiting.
     pub fn make_room(&mut self, contents: Contents, bytes: u32) -> bool {
         if self.logs.room(contents) < bytes {
@@ -202,6 +280,14 @@ impl Context {
         number
     }
 
+    /// Asks for the whole segments of a large value.
+    pub fn ask_whole(&mut self, key: &[u8], segments: u32) -> u64 {
+        (self.is_untidy, self.is_urgent) = (true, true);
+        let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
+        outbox.extend(self.hints.take().map(ToNode::Dead));
+        supply.ask_whole(key, segments, outbox)
+    }
+
     fn restock(&mut self, contents: Contents) {
         let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
         if supply.restock(contents, outbox) {
@@ -228,6 +314,7 @@ impl Context {
             self.close_logs();
         }
         let outbox = &mut self.session.ledger().outbox;
+        outbox.append(&mut self.reports);
         outbox.extend(self.logs.returns());
         if all_hints || is_recalled || self.hints.are_due() {
             outbox.extend(self.hints.take().map(ToNode::Dead));

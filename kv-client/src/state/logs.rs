@@ -1,7 +1,7 @@
 //! The segments that one lane is appending to.
 
 use layouts::{
-    Address, Epoch, Geometry, Stamp, Version,
+    Address, Epoch, Expiries, Geometry, Moment, Stamp, Version,
     control::{Contents, Grant, ToNode},
     record,
 };
@@ -28,6 +28,7 @@ struct Log {
     grant: Grant,
     start: Address,
     generation: Epoch,
+    expiries: Expiries,
 }
 
 #[derive(Debug)]
@@ -62,9 +63,17 @@ impl Logs {
         })
     }
 
+    /// Counts the record that was last allocated as one that expires.
+    pub fn note_expiry(&mut self, contents: Contents, expiry: Moment, bytes: u32, now: Moment) {
+        if let Some(log) = &mut self.open[contents as usize] {
+            log.expiries.add(expiry, bytes, now);
+        }
+    }
+
     pub fn open(&mut self, grant: Grant, start: Address, generation: Epoch) {
         self.close(grant.extent.contents);
-        self.open[grant.extent.contents as usize] = Some(Log { grant, start, generation });
+        self.open[grant.extent.contents as usize] =
+            Some(Log { grant, start, generation, expiries: Expiries::default() });
     }
 
     pub fn close(&mut self, contents: Contents) {
@@ -73,10 +82,10 @@ impl Logs {
 
     /// The messages that give the closed ones back.
     pub fn returns(&mut self) -> impl Iterator<Item = ToNode> {
-        self.closed.drain(..).map(|log| give_back(log.grant))
+        self.closed.drain(..).map(|log| give_back(log.grant, log.expiries))
     }
 }
 
-pub fn give_back(grant: Grant) -> ToNode {
-    ToNode::Return { segment: grant.extent.segment, used: grant.extent.used }
+pub fn give_back(grant: Grant, expiries: Expiries) -> ToNode {
+    ToNode::Return { segment: grant.extent.segment, used: grant.extent.used, expiries }
 }

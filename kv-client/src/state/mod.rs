@@ -2,18 +2,20 @@
 
 mod addresses;
 mod cell;
+mod clock;
 mod context;
 mod directory;
 mod hints;
 mod logs;
 mod session;
+mod signs;
 mod supply;
 
 pub(crate) use addresses::KeyId;
 pub(crate) use context::Context;
 pub(crate) use logs::Room;
 pub use session::Session;
-pub(crate) use supply::Answered;
+pub(crate) use supply::{Answered, Supply};
 
 /// Locks a mutex whose data is whole between any two statements, so that poison means nothing.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -14,7 +14,13 @@ use layouts::{
     control::{Admission, Extent, Job, ToClient, ToNode},
 };
 
-use super::{addresses::AddressCache, directory::Directory, lock, supply::Supply};
+use super::{
+    addresses::AddressCache,
+    clock::{Clock, Ticks},
+    directory::Directory,
+    lock,
+    supply::Supply,
+};
 
 /// The pin of a lane that is in no call.
 pub const IDLE: u64 = u64::MAX;
@@ -46,6 +52,8 @@ pub(crate) struct Ledger {
 #[derive(Debug)]
 pub struct Session {
     pub(crate) geometry: Geometry,
+    pub(crate) clock: Clock,
+    pub(crate) lease_micros: u64,
     epoch: AtomicU64,
     recalls: AtomicU64,
     ending: OnceLock<Box<str>>,
@@ -60,6 +68,7 @@ impl Session {
     pub fn new(
         admission: &Admission,
         cache_bytes: usize,
+        ticks: Ticks,
         secret: Option<[u64; 2]>,
     ) -> Result<Self, GeometryError> {
         let geometry = Geometry::new(admission.shape)?;
@@ -76,6 +85,8 @@ impl Session {
         };
         Ok(Self {
             geometry,
+            clock: Clock::new(ticks, admission.now),
+            lease_micros: admission.lease_micros,
             epoch: AtomicU64::new(admission.epoch.0),
             recalls: AtomicU64::new(0),
             ending: OnceLock::new(),
@@ -96,13 +107,20 @@ impl Session {
         let mut ledger = self.ledger();
         let Ledger { outbox, supply, job, has_said_goodbye, .. } = &mut *ledger;
         let makes_sense = match message {
-            ToClient::Ping => {
+            ToClient::Ping(now) => {
+                self.clock.correct(now);
                 outbox.push(ToNode::Pong);
                 true
             }
             ToClient::Retired { epoch, segments, pages } => self.retire(epoch, &segments, pages),
             ToClient::Answer { want, grant } => {
                 grant.is_none_or(|it| self.is_possible(&it.extent)) && supply.answer(want, grant)
+            }
+            ToClient::WholeAnswer { want, grant } => {
+                let mut segments = grant.iter().flat_map(|it| &it.segments);
+                let exist = segments.all(|it| it.0 < self.geometry.segments());
+                supply.answer_whole(want, grant.filter(|_| exist), outbox);
+                exist
             }
             ToClient::Recall => {
                 supply.give_back_spares(outbox);
@@ -111,7 +129,7 @@ impl Session {
             }
             // The goodbye has given it back.
             ToClient::Job(_) if *has_said_goodbye => true,
-            ToClient::Job(Job::Clean(victims))
+            ToClient::Job(Job::Clean(victims, _))
                 if !victims.iter().all(|it| self.is_possible(it)) =>
             {
                 false
@@ -181,9 +199,9 @@ impl Session {
     /// Gives back the job that no lane has taken, if there is one.
     pub fn decline_job(&self) {
         let mut ledger = self.ledger();
-        let stuck = !ledger.is_closing;
-        if ledger.job.take().is_some() {
-            ledger.outbox.push(ToNode::JobEnded { stuck });
+        // The goodbye gives back the job of a client that is closing.
+        if ledger.job.take().is_some() && !ledger.is_closing {
+            ledger.outbox.push(ToNode::JobEnded { stuck: true });
         }
     }
 

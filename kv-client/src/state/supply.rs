@@ -1,8 +1,8 @@
 //! The segments that a session has asked for, and those that it has in hand for any lane.
 
 use layouts::{
-    Geometry,
-    control::{Contents, Grant, ToNode, Want},
+    Expiries, Geometry,
+    control::{Contents, Fate, Grant, ToNode, Want, WholeGrant},
     record,
 };
 
@@ -10,10 +10,10 @@ use super::logs::give_back;
 
 /// How a want that a call waits for stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answered {
+pub enum Answered<T = Grant> {
     NotYet,
     Refused,
-    Granted(Grant),
+    Granted(T),
 }
 
 #[derive(Debug)]
@@ -26,6 +26,8 @@ struct Request {
 #[derive(Debug)]
 pub struct Supply {
     requests: Vec<Request>,
+    /// The wants of whole segments that calls wait for, by number.
+    wholes: Vec<(u64, Answered<WholeGrant>)>,
     spares: Vec<Grant>,
     last_number: u64,
     /// How many spares for records to aim at. It grows as they are used, so that a busy writer
@@ -38,12 +40,15 @@ pub struct Supply {
 
 impl Supply {
     pub fn new(geometry: &Geometry) -> Self {
+        // In a store that evicts, every segment in hand has cost some keys.
+        let share = if geometry.shape().evicts { 160 } else { 40 };
         Self {
             requests: Vec::new(),
+            wholes: Vec::new(),
             spares: Vec::new(),
             last_number: 0,
             stock: 1,
-            most_stock: (geometry.segments() as usize / 40).clamp(1, 12),
+            most_stock: (geometry.segments() as usize / share).clamp(1, 12),
             segment_bytes: geometry.segment_bytes(),
             page_bytes: geometry.page_bytes(),
         }
@@ -123,6 +128,32 @@ impl Supply {
         self.take_spare(contents, bytes).map_or(Answered::NotYet, Answered::Granted)
     }
 
+    /// Asks for the whole segments of a large value.
+    pub fn ask_whole(&mut self, key: &[u8], segments: u32, out: &mut Vec<ToNode>) -> u64 {
+        self.last_number += 1;
+        self.wholes.push((self.last_number, Answered::NotYet));
+        out.push(ToNode::WantWhole { number: self.last_number, segments, key: key.to_vec() });
+        self.last_number
+    }
+
+    /// Takes the node's answer. What no call waits for any more goes straight back.
+    pub fn answer_whole(&mut self, number: u64, grant: Option<WholeGrant>, out: &mut Vec<ToNode>) {
+        match self.wholes.iter_mut().find(|it| **it == (number, Answered::NotYet)) {
+            Some((_, answer)) => *answer = grant.map_or(Answered::Refused, Answered::Granted),
+            None => out.extend(grant.map(|it| ToNode::Large(it.version, Fate::Dead))),
+        }
+    }
+
+    pub fn has_whole_answer(&self, number: u64) -> bool {
+        !self.wholes.contains(&(number, Answered::NotYet))
+    }
+
+    /// Ends the wait for whole segments.
+    pub fn collect_whole(&mut self, number: u64) -> Answered<WholeGrant> {
+        let index = self.wholes.iter().position(|it| it.0 == number);
+        index.map_or(Answered::NotYet, |index| self.wholes.remove(index).1)
+    }
+
     pub fn take_spare(&mut self, contents: Contents, bytes: u32) -> Option<Grant> {
         let index = self.spares.iter().position(|grant| self.suits(grant, contents, bytes))?;
         if contents == Contents::Records {
@@ -133,7 +164,7 @@ impl Supply {
 
     pub fn give_back_spares(&mut self, out: &mut Vec<ToNode>) {
         self.stock = 1;
-        out.extend(self.spares.drain(..).map(give_back));
+        out.extend(self.spares.drain(..).map(|grant| give_back(grant, Expiries::default())));
     }
 
     fn suits(&self, grant: &Grant, contents: Contents, bytes: u32) -> bool {

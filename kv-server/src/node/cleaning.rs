@@ -3,22 +3,29 @@
 use fabric::hooks::reached;
 use layouts::{
     ClientId, SegmentId,
-    control::{Job, ToClient},
+    control::{Job, Keep, ToClient},
 };
 
 use super::{Action, Node, Violation, policy::Need, segments::State, supply::SEGMENTS_PER_CLEANER};
+
+/// The most segments that one job evicts from.
+const MOST_EVICTED: usize = 16;
 
 /// A job that a client has.
 #[derive(Debug)]
 pub enum Assignment {
     /// The victims that it has yet to finish, in order.
-    Clean(Vec<SegmentId>),
+    Clean(Vec<SegmentId>, Keep),
+    /// The versions of large values.
+    Verify(Vec<u64>, Keep),
     /// The next slice of the count.
     Census,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
+    Finished,
+    /// The client has left in good order, and may not have begun.
     Orderly,
     Stuck,
     Interrupted,
@@ -34,30 +41,79 @@ impl Node {
         let (mut cleaners, mut coming) = (0, self.retirements.under_way());
         for job in self.members.values().filter_map(|member| member.job.as_ref()) {
             cleaners += 1;
-            coming += if let Assignment::Clean(victims) = job { victims.len() } else { 0 };
+            coming += match job {
+                Assignment::Clean(victims, _) => victims.len(),
+                Assignment::Verify(_, Keep::All) | Assignment::Census => 0,
+                Assignment::Verify(versions, _) => self.large.segments_of(versions),
+            };
         }
         let free = self.segments.free_count();
         if cleaners > 0 && free < SEGMENTS_PER_CLEANER * (cleaners + 1) {
             return false;
         }
-        let spare = (free + coming).saturating_sub(self.policy.reserve);
-        self.assign_victims(client, Need::Spare(spare))
-            || spare < self.policy.headroom && self.assign_census(client, false)
+        let needed = self.policy.reserve + self.supply.whole_segments_wanted();
+        let spare = (free + coming).saturating_sub(needed);
+        let is_short = spare < self.policy.headroom;
+        let lacking =
+            self.policy.least_spare.map_or(0, |it| (needed + it).saturating_sub(free + coming));
+        let is_awaited = self.supply.waiting_clients().next().is_some();
+        self.assign_suspects(client, false)
+            || self.assign_victims(client, Need::Spare(spare))
+            || lacking > 0 && self.assign_eviction(client, lacking, is_awaited)
+            || is_short && (self.assign_suspects(client, true) || self.assign_census(client, false))
+    }
+
+    /// Gives some client what work there is, though nobody asks for memory: it may have expired.
+    pub(super) fn offer_chores(&mut self) {
+        self.has_chores |= self.large.has_suspects();
+        if self.has_chores && self.cleaners() == 0 {
+            let present = self.members.iter().filter(|(_, member)| !member.is_leaving);
+            if let Some((&client, _)) = present.min_by_key(|(_, member)| member.open.is_empty()) {
+                self.has_chores = self.offer_job(client);
+            }
+        }
     }
 
     /// Gives a client whatever work might still save its write from being refused.
     pub(super) fn assign_last_resort(&mut self, client: ClientId, bytes: u32) -> bool {
-        self.assign_census(client, true) || self.assign_victims(client, Need::LastResort(bytes))
+        self.assign_suspects(client, true)
+            || self.policy.least_spare.is_some() && self.assign_eviction(client, 1, true)
+            || self.assign_census(client, true)
+            || self.assign_victims(client, Need::LastResort(bytes))
     }
 
     fn assign_victims(&mut self, client: ClientId, need: Need) -> bool {
         let victims = self.policy.choose(&self.segments, need, self.now);
+        self.assign_clean(client, victims, Keep::All)
+    }
+
+    /// Has a client evict what is oldest: segments of records, or large values.
+    fn assign_eviction(&mut self, client: ClientId, count: usize, is_awaited: bool) -> bool {
+        if !is_awaited && self.policy.is_in_vain() {
+            return false;
+        }
+        let (victims, keep) = self.policy.choose_to_evict(
+            &self.segments,
+            count.min(MOST_EVICTED),
+            is_awaited,
+            self.now,
+        );
+        let rival = victims.first().map_or(0.0, |it| it.0);
+        if self.assign_large_eviction(client, count, rival, keep) {
+            return true;
+        }
+        let rival = self.large.oldest(self.segments.seals).map_or(0.0, |it| it.0).min(rival);
+        let victims = victims.iter().filter(|it| it.0 >= rival).map(|it| it.1);
+        self.assign_clean(client, victims.collect(), keep)
+    }
+
+    fn assign_clean(&mut self, client: ClientId, victims: Vec<SegmentId>, keep: Keep) -> bool {
         if victims.is_empty() {
             return false;
         }
         victims.iter().for_each(|&id| self.segments.unseal(id, State::Cleaning(client)));
         let extents = victims.iter().map(|&id| self.segments.extent(id)).collect();
-        self.assign(client, Assignment::Clean(victims), Job::Clean(extents));
+        self.assign(client, Assignment::Clean(victims, keep), Job::Clean(extents, keep));
         true
     }
 
@@ -75,14 +131,19 @@ impl Node {
         client: ClientId,
         segment: SegmentId,
         moved_bytes: u32,
+        evicted_keys: u32,
     ) -> Result<(), Violation> {
-        let Some(Assignment::Clean(victims)) = self.job_of(client) else {
+        let Some(&mut Assignment::Clean(ref mut victims, keep)) = self.job_of(client) else {
             return Err("it cleaned without a job");
         };
         let place = victims.iter().position(|&id| id == segment);
         victims.remove(place.ok_or("it cleaned a segment that was not its victim")?);
         self.segments[segment].state = State::Retired;
         self.retirements.cleaned.push(segment);
+        if keep != Keep::All {
+            self.policy.note_yield(moved_bytes <= self.segments[segment].used / 8 * 7);
+        }
+        self.totals.evicted_keys += u64::from(evicted_keys);
         self.totals.cleaned_segments += 1;
         self.totals.moved_bytes += u64::from(moved_bytes);
         Ok(())
@@ -93,13 +154,19 @@ impl Node {
         let Some(job) = self.members.get_mut(&client).and_then(|it| it.job.take()) else { return };
         self.supply.outdate_recalls();
         let rests_until = self.now + self.lease / 2;
-        let Assignment::Clean(victims) = job else {
-            let stuck = self.census.as_mut().filter(|_| ending == Ending::Stuck);
-            return stuck.map_or((), |census| census.rests_until = rests_until);
+        let rest = if ending == Ending::Stuck { rests_until } else { self.now };
+        let victims = match job {
+            Assignment::Clean(victims, _) => victims,
+            Assignment::Census => {
+                return self.census.iter_mut().for_each(|it| it.rests_until = rest);
+            }
+            Assignment::Verify(versions, keep) => {
+                return self.end_verify(&versions, keep, ending == Ending::Finished, rest);
+            }
         };
         if let Some(&current) = victims.first() {
             let segment = &mut self.segments[current];
-            segment.interrupted |= ending != Ending::Orderly;
+            segment.interrupted |= matches!(ending, Ending::Stuck | Ending::Interrupted);
             if ending == Ending::Stuck {
                 reached("a cleaner gave up");
                 segment.rests_until = rests_until;

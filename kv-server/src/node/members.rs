@@ -7,7 +7,7 @@ use fabric::{
     hooks::{Mistake, planted, reached},
 };
 use layouts::{
-    ClientId, SegmentId,
+    ClientId, Expiries, Moment, SegmentId,
     control::{Admission, ToClient},
     index::page,
     record,
@@ -59,7 +59,8 @@ impl Node {
         self.members.insert(client, Member::default());
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
-        (client, Admission { shape, epoch, generations })
+        let (now, lease_micros) = (self.time, self.lease.as_micros() as u64);
+        (client, Admission { shape, epoch, generations, now, lease_micros })
     }
 
     /// Orders a client's fence, because its connection has ended or for any other reason.
@@ -81,6 +82,7 @@ impl Node {
                 straggler.pinned.iter().for_each(|&id| self.segments[id].pins -= 1);
                 straggler.open.iter().for_each(|&id| self.seal_abandoned(id, region));
                 self.segments.losses += 1;
+                self.doubt_writes_of(client);
             }
         }
         self.supply.outdate_recalls();
@@ -97,8 +99,13 @@ impl Node {
         if planted(Mistake::IgnoreStalledBatch) {
             pinned.clear();
         }
-        let (open, settled) = member.open.iter().partition::<Vec<_>, _>(|id| pinned.contains(id));
+        let (open, settled): (Vec<SegmentId>, _) =
+            member.open.iter().partition(|id| pinned.contains(id));
         settled.into_iter().for_each(|id| self.seal_abandoned(id, region));
+        // A stalled CAS that names a new record has published that record's open segment.
+        if open.is_empty() || planted(Mistake::VerifyLargeTooSoon) {
+            self.doubt_writes_of(client);
+        }
         if !pinned.is_empty() {
             pinned.iter().for_each(|&id| self.segments[id].pins += 1);
             self.stragglers.insert(client, Straggler { pinned, open });
@@ -113,11 +120,20 @@ impl Node {
         let mut tail = vec![0; (self.geometry.segment_bytes() - segment.used) as usize];
         region.read(start, &mut tail).expect("a segment lies in its region");
         let stamp = |offset| self.geometry.stamp(start + offset, segment.generation);
-        let written = match segment.contents.is_pages() {
-            true => page::end_of_last(&tail, stamp, &self.geometry),
-            false => record::end_of_last(&tail, stamp),
-        };
-        self.segments.seal(id, segment.used + written);
+        let (mut written, mut expiries) = (0, Expiries::default());
+        if segment.contents.is_pages() {
+            written = page::end_of_last(&tail, stamp, &self.geometry);
+        } else {
+            for (offset, header, room) in record::sound_records(&tail, stamp) {
+                written = offset + room;
+                if header.expiry() != Moment::NEVER {
+                    expiries.add(header.expiry(), room, self.time);
+                }
+            }
+        }
+        let used = segment.used + written;
+        self.segments.note_expiries(id, expiries, self.time);
+        self.segments.seal(id, used);
     }
 
     /// Sends a message to every client that does not already owe its answer.
@@ -136,7 +152,7 @@ impl Node {
     pub(super) fn enforce_leases(&mut self) -> Duration {
         if self.now >= self.next_ping {
             self.next_ping = self.now + self.lease / 4;
-            self.ask_everyone(Duty::Pong, &ToClient::Ping);
+            self.ask_everyone(Duty::Pong, &ToClient::Ping(self.time));
         }
         let mut sleep = self.next_ping - self.now;
         let mut overdue = Vec::new();

@@ -5,6 +5,7 @@
 
 mod census;
 mod cleaning;
+mod large;
 mod members;
 mod policy;
 mod retirements;
@@ -20,19 +21,23 @@ use std::{
 };
 
 use layouts::{
-    ClientId, Geometry, SegmentId,
+    ClientId, Expiries, Geometry, Moment, SegmentId,
     control::{NodeStats, ToClient, ToNode},
 };
 
 use self::{
     census::Census,
     cleaning::Ending,
+    large::LargeValues,
     members::{Duty, Member, Straggler},
     policy::Policy,
     retirements::Retirements,
     segments::Segments,
     supply::Supply,
 };
+
+/// The node wakes no more often than this for what expires.
+const EXPIRY_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a client did that no correct client does.
 type Violation = &'static str;
@@ -53,6 +58,8 @@ pub struct Node {
     lease: Duration,
     /// Time for which the node has been running, as opposed to stopped.
     now: Duration,
+    /// The clock by which keys expire. It goes on while the node is stopped.
+    time: Moment,
     /// The latest that `now` can be at the next step.
     due: Duration,
     next_ping: Duration,
@@ -64,6 +71,9 @@ pub struct Node {
     /// Clients that have asked for memory, or finished a job, since the last step.
     volunteers: BTreeSet<ClientId>,
     segments: Segments,
+    large: LargeValues,
+    /// Something has expired since a client was last found nothing to do.
+    has_chores: bool,
     supply: Supply,
     retirements: Retirements,
     policy: Policy,
@@ -79,6 +89,7 @@ impl Node {
             geometry,
             lease,
             now: Duration::ZERO,
+            time: Moment(0),
             due: Duration::ZERO,
             next_ping: Duration::ZERO,
             next_census: Duration::ZERO,
@@ -88,12 +99,19 @@ impl Node {
             stragglers: BTreeMap::new(),
             volunteers: BTreeSet::new(),
             segments: Segments::new(&geometry),
+            large: LargeValues::default(),
+            has_chores: false,
             supply: Supply::new(first_version),
             retirements: Retirements::default(),
             policy: Policy::new(&geometry),
             totals: NodeStats::default(),
             actions: Vec::new(),
         }
+    }
+
+    /// Tells it the time, which never goes back. Do so before each round of events.
+    pub fn set_time(&mut self, time: Moment) {
+        self.time = time;
     }
 
     /// Takes a client's message. One that breaks the protocol gets the client fenced.
@@ -120,16 +138,27 @@ impl Node {
                 self.supply.request(client, want);
                 self.volunteers.insert(client);
             }
-            ToNode::Return { segment, used } => self.take_return(client, segment, used)?,
+            ToNode::WantWhole { number, segments, key } => {
+                let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments)
+                    && (1..=self.geometry.max_key_bytes()).contains(&key.len());
+                is_possible.then_some(()).ok_or("it wants an impossible value")?;
+                let version = self.supply.request_whole(client, number, segments, &self.geometry);
+                self.large.announce(version, key, client);
+                self.volunteers.insert(client);
+            }
+            ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),
+            ToNode::Return { segment, used, expiries } => {
+                self.take_return(client, segment, used, expiries)?;
+            }
             ToNode::Dead(hints) => hints.into_iter().for_each(|it| self.segments.note_dead(it)),
             ToNode::HintsLost => self.segments.losses += 1,
-            ToNode::Cleaned { segment, moved_bytes } => {
-                self.note_cleaned(client, segment, moved_bytes)?;
+            ToNode::Cleaned { segment, moved_bytes, evicted_keys } => {
+                self.note_cleaned(client, segment, moved_bytes, evicted_keys)?;
             }
             ToNode::Census { live, next } => self.note_census(client, &live, next)?,
             ToNode::JobEnded { stuck: true } => self.end_job(client, Ending::Stuck),
             ToNode::JobEnded { stuck: false } => {
-                self.end_job(client, Ending::Orderly);
+                self.end_job(client, Ending::Finished);
                 self.volunteers.insert(client);
             }
             ToNode::Goodbye => {
@@ -141,7 +170,13 @@ impl Node {
         Ok(())
     }
 
-    fn take_return(&mut self, client: ClientId, id: SegmentId, used: u32) -> Result<(), Violation> {
+    fn take_return(
+        &mut self,
+        client: ClientId,
+        id: SegmentId,
+        used: u32,
+        expiries: Expiries,
+    ) -> Result<(), Violation> {
         let Some(member) = self.members.get_mut(&client).filter(|it| it.open.contains(&id)) else {
             return Err("it returned a segment that it did not hold");
         };
@@ -151,10 +186,16 @@ impl Node {
             false => layouts::Address::ALIGN,
         };
         let possible = segment.used..=self.geometry.segment_bytes();
-        if !possible.contains(&used) || !used.is_multiple_of(unit) {
+        if !possible.contains(&used)
+            || !used.is_multiple_of(unit)
+            || expiries.0.len() > Expiries::MOST
+        {
             return Err("it returned a segment with an impossible length");
         }
         member.open.remove(&id);
+        if !expiries.0.is_empty() {
+            self.segments.note_expiries(id, expiries, self.time);
+        }
         self.segments.seal(id, used);
         Ok(())
     }
@@ -163,6 +204,8 @@ impl Node {
     /// the next. Time beyond that is taken as a stop of the node, and counts against nobody.
     pub fn step(&mut self, elapsed: Duration) -> Duration {
         self.now = self.due.min(self.now + elapsed);
+        self.has_chores |= self.segments.pass_time(self.time);
+        self.large.pass_time(self.time);
         self.retire();
         self.serve_wants();
         self.volunteers.extend(self.supply.waiting_clients());
@@ -172,8 +215,11 @@ impl Node {
                 break;
             }
         }
+        self.offer_chores();
         let shortage = self.relieve_shortage();
-        let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX));
+        let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
+        let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));
+        let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX)).min(expiry);
         self.due = self.now + sleep;
         sleep
     }

@@ -2,12 +2,34 @@
 
 use std::time::Duration;
 
-use layouts::{Geometry, SegmentId};
+use layouts::{Geometry, SegmentId, control::Keep};
 
 use super::segments::{Segment, Segments, State};
 
 /// Outside a shortage, one choice looks at no more segments than this, in rotation.
 const SAMPLE: usize = 4096;
+/// What eviction has kept lives this much longer than what is fresh. More suits skewed keys, and
+/// less suits prefix caches that have room for most of a conversation's pauses.
+const KEPT_LIFE: f32 = 1.5;
+/// After this many evictions in a row that freed little, a writer that waits has victims taken at
+/// random: the oldest segments may all be hot.
+const BARREN_BEFORE_RANDOM: u32 = 4;
+/// And after this many, everything is hot.
+const BARREN_BEFORE_RUTHLESS: u32 = 32;
+
+/// How long some data has been waiting for eviction.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Age {
+    pub sealed_at: u64,
+    pub was_kept: bool,
+}
+
+impl Age {
+    /// The greatest claim is evicted first.
+    pub fn claim(self, seals: u64) -> f32 {
+        (seals - self.sealed_at + 1) as f32 / if self.was_kept { KEPT_LIFE } else { 1.0 }
+    }
+}
 
 /// How hard to look for victims.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +46,10 @@ pub struct Policy {
     pub reserve: usize,
     /// How many more the node tries to keep free.
     pub headroom: usize,
+    /// In a store that evicts, how many it keeps free by evicting.
+    pub least_spare: Option<usize>,
+    /// How many evictions in a row have freed little.
+    barren: u32,
     size: u32,
     cursor: usize,
 }
@@ -34,6 +60,8 @@ impl Policy {
         Self {
             reserve: (segments / 64).clamp(4, 32),
             headroom: (segments / 20).clamp(2, 128),
+            least_spare: geometry.shape().evicts.then_some((segments / 100).clamp(2, 32)),
+            barren: 0,
             size: geometry.segment_bytes(),
             cursor: 0,
         }
@@ -48,14 +76,62 @@ impl Policy {
             Need::LastResort(_) => (all.len(), 1),
         };
         let least = self.least_gain(need);
+        let best = self.best(all, sample, count, now, |policy, id, it| {
+            let gain = policy.gain(segments, id, need);
+            (it.interrupted || gain >= least).then(|| merit(it, gain, segments.seals))
+        });
+        best.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// The segments to evict from, with their claims to that, and what to keep of them.
+    pub fn choose_to_evict(
+        &mut self,
+        segments: &Segments,
+        count: usize,
+        is_awaited: bool,
+        now: Duration,
+    ) -> (Vec<(f32, SegmentId)>, Keep) {
+        let (all, barren) = (segments.all(), if is_awaited { self.barren } else { 0 });
+        let sample = if is_awaited { all.len() } else { all.len().min(SAMPLE) };
+        let best = self.best(all, sample, count, now, |_, id, it| {
+            let age = Age { sealed_at: it.sealed_at, was_kept: it.contents.is_moved() };
+            let dice = (u64::from(id.0) + segments.seals).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
+            let claim = match barren {
+                BARREN_BEFORE_RANDOM..BARREN_BEFORE_RUTHLESS => {
+                    dice as f32 / 65536.0 * all.len() as f32
+                }
+                _ => age.claim(segments.seals),
+            };
+            (!it.contents.is_pages()).then_some(claim)
+        });
+        (best, if barren < BARREN_BEFORE_RUTHLESS { Keep::Read } else { Keep::Nothing })
+    }
+
+    /// Notes whether an eviction freed much.
+    pub fn note_yield(&mut self, is_fair: bool) {
+        self.barren = if is_fair { 0 } else { self.barren.saturating_add(1) };
+    }
+
+    /// Whether evicting more must wait until a writer does, since it has only been copying.
+    pub fn is_in_vain(&self) -> bool {
+        self.barren >= BARREN_BEFORE_RUTHLESS
+    }
+
+    /// The `count` of a sample that score highest, in order.
+    fn best(
+        &mut self,
+        all: &[Segment],
+        sample: usize,
+        count: usize,
+        now: Duration,
+        score: impl Fn(&Self, SegmentId, &Segment) -> Option<f32>,
+    ) -> Vec<(f32, SegmentId)> {
         let (before, after) = all.split_at(self.cursor);
         let mut candidates: Vec<_> = ((self.cursor..).zip(after).chain((0..).zip(before)))
             .take(sample)
             .filter(|(_, it)| it.state == State::Sealed && it.pins == 0 && it.rests_until <= now)
             .map(|(id, it)| (SegmentId(id as u32), it))
-            .map(|(id, it)| (id, it, self.gain(segments, id, need)))
-            .filter(|&(_, it, gain)| it.interrupted || gain >= least)
-            .map(|(id, it, gain)| (merit(it, gain, segments.seals), id))
+            .filter_map(|(id, it)| Some((score(self, id, it)?, id)))
             .collect();
         self.cursor = (self.cursor + sample) % all.len();
         let better = |a: &(f32, _), b: &(f32, _)| b.0.total_cmp(&a.0);
@@ -64,7 +140,7 @@ impl Policy {
             candidates.truncate(count);
         }
         candidates.sort_by(better);
-        candidates.into_iter().map(|(_, id)| id).collect()
+        candidates
     }
 
     /// Waiting lets more die, so the fewer segments are spare, the less a victim must yield.
@@ -73,7 +149,8 @@ impl Policy {
             Need::Spare(spare) if spare >= self.headroom => self.size / 8 * 7,
             Need::Spare(spare) => {
                 let share = self.size as usize / 2 * spare / self.headroom;
-                (self.size / 32).max(share as u32)
+                // Rather than copy over three bytes for each that it frees, a cache evicts.
+                (self.size / if self.least_spare.is_some() { 4 } else { 32 }).max(share as u32)
             }
             Need::LastResort(bytes) => (self.size / 128).min(bytes).max(1),
         }
@@ -87,7 +164,7 @@ impl Policy {
             && !segment.contents.is_moved()
             && segment.used <= self.size / 2
             && segments.fits_elsewhere(id);
-        segment.dead.min(segment.used) + if merges { self.size - segment.used } else { 0 }
+        segment.garbage() + if merges { self.size - segment.used } else { 0 }
     }
 }
 
@@ -97,7 +174,7 @@ fn merit(segment: &Segment, gain: u32, seals: u64) -> f32 {
     if segment.interrupted {
         return f32::INFINITY;
     }
-    let live = segment.used.saturating_sub(segment.dead);
+    let live = segment.used - segment.garbage();
     let age = (seals - segment.sealed_at + 1) as f32;
     gain as f32 * age.sqrt() / (segment.used + live) as f32
 }

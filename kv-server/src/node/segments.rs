@@ -1,13 +1,13 @@
 //! The state of every segment: free, open, sealed, cleaning, retired, and free again.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ops::{Index, IndexMut},
     time::Duration,
 };
 
 use layouts::{
-    ClientId, Epoch, Geometry, SegmentId,
+    ClientId, Epoch, Expiries, Geometry, Moment, SegmentId,
     control::{Contents, DeadBytes, Extent},
     record,
     region::FIRST_PAGE_SEGMENT,
@@ -20,6 +20,8 @@ pub enum State {
     /// Every write in it has a known outcome. If it has room, it may be opened again.
     Sealed,
     Cleaning(ClientId),
+    /// It holds part of a large value, and nothing else.
+    Whole,
     /// Nothing in the index names it, but a client may still hold an address in it.
     Retired,
 }
@@ -32,6 +34,8 @@ pub struct Segment {
     pub used: u32,
     /// A hint. It can exceed `used` while the segment is open.
     pub dead: u32,
+    /// The bytes whose time has passed, some of which may be counted as dead too.
+    pub expired: u32,
     /// How many seals came before its last. Ages are counted in writes, not in time.
     pub sealed_at: u64,
     /// How many losses of hints `dead` is known to be free of.
@@ -45,6 +49,11 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// The bytes that cleaning is expected to drop.
+    pub fn garbage(&self) -> u32 {
+        self.dead.saturating_add(self.expired).min(self.used)
+    }
+
     fn free(generation: Epoch) -> Self {
         Self {
             state: State::Free,
@@ -52,6 +61,7 @@ impl Segment {
             contents: Contents::Records,
             used: 0,
             dead: 0,
+            expired: 0,
             sealed_at: 0,
             losses_counted: 0,
             pins: 0,
@@ -65,6 +75,9 @@ impl Segment {
 pub struct Segments {
     table: Vec<Segment>,
     free: Vec<SegmentId>,
+    /// How many bytes of a segment expire when: by time, and by segment.
+    timers: BTreeMap<(Moment, SegmentId), u32>,
+    timers_by_segment: BTreeSet<(SegmentId, Moment)>,
     /// For each kind of contents, the sealed segments that have room, by that room.
     partial: [BTreeSet<(u32, SegmentId)>; Contents::ALL.len()],
     size: u32,
@@ -81,6 +94,8 @@ impl Segments {
             table: vec![Segment::free(Epoch(0)); geometry.segments() as usize],
             free: all.filter(|&id| id != FIRST_PAGE_SEGMENT).collect(),
             partial: Default::default(),
+            timers: BTreeMap::new(),
+            timers_by_segment: BTreeSet::new(),
             size: geometry.segment_bytes(),
             seals: 0,
             losses: 0,
@@ -134,6 +149,48 @@ impl Segments {
         self[id].contents = contents;
     }
 
+    /// Takes a free segment for a large value.
+    pub fn take_whole(&mut self) -> Option<SegmentId> {
+        let id = self.free.pop()?;
+        (self[id].state, self[id].used) = (State::Whole, self.size);
+        Some(id)
+    }
+
+    /// Notes when some records of a segment expire.
+    pub fn note_expiries(&mut self, id: SegmentId, mut expiries: Expiries, now: Moment) {
+        // A segment that many clients append to in turn must not gather timers without end.
+        for (at, bytes) in self.take_timers(id) {
+            expiries.add(at, bytes, now);
+        }
+        for (at, bytes) in expiries.0 {
+            let sum = self.timers.entry((at, id)).or_default();
+            *sum = sum.saturating_add(bytes);
+            self.timers_by_segment.insert((id, at));
+        }
+    }
+
+    fn take_timers(&mut self, id: SegmentId) -> Vec<(Moment, u32)> {
+        let own = self.timers_by_segment.range((id, Moment(0))..=(id, Moment::NEVER));
+        let times: Vec<_> = own.map(|it| it.1).collect();
+        times.iter().for_each(|&at| _ = self.timers_by_segment.remove(&(id, at)));
+        times.into_iter().filter_map(|at| Some((at, self.timers.remove(&(at, id))?))).collect()
+    }
+
+    pub fn next_expiry(&self) -> Moment {
+        self.timers.first_key_value().map_or(Moment::NEVER, |(key, _)| key.0)
+    }
+
+    /// Counts what has expired by now, and says whether anything has.
+    pub fn pass_time(&mut self, now: Moment) -> bool {
+        let is_any_due = self.next_expiry() <= now;
+        while let Some(timer) = self.timers.first_entry().filter(|it| it.key().0 <= now) {
+            let ((at, id), bytes) = timer.remove_entry();
+            self.timers_by_segment.remove(&(id, at));
+            self[id].expired = self[id].expired.saturating_add(bytes);
+        }
+        is_any_due
+    }
+
     /// Takes back an open segment, of which `used` bytes are now written.
     pub fn seal(&mut self, id: SegmentId, used: u32) {
         if used == 0 {
@@ -159,6 +216,7 @@ impl Segments {
 
     /// Frees a segment in which nobody holds an address.
     pub fn release(&mut self, id: SegmentId) {
+        self.take_timers(id);
         self[id] = Segment { pins: self[id].pins, ..Segment::free(self[id].generation) };
         self.free.push(id);
     }

@@ -19,7 +19,7 @@ impl Node {
         for (&client, member) in &self.members {
             stats.open_segments +=
                 member.open.iter().map(|&id| has(id, State::Open(client))).sum::<u64>();
-            if let Some(Assignment::Clean(victims)) = &member.job {
+            if let Some(Assignment::Clean(victims, _)) = &member.job {
                 stats.cleaning_segments +=
                     victims.iter().map(|&id| has(id, State::Cleaning(client))).sum::<u64>();
             }
@@ -35,7 +35,9 @@ impl Node {
         let sealed = all.clone().filter(|it| it.state == State::Sealed).count() as u64;
         stats.used_bytes =
             all.filter(|it| it.state != State::Retired).map(|it| u64::from(it.used)).sum();
-        let busy = stats.open_segments + stats.cleaning_segments + stats.retired_segments;
+        let whole: u64 = self.large.segments().map(|id| has(id, State::Whole)).sum();
+        stats.large_bytes = whole * stats.segment_bytes;
+        let busy = whole + stats.open_segments + stats.cleaning_segments + stats.retired_segments;
         stats.lost_segments = stats.segments.abs_diff(stats.free_segments + sealed + busy);
         stats
     }

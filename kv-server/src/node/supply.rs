@@ -7,8 +7,8 @@ use std::{mem::take, time::Duration};
 
 use fabric::hooks::reached;
 use layouts::{
-    ClientId, SegmentId,
-    control::{Contents, Grant, ToClient, Want},
+    ClientId, Geometry, SegmentId,
+    control::{Contents, Grant, ToClient, Want, WholeGrant},
     record,
 };
 
@@ -16,6 +16,8 @@ use super::{Action, Node, members::Duty};
 
 /// The free segments that one cleaner may need: one for records and one for pages.
 pub const SEGMENTS_PER_CLEANER: usize = 2;
+/// A large value is granted its segments only if these are left for records and pages.
+const LEFT_BY_WHOLE: usize = 1;
 /// A recall wakes every client, so the pause between two grows with their number.
 const RECALL_PAUSE_PER_CLIENT: Duration = Duration::from_micros(200);
 
@@ -23,6 +25,8 @@ const RECALL_PAUSE_PER_CLIENT: Duration = Duration::from_micros(200);
 struct Waiting {
     client: ClientId,
     want: Want,
+    /// For a large value: its version, and how many segments it wants.
+    whole: Option<(u64, usize)>,
     recalls_before: u64,
 }
 
@@ -35,6 +39,8 @@ pub struct Supply {
     /// Recalls up to this one say nothing of the present.
     recalls_outdated: u64,
     next_recall: Duration,
+    /// In a store that evicts, the count of seals at which to recall next.
+    next_lap: u64,
 }
 
 impl Supply {
@@ -43,7 +49,33 @@ impl Supply {
     }
 
     pub fn request(&mut self, client: ClientId, want: Want) {
-        self.waiting.push(Waiting { client, want, recalls_before: self.recalls_started });
+        self.waiting.push(Waiting {
+            client,
+            want,
+            whole: None,
+            recalls_before: self.recalls_started,
+        });
+    }
+
+    /// Returns the version of the value that the segments are for.
+    pub fn request_whole(
+        &mut self,
+        client: ClientId,
+        number: u64,
+        segments: u32,
+        geometry: &Geometry,
+    ) -> u64 {
+        let (version, bytes) = (self.next_version, geometry.segment_bytes());
+        let want = Want { number, contents: Contents::Records, bytes, blocking: true };
+        let whole = Some((version, segments as usize));
+        self.waiting.push(Waiting { client, want, whole, recalls_before: self.recalls_started });
+        self.next_version += 1;
+        version
+    }
+
+    /// How many segments the next large value waits for.
+    pub fn whole_segments_wanted(&self) -> usize {
+        self.waiting.iter().find_map(|it| it.whole).map_or(0, |(_, count)| count + LEFT_BY_WHOLE)
     }
 
     pub fn forget(&mut self, client: ClientId) {
@@ -72,11 +104,24 @@ impl Node {
         }
         let mut wants = take(&mut self.supply.waiting);
         wants.sort_by_key(|waiting| !waiting.want.blocking);
-        let mut most_given = 0;
+        let (mut most_given, mut held_back) = (0, 0);
         for waiting in wants {
-            let found = self.find_room(&waiting);
+            if let Some((_, count)) = waiting.whole {
+                let keep = self.policy.reserve + held_back + count + LEFT_BY_WHOLE - 1;
+                if self.segments.free_above(keep).is_some() {
+                    most_given = self.geometry.segment_bytes();
+                    self.answer_whole(&waiting, true);
+                } else {
+                    // Where eviction is sure to find them, later wants must not take them first.
+                    held_back +=
+                        if self.geometry.shape().evicts { count + LEFT_BY_WHOLE } else { 0 };
+                    self.supply.waiting.push(waiting);
+                }
+                continue;
+            }
+            let found = self.find_room(&waiting, held_back);
             if let Some(segment) = found.map(|id| &self.segments[id]) {
-                let live = segment.used.saturating_sub(segment.dead);
+                let live = segment.used - segment.garbage();
                 most_given = most_given.max(self.geometry.segment_bytes() - live);
             }
             match found {
@@ -90,16 +135,19 @@ impl Node {
         }
     }
 
-    fn find_room(&self, waiting: &Waiting) -> Option<SegmentId> {
+    fn find_room(&self, waiting: &Waiting, held_back: usize) -> Option<SegmentId> {
         let Want { contents, bytes, blocking, .. } = waiting.want;
         let (segments, size) = (&self.segments, self.geometry.segment_bytes());
         if !blocking {
             let partial = segments.partial(contents, bytes.max(size / 4));
-            return partial.or(segments.free_above(self.policy.reserve));
+            return partial.or(segments.free_above(self.policy.reserve + self.supply.whole_segments_wanted()));
         }
         let for_cleaners = SEGMENTS_PER_CLEANER * self.cleaners().max(1);
         let keep = match contents.is_moved() {
-            false => self.policy.reserve,
+            false if held_back == 0 || self.large.writers().any(|it| it == waiting.client) => {
+                self.policy.reserve
+            }
+            false => self.policy.reserve + held_back,
             true if self.is_cleaners(waiting) => 0,
             true => SEGMENTS_PER_CLEANER,
         };
@@ -131,9 +179,30 @@ impl Node {
         self.actions.push(Action::Send(client, ToClient::Answer { want: want.number, grant }));
     }
 
+    fn answer_whole(&mut self, &Waiting { client, want, whole, .. }: &Waiting, is_granted: bool) {
+        let Some((version, count)) = whole else { return };
+        let grant = is_granted.then(|| {
+            let segments: Vec<_> = (0..count).filter_map(|_| self.segments.take_whole()).collect();
+            self.large.grant(version, &segments);
+            WholeGrant { version: version.into(), segments }
+        });
+        if !is_granted {
+            self.large.remove(version);
+        }
+        self.actions.push(Action::Send(client, ToClient::WholeAnswer { want: want.number, grant }));
+    }
+
     /// Takes the next step for wants that still wait. Returns how soon to come back, if that
     /// depends on time alone.
     pub(super) fn relieve_shortage(&mut self) -> Option<Duration> {
+        // Eviction never runs short, so it would never take back what idle clients hold.
+        if self.geometry.shape().evicts && self.segments.seals >= self.supply.next_lap {
+            let is_first = self.supply.next_lap == 0;
+            self.supply.next_lap = self.segments.seals + u64::from(self.geometry.segments());
+            if !is_first && !self.anyone_owes(Duty::Recall) {
+                self.recall();
+            }
+        }
         if self.supply.waiting.is_empty() || self.memory_is_coming() {
             return None;
         }
@@ -150,14 +219,28 @@ impl Node {
         let (cleaners, others) =
             tried.into_iter().partition::<Vec<_>, _>(|it| self.is_cleaners(it));
         let has_hope = !cleaners.is_empty()
-            || others.iter().any(|it| self.assign_last_resort(it.client, it.want.bytes));
+            || others.iter().any(|it| self.assign_last_resort(it.client, it.want.bytes))
+            || self.will_have_more_to_evict(&others);
         let (kept, refused) = if has_hope { (others, cleaners) } else { (Vec::new(), others) };
         self.supply.waiting.splice(..0, kept);
+        // Those that a large value held back may be served once it is refused.
+        let has_whole = refused.iter().any(|it| it.whole.is_some());
         for waiting in refused {
             reached("a want was refused");
-            self.answer(&waiting, None);
+            match waiting.whole {
+                Some(_) => self.answer_whole(&waiting, false),
+                None if has_whole => self.supply.waiting.push(waiting),
+                None => self.answer(&waiting, None),
+            }
         }
         (!has_hope).then_some(Duration::ZERO)
+    }
+
+    /// Whether a large value is being written by a client that does not wait for room itself.
+    fn will_have_more_to_evict(&self, waiting: &[Waiting]) -> bool {
+        let waits = |id| waiting.iter().any(|it| it.client == id && it.whole.is_none());
+        self.geometry.shape().evicts
+            && self.large.writers().any(|id| self.members.contains_key(&id) && !waits(id))
     }
 
     fn memory_is_coming(&self) -> bool {

@@ -29,7 +29,7 @@ impl Bench {
         messages.into_iter().for_each(|message| self.node.receive(client, message));
         self.node.step(Duration::from_millis(1));
         let mut actions = self.node.take_actions();
-        actions.retain(|action| !matches!(action, Action::Send(_, ToClient::Ping)));
+        actions.retain(|action| !matches!(action, Action::Send(_, ToClient::Ping(_))));
         actions
     }
 
@@ -44,10 +44,16 @@ impl Bench {
     fn make_victim(&mut self, client: ClientId) -> SegmentId {
         let segment = self.take_segment(client).unwrap().extent.segment;
         let dead = ToNode::Dead(vec![DeadBytes { segment, generation: Epoch(0), bytes: SEGMENT }]);
-        let actions =
-            self.tell(client, [ToNode::Return { segment, used: SEGMENT }, dead, want(true)]);
+        let actions = self.tell(
+            client,
+            [
+                ToNode::Return { segment, used: SEGMENT, expiries: Expiries::default() },
+                dead,
+                want(true),
+            ],
+        );
         assert!(
-            matches!(&actions[1], Action::Send(_, ToClient::Job(Job::Clean(it))) if it[0].segment == segment)
+            matches!(&actions[1], Action::Send(_, ToClient::Job(Job::Clean(it, _))) if it[0].segment == segment)
         );
         segment
     }
@@ -76,7 +82,7 @@ fn a_retired_segment_waits_for_every_client_and_for_a_stalled_batch() {
     let mut bench = Bench::new();
     let ((writer, _), (reader, _)) = (bench.node.admit(), bench.node.admit());
     let segment = bench.make_victim(writer);
-    bench.tell(writer, [ToNode::Cleaned { segment, moved_bytes: 0 }]);
+    bench.tell(writer, [ToNode::Cleaned { segment, moved_bytes: 0, evicted_keys: 0 }]);
     bench.tell(writer, [ToNode::Acknowledge(Epoch(1))]);
     bench.node.dismiss(reader);
     assert_eq!(bench.tell(writer, []), [Action::Fence(reader)]);
@@ -98,7 +104,14 @@ fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
     let mut bench = Bench::new();
     let (client, _) = bench.node.admit();
     while let Some(Grant { extent, .. }) = bench.take_segment(client) {
-        bench.tell(client, [ToNode::Return { segment: extent.segment, used: SEGMENT }]);
+        bench.tell(
+            client,
+            [ToNode::Return {
+                segment: extent.segment,
+                used: SEGMENT,
+                expiries: Expiries::default(),
+            }],
+        );
     }
     assert_eq!(bench.tell(client, []), []);
     let refusal = Action::Send(client, ToClient::Answer { want: 1, grant: None });
@@ -109,10 +122,12 @@ fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
 #[test]
 fn a_client_that_breaks_the_protocol_is_fenced() {
     let lies = [
-        ToNode::Return { segment: SegmentId(u32::MAX), used: 0 },
-        ToNode::Return { segment: SegmentId(1), used: SEGMENT + 16 },
-        ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0 },
+        ToNode::Return { segment: SegmentId(u32::MAX), used: 0, expiries: Expiries::default() },
+        ToNode::Return { segment: SegmentId(1), used: SEGMENT + 16, expiries: Expiries::default() },
+        ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0, evicted_keys: 0 },
         ToNode::Census { live: Vec::new(), next: None },
+        ToNode::WantWhole { number: 2, segments: u32::MAX, key: vec![1] },
+        ToNode::WantWhole { number: 2, segments: 1, key: Vec::new() },
         ToNode::Want(Want {
             number: 2,
             contents: Contents::Pages,

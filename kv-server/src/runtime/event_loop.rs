@@ -8,12 +8,12 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use fabric::{FenceEvent, Host, Region};
 use layouts::{
-    ClientId,
+    ClientId, Moment,
     control::{self, Answer, NodeStats, Opening, ToClient, Welcome},
 };
 use mio::{Events, Interest, Poll, Token, net::TcpListener};
@@ -46,6 +46,8 @@ pub struct EventLoop {
     sessions: HashMap<ClientId, Token>,
     last_token: Token,
     scratch: Vec<u8>,
+    /// When it started, by both clocks. Keys expire by the steady one.
+    started: (Instant, Duration),
 }
 
 impl EventLoop {
@@ -73,6 +75,7 @@ impl EventLoop {
             sessions: HashMap::new(),
             last_token: LISTENER,
             scratch: vec![0; 64 << 10],
+            started: (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
         })
     }
 
@@ -81,6 +84,7 @@ impl EventLoop {
         let (mut stepped, mut swept) = (Instant::now(), Instant::now());
         while !stopping.load(Ordering::Acquire) {
             let now = Instant::now();
+            self.tell_time();
             let mut sleep = self.decide(now - stepped);
             stepped = now;
             if now - swept >= HANDSHAKE_LIMIT / 4 {
@@ -108,6 +112,11 @@ impl EventLoop {
             }
         }
         Ok(())
+    }
+
+    fn tell_time(&mut self) {
+        let (instant, since_1970) = self.started;
+        self.node.set_time(Moment((since_1970 + instant.elapsed()).as_micros() as u64));
     }
 
     /// Steps the node until it has nothing more to do. Returns how long it may sleep.
@@ -208,6 +217,7 @@ impl EventLoop {
                     messages.into_iter().for_each(|message| self.node.receive(client, message));
                 }
                 Arrival::Opening(Opening::Session) => {
+                    self.tell_time();
                     let (client, admission) = self.node.admit();
                     let (ticket, offers) = (self.host.admit(client), self.host.offers());
                     let welcome = Answer::Ok(Welcome { ticket, offers, admission });

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 63       62        61      60        59..48        47..40       39..0
-//! | frozen | deleted | blind | (zero)  | fingerprint | size class | address / 16 |
+//! | frozen | deleted | blind | large   | fingerprint | size class | address / 16 |
 //! ```
 //!
 //! A slot that names a record has a fingerprint other than zero. Without one it is empty, or, with
@@ -15,6 +15,7 @@ use crate::{Address, record::SizeClass};
 const FROZEN: u64 = 1 << 63;
 const DELETED: u64 = 1 << 62;
 const BLIND: u64 = 1 << 61;
+const LARGE: u64 = 1 << 60;
 
 /// The word in a slot.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -86,6 +87,18 @@ impl Slot {
     #[inline]
     pub fn is_blind(self) -> bool {
         self.0 & BLIND != 0
+    }
+
+    /// Whether its value has whole segments, which the node must be told of when it dies.
+    #[inline]
+    pub fn is_large(self) -> bool {
+        self.0 & LARGE != 0
+    }
+
+    /// This word for a value that has whole segments, or does not.
+    #[inline]
+    pub fn large(self, is_large: bool) -> Self {
+        Self(self.0 | if is_large { LARGE } else { 0 })
     }
 
     /// This word as a plain PUT sets it.

@@ -5,14 +5,15 @@ use std::rc::Rc;
 use fabric::hooks::{control::REACHED, reached};
 use kv_client::{
     Call, Error,
-    simulation::{Ending, Outcome, Survey, WINDOW},
+    simulation::{Ending, Outcome, Sink, Survey, WINDOW},
 };
 use layouts::{SegmentId, record};
 
 use crate::{
     client::Client,
+    executor::Time,
     model::{Bytes, Request},
-    plan::{ClientPlan, MOST_CLIENTS},
+    plan::{ClientPlan, MOST_CLIENTS, Odds},
     world::{Phase, World},
 };
 
@@ -34,8 +35,9 @@ pub async fn conduct(world: Rc<World>) {
         }
         world.enter(Phase::Storm);
         await_clients(&world).await;
-        // A client whose machine vanished is found out by a ping, a lease later.
-        let quiet = world.faults_end.get().max(world.now()) + 3 * world.plan.lease / 2;
+        // A client whose machine vanished is found out by a ping, a lease later, and what
+        // expires does so within two.
+        let quiet = world.faults_end.get().max(world.now()) + 5 * world.plan.lease / 2;
         world.executor.sleep(quiet - world.now()).await;
 
         let auditor = new_client();
@@ -43,7 +45,10 @@ pub async fn conduct(world: Rc<World>) {
         empty(&auditor).await?;
         world.enter(Phase::Proof);
         await_clients(&world).await;
-        fill(&auditor).await
+        if world.plan.load.expiring != Odds::default() {
+            fill_and_let_expire(&auditor).await?;
+        }
+        if world.plan.shape.evicts { overfill(&auditor).await } else { fill(&auditor).await }
     };
     match verdict.await {
         Ok(()) => world.enter(Phase::Over),
@@ -77,7 +82,9 @@ fn page_segments(survey: &Survey, world: &World) -> u64 {
 /// One call outside the history.
 async fn call(client: &Rc<Client>, call: Call<'_>) -> Outcome {
     let (mut endings, mut values) = ([Ending::default()], Vec::new());
-    _ = client.run(0, async |it| it.perform(&[call], &mut endings, &mut values).await).await;
+    _ = client
+        .run(0, async |it| it.perform(&[call], &mut endings, Sink::new(&mut values)).await)
+        .await;
     endings[0].outcome.clone()
 }
 
@@ -116,6 +123,7 @@ async fn survey(auditor: &Rc<Client>, keys: usize) -> Verdict<Survey> {
     let survey = auditor.survey(0).await.map_err(|why| format!("a check failed: {why:?}"))?;
     match auditor.world.host.stats().lost_segments {
         0 if survey.keys == keys as u64 => Ok(survey),
+        0 if survey.keys < keys as u64 && auditor.world.plan.shape.evicts => Ok(survey),
         0 => Err(format!("the index has {} keys, and calls find {keys}", survey.keys)),
         lost => Err(format!("{lost} segments are lost")),
     }
@@ -144,24 +152,67 @@ async fn empty(auditor: &Rc<Client>) -> Verdict {
     survey(auditor, 0).await.map(drop)
 }
 
+/// Puts a new key with a value that takes this much room, if it is plain. Says whether there was any.
+async fn put_new(auditor: &Rc<Client>, room: usize, ttl: Option<Time>) -> Verdict<bool> {
+    const KEY_BYTES: usize = 5;
+    let value_bytes = (room - record::HEADER_BYTES - KEY_BYTES).saturating_sub(8);
+    let put = Request::Put(Bytes(vec![b'f'; value_bytes].into()));
+    let put = ttl.map_or(put.clone(), |ttl| Request::Until(ttl, put.into()));
+    for _ in 0..1000 {
+        let (key, refusals) =
+            (auditor.world.history.borrow_mut().add_key(KEY_BYTES), refusals_at_depth_cap());
+        match &auditor.perform(0, &[(key, put.clone())]).await[0] {
+            Outcome::Written(_) => return Ok(true),
+            Outcome::Failed(Error::Full) if refusals_at_depth_cap() > refusals => {}
+            Outcome::Failed(Error::Full) => return Ok(false),
+            outcome => return Err(format!("after the faults, a put gave {outcome:?}")),
+        }
+    }
+    Err("every page is at the depth cap".to_owned())
+}
+
+/// Leaves keys that nobody asks for again. Their memory must come back all the same.
+async fn fill_and_let_expire(auditor: &Rc<Client>) -> Verdict {
+    let (world, segment) = (&auditor.world, auditor.world.geometry.segment_bytes() as usize);
+    for room in [segment, segment / 2, 5 * segment / 2, segment, segment] {
+        put_new(auditor, room, Some(world.plan.lease)).await?;
+    }
+    world.executor.sleep(2 * world.plan.lease).await;
+    Ok(())
+}
+
+/// Gives a store that evicts twice its size. No write may fail, and no large value be left.
+async fn overfill(auditor: &Rc<Client>) -> Verdict {
+    let (world, segment) = (&auditor.world, auditor.world.geometry.segment_bytes() as usize);
+    let rounds = 2 * world.geometry.segments();
+    for round in 0..rounds {
+        let room = if round < 3 { 3 * segment / 2 } else { segment };
+        if !put_new(auditor, room, None).await? {
+            let survey = survey(auditor, usize::MAX).await?;
+            let needed = page_segments(&survey, world) + RESERVE + PARTLY_FILLED + 2;
+            let has_no_room = needed > world.geometry.segments().into();
+            return if has_no_room {
+                Ok(())
+            } else {
+                Err(format!("a cache was full: {:?}", world.host.stats()))
+            };
+        }
+    }
+    survey(auditor, usize::MAX).await?;
+    match world.host.stats().large_bytes {
+        0 => Ok(()),
+        bytes => Err(format!("{bytes} bytes of large values were never evicted")),
+    }
+}
+
 /// Fills the store with records that divide a segment evenly, and accounts for every byte.
 async fn fill(auditor: &Rc<Client>) -> Verdict {
     let (world, geometry) = (&auditor.world, auditor.world.geometry);
     let slots = geometry.page_slots() << geometry.shape().depth_cap;
     let per_segment = if slots >= 8 * geometry.segments() { 1 << world.rng().u32(..3) } else { 1 };
-    let key_bytes = 5;
-    let room = (geometry.segment_bytes() / per_segment) as usize;
-    let value = Bytes(vec![b'f'; room - record::HEADER_BYTES - key_bytes].into());
     let mut keys = 0;
-    loop {
-        let key = world.history.borrow_mut().add_key(key_bytes);
-        let refusals = refusals_at_depth_cap();
-        match &auditor.perform(0, &[(key, Request::Put(value.clone()))]).await[0] {
-            Outcome::Written(_) => keys += 1,
-            Outcome::Failed(Error::Full) if refusals_at_depth_cap() > refusals => {}
-            Outcome::Failed(Error::Full) => break,
-            outcome => return Err(format!("after the faults, a put gave {outcome:?}")),
-        }
+    while put_new(auditor, (geometry.segment_bytes() / per_segment) as usize, None).await? {
+        keys += 1;
     }
 
     let (survey, stats) = (survey(auditor, keys).await?, world.host.stats());

@@ -9,7 +9,7 @@ use std::{
 use fabric::Deadline;
 use kv_client::{
     Damage, Error,
-    simulation::{Ending, Outcome, Session, Stop, Survey},
+    simulation::{Ending, Outcome, Session, Sink, Stop, Survey},
 };
 use layouts::index::KeyHash;
 
@@ -61,6 +61,7 @@ impl Client {
             world: &self.world,
             lane: self.place * MOST_LANES + lane,
             began: self.world.history.borrow_mut().begin(calls),
+            since: self.world.now(),
             calls,
             endings: vec![Ending::default(); calls.len()],
             values: Vec::new(),
@@ -68,7 +69,8 @@ impl Client {
         };
         let calls: Vec<_> = calls.iter().map(|(key, request)| request.call(&key.name)).collect();
         let Record { endings, values, .. } = &mut record;
-        let result = self.run(lane, async |it| it.perform(&calls, endings, values).await).await;
+        let result =
+            self.run(lane, async |it| it.perform(&calls, endings, Sink::new(values)).await).await;
         if let Err(Stop::Failed(error)) = result {
             let pending = record.endings.iter_mut().filter(|it| it.outcome.is_pending());
             pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
@@ -87,14 +89,15 @@ impl Client {
 
     /// Scans the store, and records which keys came.
     pub async fn scan(self: &Rc<Self>, lane: usize, prefix: &[u8]) -> Result<(), Stop> {
-        let began = self.world.history.borrow_mut().begin(&[]);
+        let (began, since) = (self.world.history.borrow_mut().begin(&[]), self.world.now());
         let (mut cursor, mut found) = (Some(KeyHash(0)), Vec::new());
         while let Some(hash) = cursor {
             cursor =
                 self.run(lane, async |it| it.scan_page(hash, prefix, &mut found).await).await?;
         }
         let keys = found.into_iter().collect::<Result<_, Error>>()?;
-        let verdict = self.world.history.borrow_mut().scanned(began, prefix, keys);
+        let verdict =
+            self.world.history.borrow_mut().scanned(began, (since, self.world.now()), prefix, keys);
         verdict.unwrap_or_else(|why| self.world.fail(why));
         Ok(())
     }
@@ -206,6 +209,7 @@ struct Record<'a> {
     world: &'a World,
     lane: usize,
     began: i64,
+    since: Time,
     calls: &'a [(Key, Request)],
     endings: Vec<Ending>,
     values: Vec<u8>,
@@ -224,7 +228,9 @@ impl Drop for Record<'_> {
             self.world.trace(format_args!("lane {}: {key} {request:?}: {outcome:?}", self.lane));
         }
         let mut history = self.world.history.borrow_mut();
-        let verdict = history.end(self.lane, self.began, self.calls, &self.endings, &self.values);
+        let span = (self.since, self.world.now());
+        let verdict =
+            history.end(self.lane, self.began, span, self.calls, &self.endings, &self.values);
         verdict.unwrap_or_else(|why| self.world.fail(why));
     }
 }

@@ -48,7 +48,9 @@ impl Connection {
             }
         };
         let secret = [0; 2].map(|_| world.rng().u64(..));
-        let session = Session::new(&admission, client.plan.cache_bytes, Some(secret));
+        let ticks = Box::new(world.executor.clock(secret[0] >> 8));
+        world.lag.set(world.lag.get().max(world.now() - admission.now.0 * MICROSECOND));
+        let session = Session::new(&admission, client.plan.cache_bytes, ticks, Some(secret));
         let this = Rc::new(Self {
             world: world.clone(),
             link,
@@ -144,7 +146,8 @@ impl Connection {
             let mut tends = look.is_some();
             while let Some(frame) = self.link.down.receive(world.now()) {
                 let Downward::Messages(messages) = frame else { break 'session };
-                tends |= messages.iter().any(|it| matches!(it, ToClient::Ping | ToClient::Recall));
+                tends |=
+                    messages.iter().any(|it| matches!(it, ToClient::Ping(_) | ToClient::Recall));
                 self.receive(messages);
             }
             if tends {
@@ -161,7 +164,7 @@ impl Connection {
     }
 
     fn receive(self: &Rc<Self>, messages: Vec<ToClient>) {
-        let is_quiet = |it: &ToClient| matches!(it, ToClient::Ping | ToClient::Retired { .. });
+        let is_quiet = |it: &ToClient| matches!(it, ToClient::Ping(_) | ToClient::Retired { .. });
         if !messages.iter().all(is_quiet) {
             self.world.executor.notify(&self.changed);
         }

@@ -6,6 +6,10 @@ use std::{
     collections::BinaryHeap,
     future::poll_fn,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     task::{Context, Poll, Waker},
 };
 
@@ -40,7 +44,7 @@ struct Task {
 pub struct Signal(RefCell<Vec<Wait>>);
 
 pub struct Executor {
-    now: Cell<Time>,
+    now: Arc<AtomicU64>,
     steps: Cell<u64>,
     step_limit: Cell<u64>,
     current: Cell<u32>,
@@ -54,7 +58,7 @@ pub struct Executor {
 impl Executor {
     pub fn new(step_limit: u64) -> Self {
         Self {
-            now: Cell::new(0),
+            now: Arc::default(),
             steps: Cell::new(0),
             step_limit: Cell::new(step_limit),
             current: Cell::new(0),
@@ -66,7 +70,13 @@ impl Executor {
     }
 
     pub fn now(&self) -> Time {
-        self.now.get()
+        self.now.load(Relaxed)
+    }
+
+    /// A clock in microseconds that started at some other time.
+    pub fn clock(&self, start: u64) -> impl Fn() -> u64 + Send + Sync + use<> {
+        let now = self.now.clone();
+        move || start + now.load(Relaxed) / MICROSECOND
     }
 
     pub fn steps(&self) -> u64 {
@@ -205,7 +215,7 @@ impl Executor {
     }
 
     fn advance(&self, to: Time) {
-        self.now.set(to.max(self.now()));
+        self.now.store(to.max(self.now()), Relaxed);
         self.steps.set(self.steps() + 1);
     }
 

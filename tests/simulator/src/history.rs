@@ -16,8 +16,9 @@ use porcupine_rs::{CheckResult, Operation};
 
 use crate::{
     audit::DAMAGED_KEY,
-    model::{self, Bytes, Event, Register, Request, Response, Turn, operation},
-    plan::Load,
+    executor::{MICROSECOND, NEVER, Time},
+    model::{self, Bytes, Event, Register, Request, Response, Timed, Turn, operation},
+    plan::{Odds, Plan},
 };
 
 /// The search is exponential in the calls that overlap on one key, so the workload keeps to these.
@@ -51,13 +52,15 @@ pub struct History {
     /// Orders the starts and ends of batches.
     clock: i64,
     pub calls: u32,
+    keys_vanish: bool,
     /// For each version that a call stored, its key.
     stored: BTreeMap<u64, usize>,
 }
 
 impl History {
-    pub fn new(load: &Load, rng: &mut Rng) -> Self {
-        let mut this = Self::default();
+    pub fn new(Plan { load, shape, .. }: &Plan, rng: &mut Rng) -> Self {
+        let keys_vanish = shape.evicts || load.expiring != Odds::default();
+        let mut this = Self { keys_vanish, ..Self::default() };
         (0..load.keys).for_each(|_| _ = this.add_key(rng.usize(1..=load.longest_key)));
         this
     }
@@ -101,6 +104,7 @@ impl History {
         &mut self,
         lane: usize,
         began: i64,
+        span: (Time, Time),
         calls: &[(Key, Request)],
         endings: &[Ending],
         values: &[u8],
@@ -114,6 +118,10 @@ impl History {
                     Response::Value(Bytes(values[range.clone()].into()), version)
                 }
                 Outcome::Present(version) => Response::Present(version),
+                Outcome::Described(it) => {
+                    Response::Described(it.value_len(), it.ttl().is_some(), it.version())
+                }
+                Outcome::Filled(..) => unreachable!("no call has buffers"),
                 Outcome::Missing => Response::Missing,
                 Outcome::Written(version) => Response::Written(version),
                 Outcome::Deleted => Response::Deleted,
@@ -123,7 +131,22 @@ impl History {
                 Outcome::Failed(Error::Overflow) => Response::Overflow,
                 Outcome::Failed(Error::MaybeApplied(_)) if request.writes() => {
                     it.unanswered += 1;
-                    it.operations.push(operation(began, i64::MAX, Event::Unanswered(request)));
+                    let span = (span.0, NEVER / 2);
+                    if self.keys_vanish && request.builds_on_absence() {
+                        it.unanswered += 1;
+                        it.operations.push(operation(
+                            began,
+                            i64::MAX,
+                            span,
+                            Event::UnansweredOnAbsence(request.clone()),
+                        ));
+                    }
+                    it.operations.push(operation(
+                        began,
+                        i64::MAX,
+                        span,
+                        Event::Unanswered(request),
+                    ));
                     continue;
                 }
                 Outcome::Pending | Outcome::Failed(Error::Full | Error::MaybeApplied(_)) => {
@@ -142,14 +165,14 @@ impl History {
             let mut turn = Turn { lane: lane as u8, number: 0, is_last: true };
             let mut same_batch =
                 it.operations.iter_mut().rev().take_while(|it| it.call_time == began);
-            if let Some(earlier) = same_batch.find_map(|it| match &mut it.op {
+            if let Some(earlier) = same_batch.find_map(|it| match &mut it.op.event {
                 Event::Answered { turn, .. } => Some(turn),
                 _ => None,
             }) {
                 (earlier.is_last, turn.number) = (false, earlier.number + 1);
             }
             let event = Event::Answered { request, response, turn, saw_orphan: false };
-            it.operations.push(operation(began, ended, event));
+            it.operations.push(operation(began, ended, span, event));
         }
         Ok(())
     }
@@ -158,6 +181,7 @@ impl History {
     pub fn scanned(
         &mut self,
         began: i64,
+        span: (Time, Time),
         prefix: &[u8],
         mut found: Vec<Vec<u8>>,
     ) -> Result<(), String> {
@@ -165,7 +189,7 @@ impl History {
         for it in self.keys.iter_mut().filter(|it| it.key.name.starts_with(prefix)) {
             let place = found.iter().position(|name| **name == *it.key.name);
             let came = place.map(|place| found.swap_remove(place)).is_some();
-            it.operations.push(operation(began, ended, Event::Scanned { came }));
+            it.operations.push(operation(began, ended, span, Event::Scanned { came }));
         }
         match found.iter().find(|name| *name != DAMAGED_KEY) {
             Some(name) => Err(format!("a scan gave \"{}\" once too often", name.escape_ascii())),
@@ -173,12 +197,21 @@ impl History {
         }
     }
 
-    /// Judges every key, and adds all that happened to a digest.
-    pub fn judge(&mut self, digest: &mut impl Hasher) -> Result<(), String> {
+    /// Judges every key, and adds all that happened to a digest. No client's clock was more than
+    /// `lag` behind the node's.
+    pub fn judge(
+        &mut self,
+        lag: Time,
+        first_eviction: Time,
+        digest: &mut impl Hasher,
+    ) -> Result<(), String> {
         let mut orphans = BTreeMap::new();
         for KeyHistory { key, operations, .. } in &mut self.keys {
             for Operation { call_time, op, .. } in operations.iter_mut() {
-                let Event::Answered { response, saw_orphan, .. } = op else { continue };
+                let Timed { event, from, to, follows_eviction } = op;
+                (*from, *follows_eviction) =
+                    (from.saturating_sub(lag + 2 * MICROSECOND), *to >= first_eviction);
+                let Event::Answered { response, saw_orphan, .. } = event else { continue };
                 (*call_time, &*response).hash(digest);
                 let seen = response.seen().map(u64::from);
                 let Some(version) = seen.filter(|it| !self.stored.contains_key(it)) else {

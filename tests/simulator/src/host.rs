@@ -1,7 +1,7 @@
 //! The node's runtime: it feeds the shipped node, and carries out its fences, late.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::BTreeSet,
     rc::{Rc, Weak},
     time::Duration,
@@ -13,12 +13,12 @@ use fabric::{
 };
 use kv_server::node::{Action, Node};
 use layouts::{
-    ClientId, Geometry, SegmentId,
-    control::{Job, NodeStats, ToClient},
+    ClientId, Geometry, Moment, SegmentId,
+    control::{Job, Keep, NodeStats, ToClient},
 };
 
 use crate::{
-    executor::{MICROSECOND, Process, Signal, Time},
+    executor::{MICROSECOND, NEVER, Process, Signal, Time},
     link::{Downward, Link, Upward},
     world::World,
 };
@@ -27,6 +27,8 @@ pub struct Host {
     pub process: Process,
     /// Wakes the node.
     pub arrived: Signal,
+    /// When a client was first told to evict.
+    pub first_eviction: Cell<Time>,
     node: RefCell<Node>,
     links: RefCell<Vec<Rc<Link>>>,
     /// The segments that cleaners have been given, and that are not yet retired.
@@ -41,6 +43,7 @@ impl Host {
         Self {
             process,
             arrived: Signal::default(),
+            first_eviction: Cell::new(NEVER),
             node: RefCell::new(Node::new(geometry, Duration::from_nanos(lease), 1)),
             links: RefCell::default(),
             victims: RefCell::default(),
@@ -78,6 +81,7 @@ impl Host {
 
     fn take_input(&self, world: &World) {
         let mut node = self.node.borrow_mut();
+        node.set_time(Moment(world.now() / MICROSECOND));
         self.links.borrow_mut().retain(|link| {
             while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
                 match (frame, link.client.get()) {
@@ -109,8 +113,14 @@ impl Host {
         }
         let mut victims = self.victims.borrow_mut();
         for action in &actions {
+            if let Action::Send(_, ToClient::Job(Job::Clean(_, keep) | Job::Verify(_, keep))) =
+                action
+                && *keep != Keep::All
+            {
+                self.first_eviction.set(self.first_eviction.get().min(world.now()));
+            }
             match action {
-                Action::Send(_, ToClient::Job(Job::Clean(extents))) => {
+                Action::Send(_, ToClient::Job(Job::Clean(extents, _))) => {
                     victims.extend(extents.iter().map(|extent| extent.segment));
                 }
                 Action::Send(_, ToClient::Retired { segments, .. }) => {

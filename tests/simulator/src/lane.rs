@@ -6,6 +6,7 @@ use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
 
 use fabric::{Batch, Deadline, Lane, LaneError, Marks, Verb, hooks::reached};
 use kv_client::simulation::{Conduit, Worker};
+use layouts::SegmentId;
 
 use crate::{
     connection::Connection,
@@ -209,6 +210,14 @@ impl Lane for SimulatedLane {
             return Err(self.finish(false, "the lane has ended"));
         }
         assert!(self.landing.is_none(), "a batch was posted before the last had settled");
+        for touch in batch.touches() {
+            let (world, log) = (
+                &self.connection.world,
+                self.connection.world.geometry.segment_start(SegmentId(0)),
+            );
+            assert!(world.plan.shape.evicts && touch.address < log, "{touch:?} is no sign");
+            world.region.touch(touch.address, touch.byte);
+        }
         self.flight.load(batch);
         let result = match self.marks.as_ref().map(|(marks, _)| marks.clone()) {
             Some(marks) => self.run_mapped(batch, &marks).await,

@@ -3,13 +3,19 @@
 //! A call that may have been applied never returns, so it may take effect at any later time, or
 //! after [`Event::End`], where it means nothing. To keep the search small, it may take effect only
 //! just before a call that needs it. That loses no history, and could never pass a wrong one.
+//!
+//! In the same way, a key that may have expired or been evicted vanishes just before a call that
+//! needs it gone. It never comes back.
 
-use std::{cell::Cell, fmt, sync::Arc};
+use std::{cell::Cell, fmt, sync::Arc, time::Duration};
 
 use kv_client::{Call, Version};
 use porcupine_rs::{CheckResult, Model, Operation};
 
-use crate::plan::{MOST_CLIENTS, MOST_LANES};
+use crate::{
+    executor::{MICROSECOND, NEVER, Time},
+    plan::{MOST_CLIENTS, MOST_LANES},
+};
 
 /// How many steps the search may take for one key. A time limit would not be repeatable.
 const SEARCH_LIMIT: u64 = 20_000_000;
@@ -40,6 +46,10 @@ pub enum Request {
     Delete,
     DeleteVersion(Version),
     Increment(i64),
+    Expire,
+    Metadata,
+    /// A write with a time to live.
+    Until(Time, Box<Request>),
 }
 
 impl Request {
@@ -53,11 +63,22 @@ impl Request {
             Self::Delete => Call::delete(key),
             Self::DeleteVersion(version) => Call::delete_version(key, *version),
             Self::Increment(by) => Call::increment(key, *by),
+            Self::Expire => Call::expire(key, None),
+            Self::Metadata => Call::metadata(key),
+            Self::Until(ttl, write) => write.call(key).ttl(Duration::from_nanos(*ttl)),
         }
     }
 
     pub fn writes(&self) -> bool {
-        !matches!(self, Self::Get | Self::Contains)
+        !matches!(self, Self::Get | Self::Contains | Self::Metadata)
+    }
+
+    /// Whether it stores something else in an absent key than in one that is present.
+    pub fn builds_on_absence(&self) -> bool {
+        match self {
+            Self::Until(_, write) => write.builds_on_absence(),
+            _ => matches!(self, Self::PutIfAbsent(_) | Self::Increment(_)),
+        }
     }
 }
 
@@ -65,6 +86,8 @@ impl Request {
 pub enum Response {
     Value(Bytes, Version),
     Present(Version),
+    /// The length, and whether it expires.
+    Described(usize, bool, Version),
     Missing,
     Written(Version),
     Deleted,
@@ -78,7 +101,10 @@ impl Response {
     /// The version that the call found.
     pub fn seen(&self) -> Option<Version> {
         match *self {
-            Self::Value(_, it) | Self::Present(it) | Self::Rejected(Some(it)) => Some(it),
+            Self::Value(_, it)
+            | Self::Described(.., it)
+            | Self::Present(it)
+            | Self::Rejected(Some(it)) => Some(it),
             _ => None,
         }
     }
@@ -100,6 +126,16 @@ pub struct Turn {
     pub is_last: bool,
 }
 
+/// An event, and the node's times between which its client may think that it happened.
+#[derive(Clone, Debug)]
+pub struct Timed {
+    pub event: Event,
+    pub from: Time,
+    pub to: Time,
+    /// Whether any key may have been evicted by then.
+    pub follows_eviction: bool,
+}
+
 #[derive(Clone, Debug)]
 pub enum Event {
     /// `saw_orphan` if it saw a version that no call was told it had stored.
@@ -110,6 +146,8 @@ pub enum Event {
         saw_orphan: bool,
     },
     Unanswered(Request),
+    /// The same, if it found the key gone.
+    UnansweredOnAbsence(Request),
     /// At some moment of a scan, the key was present if it came and absent if it did not.
     Scanned {
         came: bool,
@@ -117,7 +155,11 @@ pub enum Event {
     End,
 }
 
-type Content = Option<(Bytes, Version)>;
+/// The earliest and the latest that a key's expiry can be.
+type Life = (Time, Time);
+const FOR_EVER: Life = (NEVER, NEVER);
+
+type Content = Option<(Bytes, Version, Life)>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct State {
@@ -129,65 +171,117 @@ pub struct State {
     has_ended: bool,
 }
 
-/// The specification: what a call answers and leaves, if what it stores gets `version`.
-fn apply(content: &Content, request: &Request, version: Version) -> (Response, Content) {
-    let store = |value: &Bytes| (Response::Written(version), Some((value.clone(), version)));
-    let count = |sum: i64| {
+/// The specification: what a call answers and leaves, if what it stores gets `version`, and has
+/// this life if it was given one.
+fn apply(
+    content: &Content,
+    request: &Request,
+    version: Version,
+    life: Option<Life>,
+) -> (Response, Content) {
+    let given = life.unwrap_or(FOR_EVER);
+    let store = |value: &Bytes| (Response::Written(version), Some((value.clone(), version, given)));
+    let count = |sum: i64, kept| {
         let digits = Bytes(sum.to_string().as_bytes().into());
-        (Response::Counted(sum, version), Some((digits, version)))
+        (Response::Counted(sum, version), Some((digits, version, life.unwrap_or(kept))))
     };
     let response = match (request, content) {
-        (Request::Get | Request::Contains | Request::Delete, None) => Response::Missing,
-        (Request::Get, Some((value, it))) => Response::Value(value.clone(), *it),
-        (Request::Contains, Some((_, it))) => Response::Present(*it),
+        (Request::Until(_, write), _) => return apply(content, write, version, life),
+        (
+            Request::Get
+            | Request::Contains
+            | Request::Metadata
+            | Request::Delete
+            | Request::Expire,
+            None,
+        ) => Response::Missing,
+        (Request::Get, Some((value, it, _))) => Response::Value(value.clone(), *it),
+        (Request::Contains, Some((_, it, _))) => Response::Present(*it),
+        (Request::Metadata, Some((value, it, life))) => {
+            Response::Described(value.0.len(), life.0 != NEVER, *it)
+        }
+        (Request::Expire, Some((value, it, _))) => {
+            return (Response::Present(*it), Some((value.clone(), *it, given)));
+        }
         (Request::Put(value), _) | (Request::PutIfAbsent(value), None) => return store(value),
-        (Request::CompareAndSwap(it, value), Some((_, current))) if it == current => {
+        (Request::CompareAndSwap(it, value), Some((_, current, _))) if it == current => {
             return store(value);
         }
         (Request::Delete, Some(_)) => return (Response::Deleted, None),
-        (Request::DeleteVersion(it), Some((_, current))) if it == current => {
+        (Request::DeleteVersion(it), Some((_, current, _))) if it == current => {
             return (Response::Deleted, None);
         }
         (Request::PutIfAbsent(_) | Request::CompareAndSwap(..) | Request::DeleteVersion(_), _) => {
-            Response::Rejected(content.as_ref().map(|(_, current)| *current))
+            Response::Rejected(content.as_ref().map(|(_, current, _)| *current))
         }
-        (Request::Increment(by), None) => return count(*by),
-        (Request::Increment(by), Some((value, _))) => {
-            let number = str::from_utf8(&value.0).ok().and_then(|it| it.parse::<i64>().ok());
-            match number.map(|number| number.checked_add(*by)) {
+        (Request::Increment(by), None) => return count(*by, FOR_EVER),
+        (Request::Increment(by), Some((value, _, kept))) => {
+            let number = str::from_utf8(&value.0).ok();
+            match number.and_then(|it| it.parse::<i64>().ok()).map(|number| number.checked_add(*by))
+            {
                 None => Response::NotANumber,
                 Some(None) => Response::Overflow,
-                Some(Some(sum)) => return count(sum),
+                Some(Some(sum)) => return count(sum, *kept),
             }
         }
     };
     (response, content.clone())
 }
 
-impl Event {
-    /// What it leaves, if it can happen with this content.
+impl Timed {
+    /// What it leaves, if it can happen with this content or just after that has vanished.
     fn after(&self, content: &Content) -> Option<Content> {
-        match self {
-            Self::Answered { request, response, saw_orphan, .. } => {
+        let (earliest, latest) = content.as_ref().map_or(FOR_EVER, |it| it.2);
+        let may_vanish = content.is_some() && (self.follows_eviction || earliest <= self.to);
+        let if_gone = may_vanish.then(|| self.on(&None)).flatten();
+        if matches!(self.event, Event::UnansweredOnAbsence(_)) {
+            return if_gone;
+        }
+        match ((self.from < latest).then(|| self.on(content)).flatten(), if_gone) {
+            // An increment of zero does not show whether it kept an expiry.
+            (Some(Some((value, version, a))), Some(Some((_, _, b))))
+                if matches!(self.event, Event::Answered { .. }) =>
+            {
+                Some(Some((value, version, (a.0.min(b.0), a.1.max(b.1)))))
+            }
+            (if_there, if_gone) => if_there.or(if_gone),
+        }
+    }
+
+    fn on(&self, content: &Content) -> Option<Content> {
+        let life = |request: &Request| match *request {
+            Request::Until(ttl, _) => Some((self.from + ttl, self.to + ttl + MICROSECOND)),
+            _ => None,
+        };
+        match &self.event {
+            Event::Answered { request, response, saw_orphan, .. } => {
                 let mut content = content.clone();
-                if let (Some((_, version)), Some(seen)) = (&mut content, response.seen())
-                    && *saw_orphan
-                    && *version == UNSEEN.into()
-                {
-                    *version = seen;
+                if let Some((_, version, life)) = &mut content {
+                    if let Some(seen) =
+                        response.seen().filter(|_| *saw_orphan && *version == UNSEEN.into())
+                    {
+                        *version = seen;
+                    }
+                    if matches!(response, Response::Described(_, false, _)) && life.1 == NEVER {
+                        *life = FOR_EVER;
+                    }
                 }
-                let (due, left) = apply(&content, request, response.stored().unwrap_or_default());
+                let (due, left) =
+                    apply(&content, request, response.stored().unwrap_or_default(), life(request));
                 (due == *response).then_some(left)
             }
-            Self::Unanswered(request) => Some(apply(content, request, UNSEEN.into()).1),
-            Self::Scanned { came } => (*came == content.is_some()).then(|| content.clone()),
-            Self::End => Some(content.clone()),
+            Event::Unanswered(request) | Event::UnansweredOnAbsence(request) => {
+                Some(apply(content, request, UNSEEN.into(), life(request)).1)
+            }
+            Event::Scanned { came } => (*came == content.is_some()).then(|| content.clone()),
+            Event::End => Some(content.clone()),
         }
     }
 }
 
 impl State {
-    fn after(&self, event: &Event) -> Option<Self> {
+    fn after(&self, timed: &Timed) -> Option<Self> {
+        let event = &timed.event;
         if self.has_ended {
             return Some(self.clone());
         }
@@ -196,16 +290,18 @@ impl State {
             let due = &mut turns[usize::from(turn.lane)];
             *due = (*due == turn.number).then_some(if turn.is_last { 0 } else { *due + 1 })?;
         }
-        let content = event.after(&self.content)?;
+        let content = timed.after(&self.content)?;
         let is_unchanged = content == self.content;
         if let Some(before) = &self.before
-            && event.after(before).is_some_and(|it| it == content || is_unchanged && it == *before)
+            && timed.after(before).is_some_and(|it| it == content || is_unchanged && it == *before)
         {
             return None;
         }
         let before = match event {
-            Event::Unanswered(_) if is_unchanged => return None,
-            Event::Unanswered(_) => self.before.clone().or_else(|| Some(self.content.clone())),
+            Event::Unanswered(_) | Event::UnansweredOnAbsence(_) if is_unchanged => return None,
+            Event::Unanswered(_) | Event::UnansweredOnAbsence(_) => {
+                self.before.clone().or_else(|| Some(self.content.clone()))
+            }
             _ => None,
         };
         Some(Self { content, before, turns, has_ended: matches!(event, Event::End) })
@@ -217,27 +313,34 @@ pub struct Register;
 
 impl Model for Register {
     type State = State;
-    type Op = Event;
+    type Op = Timed;
     type Metadata = ();
 
     fn init() -> State {
         State::default()
     }
 
-    fn step(state: &State, event: &Event) -> (bool, State) {
+    fn step(state: &State, event: &Timed) -> (bool, State) {
         STEPS_LEFT.set(STEPS_LEFT.get().saturating_sub(1));
         let next = state.after(event).filter(|_| STEPS_LEFT.get() > 0);
         (next.is_some(), next.unwrap_or_default())
     }
 }
 
-pub fn operation(call_time: i64, return_time: i64, op: Event) -> Operation<Register> {
+/// The times of porcupine only order events, and `span` is their time on the node's clock.
+pub fn operation(
+    call_time: i64,
+    return_time: i64,
+    span: (Time, Time),
+    event: Event,
+) -> Operation<Register> {
+    let op = Timed { event, from: span.0, to: span.1, follows_eviction: false };
     Operation { client_id: None, call_time, return_time, op, metadata: None }
 }
 
 /// Has porcupine judge one key's history.
 pub fn judge(history: &mut Vec<Operation<Register>>) -> CheckResult {
-    history.push(operation(i64::MAX - 2, i64::MAX - 1, Event::End));
+    history.push(operation(i64::MAX - 2, i64::MAX - 1, (0, 0), Event::End));
     STEPS_LEFT.set(SEARCH_LIMIT);
     let is_linearizable = porcupine_rs::check_operations(history);
     history.pop();
@@ -259,7 +362,12 @@ mod tests {
     fn answered(at: i64, request: Request, response: Response) -> Operation<Register> {
         let turn = Turn { is_last: true, ..Turn::default() };
         let saw_orphan = response.seen().is_some_and(|it| u64::from(it) > 100);
-        operation(at, at + 1, Event::Answered { request, response, turn, saw_orphan })
+        operation(
+            at,
+            at + 1,
+            (at as Time * 1000, at as Time * 1000),
+            Event::Answered { request, response, turn, saw_orphan },
+        )
     }
 
     fn put(at: i64, value: &str, version: u64) -> Operation<Register> {
@@ -274,16 +382,18 @@ mod tests {
     fn a_stale_value_a_wrong_version_and_a_key_missing_from_a_scan_are_illegal() {
         let judge_after_puts = |last| judge(&mut vec![put(0, "a", 1), put(2, "b", 2), last]);
         assert_eq!(judge_after_puts(get(4, "b", 2)), CheckResult::Ok);
-        for wrong in
-            [get(4, "a", 1), get(4, "b", 1), operation(4, 5, Event::Scanned { came: false })]
-        {
+        for wrong in [
+            get(4, "a", 1),
+            get(4, "b", 1),
+            operation(4, 5, (0, 0), Event::Scanned { came: false }),
+        ] {
             assert_eq!(judge_after_puts(wrong), CheckResult::Illegal);
         }
     }
 
     #[test]
     fn an_unanswered_write_takes_effect_late_or_never_but_not_twice() {
-        let lost = operation(0, i64::MAX, Event::Unanswered(Request::Put(bytes("x"))));
+        let lost = operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Put(bytes("x"))));
         let mut history = vec![lost, put(2, "a", 1), get(4, "a", 1)];
         assert_eq!(judge(&mut history), CheckResult::Ok);
         history.extend([get(6, "x", 101), put(8, "b", 2)]);
@@ -293,11 +403,26 @@ mod tests {
     }
 
     #[test]
+    fn a_key_is_there_until_it_expires_and_then_never_again() {
+        let expiring = Request::Until(10_000, Request::Put(bytes("a")).into());
+        let (write, miss) = (answered(0, expiring, Response::Written(1.into())), |at| {
+            answered(at, Request::Get, Response::Missing)
+        });
+        for (reads, verdict) in [
+            ([get(8, "a", 1), miss(10)], CheckResult::Ok),
+            ([miss(8), miss(20)], CheckResult::Illegal),
+            ([get(8, "a", 1), get(12, "a", 1)], CheckResult::Illegal),
+        ] {
+            assert_eq!(judge(&mut [vec![write.clone()], reads.into()].concat()), verdict);
+        }
+    }
+
+    #[test]
     fn calls_of_one_batch_cannot_swap_places() {
         let mut history = vec![put(0, "a", 1), put(0, "b", 2), get(2, "a", 1)];
         assert_eq!(judge(&mut history), CheckResult::Ok);
         for (number, call) in (0..2).zip(&mut history) {
-            let Event::Answered { turn, .. } = &mut call.op else { unreachable!() };
+            let Event::Answered { turn, .. } = &mut call.op.event else { unreachable!() };
             *turn = Turn { lane: 0, number, is_last: number == 1 };
         }
         assert_eq!(judge(&mut history), CheckResult::Illegal);

@@ -4,7 +4,7 @@
 //! corners which an even mix of everything almost never does.
 
 use fastrand::Rng;
-use layouts::{Geometry, SegmentId, Shape};
+use layouts::{Geometry, SegmentId, Shape, record};
 
 use crate::executor::{MICROSECOND, Time};
 
@@ -49,7 +49,11 @@ pub struct Load {
     pub longest_value: usize,
     pub longest_batch: usize,
     /// For each kind of call.
-    pub weights: [u32; 8],
+    pub weights: [u32; 10],
+    /// A write has a time to live.
+    pub expiring: Odds,
+    /// A value is longer than a segment.
+    pub large: Odds,
     pub scan: Odds,
 }
 
@@ -140,6 +144,7 @@ impl Plan {
             load: load(rng, &shape),
             faults: faults(rng, lease),
         };
+        plan.faults.damage &= !shape.evicts;
         if churns {
             plan.churn_pages(rng);
         }
@@ -152,7 +157,8 @@ impl Plan {
         (load.keys, load.window) = (keys, keys);
         (load.calls, load.longest_key, load.longest_value) = (600, 4, 7);
         (load.hot, load.longest_batch) = (Odds::default(), load.longest_batch.min(3));
-        load.weights = [1, 0, 4, 1, 1, rng.u32(2..=6), 0, 0];
+        load.weights = [1, 0, 4, 1, 1, rng.u32(2..=6), 0, 0, 0, 0];
+        (load.expiring, load.large) = Default::default();
         self.lease = 20_000 * MICROSECOND;
         let times_out = rng.bool();
         for client in &mut self.clients {
@@ -189,18 +195,24 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
         bucket_slots,
         fingerprint_bits: pick(rng, &[1, 1, 2, 2, 12]),
         depth_cap: pages.next_power_of_two().ilog2() as u8 + pick(rng, &[0, 0, 2, 5]),
+        evicts: !is_smallest && rng.u32(..5) == 0,
     };
-    let roomy = Geometry::new(shape).expect("a plan's shape is possible");
-    shape.region_bytes = roomy.segment_start(SegmentId(segments)).0;
+    // The signs shrink with the region, and the log then starts sooner.
+    for _ in 0..3 {
+        let roomy = Geometry::new(shape).expect("a plan's shape is possible");
+        shape.region_bytes = roomy.segment_start(SegmentId(segments)).0;
+    }
     shape
 }
 
 fn load(rng: &mut Rng, shape: &Shape) -> Load {
     let keys = spread(rng, 2, 160) as usize;
-    let room = shape.segment_bytes as usize - layouts::record::HEADER_BYTES;
-    let longest_key = pick(rng, &[4, 4, 4, 24, 120]).min(room - 24);
-    let mut weights = [4, 1, 6, 2, 2, 3, 1, 2].map(|usual| usual * pick(rng, &[0, 1, 1, 4]));
+    let room = shape.segment_bytes as usize - record::HEADER_BYTES - 8;
+    let longest_key = pick(rng, &[4, 4, 4, 24, 120]).min(room - 44);
+    let mut weights = [4, 1, 6, 2, 2, 3, 1, 2, 2, 1].map(|usual| usual * pick(rng, &[0, 1, 1, 4]));
     weights[2] = weights[2].max(2);
+    let expiring = Odds::in_some_runs(rng, 35, 1, 8);
+    weights[8] *= u32::from(expiring != Odds::default());
     Load {
         calls: spread(rng, 150, 900) as u32,
         keys,
@@ -211,6 +223,8 @@ fn load(rng: &mut Rng, shape: &Shape) -> Load {
         longest_value: pick(rng, &[8, 8, 40, 40, room / 3, room]).min(room - longest_key),
         longest_batch: pick(rng, &[1, 1, 1, 3, 3, 8, kv_client::simulation::WINDOW]),
         weights,
+        expiring,
+        large: Odds::in_some_runs(rng, 35, 1, 16),
         scan: Odds::in_some_runs(rng, 40, 20, 100),
     }
 }

@@ -46,7 +46,11 @@ pub const MISTAKES: &[Mistake] = every_mistake![
     AcknowledgeInFlight,
     TagAtCallEnd,
     EmptyFence,
-    IgnoreStalledBatch
+    IgnoreStalledBatch,
+    AnswerWithoutExpiring,
+    FreeLargeInDoubt,
+    FreeLargeOnNewExpiry,
+    VerifyLargeTooSoon
 ];
 
 /// All that decides a run.
@@ -131,7 +135,11 @@ fn play(world: &Rc<World>) -> Result<Report, String> {
         return Err(format!("no end after {} steps, in {:?}", executor.steps(), world.phase()));
     }
     let (mut history, mut digest) = (world.history.borrow_mut(), DefaultHasher::new());
-    history.judge(&mut digest)?;
+    history.judge(
+        world.lag.get() + world.now() / 4096,
+        world.host.first_eviction.get(),
+        &mut digest,
+    )?;
     world.now().hash(&mut digest);
     let (calls, steps) = (history.calls.into(), executor.steps());
     Ok(Report { calls, steps, digest: digest.finish(), reached: REACHED.take() })

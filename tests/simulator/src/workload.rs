@@ -10,11 +10,15 @@ use kv_client::{
 use crate::{
     audit,
     client::Client,
+    executor::{MICROSECOND, Time},
     history::Key,
     model::{Bytes, Request},
-    plan::{Load, Odds},
+    plan::{Load, Odds, spread},
     world::{Phase, World},
 };
+
+/// A time to live that no run reaches. Any other is at most two leases.
+const AGES: Time = 1 << 50;
 
 /// Keeps one of the plan's clients running, in a new process whenever the last has ended.
 pub async fn supervise(world: Rc<World>, place: usize) {
@@ -101,6 +105,7 @@ async fn prove(client: Rc<Client>, lane: usize) {
     let outcomes = client.perform(lane, &requests.map(|it| (key.clone(), it))).await;
     match outcomes[..] {
         [Outcome::Written(_), Outcome::Value(..), Outcome::Deleted] => {}
+        [Outcome::Written(_), _, Outcome::Missing] if world.plan.shape.evicts => {}
         [Outcome::Failed(Error::Full), Outcome::Missing, Outcome::Missing]
             if audit::refusals_at_depth_cap() > refusals
                 || client.survey(lane).await.is_ok_and(|it| audit::is_all_index(&it, world)) => {}
@@ -136,18 +141,28 @@ fn key_number(load: &Load, calls: u32, world: &World) -> usize {
 fn request(key: &Key, serial: u64, world: &World) -> Request {
     let (load, mut rng) = (&world.plan.load, world.rng());
     let version = world.history.borrow().recent_versions(key)[usize::from(rng.u32(..4) == 0)];
-    let (width, style) = (rng.usize(..=load.longest_value), rng.u32(..32));
+    let (mut width, mut style) = (rng.usize(..=load.longest_value), rng.u32(..32));
+    if load.large.hit(&mut rng) {
+        let segment = world.geometry.segment_bytes() as usize;
+        (width, style) = (rng.usize(segment - 40..=3 * segment), 1);
+    }
     let value = || {
         let digits = format!("{serial}00");
         let mut value =
             vec![if style < 4 { b'x' } else { b'0' }; width.saturating_sub(digits.len())];
+        // Each stretch of a long value differs from the same of any other.
+        if style == 1 {
+            (0..)
+                .zip(value.iter_mut().skip(1))
+                .for_each(|(at, it)| *it = ((serial + 1) * (at + 7) / 3) as u8);
+        }
         value.extend(digits.bytes().filter(|_| style != 0));
         Bytes(value.into())
     };
     let mut roll = rng.u32(..load.weights.iter().sum::<u32>());
     let kind =
         load.weights.iter().position(|&it| roll.checked_sub(it).map(|it| roll = it).is_none());
-    match kind {
+    let request = match kind {
         Some(0) => Request::Get,
         Some(1) => Request::Contains,
         Some(2) => Request::Put(value()),
@@ -155,6 +170,14 @@ fn request(key: &Key, serial: u64, world: &World) -> Request {
         Some(4) => Request::CompareAndSwap(version, value()),
         Some(5) => Request::Delete,
         Some(6) => Request::DeleteVersion(version),
-        _ => Request::Increment(if style == 0 { i64::MAX } else { rng.i64(-9..=9) }),
+        Some(7) => Request::Increment(if style == 0 { i64::MAX } else { rng.i64(-9..=9) }),
+        Some(8) => Request::Expire,
+        _ => Request::Metadata,
+    };
+    if !matches!(kind, Some(2..=4 | 7 | 8)) || !load.expiring.hit(&mut rng) {
+        return request;
     }
+    let ttl =
+        if rng.u32(..4) == 0 { AGES } else { spread(&mut rng, MICROSECOND, 2 * world.plan.lease) };
+    Request::Until(ttl, request.into())
 }

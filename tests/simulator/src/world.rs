@@ -44,6 +44,8 @@ pub struct World {
     pub finished: Cell<usize>,
     /// When the last delay that was injected ends.
     pub faults_end: Cell<Time>,
+    /// The most that any client's idea of the node's time began behind.
+    pub lag: Cell<Time>,
     /// For the phase, the count of finished clients, and the end of a process.
     pub changed: Signal,
     pub failure: RefCell<Option<String>>,
@@ -67,9 +69,10 @@ impl World {
             region: Arc::new(region),
             host: Host::new(geometry, plan.lease, executor.new_process()),
             executor,
-            history: RefCell::new(History::new(&plan.load, &mut rng)),
+            history: RefCell::new(History::new(&plan, &mut rng)),
             finished: Cell::new(0),
             faults_end: Cell::new(0),
+            lag: Cell::new(0),
             changed: Signal::default(),
             failure: RefCell::new(None),
             phase: Cell::new(Phase::Setup),

@@ -23,9 +23,9 @@ pub struct Registration {
 impl Registration {
     /// Registers a buffer for this process's own requests. The card touches it only for those, so
     /// the registration may outlive the buffer.
-    pub fn local(domain: &Arc<Domain>, buffer: &mut [u8]) -> Result<Self, Error> {
+    pub fn local(domain: &Arc<Domain>, buffer: NonNull<[u8]>) -> Result<Self, Error> {
         // SAFETY: no peer gets access, and posting a request is itself unsafe.
-        unsafe { Self::new(domain, buffer.as_mut_ptr(), buffer.len(), LOCAL_ACCESS) }
+        unsafe { Self::new(domain, buffer.as_ptr().cast(), buffer.len(), LOCAL_ACCESS) }
     }
 
     /// Lets peers read and change a range.
@@ -53,6 +53,11 @@ impl Registration {
             Some(region) => Ok(Self { handle: Handle(region), domain: domain.clone() }),
             None => Err(explain(io::Error::last_os_error(), bytes as u64)),
         }
+    }
+
+    /// Whether the queue pairs of this domain may use it.
+    pub fn is_in(&self, domain: &Arc<Domain>) -> bool {
+        Arc::ptr_eq(&self.domain, domain)
     }
 
     /// Names it in this process's requests.

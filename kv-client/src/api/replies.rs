@@ -1,90 +1,12 @@
-//! The calls of a batch, and their replies.
+//! What the calls of a batch come to.
 
 use fabric::Cost;
 use layouts::Version;
 
 use crate::{
-    Error,
+    Error, Metadata,
     protocol::{Ending, Outcome},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Get,
-    Contains,
-    Put,
-    PutIfAbsent,
-    CompareAndSwap(Version),
-    Delete,
-    DeleteVersion(Version),
-    Increment(i64),
-}
-
-impl Kind {
-    #[inline]
-    pub(crate) fn writes_value(self) -> bool {
-        matches!(self, Self::Put | Self::PutIfAbsent | Self::CompareAndSwap(_) | Self::Increment(_))
-    }
-}
-
-/// One call for [`Client::batch`](crate::Client::batch). Each does what the client's method of the
-/// same name does.
-#[derive(Clone, Copy, Debug)]
-pub struct Call<'a> {
-    pub(crate) kind: Kind,
-    pub(crate) key: &'a [u8],
-    pub(crate) value: &'a [u8],
-}
-
-impl<'a> Call<'a> {
-    /// Replies [`Reply::Value`] or [`Reply::Missing`].
-    #[inline]
-    pub fn get(key: &'a [u8]) -> Self {
-        Self { kind: Kind::Get, key, value: &[] }
-    }
-
-    /// Replies [`Reply::Present`] or [`Reply::Missing`].
-    #[inline]
-    pub fn contains(key: &'a [u8]) -> Self {
-        Self { kind: Kind::Contains, key, value: &[] }
-    }
-
-    /// Replies [`Reply::Written`].
-    #[inline]
-    pub fn put(key: &'a [u8], value: &'a [u8]) -> Self {
-        Self { kind: Kind::Put, key, value }
-    }
-
-    /// Replies [`Reply::Written`] or [`Reply::Rejected`].
-    #[inline]
-    pub fn put_if_absent(key: &'a [u8], value: &'a [u8]) -> Self {
-        Self { kind: Kind::PutIfAbsent, key, value }
-    }
-
-    /// Replies [`Reply::Written`] or [`Reply::Rejected`].
-    #[inline]
-    pub fn compare_and_swap(key: &'a [u8], version: Version, value: &'a [u8]) -> Self {
-        Self { kind: Kind::CompareAndSwap(version), key, value }
-    }
-
-    /// Replies [`Reply::Deleted`] or [`Reply::Missing`].
-    #[inline]
-    pub fn delete(key: &'a [u8]) -> Self {
-        Self { kind: Kind::Delete, key, value: &[] }
-    }
-
-    /// Replies [`Reply::Deleted`] or [`Reply::Rejected`].
-    #[inline]
-    pub fn delete_version(key: &'a [u8], version: Version) -> Self {
-        Self { kind: Kind::DeleteVersion(version), key, value: &[] }
-    }
-
-    /// Replies [`Reply::Counted`].
-    #[inline]
-    pub fn increment(key: &'a [u8], by: i64) -> Self {
-        Self { kind: Kind::Increment(by), key, value: &[] }
-    }
-}
 
 /// What one call of a batch came to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +19,15 @@ pub enum Reply<'a> {
         /// The version of the write that stored it.
         version: Version,
     },
+    /// The key's value is in the call's own buffers.
+    Filled {
+        /// Its length.
+        bytes: usize,
+        /// The version of the write that stored it.
+        version: Version,
+    },
+    /// The key is present, and this is what is known of it.
+    Described(Metadata),
     /// The key is present, with this version.
     Present(Version),
     /// The key is absent.
@@ -144,6 +75,8 @@ impl Replies {
             Outcome::Value(ref range, version) => {
                 Reply::Value { value: &self.values[range.clone()], version }
             }
+            Outcome::Filled(bytes, version) => Reply::Filled { bytes, version },
+            Outcome::Described(metadata) => Reply::Described(metadata),
             Outcome::Present(version) => Reply::Present(version),
             Outcome::Missing => Reply::Missing,
             Outcome::Written(version) => Reply::Written(version),

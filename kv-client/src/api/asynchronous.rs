@@ -1,0 +1,275 @@
+//! The client's calls as futures.
+
+use std::{
+    fmt,
+    panic::resume_unwind,
+    slice,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use futures_channel::oneshot;
+use layouts::Version;
+
+use super::{
+    call::{OwnedCall, micros},
+    dispatch::{Answer, Dispatcher},
+};
+use crate::{
+    Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
+    protocol::{Ending, Outcome, Sink},
+    runtime::block_on,
+};
+
+/// A value up to this size is written on the task's own thread, where that needs no waiting.
+const AT_ONCE_BYTES: usize = 16 << 10;
+
+/// A [`Client`] whose calls are `Send` futures, for tokio or any other executor.
+///
+/// Each call does what the blocking one of its name does. The calls of all tasks are gathered into
+/// batches on a few lanes, each with a thread that polls briefly and then sleeps. On `shm`, a small
+/// call that need not wait is done at once, on the task's thread.
+///
+/// A future may be dropped at any time, and that never blocks. A call that has not yet reached a
+/// lane then does nothing, and any other runs to its end, so a dropped write may be applied.
+///
+/// ```
+/// # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;
+/// # let address = server.address().to_string();
+/// # tokio::runtime::Runtime::new()?.block_on(async {
+/// let client = kv_client::AsyncClient::connect(&address).await?;
+/// client.with_ttl(std::time::Duration::from_secs(30)).put("greeting", "hello").await?;
+/// assert_eq!(client.get("greeting").await?.unwrap().value, b"hello");
+/// # Ok::<(), Box<dyn std::error::Error>>(()) })?;
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+pub struct AsyncClient {
+    dispatcher: Arc<Dispatcher>,
+    ttl_micros: u64,
+    timeout: Duration,
+}
+
+impl From<Client> for AsyncClient {
+    /// Shares a client's connection, and what it has registered.
+    fn from(client: Client) -> Self {
+        let Client { ttl_micros, timeout, .. } = client;
+        Self { dispatcher: Arc::new(Dispatcher::new(client)), ttl_micros, timeout }
+    }
+}
+
+#[allow(missing_docs, reason = "each is documented on `Client`")]
+impl AsyncClient {
+    pub async fn connect(address: &str) -> Result<Self, Error> {
+        Self::connect_with(address, Options::default()).await
+    }
+
+    pub async fn connect_with(address: &str, options: Options) -> Result<Self, Error> {
+        let (address, (sender, receiver)) = (address.to_owned(), oneshot::channel());
+        let connect =
+            move || _ = sender.send(Client::connect_with(&address, options).map(Self::from));
+        thread::Builder::new()
+            .name("farkv-dialler".into())
+            .spawn(connect)
+            .map_err(Error::not_applied)?;
+        receiver.await.expect("connecting panicked")
+    }
+
+    #[must_use]
+    pub fn with_ttl(&self, ttl: impl Into<Option<Duration>>) -> Self {
+        Self { ttl_micros: micros(ttl.into()), ..self.clone() }
+    }
+
+    #[must_use]
+    pub fn with_timeout(&self, timeout: Duration) -> Self {
+        Self { timeout, ..self.clone() }
+    }
+
+    /// A blocking handle on the same connection, with the same settings.
+    pub fn blocking(&self) -> Client {
+        let Self { ttl_micros, timeout, .. } = *self;
+        Client { ttl_micros, timeout, ..self.dispatcher.client().clone() }
+    }
+
+    /// Runs any blocking calls, such as [`Client::stats`] or [`Client::batch_into`], on one of the
+    /// client's threads. The time that it waits for one comes off their deadline.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Client) -> T + Send + 'static,
+    ) -> T {
+        let (mut client, since) = (self.blocking(), Instant::now());
+        let answer = self.dispatcher.work(move || {
+            client.timeout = client.timeout.saturating_sub(since.elapsed());
+            work(&client)
+        });
+        answer
+            .await
+            .expect("work is dropped only with its future")
+            .unwrap_or_else(|it| resume_unwind(it))
+    }
+
+    pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Entry>, Error> {
+        let (outcome, value) = self.answer(Call::get(key.as_ref())).await?;
+        Ok(outcome.read().map(|version| Entry { value, version }))
+    }
+
+    /// Like [`Client::get_into_slices`]. It owns the buffer until the call ends, and gives it back.
+    pub async fn get_into<B: AsMut<[u8]> + Send + 'static>(
+        &self,
+        key: impl AsRef<[u8]>,
+        mut buffer: B,
+    ) -> (Result<Option<(usize, Version)>, Error>, B) {
+        let key = key.as_ref().to_vec();
+        self.run(move |client| (client.get_into_slices(key, &mut [buffer.as_mut()]), buffer)).await
+    }
+
+    pub async fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        Ok(self.plain(Call::contains(key.as_ref())).await?.is_found())
+    }
+
+    pub async fn metadata(&self, key: impl AsRef<[u8]>) -> Result<Option<Metadata>, Error> {
+        Ok(self.plain(Call::metadata(key.as_ref())).await?.metadata())
+    }
+
+    /// It copies the value, which [`AsyncClient::put_from`] does not.
+    pub async fn put(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+    ) -> Result<Version, Error> {
+        Ok(self.plain(Call::put(key.as_ref(), value.as_ref())).await?.written())
+    }
+
+    /// Like [`Client::put`]. It owns the value until the call ends, and gives it back.
+    pub async fn put_from<B: AsRef<[u8]> + Send + 'static>(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: B,
+    ) -> (Result<Version, Error>, B) {
+        let key = key.as_ref().to_vec();
+        self.run(move |client| (client.put(key, &value), value)).await
+    }
+
+    pub async fn put_if_absent(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+    ) -> Result<Conditional, Error> {
+        let call = Call::put_if_absent(key.as_ref(), value.as_ref());
+        Ok(self.plain(call).await?.conditional(Outcome::written))
+    }
+
+    pub async fn compare_and_swap(
+        &self,
+        key: impl AsRef<[u8]>,
+        version: Version,
+        value: impl AsRef<[u8]>,
+    ) -> Result<Conditional, Error> {
+        let call = Call::compare_and_swap(key.as_ref(), version, value.as_ref());
+        Ok(self.plain(call).await?.conditional(Outcome::written))
+    }
+
+    pub async fn expire(
+        &self,
+        key: impl AsRef<[u8]>,
+        ttl: impl Into<Option<Duration>>,
+    ) -> Result<bool, Error> {
+        Ok(self.plain(Call::expire(key.as_ref(), ttl)).await?.is_found())
+    }
+
+    pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        Ok(self.plain(Call::delete(key.as_ref())).await?.is_found())
+    }
+
+    pub async fn delete_version(
+        &self,
+        key: impl AsRef<[u8]>,
+        version: Version,
+    ) -> Result<Conditional<()>, Error> {
+        Ok(self.plain(Call::delete_version(key.as_ref(), version)).await?.conditional(drop))
+    }
+
+    pub async fn increment(&self, key: impl AsRef<[u8]>, by: i64) -> Result<i64, Error> {
+        Ok(self.plain(Call::increment(key.as_ref(), by)).await?.counted())
+    }
+
+    /// It copies the calls. For a batch with buffers of its own, use [`AsyncClient::run`].
+    pub async fn batch(&self, calls: &[Call<'_>]) -> Replies {
+        let calls: Vec<_> = calls.iter().map(OwnedCall::new).collect();
+        self.run(move |client| {
+            let (calls, mut replies): (Vec<_>, _) =
+                (calls.iter().map(OwnedCall::call).collect(), Replies::default());
+            client.batch(&calls, &mut replies);
+            replies
+        })
+        .await
+    }
+
+    pub fn scan(&self, prefix: impl AsRef<[u8]>) -> AsyncScan {
+        AsyncScan { client: self.clone(), scan: Some(self.blocking().scan(prefix)), step: None }
+    }
+
+    async fn plain(&self, call: Call<'_>) -> Result<Outcome, Error> {
+        Ok(self.answer(call.or_ttl(self.ttl_micros)).await?.0)
+    }
+
+    async fn answer(&self, call: Call<'_>) -> Answer {
+        match self.at_once(call) {
+            Some(answer) => answer,
+            None => self.dispatcher.request(&call, self.timeout).await.expect("a call panicked"),
+        }
+    }
+
+    /// None if the call would have to wait. It has then changed nothing.
+    fn at_once(&self, call: Call<'_>) -> Option<Answer> {
+        let (client, mut ending, mut value) =
+            (self.dispatcher.client(), Ending::PENDING, Vec::new());
+        (call.value.len() <= AT_ONCE_BYTES).then_some(())?;
+        client.runtime.without_waiting(|worker| {
+            _ = block_on(worker.perform(
+                &[call],
+                slice::from_mut(&mut ending),
+                Sink::new(&mut value),
+            ));
+        });
+        match ending.outcome {
+            Outcome::Pending | Outcome::Failed(Error::Full) => None,
+            outcome => Some(client.conclude(outcome, Ok(())).map(|it| (it, value))),
+        }
+    }
+}
+
+impl fmt::Debug for AsyncClient {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AsyncClient").field(&self.blocking()).finish()
+    }
+}
+
+type Item = Option<Result<Vec<u8>, Error>>;
+
+/// The keys of a store, from [`AsyncClient::scan`].
+#[derive(Debug)]
+pub struct AsyncScan {
+    client: AsyncClient,
+    /// None while a thread has it.
+    scan: Option<Scan>,
+    step: Option<oneshot::Receiver<thread::Result<(Scan, Item)>>>,
+}
+
+impl AsyncScan {
+    /// The next key, as [`Scan`] gives it. Dropping this future loses none.
+    pub async fn next(&mut self) -> Item {
+        if let Some(mut scan) = self.scan.take_if(|it| !it.has_in_hand()) {
+            let step = move || {
+                let item = scan.next();
+                (scan, item)
+            };
+            self.step = Some(self.client.dispatcher.work(step));
+        }
+        let Some(step) = &mut self.step else { return self.scan.as_mut()?.next() };
+        let (scan, item) = step.await.ok()?.unwrap_or_else(|it| resume_unwind(it));
+        (self.scan, self.step) = (Some(scan), None);
+        item
+    }
+}

@@ -1,0 +1,203 @@
+//! The calls of a batch.
+
+use std::{ops::Range, slice, time::Duration};
+
+use layouts::Version;
+
+/// Some of the buffers that come with a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Buffers(u32, u32);
+
+impl Buffers {
+    pub(crate) fn range(self) -> Range<usize> {
+        self.0 as usize..self.1 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Get,
+    GetInto(Buffers),
+    Contains,
+    Metadata,
+    Delete,
+    DeleteVersion(Version),
+    Put,
+    PutIfAbsent,
+    CompareAndSwap(Version),
+    Increment(i64),
+    Expire,
+}
+
+impl Kind {
+    #[inline]
+    pub(crate) fn reads_value(self) -> bool {
+        matches!(self, Self::Get | Self::GetInto(_))
+    }
+
+    #[inline]
+    pub(crate) fn writes_record(self) -> bool {
+        use Kind::*;
+        matches!(self, Put | PutIfAbsent | CompareAndSwap(_) | Increment(_) | Expire)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Value<'a> {
+    Whole(&'a [u8]),
+    Parts(&'a [&'a [u8]]),
+}
+
+impl<'a> Value<'a> {
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        match self {
+            Self::Whole(value) => value.len(),
+            Self::Parts(parts) => parts.iter().fold(0, |sum, it| it.len().saturating_add(sum)),
+        }
+    }
+
+    pub(crate) fn parts(&self) -> &[&'a [u8]] {
+        match self {
+            Self::Whole(value) => slice::from_ref(value),
+            Self::Parts(parts) => parts,
+        }
+    }
+}
+
+/// One call for [`Client::batch`](crate::Client::batch). Each does what the client's method of the
+/// same name does.
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    pub(crate) kind: Kind,
+    pub(crate) key: &'a [u8],
+    pub(crate) value: Value<'a>,
+    pub(crate) ttl_micros: u64,
+}
+
+impl<'a> Call<'a> {
+    pub(crate) const NO_TTL: u64 = u64::MAX;
+
+    #[inline(always)]
+    fn new(kind: Kind, key: &'a [u8], value: &'a [u8]) -> Self {
+        Self { kind, key, value: Value::Whole(value), ttl_micros: Self::NO_TTL }
+    }
+
+    /// Replies [`Reply::Value`](crate::Reply::Value) or `Missing`.
+    #[inline]
+    pub fn get(key: &'a [u8]) -> Self {
+        Self::new(Kind::Get, key, &[])
+    }
+
+    /// Spreads the value over these of the buffers that are given to
+    /// [`Client::batch_into`](crate::Client::batch_into). Replies `Filled` or `Missing`.
+    #[inline]
+    pub fn get_into(key: &'a [u8], buffers: Range<usize>) -> Self {
+        let [start, end] = [buffers.start, buffers.end].map(|it| it.try_into().unwrap_or(u32::MAX));
+        Self::new(Kind::GetInto(Buffers(start, end)), key, &[])
+    }
+
+    /// Replies `Present` or `Missing`.
+    #[inline]
+    pub fn contains(key: &'a [u8]) -> Self {
+        Self::new(Kind::Contains, key, &[])
+    }
+
+    /// Replies `Described` or `Missing`.
+    #[inline]
+    pub fn metadata(key: &'a [u8]) -> Self {
+        Self::new(Kind::Metadata, key, &[])
+    }
+
+    /// Replies `Written`.
+    #[inline]
+    pub fn put(key: &'a [u8], value: &'a [u8]) -> Self {
+        Self::new(Kind::Put, key, value)
+    }
+
+    /// Replies `Written` or `Rejected`.
+    #[inline]
+    pub fn put_if_absent(key: &'a [u8], value: &'a [u8]) -> Self {
+        Self::new(Kind::PutIfAbsent, key, value)
+    }
+
+    /// Replies `Written` or `Rejected`.
+    #[inline]
+    pub fn compare_and_swap(key: &'a [u8], version: Version, value: &'a [u8]) -> Self {
+        Self::new(Kind::CompareAndSwap(version), key, value)
+    }
+
+    /// Replies `Deleted` or `Missing`.
+    #[inline]
+    pub fn delete(key: &'a [u8]) -> Self {
+        Self::new(Kind::Delete, key, &[])
+    }
+
+    /// Replies `Deleted` or `Rejected`.
+    #[inline]
+    pub fn delete_version(key: &'a [u8], version: Version) -> Self {
+        Self::new(Kind::DeleteVersion(version), key, &[])
+    }
+
+    /// Replies `Counted`.
+    #[inline]
+    pub fn increment(key: &'a [u8], by: i64) -> Self {
+        Self::new(Kind::Increment(by), key, &[])
+    }
+
+    /// Replies `Present` or `Missing`.
+    #[inline]
+    pub fn expire(key: &'a [u8], ttl: impl Into<Option<Duration>>) -> Self {
+        Self::new(Kind::Expire, key, &[]).ttl(ttl)
+    }
+
+    /// Gives what this call stores a time to live.
+    #[inline]
+    #[must_use]
+    pub fn ttl(self, ttl: impl Into<Option<Duration>>) -> Self {
+        Self { ttl_micros: micros(ttl.into()), ..self }
+    }
+
+    /// Has this call store these parts, one after another, in place of its value.
+    #[inline]
+    #[must_use]
+    pub fn parts(self, parts: &'a [&'a [u8]]) -> Self {
+        Self { value: Value::Parts(parts), ..self }
+    }
+
+    /// The call with a handle's time to live, if it is a write that has none of its own.
+    #[inline(always)]
+    pub(crate) fn or_ttl(self, ttl_micros: u64) -> Self {
+        let is_set = self.ttl_micros != Self::NO_TTL || matches!(self.kind, Kind::Expire);
+        if is_set { self } else { Self { ttl_micros, ..self } }
+    }
+}
+
+/// A time to live as calls keep it. One beyond half a million years is none.
+#[inline]
+pub(crate) fn micros(ttl: Option<Duration>) -> u64 {
+    ttl.and_then(|ttl| ttl.as_nanos().div_ceil(1000).try_into().ok()).unwrap_or(Call::NO_TTL)
+}
+
+/// A copy of a call that owns its bytes.
+#[derive(Debug)]
+pub(crate) struct OwnedCall {
+    shell: Call<'static>,
+    key_bytes: usize,
+    /// The key, then the value.
+    bytes: Vec<u8>,
+}
+
+impl OwnedCall {
+    pub(crate) fn new(call: &Call<'_>) -> Self {
+        let mut bytes = Vec::with_capacity(call.key.len() + call.value.len());
+        [call.key].iter().chain(call.value.parts()).for_each(|it| bytes.extend_from_slice(it));
+        let shell = Call { ttl_micros: call.ttl_micros, ..Call::new(call.kind, &[], &[]) };
+        Self { shell, key_bytes: call.key.len(), bytes }
+    }
+
+    pub(crate) fn call(&self) -> Call<'_> {
+        let (key, value) = self.bytes.split_at(self.key_bytes);
+        Call { key, value: Value::Whole(value), ..self.shell }
+    }
+}

@@ -1,0 +1,100 @@
+//! What single calls return, and how each is made from an outcome.
+
+use std::time::Duration;
+
+use layouts::Version;
+
+use crate::protocol::Outcome;
+
+/// A value, and the version of the write that stored it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Entry {
+    /// The bytes.
+    pub value: Vec<u8>,
+    /// No other write has it.
+    pub version: Version,
+}
+
+/// What a conditional write came to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Conditional<T = Version> {
+    /// The condition held. A stored value has this version.
+    Applied(T),
+    /// It did not, and nothing changed.
+    Rejected {
+        /// The key's version, or none if it is absent.
+        current: Option<Version>,
+    },
+}
+
+impl<T> Conditional<T> {
+    /// Whether the condition held.
+    pub fn is_applied(&self) -> bool {
+        matches!(self, Self::Applied(_))
+    }
+}
+
+/// What is known of a key without reading its value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Metadata {
+    pub(crate) version: Version,
+    pub(crate) bytes: u32,
+    pub(crate) micros_left: u64,
+}
+
+impl Metadata {
+    /// The version of the write that stored the value.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// The length of the value.
+    pub fn value_len(&self) -> usize {
+        self.bytes as usize
+    }
+
+    /// The time that the key had left to live, unless it lives for ever.
+    pub fn ttl(&self) -> Option<Duration> {
+        (self.micros_left != u64::MAX).then(|| Duration::from_micros(self.micros_left))
+    }
+}
+
+impl Outcome {
+    #[inline]
+    pub(super) fn is_found(&self) -> bool {
+        !matches!(self, Self::Missing)
+    }
+
+    #[inline]
+    pub(super) fn read(self) -> Option<Version> {
+        if let Self::Value(_, version) = self { Some(version) } else { None }
+    }
+
+    pub(super) fn filled(self) -> Option<(usize, Version)> {
+        if let Self::Filled(bytes, version) = self { Some((bytes, version)) } else { None }
+    }
+
+    pub(super) fn metadata(self) -> Option<Metadata> {
+        if let Self::Described(metadata) = self { Some(metadata) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn written(self) -> Version {
+        let Self::Written(version) = self else { unreachable!("a write came to {self:?}") };
+        version
+    }
+
+    pub(super) fn counted(self) -> i64 {
+        let Self::Counted(sum, _) = self else { unreachable!("an increment came to {self:?}") };
+        sum
+    }
+
+    pub(super) fn conditional<T>(self, applied: impl FnOnce(Self) -> T) -> Conditional<T> {
+        match self {
+            Self::Rejected(current) => Conditional::Rejected { current },
+            other => Conditional::Applied(applied(other)),
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! The whole segments of large values, from their grant until nothing names them.
+//!
+//! The node frees them only on proof: the word of whoever swapped the value's slot, of a writer
+//! that knows that it failed, or of a lookup made after the write had ended. A dead record proves
+//! nothing, since it may only have been moved.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use fabric::hooks::reached;
+use layouts::{
+    ClientId, Moment, SegmentId, Version,
+    control::{Fate, Job, Keep},
+};
+
+use super::{Node, cleaning::Assignment, policy::Age, segments::State};
+
+/// The most values of one job.
+const MOST_VALUES: usize = 32;
+
+#[derive(Debug)]
+struct Value {
+    key: Vec<u8>,
+    /// None until they are granted.
+    segments: Vec<SegmentId>,
+    /// Until its write is known to have ended.
+    writer: Option<ClientId>,
+    expiry: Moment,
+    age: Age,
+}
+
+/// Values go by the numbers of their versions.
+#[derive(Debug, Default)]
+pub struct LargeValues {
+    values: BTreeMap<u64, Value>,
+    /// Those with a writer.
+    unsettled: BTreeSet<u64>,
+    /// The others that are in no job: the fresh, and those that eviction has kept, oldest first.
+    by_age: [BTreeSet<(u64, u64)>; 2],
+    by_expiry: BTreeSet<(Moment, u64)>,
+    /// To be looked up as soon as any client can.
+    suspect: BTreeSet<u64>,
+    /// How many losses of hints have been made up for by suspecting every value.
+    losses_counted: u64,
+    rests_until: Duration,
+}
+
+impl LargeValues {
+    /// Notes a value that waits for its segments.
+    pub fn announce(&mut self, version: u64, key: Vec<u8>, writer: ClientId) {
+        let (writer, age) = (Some(writer), Age::default());
+        self.values.insert(
+            version,
+            Value { key, segments: Vec::new(), writer, expiry: Moment::NEVER, age },
+        );
+        self.unsettled.insert(version);
+    }
+
+    pub fn grant(&mut self, version: u64, segments: &[SegmentId]) {
+        self.values.entry(version).and_modify(|value| value.segments = segments.to_vec());
+    }
+
+    /// The clients that are writing into whole segments.
+    pub fn writers(&self) -> impl Iterator<Item = ClientId> {
+        let unsettled = self.unsettled.iter().map(|version| &self.values[version]);
+        unsettled.filter(|it| !it.segments.is_empty()).filter_map(|it| it.writer)
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
+        self.values.values().flat_map(|value| &value.segments).copied()
+    }
+
+    pub fn segments_of(&self, versions: &[u64]) -> usize {
+        versions.iter().filter_map(|it| self.values.get(it)).map(|it| it.segments.len()).sum()
+    }
+
+    pub fn has_suspects(&self) -> bool {
+        !self.suspect.is_empty()
+    }
+
+    pub fn next_expiry(&self) -> Moment {
+        self.by_expiry.first().map_or(Moment::NEVER, |it| it.0)
+    }
+
+    pub fn pass_time(&mut self, now: Moment) {
+        while let Some(&(_, version)) = self.by_expiry.first().filter(|it| it.0 <= now) {
+            self.by_expiry.pop_first();
+            self.suspect.insert(version);
+        }
+    }
+
+    /// Takes a value out of every list, and returns its segments.
+    pub fn remove(&mut self, version: u64) -> Vec<SegmentId> {
+        let Some(value) = self.values.remove(&version) else { return Vec::new() };
+        self.unsettled.remove(&version);
+        self.suspect.remove(&version);
+        self.by_expiry.remove(&(value.expiry, version));
+        self.by_age[usize::from(value.age.was_kept)].remove(&(value.age.sealed_at, version));
+        value.segments
+    }
+
+    /// The value that is next to be evicted, with its claim to that.
+    pub fn oldest(&self, seals: u64) -> Option<(f32, u64)> {
+        let firsts = self.by_age.iter().filter_map(|it| it.first());
+        let claims = firsts.map(|&(_, version)| (self.values[&version].age.claim(seals), version));
+        claims.max_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
+    fn set_age(&mut self, version: u64, age: Option<Age>) {
+        let Some(value) = self.values.get_mut(&version) else { return };
+        self.by_age[usize::from(value.age.was_kept)].remove(&(value.age.sealed_at, version));
+        if let Some(age) = age {
+            value.age = age;
+            self.by_age[usize::from(age.was_kept)].insert((age.sealed_at, version));
+        }
+    }
+}
+
+impl Node {
+    /// Takes a client's word on a value. One that has already been freed is none of its concern.
+    pub(super) fn note_fate(&mut self, client: ClientId, version: u64, fate: Fate) {
+        let Some(value) = self.large.values.get_mut(&version).filter(|it| !it.segments.is_empty())
+        else {
+            return;
+        };
+        match fate {
+            Fate::Dead => return self.free_large(client, version),
+            Fate::Unknown => _ = self.large.suspect.insert(version),
+            Fate::Live(expiry) => {
+                self.large
+                    .by_expiry
+                    .remove(&(std::mem::replace(&mut value.expiry, expiry), version));
+                self.large.by_expiry.extend((expiry != Moment::NEVER).then_some((expiry, version)));
+            }
+        }
+        if value.writer.take().is_some() {
+            self.segments.seals += value.segments.len() as u64;
+            self.large.unsettled.remove(&version);
+            self.large
+                .set_age(version, Some(Age { sealed_at: self.segments.seals, was_kept: false }));
+        }
+    }
+
+    fn free_large(&mut self, client: ClientId, version: u64) {
+        for segment in self.large.remove(version) {
+            self.segments[segment].state = State::Retired;
+            self.retirements.cleaned.push(segment);
+        }
+        if let Some(Assignment::Verify(versions, Keep::Read | Keep::Nothing)) = self.job_of(client)
+            && versions.contains(&version)
+        {
+            self.totals.evicted_keys += 1;
+            self.policy.note_yield(true);
+        }
+    }
+
+    /// For a client whose last batch has ended: only the index can tell what its writes came to.
+    pub(super) fn doubt_writes_of(&mut self, client: ClientId) {
+        let is_own = |version: &u64| self.large.values[version].writer == Some(client);
+        for version in self.large.unsettled.iter().copied().filter(is_own).collect::<Vec<_>>() {
+            match self.large.values[&version].segments.is_empty() {
+                true => _ = self.large.remove(version),
+                false => self.note_fate(client, version, Fate::Unknown),
+            }
+        }
+    }
+
+    /// Has a client look up the values that may have died unreported. After a loss of hints that is
+    /// all of them, but only if memory `is_short`.
+    pub(super) fn assign_suspects(&mut self, client: ClientId, is_short: bool) -> bool {
+        let large = &mut self.large;
+        if is_short && large.suspect.is_empty() && large.losses_counted < self.segments.losses {
+            large.losses_counted = self.segments.losses;
+            large.suspect.extend(large.values.keys().filter(|it| !large.unsettled.contains(it)));
+        }
+        let has_rested = large.rests_until <= self.now;
+        let suspects = std::iter::from_fn(|| large.suspect.pop_first());
+        let versions = suspects.take(if has_rested { MOST_VALUES } else { 0 }).collect();
+        self.assign_verify(client, versions, Keep::All)
+    }
+
+    /// Has a client evict values until `segments` are covered, while they have a better claim to
+    /// that than `rival`.
+    pub(super) fn assign_large_eviction(
+        &mut self,
+        client: ClientId,
+        segments: usize,
+        rival: f32,
+        keep: Keep,
+    ) -> bool {
+        let mut versions = Vec::new();
+        while let Some((_, version)) =
+            self.large.oldest(self.segments.seals).filter(|it| it.0 >= rival)
+            && self.large.segments_of(&versions) < segments
+            && versions.len() < MOST_VALUES
+            && self.large.rests_until <= self.now
+        {
+            self.large.set_age(version, None);
+            versions.push(version);
+        }
+        self.assign_verify(client, versions, keep)
+    }
+
+    fn assign_verify(&mut self, client: ClientId, versions: Vec<u64>, keep: Keep) -> bool {
+        if versions.is_empty() {
+            return false;
+        }
+        reached("large values were looked up");
+        let named = |&it: &u64| (self.large.values[&it].key.clone(), Version::from(it));
+        let job = Job::Verify(versions.iter().map(named).collect(), keep);
+        self.assign(client, Assignment::Verify(versions, keep), job);
+        true
+    }
+
+    /// Takes back the values of a job. Those that were not freed begin another life if it evicted.
+    pub(super) fn end_verify(
+        &mut self,
+        versions: &[u64],
+        keep: Keep,
+        is_finished: bool,
+        rest: Duration,
+    ) {
+        self.large.rests_until = self.large.rests_until.max(rest);
+        for &version in versions {
+            let Some(&Value { age, .. }) = self.large.values.get(&version) else { continue };
+            if !is_finished {
+                self.large.suspect.insert(version);
+            }
+            if keep != Keep::All {
+                let anew = Age { sealed_at: self.segments.seals, was_kept: true };
+                self.large.set_age(version, Some(if is_finished { anew } else { age }));
+                self.policy.note_yield(false);
+            }
+        }
+    }
+}

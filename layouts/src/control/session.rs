@@ -1,0 +1,185 @@
+//! The messages of a session: about memory, cleaning and the lease.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Epoch, Expiries, Moment, SegmentId, Version};
+
+/// What a segment is filled with. What cleaning moves is long-lived, so it is kept apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Contents {
+    /// Records as they are written.
+    Records,
+    /// Pages of a growing index.
+    Pages,
+    /// Records that outlived a segment.
+    MovedRecords,
+    /// Pages that take another's place and add nothing.
+    MovedPages,
+}
+
+impl Contents {
+    /// Every kind, in the order of their numbers.
+    pub const ALL: [Self; 4] = [Self::Records, Self::Pages, Self::MovedRecords, Self::MovedPages];
+
+    /// Whether these are pages of the index.
+    pub fn is_pages(self) -> bool {
+        matches!(self, Self::Pages | Self::MovedPages)
+    }
+
+    /// The other kind that has the same format, and so can share a segment.
+    pub fn counterpart(self) -> Self {
+        match self {
+            Self::Records => Self::MovedRecords,
+            Self::MovedRecords => Self::Records,
+            Self::Pages => Self::MovedPages,
+            Self::MovedPages => Self::Pages,
+        }
+    }
+
+    /// Whether writing these frees as much as it takes, so that it may use the reserve.
+    pub fn is_moved(self) -> bool {
+        matches!(self, Self::MovedRecords | Self::MovedPages)
+    }
+}
+
+/// A segment, and how much of it is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    /// The segment.
+    pub segment: SegmentId,
+    /// What it is filled with.
+    pub contents: Contents,
+    /// The offset of its first unwritten byte.
+    pub used: u32,
+}
+
+/// The right to append to a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    /// Where to append.
+    pub extent: Extent,
+    /// A new record's version is this plus its offset in units of the smallest record.
+    pub first_version: u64,
+}
+
+/// A request for a segment. Each gets one [`ToClient::Answer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Want {
+    /// Chosen by the client, and repeated in the answer.
+    pub number: u64,
+    /// What it is for.
+    pub contents: Contents,
+    /// The least room that will do.
+    pub bytes: u32,
+    /// Whether a call waits for it. If not, it is refused at once when memory is short.
+    pub blocking: bool,
+}
+
+/// The whole segments of a large value, which its writer must settle with [`ToNode::Large`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WholeGrant {
+    /// The version that the write must have.
+    pub version: Version,
+    /// As many as were asked for.
+    pub segments: Vec<SegmentId>,
+}
+
+/// What has become of a large value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fate {
+    /// A slot has named it, with this expiry.
+    Live(Moment),
+    /// No slot names it, and none ever will.
+    Dead,
+    /// Its write has ended, and only the index can tell how.
+    Unknown,
+}
+
+/// Which keys a job leaves in the store, of those that have not expired.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Keep {
+    /// Every one.
+    All,
+    /// Those that have been read since they were written or last kept.
+    Read,
+    /// None, because everything is being read and a writer waits.
+    Nothing,
+}
+
+/// A hint that bytes of a segment are no longer needed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeadBytes {
+    /// The segment.
+    pub segment: SegmentId,
+    /// Its generation when they died. The node drops a hint about an earlier one.
+    pub generation: Epoch,
+    /// How many.
+    pub bytes: u32,
+}
+
+/// Background work that the node gives a client. It ends with [`ToNode::JobEnded`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Job {
+    /// Move what is to be kept out of these segments.
+    Clean(Vec<Extent>, Keep),
+    /// Look up these large values, by key and version, and report the fate of each.
+    Verify(Vec<(Vec<u8>, Version)>, Keep),
+    /// Count the live bytes that a slice of the index names, since hints were lost.
+    Census {
+        /// The lowest hash to count.
+        from: u64,
+        /// The most pages to read.
+        pages: u32,
+    },
+}
+
+/// What a client tells its node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum ToNode {
+    /// Answers a ping.
+    Pong,
+    /// No call or cache holds an address in any segment retired up to this epoch.
+    Acknowledge(Epoch),
+    /// Asks for a segment.
+    Want(Want),
+    /// Asks for the whole segments of a large value. It gets one [`ToClient::WholeAnswer`].
+    WantWhole { number: u64, segments: u32, key: Vec<u8> },
+    /// Says what has become of a large value.
+    Large(Version, Fate),
+    /// Gives a segment back. Every write in it has a known outcome.
+    Return { segment: SegmentId, used: u32, expiries: Expiries },
+    /// Hints for choosing what to clean.
+    Dead(Vec<DeadBytes>),
+    /// Some bytes may have died uncounted.
+    HintsLost,
+    /// Everything that a recall asked for has been sent.
+    Recalled,
+    /// Nothing names anything in this victim any more.
+    Cleaned { segment: SegmentId, moved_bytes: u32, evicted_keys: u32 },
+    /// The live bytes that a slice names, by segment, and the hash at which the next starts.
+    Census { live: Vec<(SegmentId, u32)>, next: Option<u64> },
+    /// The job is over; `stuck` if the client could not finish it.
+    JobEnded { stuck: bool },
+    /// The client has sent all its hints, and is about to close the connection.
+    Goodbye,
+}
+
+/// What a node tells a client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum ToClient {
+    /// The time. To be answered within the lease.
+    Ping(Moment),
+    /// These segments now have the generation `epoch`; `pages` if any held pages. To be
+    /// acknowledged within the lease.
+    Retired { epoch: Epoch, segments: Vec<SegmentId>, pages: bool },
+    /// A segment for the want with this number, or none.
+    Answer { want: u64, grant: Option<Grant> },
+    /// Whole segments for the want with this number, or none.
+    WholeAnswer { want: u64, grant: Option<WholeGrant> },
+    /// Memory is short: return every segment and send every hint, within the lease.
+    Recall,
+    /// Work to do in the background.
+    Job(Job),
+}

@@ -1,0 +1,328 @@
+//! A record of the log.
+//!
+//! ```text
+//! 0          8         16                 18       21
+//! | checksum | version | key length - 1,  | body   | expiry? | size? | key | body | padding
+//! |          |         | 4 bits of flags  | length |
+//! ```
+//!
+//! The body is the value, unless the record is [bulk](Size). The checksum's high 48 bits are xxh3
+//! of all that follows it, but for a bulk value's own bytes. Its low 16 bits cover what comes before
+//! the key, so that a head can be checked without its body, and garbage refused without hashing it.
+//! The whole is XORed with the [`Stamp`].
+
+mod bulk;
+mod class;
+mod walk;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use self::{
+    bulk::{MAX_VALUE_BYTES, Manifest, Size, Sum},
+    class::SizeClass,
+    walk::{Found, sound_records},
+};
+use crate::{Moment, Stamp, Version, stamp::mix};
+
+/// The size of the header, without its optional words.
+pub const HEADER_BYTES: usize = 21;
+/// The size of both optional words.
+pub const OPTIONAL_BYTES: usize = 16;
+/// The longest key.
+pub const MAX_KEY_BYTES: usize = 4096;
+/// The least room that a record takes.
+pub const MIN_BYTES: u32 = 32;
+const HEAD_CHECK: u64 = 0xffff;
+const FLAGS: u64 = 0xf000;
+const EXPIRES: u64 = 0x1000;
+const BULK: u64 = 0x2000;
+
+/// Beyond 240 bytes xxh3 uses vectors, and only `twox_hash` picks the widest at run time.
+#[inline(always)]
+fn xxh3(bytes: &[u8]) -> u64 {
+    if bytes.len() <= 240 { xxh3_64(bytes) } else { long_xxh3(bytes) }
+}
+
+#[inline(never)]
+fn long_xxh3(bytes: &[u8]) -> u64 {
+    twox_hash::XxHash3_64::oneshot(bytes)
+}
+
+/// How many bytes to transfer for a header and this many more: whole words.
+#[inline]
+pub fn transfer_bytes(more_bytes: usize) -> u32 {
+    (HEADER_BYTES + more_bytes).next_multiple_of(8) as u32
+}
+
+/// Makes a copy of a record valid in a new place. A damaged record stays damaged.
+#[inline]
+pub fn restamp(record: &mut [u8], from: Stamp, to: Stamp) {
+    if let Some(checksum) = record.first_chunk_mut::<8>() {
+        *checksum = (u64::from_le_bytes(*checksum) ^ from.0 ^ to.0).to_le_bytes();
+    }
+}
+
+/// All of a record that comes before its key. Of one that was read, nothing is known to be true.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    checksum: u64,
+    version: u64,
+    lengths: u64,
+    expiry: Moment,
+    size: u64,
+}
+
+impl Header {
+    /// The header of a record that has a [`SizeClass`] and a valid key.
+    #[inline]
+    pub fn new(key_bytes: usize, body_bytes: usize, expiry: Moment, size: Option<Size>) -> Self {
+        let flags = if expiry == Moment::NEVER { 0 } else { EXPIRES } | size.map_or(0, |_| BULK);
+        let lengths = (key_bytes as u64 - 1) | flags | (body_bytes as u64) << 16;
+        Self { checksum: 0, version: 0, lengths, expiry, size: size.map_or(0, Size::to_word) }
+    }
+
+    /// Reads the header at the start of `bytes`, if they hold three words and all of it.
+    #[inline(always)]
+    pub fn read(bytes: &[u8]) -> Option<Self> {
+        let (&[checksum, version, lengths, ..], _) = bytes.as_chunks::<8>() else { return None };
+        let mut header = Self {
+            checksum: u64::from_le_bytes(checksum),
+            version: u64::from_le_bytes(version),
+            lengths: u64::from_le_bytes(lengths) & ((1 << 40) - 1),
+            expiry: Moment::NEVER,
+            size: 0,
+        };
+        if header.lengths & FLAGS != 0 {
+            let mut words = bytes[HEADER_BYTES..].as_chunks().0.iter().copied();
+            if header.lengths & EXPIRES != 0 {
+                header.expiry = Moment(u64::from_le_bytes(words.next()?));
+            }
+            if header.lengths & BULK != 0 {
+                header.size = u64::from_le_bytes(words.next()?);
+            }
+        }
+        Some(header)
+    }
+
+    /// The version of the write.
+    #[inline]
+    pub fn version(&self) -> Version {
+        self.version.into()
+    }
+
+    /// When the key ends.
+    #[inline]
+    pub fn expiry(&self) -> Moment {
+        self.expiry
+    }
+
+    /// How the value is divided, if the record is bulk.
+    #[inline]
+    pub fn size(&self) -> Option<Size> {
+        (self.lengths & BULK != 0).then(|| Size::from_word(self.size))
+    }
+
+    /// The length of the value.
+    #[inline]
+    pub fn value_bytes(&self) -> usize {
+        self.size().map_or(self.body_bytes(), |size| size.value_bytes as usize)
+    }
+
+    /// Where the key starts.
+    #[inline]
+    pub fn key_start(&self) -> usize {
+        HEADER_BYTES + ((self.lengths >> 9 & 8) + (self.lengths >> 10 & 8)) as usize
+    }
+
+    /// Where the key ends and the body starts.
+    #[inline]
+    pub fn key_end(&self) -> usize {
+        self.key_start() + self.key_bytes()
+    }
+
+    /// Where the bytes that the checksum covers end. A bulk value's own bytes start there.
+    #[inline]
+    pub fn covered_end(&self) -> usize {
+        let manifest_bytes = |size: Size| size.manifest_bytes(self.key_bytes());
+        self.key_end() + self.size().map_or(self.body_bytes(), manifest_bytes)
+    }
+
+    /// Where the body ends.
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.key_end() + self.body_bytes()
+    }
+
+    /// The class of its record.
+    #[inline]
+    pub fn class(&self) -> Option<SizeClass> {
+        SizeClass::of(0, self.end() - HEADER_BYTES)
+    }
+
+    /// The key, if `record` reaches that far.
+    #[inline]
+    pub fn key<'a>(&self, record: &'a [u8]) -> Option<&'a [u8]> {
+        record.get(self.key_start()..self.key_end())
+    }
+
+    /// Whether the header passes its own 16-bit check.
+    #[inline(always)]
+    pub fn is_sound(&self, stamp: Stamp) -> bool {
+        (self.checksum ^ stamp.0 ^ self.check()) & HEAD_CHECK == 0
+            && self.lengths & FLAGS & !(EXPIRES | BULK) == 0
+    }
+
+    /// Fills `out` with the record, as far as `body` goes: at least to [`Self::covered_end`]. It
+    /// must end with the word in which `body` does.
+    #[inline(always)]
+    pub fn encode(mut self, out: &mut [u8], key: &[u8], body: &[u8], version: Version, at: Stamp) {
+        self.version = version.into();
+        let last_word = out.len() - 8;
+        out[last_word..].fill(0);
+        out[8..16].copy_from_slice(&self.version.to_le_bytes());
+        out[16..24].copy_from_slice(&self.lengths.to_le_bytes());
+        if self.lengths & EXPIRES != 0 {
+            out[HEADER_BYTES..][..8].copy_from_slice(&self.expiry.0.to_le_bytes());
+        }
+        let (key_start, key_end) = (self.key_start(), self.key_end());
+        if self.lengths & BULK != 0 {
+            out[key_start - 8..key_start].copy_from_slice(&self.size.to_le_bytes());
+        }
+        out[key_start..key_end].copy_from_slice(key);
+        out[key_end..][..body.len()].copy_from_slice(body);
+        let checksum = xxh3(&out[8..self.covered_end()]) & !HEAD_CHECK | self.check() & HEAD_CHECK;
+        out[..8].copy_from_slice(&(checksum ^ at.0).to_le_bytes());
+    }
+
+    #[inline]
+    fn key_bytes(&self) -> usize {
+        (self.lengths & 0xfff) as usize + 1
+    }
+
+    #[inline]
+    fn body_bytes(&self) -> usize {
+        (self.lengths >> 16) as usize
+    }
+
+    #[inline(always)]
+    fn check(&self) -> u64 {
+        let fixed = mix(self.version, self.lengths);
+        if self.lengths & FLAGS == 0 { fixed } else { mix(mix(fixed, self.expiry.0), self.size) }
+    }
+}
+
+/// A record that has passed its checksum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record<'a> {
+    /// Its header.
+    pub header: Header,
+    /// The key.
+    pub key: &'a [u8],
+    /// The value, or the manifest of a bulk one.
+    pub body: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    /// The record at the start of `bytes`, if all that its checksum covers is there, and was
+    /// written for this stamp.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8], stamp: Stamp) -> Option<Self> {
+        let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
+        let covered = bytes.get(8..header.covered_end())?;
+        let (key, body) = covered[header.key_start() - 8..].split_at(header.key_bytes());
+        let sound = (xxh3(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
+        sound.then_some(Self { header, key, body })
+    }
+}
+
+/// The key of a record in which one bit of the key or of its length has flipped: the one with which
+/// the record passes its checksum. Only keys that `is_plausible` are put to that test.
+#[cold]
+pub fn recover_key(
+    record: &[u8],
+    stamp: Stamp,
+    is_plausible: impl Fn(&[u8]) -> bool,
+) -> Option<Vec<u8>> {
+    let key =
+        Header::read(record).map_or(0..0, |it| it.key_start()..record.len().min(it.key_end()));
+    let mut copy = record.to_vec();
+    for byte in (16..record.len().min(18)).chain(key) {
+        for bit in 0..8 {
+            copy[byte] = record[byte] ^ 1 << bit;
+            if Header::read(&copy).and_then(|it| it.key(&copy)).is_some_and(&is_plausible)
+                && let Some(sound) = Record::parse(&copy, stamp)
+            {
+                return Some(sound.key.to_vec());
+            }
+        }
+        copy[byte] = record[byte];
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Address, Epoch};
+
+    pub fn stamp(offset: u32, generation: u64) -> Stamp {
+        Stamp::new(7, Address(offset.into()), Epoch(generation))
+    }
+
+    pub fn encoded(key: &[u8], value: &[u8], expiry: Moment, stamp: Stamp) -> Vec<u8> {
+        let header = Header::new(key.len(), value.len(), expiry, None);
+        let mut out = vec![0xff; header.end().next_multiple_of(8)];
+        header.encode(&mut out, key, value, 9.into(), stamp);
+        out
+    }
+
+    #[test]
+    fn the_extremes_of_key_and_value_come_back() {
+        for (key, value) in [(&[1][..], &[][..]), (&[2; MAX_KEY_BYTES], &[3; 70_000])] {
+            for expiry in [Moment::NEVER, Moment(0), Moment(u64::MAX - 1)] {
+                let bytes = encoded(key, value, expiry, stamp(0, 0));
+                let Record { header, key: k, body } = Record::parse(&bytes, stamp(0, 0)).unwrap();
+                assert_eq!(
+                    (header.version(), header.expiry(), k, body),
+                    (9.into(), expiry, key, value)
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn any_flipped_bit_fails_the_checksum_and_one_before_the_key_fails_the_header() {
+        for expiry in [Moment::NEVER, Moment(5)] {
+            let bytes = encoded(b"key", b"8 bytes.", expiry, stamp(0, 0));
+            let header = 8..Header::read(&bytes).unwrap().key_start();
+            for bit in 0..bytes.len() * 8 {
+                let mut damaged = bytes.clone();
+                damaged[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(Record::parse(&damaged, stamp(0, 0)), None, "bit {bit}");
+                let is_sound = Header::read(&damaged).is_some_and(|it| it.is_sound(stamp(0, 0)));
+                assert!(!is_sound || !header.contains(&(bit / 8)), "bit {bit}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_key_is_recovered_from_one_flipped_bit_and_is_not_guessed_from_two() {
+        let bytes = encoded(b"key", b"8 bytes.", Moment::NEVER, stamp(0, 0));
+        for bit in (16 * 8..18 * 8).chain(HEADER_BYTES * 8..(HEADER_BYTES + 3) * 8) {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(recover_key(&damaged, stamp(0, 0), |_| true).unwrap(), b"key", "bit {bit}");
+            damaged[30] ^= 1;
+            assert_eq!(recover_key(&damaged, stamp(0, 0), |_| true), None, "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn a_record_passes_only_where_and_when_it_was_stamped() {
+        let mut bytes = encoded(b"key", b"value", Moment::NEVER, stamp(0, 0));
+        assert!(Record::parse(&bytes, stamp(16, 0)).is_none());
+        assert!(Record::parse(&bytes, stamp(0, 1)).is_none());
+        restamp(&mut bytes, stamp(0, 0), stamp(16, 1));
+        assert!(Record::parse(&bytes, stamp(16, 1)).is_some());
+    }
+}
