@@ -194,8 +194,20 @@ impl AsyncClient {
         Ok(self.plain(Call::increment(key.as_ref(), by)).await?.counted())
     }
 
-    /// It copies the calls. For a batch with buffers of its own, use [`AsyncClient::run`].
+    /// It copies the calls. A batch of one joins those of other tasks, and has no cost of its own.
+    /// For a batch with buffers of its own, use [`AsyncClient::run`].
     pub async fn batch(&self, calls: &[Call<'_>]) -> Replies {
+        if let [call] = calls {
+            let answer = self.answer(call.or_ttl(self.ttl_micros)).await;
+            let (outcome, values) =
+                match answer.unwrap_or_else(|it| (Outcome::Failed(it), Vec::new())) {
+                    (Outcome::Value(_, version), value) => {
+                        (Outcome::Value(0..value.len(), version), value)
+                    }
+                    other => other,
+                };
+            return Replies { endings: vec![Ending { outcome, ..Ending::PENDING }], values };
+        }
         let calls: Vec<_> = calls.iter().map(OwnedCall::new).collect();
         self.run(move |client| {
             let (calls, mut replies): (Vec<_>, _) =

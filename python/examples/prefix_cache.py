@@ -1,0 +1,92 @@
+"""Replays a trace of LLM requests against an evicting store, as a prefix cache would use it.
+
+Each line of the trace is a JSON object whose "hash_ids" names a request's blocks in order, as in
+the traces that kvcache-ai/Mooncake published. A request reads the leading blocks that are present,
+which are its hits, and writes the rest.
+
+    python prefix_cache.py conversation_trace.jsonl --size 173MiB --lru 10000
+"""
+
+import argparse
+import json
+import sys
+from collections import OrderedDict
+from pathlib import Path
+
+import farkv
+
+
+def read_trace(path: Path) -> list[list[str]]:
+    requests = []
+    with path.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
+            try:
+                blocks = json.loads(line)["hash_ids"]
+                if not isinstance(blocks, list):
+                    raise TypeError("hash_ids is no list")
+            except (ValueError, KeyError, TypeError) as error:
+                raise ValueError(f"line {number} is no request: {error!r}") from None
+            requests.append([f"block:{block}" for block in blocks])
+    return requests
+
+
+def replay(client: farkv.Client, requests: list[list[str]], block_bytes: int) -> tuple[int, int]:
+    """Returns the hits, and the most blocks that the store held after any request."""
+    memory = memoryview(bytearray(block_bytes * max(map(len, requests))))
+    blocks = [memory[at : at + block_bytes] for at in range(0, len(memory), block_bytes)]
+    hits = most = 0
+    with client.register(memory):
+        for keys in requests:
+            present = keys[: client.count_leading(keys)]
+            lengths = client.batch(map(farkv.Call.get_into, present, blocks))
+            # A block may have been evicted since it was counted.
+            found = lengths.index(None) if None in lengths else len(lengths)
+            client.batch(map(farkv.Call.put, keys[found:], blocks[found:]))
+            hits += found
+            most = max(most, int(client.stats()["keys"]))
+    return hits, most
+
+
+def exact_lru(requests: list[list[str]], room: int) -> int:
+    cache: OrderedDict[str, None] = OrderedDict()
+    hits = 0
+    for keys in requests:
+        hits += next((at for at, key in enumerate(keys) if key not in cache), len(keys))
+        for key in keys:
+            cache[key] = None
+            cache.move_to_end(key)
+            if len(cache) > room:
+                cache.popitem(last=False)
+    return hits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--size", default="173MiB", help="of the node (default: %(default)s)")
+    parser.add_argument("--block-bytes", type=int, default=16384, help="(default: %(default)s)")
+    parser.add_argument("--transport", choices=["auto", "rdma", "shm", "tcp"], default="auto")
+    parser.add_argument("--lru", type=int, help="room of the exact LRU (default: the most held)")
+    arguments = parser.parse_args()
+    if arguments.block_bytes < 1:
+        parser.error("--block-bytes must be at least 1")
+    try:
+        requests = read_trace(arguments.trace)
+        if not (total := sum(map(len, requests))):
+            raise ValueError("the trace has no blocks")
+        with (
+            farkv.Node(arguments.size, when_full="evict") as node,
+            farkv.Client(node.address, transport=arguments.transport) as client,
+        ):
+            hits, most = replay(client, requests, arguments.block_bytes)
+    except (OSError, ValueError, farkv.FarKVError) as error:
+        sys.exit(f"prefix_cache: {error}")
+    room = arguments.lru or most
+    print(f"FarKV, {arguments.size}: {hits / total:.2%} of {total} blocks hit, at most {most} held")
+    print(f"exact LRU, {room} blocks: {exact_lru(requests, room) / total:.2%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""A key-value store and cache that is reached by one-sided RDMA, shared memory or TCP."""
+
+from farkv._asyncio import AsyncClient
+from farkv._client import Client
+from farkv._native import Call, Metadata, Node, Registration
+from farkv.errors import (
+    BufferTooSmallError,
+    ClosedError,
+    CorruptError,
+    FarKVError,
+    FullError,
+    IncompatibleError,
+    MaybeAppliedError,
+    NodeError,
+    NotAppliedError,
+    NumberError,
+    SizeError,
+)
+
+__all__ = [
+    "AsyncClient",
+    "BufferTooSmallError",
+    "Call",
+    "Client",
+    "ClosedError",
+    "CorruptError",
+    "FarKVError",
+    "FullError",
+    "IncompatibleError",
+    "MaybeAppliedError",
+    "Metadata",
+    "Node",
+    "NodeError",
+    "NotAppliedError",
+    "NumberError",
+    "Registration",
+    "SizeError",
+]

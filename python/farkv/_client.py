@@ -1,0 +1,131 @@
+"""The blocking client."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, Self, overload
+
+from farkv._native import Call, Metadata, Registration
+from farkv._shared import Connected, T, presence_checks, unwrap
+from farkv._types import Buffer, Buffers, Key, Time
+
+
+class Client(Connected):
+    """A connection to a node at HOST:PORT, which any number of threads may use.
+
+    Every call is linearizable, ends within `timeout` seconds, and waits without the GIL. A str key
+    is its UTF-8 bytes. Times are seconds or a timedelta. After a fork, the child's first call makes
+    a connection of its own.
+    """
+
+    def _start(self) -> None:
+        self._connection.transport()
+
+    def _one(self, call: Call[T]) -> T:
+        return unwrap(self._connection.perform((call,))[0])
+
+    def get(self, key: Key) -> bytes | None:
+        """The key's value, or None if it is absent."""
+        return self._connection.get(key)
+
+    def get_versioned(self, key: Key) -> tuple[bytes, int] | None:
+        """The key's value and its version, or None if it is absent."""
+        return self._one(Call.get_versioned(key))
+
+    def get_into(self, key: Key, buffer: Buffers) -> int | None:
+        """Reads the value into a buffer or tensor, or over a list of them, and returns its length.
+
+        None if the key is absent. Once this has ended, in any way, nothing writes to the buffer.
+        """
+        return self._one(Call.get_into(key, buffer))
+
+    def contains(self, key: Key) -> bool:
+        """Whether the key is present. It reads no value."""
+        return self._one(Call.contains(key))
+
+    def metadata(self, key: Key) -> Metadata | None:
+        """The key's version, length and time to live, or None. It reads no value."""
+        return self._one(Call.metadata(key))
+
+    def put(self, key: Key, value: Buffers, *, ttl: Time | None = None) -> int:
+        """Stores a buffer or tensor, or a list of them as one value, and returns its version.
+
+        The value must not change until this has ended.
+        """
+        return self._one(Call.put(key, value, ttl=ttl))
+
+    def put_if_absent(self, key: Key, value: Buffers, *, ttl: Time | None = None) -> int | None:
+        """Stores the value if the key is absent. Returns its version, or else None."""
+        return self._one(Call.put_if_absent(key, value, ttl=ttl))
+
+    def compare_and_swap(
+        self, key: Key, version: int, value: Buffers, *, ttl: Time | None = None
+    ) -> int | None:
+        """Stores the value if the key has this version. Returns the new one, or else None."""
+        return self._one(Call.compare_and_swap(key, version, value, ttl=ttl))
+
+    def delete(self, key: Key, *, version: int | None = None) -> bool:
+        """Deletes the key, if it has this version or none is given. Says whether it did."""
+        return self._one(Call.delete(key, version=version))
+
+    def increment(self, key: Key, by: int = 1, *, ttl: Time | None = None) -> int:
+        """Adds to decimal text, and returns the sum. With no `ttl`, the key keeps its expiry."""
+        return self._one(Call.increment(key, by, ttl=ttl))
+
+    def expire(self, key: Key, ttl: Time | None) -> bool:
+        """Gives the key a new time to live, or None for ever. Says whether it was present."""
+        return self._one(Call.expire(key, ttl))
+
+    @overload
+    def batch(
+        self, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    def batch(
+        self, calls: Iterable[Call[T]], *, return_exceptions: bool
+    ) -> list[T | Exception]: ...
+    def batch(self, calls: Iterable[Call[Any]], *, return_exceptions: bool = False) -> list[Any]:
+        """Carries out many calls in about the round trips of one, and returns their results.
+
+        It is not atomic, but calls on one key take effect in order. All are tried. The first
+        failure is then raised, or with `return_exceptions` each stands in place of its result.
+        """
+        results = self._connection.perform(list(calls))
+        return results if return_exceptions else [unwrap(result) for result in results]
+
+    def count_leading(self, keys: Iterable[Key]) -> int:
+        """How many keys are present before the first that is not."""
+        count = 0
+        for window in presence_checks(keys):
+            found = self.batch(window)
+            if not all(found):
+                return count + found.index(False)
+            count += len(found)
+        return count
+
+    def scan(self, prefix: Key = b"") -> Iterator[bytes]:
+        """The keys with a prefix, in no order. Each that is present throughout comes once."""
+        keys = self._connection.scan(prefix)
+        while some := keys.more():
+            yield from map(unwrap, some)
+
+    def register(self, buffer: Buffer) -> Registration:
+        """Pins a buffer for the card, for as long as what this returns is kept.
+
+        On rdma, values of 128 KiB or more then go to and from any part of it with no copy.
+        """
+        return self._connection.register(buffer)
+
+    def stats(self) -> dict[str, float]:
+        """The store's keys, bytes, clients and cleaning. It reads the whole index."""
+        figures: dict[str, float] = json.loads(self._connection.stats())
+        return figures
+
+    def close(self) -> None:
+        """Leaves the node. Calls under way on other threads finish first."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()

@@ -1,0 +1,21 @@
+"""What the calls take."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Protocol, TypeAlias
+
+
+class _Buffer(Protocol):
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+
+class _Tensor(Protocol):
+    @property
+    def __dlpack__(self) -> Callable[..., Any]: ...
+
+
+Key: TypeAlias = bytes | bytearray | str
+Buffer: TypeAlias = _Buffer | _Tensor
+Buffers: TypeAlias = Buffer | Sequence[Buffer]
+Time: TypeAlias = float | timedelta
+Transport: TypeAlias = Literal["auto", "rdma", "shm", "tcp"]

@@ -1,0 +1,52 @@
+"""Why a call failed. Only a MaybeAppliedError can have changed the store."""
+
+
+class FarKVError(Exception):
+    """The base of them all."""
+
+
+class NotAppliedError(FarKVError):
+    """The node could not be reached, or the deadline passed. It is safe to try again."""
+
+
+class MaybeAppliedError(FarKVError):
+    """The lane failed with the write in flight. Read the key to find out what happened."""
+
+
+class FullError(FarKVError):
+    """There is no room for the write."""
+
+
+class CorruptError(FarKVError):
+    """What is stored fails its checksum. A put or a delete heals the key."""
+
+
+class IncompatibleError(FarKVError):
+    """The peer is no node that this version can talk to."""
+
+
+class ClosedError(FarKVError):
+    """The client has been closed."""
+
+
+class NodeError(FarKVError):
+    """An embedded node could not start."""
+
+
+class SizeError(FarKVError, ValueError):
+    """The key is empty, or it or the value is too large."""
+
+
+class NumberError(FarKVError, ValueError):
+    """An increment found no decimal integer, or would leave the range of 64 bits."""
+
+
+class BufferTooSmallError(FarKVError, ValueError):
+    """The value is longer than the buffers given for it. `needed` is its length."""
+
+    def __init__(self, message: str, needed: int) -> None:
+        super().__init__(message, needed)
+        self.needed = needed
+
+    def __str__(self) -> str:
+        return str(self.args[0])

@@ -1,0 +1,106 @@
+//! Lets an asyncio loop wait for Rust futures. No other thread ever needs the GIL for it.
+
+use std::{
+    io::{Read, Write},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+    pin::Pin,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Wake, Waker},
+};
+
+use pyo3::prelude::*;
+
+use crate::local::{Local, lock};
+
+struct Clapper {
+    woken: Mutex<Vec<u64>>,
+    socket: UnixStream,
+}
+
+/// A descriptor that becomes readable when futures are worth polling again.
+#[pyclass(frozen, module = "farkv._native")]
+pub struct Bell {
+    clapper: Arc<Clapper>,
+    socket: UnixStream,
+}
+
+#[pymethods]
+impl Bell {
+    #[new]
+    fn new() -> PyResult<Self> {
+        let (socket, other) = UnixStream::pair()?;
+        [&socket, &other].iter().try_for_each(|it| it.set_nonblocking(true))?;
+        Ok(Self { clapper: Arc::new(Clapper { woken: Mutex::default(), socket: other }), socket })
+    }
+
+    fn fileno(&self) -> i32 {
+        self.socket.as_raw_fd()
+    }
+
+    /// The tokens of the futures that have been woken.
+    fn take(&self) -> Vec<u64> {
+        _ = (&self.socket).read(&mut [0; 64]);
+        std::mem::take(&mut lock(&self.clapper.woken))
+    }
+}
+
+struct Ring(Arc<Clapper>, u64);
+
+impl Wake for Ring {
+    fn wake(self: Arc<Self>) {
+        let mut woken = lock(&self.0.woken);
+        woken.push(self.1);
+        if woken.len() == 1 {
+            _ = (&self.0.socket).write(&[0]);
+        }
+    }
+}
+
+/// Makes a future's result into a Python object.
+pub type Finish = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
+type Boxed = Pin<Box<dyn Future<Output = Finish> + Send>>;
+
+/// A call under way.
+#[pyclass(frozen, generic, module = "farkv._native")]
+pub struct Pending {
+    future: Mutex<Option<Local<Mutex<Boxed>>>>,
+    /// Whether it uses the caller's memory until it ends.
+    #[pyo3(get)]
+    borrows: bool,
+}
+
+impl Pending {
+    pub fn new(borrows: bool, future: impl Future<Output = Finish> + Send + 'static) -> Self {
+        Self { future: Mutex::new(Some(Local::new(Mutex::new(Box::pin(future))))), borrows }
+    }
+}
+
+#[pymethods]
+impl Pending {
+    /// Its result in a tuple, or else None, and the bell rings with `token` later.
+    fn poll(&self, py: Python<'_>, bell: &Bell, token: u64) -> PyResult<Option<(Py<PyAny>,)>> {
+        let waker = Waker::from(Arc::new(Ring(bell.clapper.clone(), token)));
+        let taken = lock(&self.future).take();
+        let Some(future) = taken.as_ref().and_then(Local::get) else {
+            return Err(crate::errors::raise(
+                py,
+                "ClosedError",
+                ("the call has ended, or is another process's",),
+            ));
+        };
+        let polled = lock(future).as_mut().poll(&mut Context::from_waker(&waker));
+        match polled {
+            Poll::Ready(finish) => Ok(Some((finish(py)?,))),
+            Poll::Pending => {
+                *lock(&self.future) = taken;
+                Ok(None)
+            }
+        }
+    }
+
+    /// Drops the future. A call that has not reached a lane then does nothing.
+    fn cancel(&self) {
+        let taken = lock(&self.future).take();
+        drop(taken);
+    }
+}

@@ -1,0 +1,230 @@
+//! A client for one process. Every wait is without the GIL.
+
+use std::{
+    cell::RefCell,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+use kv_client::{AsyncClient, Client, Error, Options, Registered, Scan, Transport};
+use pyo3::{IntoPyObjectExt, exceptions::PyValueError, prelude::*, types::PyBytes};
+
+use crate::{
+    bell::{Finish, Pending},
+    call::{Arguments, Call, Key, perform, results},
+    errors::{duration, exception, raise},
+    local::{Local, lock},
+    memory::{Access, Memory},
+};
+
+/// A longer value is read straight into its `bytes`, once a first try has told its length.
+const SCRATCH_BYTES: usize = 128 << 10;
+
+thread_local! {
+    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; SCRATCH_BYTES]);
+}
+
+struct Handles {
+    blocking: Client,
+    /// Made at the first async call. A client without one closes before `close` returns.
+    asynchronous: OnceLock<AsyncClient>,
+}
+
+enum State {
+    Unconnected,
+    Connected(Local<Handles>),
+    Closed,
+}
+
+#[pyclass(frozen, module = "farkv._native")]
+pub struct Connection {
+    address: String,
+    options: Options,
+    state: Mutex<State>,
+}
+
+fn arguments(calls: Vec<PyRef<'_, Call>>) -> Vec<Arc<Arguments>> {
+    calls.iter().map(|call| call.0.clone()).collect()
+}
+
+impl Connection {
+    /// Connects if this process has not, as after a fork.
+    fn handles<T>(&self, py: Python<'_>, pick: impl Fn(&Handles) -> T) -> PyResult<T> {
+        loop {
+            match &*lock(&self.state) {
+                State::Connected(local) => {
+                    if let Some(handles) = local.get() {
+                        return Ok(pick(handles));
+                    }
+                }
+                State::Unconnected => {}
+                State::Closed => break,
+            }
+            let client = py.detach(|| Client::connect_with(&self.address, self.options.clone()));
+            let client = client.map_err(|error| exception(py, &error))?;
+            let is_wanted = !self.is_connected() && !matches!(*lock(&self.state), State::Closed);
+            if is_wanted {
+                *lock(&self.state) = State::Connected(Local::new(Handles {
+                    blocking: client,
+                    asynchronous: OnceLock::new(),
+                }));
+            } else {
+                py.detach(|| drop(client));
+            }
+        }
+        Err(raise(py, "ClosedError", ("the client is closed",)))
+    }
+
+    fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&Client) -> Result<T, Error> + Send,
+    ) -> PyResult<T> {
+        let client = self.handles(py, |it| it.blocking.clone())?;
+        py.detach(move || work(&client)).map_err(|error| exception(py, &error))
+    }
+}
+
+#[pymethods]
+impl Connection {
+    #[new]
+    fn new(
+        address: String,
+        transport: Option<&str>,
+        timeout: &Bound<'_, PyAny>,
+        lanes: usize,
+        cache_bytes: Option<usize>,
+    ) -> PyResult<Self> {
+        let transport =
+            transport.filter(|&it| it != "auto").map(str::parse::<Transport>).transpose();
+        let transport = transport.map_err(|error| PyValueError::new_err(error.to_string()))?;
+        let mut options = Options::default()
+            .transport(transport)
+            .timeout(duration("timeout", timeout)?)
+            .lanes(lanes);
+        if let Some(bytes) = cache_bytes {
+            options = options.cache_bytes(bytes);
+        }
+        Ok(Self { address, options, state: Mutex::new(State::Unconnected) })
+    }
+
+    fn is_connected(&self) -> bool {
+        matches!(&*lock(&self.state), State::Connected(local) if local.get().is_some())
+    }
+
+    /// Connects if need be, and names the transport.
+    fn transport(&self, py: Python<'_>) -> PyResult<&'static str> {
+        self.handles(py, |it| it.blocking.transport().name())
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let old = std::mem::replace(&mut *lock(&self.state), State::Closed);
+        py.detach(|| drop(old));
+    }
+
+    fn get<'py>(&self, py: Python<'py>, key: Key) -> PyResult<Option<Bound<'py, PyBytes>>> {
+        let client = self.handles(py, |it| it.blocking.clone())?;
+        let read = |out: &mut [u8]| py.detach(|| client.get_into_slices(&key.0, &mut [out]));
+        let mut found = SCRATCH.with_borrow_mut(|scratch| {
+            Ok(read(scratch)?.map(|(bytes, _)| PyBytes::new(py, &scratch[..bytes])))
+        });
+        while let Err(Error::BufferTooSmall { needed, .. }) = found {
+            let mut result = Ok(None);
+            let whole = PyBytes::new_with(py, needed, |out| {
+                result = read(out);
+                Ok(())
+            })?;
+            let cut = |bytes| {
+                if bytes == needed { whole } else { PyBytes::new(py, &whole.as_bytes()[..bytes]) }
+            };
+            found = result.map(|it| it.map(|it| it.0).map(cut));
+        }
+        found.map_err(|error| exception(py, &error))
+    }
+
+    fn perform<'py>(
+        &self,
+        py: Python<'py>,
+        calls: Vec<PyRef<'py, Call>>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let all = arguments(calls);
+        results(py, &all, &self.wait(py, |client| Ok(perform(client, &all)))?)
+    }
+
+    fn submit(&self, py: Python<'_>, calls: Vec<PyRef<'_, Call>>) -> PyResult<Pending> {
+        let client = self
+            .handles(py, |it| it.asynchronous.get_or_init(|| it.blocking.clone().into()).clone())?;
+        let all = arguments(calls);
+        let borrows = all.iter().any(|it| it.borrows());
+        Ok(Pending::new(borrows, async move {
+            let replies = if borrows {
+                let all = all.clone();
+                client.run(move |client| perform(client, &all)).await
+            } else {
+                let parts: Vec<_> = all.iter().map(|it| it.parts()).collect();
+                let calls: Vec<_> =
+                    all.iter().zip(&parts).map(|(it, parts)| it.call(parts, 0..0)).collect();
+                client.batch(&calls).await
+            };
+            Box::new(move |py: Python<'_>| results(py, &all, &replies)?.into_py_any(py)) as Finish
+        }))
+    }
+
+    fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>) -> PyResult<Registration> {
+        let memory = Memory::new(buffer, Access::Write)?;
+        let registered = self.wait(py, |client| client.register(memory))?;
+        Ok(Registration(Mutex::new(Some(Local::new(registered)))))
+    }
+
+    fn scan(&self, py: Python<'_>, prefix: Key) -> PyResult<Keys> {
+        Ok(Keys(Local::new(Mutex::new(self.handles(py, |it| it.blocking.scan(&prefix.0))?))))
+    }
+
+    /// As JSON.
+    fn stats(&self, py: Python<'_>) -> PyResult<String> {
+        Ok(serde_json::to_string(&self.wait(py, Client::stats)?)
+            .expect("figures have a form in JSON"))
+    }
+}
+
+/// Keeps memory registered until it is closed or collected.
+#[pyclass(frozen, module = "farkv")]
+pub struct Registration(Mutex<Option<Local<Registered>>>);
+
+#[pymethods]
+impl Registration {
+    /// Unpins the memory. Calls on it go on working, with a copy.
+    fn close(&self) {
+        let taken = lock(&self.0).take();
+        drop(taken);
+    }
+
+    fn __enter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_details))]
+    fn __exit__(&self, _details: &Bound<'_, PyAny>) {
+        self.close();
+    }
+}
+
+/// A scan under way.
+#[pyclass(frozen, module = "farkv._native")]
+pub struct Keys(Local<Mutex<Scan>>);
+
+#[pymethods]
+impl Keys {
+    /// The next keys, or an exception for each that cannot be read. It is empty at the end.
+    fn more<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let scan = self
+            .0
+            .get()
+            .ok_or_else(|| raise(py, "ClosedError", ("the scan is another process's",)))?;
+        let keys: Vec<_> = py.detach(|| lock(scan).by_ref().take(1024).collect());
+        let convert = |key: Result<Vec<u8>, Error>| match key {
+            Ok(key) => PyBytes::new(py, &key).into_bound_py_any(py),
+            Err(error) => exception(py, &error).into_value(py).into_bound_py_any(py),
+        };
+        keys.into_iter().map(convert).collect()
+    }
+}

@@ -1,0 +1,39 @@
+//! Turns errors into the exceptions of `farkv.errors`.
+
+use std::time::Duration;
+
+use kv_client::Error;
+use pyo3::{call::PyCallArgs, exceptions::PyValueError, prelude::*};
+
+pub fn raise<'py>(py: Python<'py>, class: &str, arguments: impl PyCallArgs<'py>) -> PyErr {
+    let made = py.import("farkv.errors").and_then(|it| it.getattr(class)?.call1(arguments));
+    made.map_or_else(|error| error, PyErr::from_value)
+}
+
+pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    let class = match *error {
+        Error::NotApplied(_) => "NotAppliedError",
+        Error::MaybeApplied(_) => "MaybeAppliedError",
+        Error::Full => "FullError",
+        Error::EmptyKey | Error::KeyTooLarge { .. } | Error::ValueTooLarge { .. } => "SizeError",
+        Error::BufferTooSmall { needed, .. } => {
+            return raise(py, "BufferTooSmallError", (error.to_string(), needed));
+        }
+        Error::Corrupt(_) => "CorruptError",
+        Error::Incompatible(_) => "IncompatibleError",
+        Error::NotANumber | Error::Overflow => "NumberError",
+        _ => "FarKVError",
+    };
+    raise(py, class, (error.to_string(),))
+}
+
+/// Seconds, or a `timedelta`.
+pub fn duration(name: &str, time: &Bound<'_, PyAny>) -> PyResult<Duration> {
+    let seconds: f64 = match time.getattr_opt("total_seconds")? {
+        Some(method) => method.call0()?.extract()?,
+        None => time.extract()?,
+    };
+    Duration::try_from_secs_f64(seconds).map_err(|_| {
+        PyValueError::new_err(format!("{name} must be a finite time from zero up, not {seconds} s"))
+    })
+}
