@@ -37,6 +37,9 @@ struct Arguments {
     /// The program of Valkey or Redis
     #[arg(long, env = "FARKV_BENCH_VALKEY", default_value = "valkey-server", hide = true)]
     valkey: PathBuf,
+    /// A Python that has the wheel and redis-py
+    #[arg(long, env = "FARKV_BENCH_PYTHON", default_value = "python3", hide = true)]
+    python: PathBuf,
     /// The versions of what was built and installed, a line each
     #[arg(long, env = "FARKV_BENCH_VERSIONS", default_value = "", hide = true)]
     versions: String,

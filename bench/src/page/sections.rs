@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     raw::{Case, Raw},
-    rows::{KEYS, Row, names::*},
+    rows::{KEYS, Row, large, names::*},
 };
 
 const RATE: &str = "million operations a second";
@@ -90,6 +90,22 @@ impl Page {
             }
             Row::Trips => self.operations(raw, "`tcp`"),
             Row::Memory => self.memory(raw),
+            Row::Large => {
+                self.say(
+                    "## Large values on `shm`\n\nEight values of 32 MiB, to and from one buffer, with \
+                     their checksums. `memcpy` is the C library's, between such a buffer and eight \
+                     places on huge pages.",
+                );
+                self.bandwidth(raw, [FARKV, MEMCPY]);
+            }
+            Row::Python => {
+                self.say(
+                    "## Large values from Python\n\nEight values of 32 MiB. FarKV is on `shm`, and \
+                     Valkey on a Unix socket. `GET` makes a new `bytes`. redis-py cannot read into \
+                     a buffer, so it does that for `GET into` too.",
+                );
+                self.bandwidth(raw, [FARKV, REDIS_PY]);
+            }
             Row::Latency => self.latency(raw)?,
             Row::Sizes => self.sizes(raw)?,
             Row::Fullness => {
@@ -159,7 +175,17 @@ impl Page {
         let more = [("FarKV, µs an operation", FARKV, micros), ROUND_TRIPS];
         self.table(raw, "thousand operations a second", &[&rates[..], &more].concat());
         self.table(raw, PERFTEST, &[("typical µs", PERFTEST, |run| count(run, "typical_us"))]);
+        self.say(
+            "Values of 32 MiB go to and from registered memory, with their checksums. They are set \
+             against `ib_read_bw` and `ib_write_bw` with messages of 1 MiB.",
+        );
+        self.bandwidth(raw, [LARGE, BANDWIDTH]);
         self.operations(raw, name);
+    }
+
+    fn bandwidth(&mut self, raw: &Raw, subjects: [&str; 2]) {
+        let columns = each(&subjects, |run| Some(rate(run)? * large::VALUE_BYTES as f64));
+        self.say(figures(raw, "MB a second", |case| case.work.clone(), &columns));
     }
 
     fn operations(&mut self, raw: &Raw, transport: &str) {

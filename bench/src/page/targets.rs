@@ -10,7 +10,7 @@ use super::{
 use crate::{
     lab::Data,
     raw::{Case, Raw},
-    rows::{KEYS, Row, names::*},
+    rows::{KEYS, Row, large, names::*},
 };
 
 #[derive(Clone, Copy)]
@@ -55,6 +55,7 @@ pub fn section(results: &Results) -> String {
     targets.speed();
     targets.round_trips();
     targets.memory();
+    targets.large_values();
     let Targets { table, met, all, .. } = targets;
     format!(
         "## Targets\n\n{met} of {all} are met. A figure \"÷ X\" is FarKV's throughput over X's, \
@@ -120,6 +121,35 @@ impl Targets<'_> {
         let entry = raw.and_then(|raw| Figure::of(raw, CACHE, case, bytes_an_entry));
         let figure = format!("bytes an entry; the bound is 32 beyond a key of {}", Data::KEY_BYTES);
         self.add(Row::Memory, CACHE, &figure, AtMost(32.0 + Data::KEY_BYTES as f64), &[entry]);
+    }
+
+    fn large_values(&mut self) {
+        for (row, works, subjects, peer, least) in [
+            (Row::Large, &["GET", "PUT"][..], [FARKV, MEMCPY], MEMCPY, 0.7),
+            (
+                Row::Python,
+                &["GET", "GET into", "PUT"],
+                [FARKV, REDIS_PY],
+                "redis-py, from Python",
+                5.0,
+            ),
+            (Row::Rdma, &["GET"], [LARGE, BANDWIDTH], "`ib_read_bw`", 0.85),
+            (Row::Rdma, &["PUT"], [LARGE, BANDWIDTH], "`ib_write_bw`", 0.85),
+        ] {
+            for work in works {
+                let figure = self
+                    .results
+                    .get(&row)
+                    .and_then(|raw| ratio(raw, &large::case(work), subjects, rate));
+                self.add(
+                    row,
+                    &format!("{work}, 32 MiB"),
+                    &format!("÷ {peer}"),
+                    AtLeast(least),
+                    &[figure],
+                );
+            }
+        }
     }
 
     fn against(&mut self, row: Row, work: &str, pipeline: u16, peer: &str, least: f64) {

@@ -1,6 +1,7 @@
 //! The rows of the benchmark. Each starts its own stores, and is stored in a file of its own.
 
 mod curves;
+pub mod large;
 mod memory;
 mod rdma;
 mod speed;
@@ -37,6 +38,10 @@ pub mod names {
     pub const ONE_KEY: &str = "one key";
     pub const CACHE: &str = "address cache";
     pub const FULLNESS: &str = "fullness";
+    pub const MEMCPY: &str = "memcpy";
+    pub const REDIS_PY: &str = "redis-py";
+    pub const LARGE: &str = "FarKV, large values";
+    pub const BANDWIDTH: &str = "perftest's bandwidth";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
@@ -59,6 +64,10 @@ pub enum Row {
     Trips,
     /// Memory against Valkey's, and the address cache's
     Memory,
+    /// Values of 32 MiB on shm, against memcpy
+    Large,
+    /// Values of 32 MiB from Python, against redis-py and Valkey
+    Python,
     /// Latency against offered load
     Latency,
     /// Throughput against the size of values
@@ -87,6 +96,8 @@ impl Row {
             Self::Lane => speed::lane,
             Self::Trips => trips::tcp,
             Self::Memory => memory::measure,
+            Self::Large => large::shm,
+            Self::Python => large::python,
             Self::Latency => curves::latency,
             Self::Sizes => curves::sizes,
             Self::Fullness => curves::fullness,

@@ -19,7 +19,7 @@ use layouts::{
     control::{Opening, Welcome},
 };
 
-use super::{KEYS, names::*, trips};
+use super::{KEYS, large, names::*, trips};
 use crate::{
     lab::{Data, Lab, Process, Server, Subject, free_port},
     machine,
@@ -27,6 +27,8 @@ use crate::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
+/// The longest that a large value is moved in.
+const BANDWIDTH_MESSAGE_BYTES: u32 = 1 << 20;
 
 /// Has this program measure the row in a Soft-RoCE guest, which can write only its current folder.
 pub fn in_guest(lab: &Lab) -> Result<()> {
@@ -62,7 +64,19 @@ pub fn measure(lab: &Lab, raw: &mut Raw) -> Result<()> {
     let tools = ["ib_read_lat", "ib_atomic_lat"].map(|tool| Case::new(tool, "", 1));
     let perftest = |case: &Case| perftest(&case.work, &device.name, data.record_bytes());
     lab.alternate(raw, &tools, &[(PERFTEST, &perftest)])?;
-    trips::measure(lab, raw, &node, Transport::Rdma)
+    trips::measure(lab, raw, &node, Transport::Rdma)?;
+
+    let node = lab.node(if device.is_emulated { 256 << 20 } else { 1 << 30 }, flags)?;
+    let mover = large::Mover::new(lab, &node, Transport::Rdma, 1)?;
+    let bandwidth = |case: &Case| {
+        let tool = if case.work == "GET" { "ib_read_bw" } else { "ib_write_bw" };
+        self::perftest(tool, &device.name, BANDWIDTH_MESSAGE_BYTES)
+    };
+    lab.alternate(
+        raw,
+        &["GET", "PUT"].map(large::case),
+        &[(LARGE, &mover), (BANDWIDTH, &bandwidth)],
+    )
 }
 
 /// Posts what a cached GET or PUT does, at uniformly random addresses, and looks at no result.
@@ -130,15 +144,17 @@ impl Subject for BareLoop {
     }
 }
 
-/// The typical latency that a tool of perftest finds between two processes on this host.
-fn perftest(tool: &str, device: &str, record_bytes: u32) -> Result<Run> {
+/// The typical latency that a tool of perftest finds between two processes on this host, or the
+/// large values that its mean bandwidth moves in a second.
+fn perftest(tool: &str, device: &str, bytes: u32) -> Result<Run> {
     let port = free_port()?;
     let command = || {
         let mut command = Command::new(tool);
-        command.args(format!("-F -d {device} -p {port} --source_ip 127.0.0.1 -n 1000").split(' '));
+        command.args(format!("-F -d {device} -p {port} --source_ip 127.0.0.1").split(' '));
         match tool {
-            "ib_read_lat" => command.args(["-s", &record_bytes.to_string()]),
-            _ => command.args(["-A", "CMP_AND_SWAP"]),
+            "ib_atomic_lat" => command.args(["-n", "1000", "-A", "CMP_AND_SWAP"]),
+            "ib_read_lat" => command.args(["-n", "1000", "-s", &bytes.to_string()]),
+            _ => command.args(["-n", "128", "-s", &bytes.to_string()]),
         };
         command
     };
@@ -154,10 +170,17 @@ fn perftest(tool: &str, device: &str, record_bytes: u32) -> Result<Run> {
     }
     let output = command().arg("127.0.0.1").output()?;
     let text = String::from_utf8_lossy(&output.stdout);
-    // Under the heading: bytes, iterations, least, most, typical.
-    let figures = text.lines().skip_while(|line| !line.contains("t_typical")).nth(1);
-    match figures.and_then(|line| line.split_whitespace().nth(4)?.parse().ok()) {
-        Some(typical) => Ok(run([("typical_us", typical)])),
+    // Under the heading: bytes, iterations, and then least, most and typical, or peak and mean.
+    let (figures, is_latency) =
+        (text.lines().skip_while(|line| !line.contains("#bytes")).nth(1), tool.ends_with("_lat"));
+    match figures
+        .and_then(|line| line.split_whitespace().nth(if is_latency { 4 } else { 3 })?.parse().ok())
+    {
+        Some(typical) if is_latency => Ok(run([("typical_us", typical)])),
+        Some(mebibytes) => Ok(run([
+            ("operations", mebibytes / (large::VALUE_BYTES >> 20) as f64),
+            ("seconds", 1.0),
+        ])),
         None => bail!("{tool} gave no figure: {text}{}", String::from_utf8_lossy(&output.stderr)),
     }
 }

@@ -207,7 +207,13 @@ impl Node {
         let mut host = self.host();
         let ticket = host.admit(ClientId(self.clients.fetch_add(1, Ordering::Relaxed)));
         let shape = *geometry().shape();
-        let admission = Admission { shape, epoch: Epoch(0), generations: Vec::new() };
+        let admission = Admission {
+            shape,
+            epoch: Epoch(0),
+            generations: Vec::new(),
+            now: layouts::Moment(0),
+            lease_micros: 0,
+        };
         let welcome = Welcome { ticket, offers: host.offers(), admission };
         Client { node: self.address, welcome, transport: self.transport }
     }

@@ -13,8 +13,9 @@ use futures_channel::oneshot;
 use layouts::Version;
 
 use super::{
-    call::{OwnedCall, micros},
-    dispatch::{Answer, Dispatcher},
+    call::{Kind, OwnedCall, micros},
+    dispatch::Dispatcher,
+    queue::Answer,
 };
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
@@ -24,6 +25,8 @@ use crate::{
 
 /// A value up to this size is written on the task's own thread, where that needs no waiting.
 const AT_ONCE_BYTES: usize = 16 << 10;
+/// A value up to this size shares a window with the calls of other tasks.
+const SHARED_BYTES: usize = 128 << 10;
 
 /// A [`Client`] whose calls are `Send` futures, for tokio or any other executor.
 ///
@@ -99,7 +102,7 @@ impl AsyncClient {
         work: impl FnOnce(&Client) -> T + Send + 'static,
     ) -> T {
         let (mut client, since) = (self.blocking(), Instant::now());
-        let answer = self.dispatcher.work(move || {
+        let answer = self.dispatcher.work(self.timeout, move || {
             client.timeout = client.timeout.saturating_sub(since.elapsed());
             work(&client)
         });
@@ -227,10 +230,31 @@ impl AsyncClient {
     }
 
     async fn answer(&self, call: Call<'_>) -> Answer {
-        match self.at_once(call) {
-            Some(answer) => answer,
-            None => self.dispatcher.request(&call, self.timeout).await.expect("a call panicked"),
+        if call.value.len() > SHARED_BYTES {
+            return self.alone(call).await;
         }
+        let shared =
+            if call.kind == Kind::Get { Call { kind: Kind::GetPlain, ..call } } else { call };
+        let (answer, waited) = match self.at_once(shared) {
+            Some(answer) => (answer, Duration::ZERO),
+            None => {
+                let (since, answer) =
+                    (Instant::now(), self.dispatcher.request(&shared, self.timeout));
+                (answer.await.expect("a call panicked"), since.elapsed())
+            }
+        };
+        match answer {
+            Ok((Outcome::Present(_), _)) if call.kind == Kind::Get => {
+                self.with_timeout(self.timeout.saturating_sub(waited)).alone(call).await
+            }
+            answer => answer,
+        }
+    }
+
+    async fn alone(&self, call: Call<'_>) -> Answer {
+        let (call, mut value) = (OwnedCall::new(&call), Vec::new());
+        self.run(move |client| Ok((client.single(call.call(), Sink::new(&mut value))?, value)))
+            .await
     }
 
     /// None if the call would have to wait. It has then changed nothing.
@@ -277,7 +301,7 @@ impl AsyncScan {
                 let item = scan.next();
                 (scan, item)
             };
-            self.step = Some(self.client.dispatcher.work(step));
+            self.step = Some(self.client.dispatcher.work(self.client.timeout, step));
         }
         let Some(step) = &mut self.step else { return self.scan.as_mut()?.next() };
         let (scan, item) = step.await.ok()?.unwrap_or_else(|it| resume_unwind(it));

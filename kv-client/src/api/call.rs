@@ -17,6 +17,8 @@ impl Buffers {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Get,
+    /// Answers a bulk value as `Contains` would, so that it holds up no other call of its window.
+    GetPlain,
     GetInto(Buffers),
     Contains,
     Metadata,
@@ -32,7 +34,11 @@ pub(crate) enum Kind {
 impl Kind {
     #[inline]
     pub(crate) fn reads_value(self) -> bool {
-        matches!(self, Self::Get | Self::GetInto(_))
+        matches!(self, Self::Get | Self::GetPlain | Self::GetInto(_))
+    }
+
+    pub(crate) fn changes_key(self) -> bool {
+        self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_))
     }
 
     #[inline]

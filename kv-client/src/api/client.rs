@@ -232,7 +232,7 @@ impl Client {
     }
 
     #[inline]
-    fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
+    pub(super) fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
         let mut ending = Ending::PENDING;
         let result = self.perform(&[call], slice::from_mut(&mut ending), sink);
         self.conclude(ending.outcome, result)

@@ -4,69 +4,62 @@
 //! buffers, and waits for the answer. So dropping it is always safe, and needs no waiting.
 
 use std::{
-    collections::VecDeque,
+    mem::take,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Condvar, Mutex, PoisonError},
     thread,
     time::{Duration, Instant},
 };
 
-use futures_channel::oneshot::{self, Receiver, Sender};
+use futures_channel::oneshot::{self, Receiver};
 
-use super::call::OwnedCall;
+use super::{
+    call::OwnedCall,
+    queue::{Answer, Queue},
+};
 use crate::{
     Call, Client, Error,
-    protocol::{Ending, Outcome, Sink, WINDOW},
+    protocol::{Ending, Outcome, Sink},
     state::lock,
 };
 
 /// How many threads there may be, unless the client has asked for more lanes.
 const THREADS: usize = 4;
-
-/// A call's outcome, and the value that it read.
-pub type Answer = Result<(Outcome, Vec<u8>), Error>;
-type Work = Box<dyn FnOnce() + Send>;
-
-struct Request {
-    call: OwnedCall,
-    since: Instant,
-    timeout: Duration,
-    answer: Sender<Answer>,
-}
-
-impl Request {
-    fn time_left(&self, now: Instant) -> Duration {
-        self.timeout.saturating_sub(now - self.since)
-    }
-}
+/// The timer rests at least this long, and several times as long as it last held the queue.
+const TIMER_PAUSE: Duration = Duration::from_millis(1);
 
 #[derive(Default)]
-struct Queue {
-    requests: VecDeque<Request>,
-    work: VecDeque<Work>,
+struct State {
+    queue: Queue,
     threads: usize,
     /// Threads that are asleep, and that nobody has woken yet.
     sleeping: usize,
     wakeups: usize,
-    /// Threads that are doing [`Work`]. One is always left for requests.
+    /// Threads that are doing work. One is always left for windows.
     working: usize,
+    has_timer: bool,
     is_closed: bool,
 }
 
 struct Shared {
     client: Client,
-    queue: Mutex<Queue>,
+    state: Mutex<State>,
     filled: Condvar,
+    alarm_changed: Condvar,
     most_threads: usize,
 }
 
 pub struct Dispatcher(Option<Arc<Shared>>);
 
+fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> bool {
+    thread::Builder::new().name(name.into()).spawn(body).is_ok()
+}
+
 impl Dispatcher {
     pub fn new(client: Client) -> Self {
         let most_threads = client.runtime.lanes().max(THREADS);
-        let (queue, filled) = Default::default();
-        Self(Some(Arc::new(Shared { client, queue, filled, most_threads })))
+        let (state, filled, alarm_changed) = Default::default();
+        Self(Some(Arc::new(Shared { client, state, filled, alarm_changed, most_threads })))
     }
 
     fn shared(&self) -> &Arc<Shared> {
@@ -79,16 +72,15 @@ impl Dispatcher {
 
     /// Has a call carried out in one window with the others that are waiting.
     pub fn request(&self, call: &Call<'_>, timeout: Duration) -> Receiver<Answer> {
-        let (answer, receiver) = oneshot::channel();
-        let request =
-            Request { call: OwnedCall::new(call), since: Instant::now(), timeout, answer };
-        self.submit(|queue| queue.requests.push_back(request));
+        let (call, (answer, receiver)) = (OwnedCall::new(call), oneshot::channel());
+        self.submit(|queue| queue.add_request(call, timeout, answer));
         receiver
     }
 
-    /// Has some work done on a thread, unless the receiver is dropped before it begins.
+    /// Has some work begun on a thread within `timeout`, unless the receiver is dropped first.
     pub fn work<T: Send + 'static>(
         &self,
+        timeout: Duration,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Receiver<thread::Result<T>> {
         let (answer, receiver) = oneshot::channel();
@@ -97,29 +89,33 @@ impl Dispatcher {
                 _ = answer.send(catch_unwind(AssertUnwindSafe(work)));
             }
         };
-        self.submit(|queue| queue.work.push_back(Box::new(work)));
+        self.submit(|queue| queue.add_work(Box::new(work), timeout));
         receiver
     }
 
     fn submit(&self, add: impl FnOnce(&mut Queue)) {
         let shared = self.shared();
-        let mut queue = lock(&shared.queue);
-        add(&mut queue);
+        let mut state = lock(&shared.state);
+        let alarm = state.queue.alarm;
+        add(&mut state.queue);
+        if !state.has_timer {
+            let own = shared.clone();
+            state.has_timer = spawn("farkv-timer", move || own.keep_time());
+        } else if state.queue.alarm != alarm {
+            shared.alarm_changed.notify_one();
+        }
         // A thread that is about to wake takes a whole window.
-        if queue.work.len() + queue.requests.len().div_ceil(WINDOW) <= queue.wakeups {
+        if state.queue.demand() <= state.wakeups {
             return;
         }
-        if queue.sleeping > 0 {
-            (queue.sleeping, queue.wakeups) = (queue.sleeping - 1, queue.wakeups + 1);
-            drop(queue);
+        if state.sleeping > 0 {
+            (state.sleeping, state.wakeups) = (state.sleeping - 1, state.wakeups + 1);
+            drop(state);
             shared.filled.notify_one();
-        } else if queue.threads < shared.most_threads {
-            let own = shared.clone();
-            match thread::Builder::new().name("farkv-async".into()).spawn(move || own.serve()) {
-                Ok(_) => queue.threads += 1,
-                Err(error) if queue.threads == 0 => panic!("cannot start a thread: {error}"),
-                Err(_) => {}
-            }
+        } else if state.threads < shared.most_threads {
+            let (own, number) = (shared.clone(), state.threads);
+            state.threads += usize::from(spawn("farkv-async", move || own.serve(number)));
+            assert!(state.threads > 0, "cannot start a thread");
         }
     }
 }
@@ -127,75 +123,89 @@ impl Dispatcher {
 impl Drop for Dispatcher {
     fn drop(&mut self) {
         let Some(shared) = self.0.take() else { return };
-        lock(&shared.queue).is_closed = true;
+        lock(&shared.state).is_closed = true;
         shared.filled.notify_all();
+        shared.alarm_changed.notify_one();
         // Closing a client waits for the node, which a task must not.
-        _ = thread::Builder::new().name("farkv-closer".into()).spawn(move || drop(shared));
+        spawn("farkv-closer", move || drop(shared));
     }
 }
 
 impl Shared {
-    fn serve(&self) {
-        let (mut window, mut queue) = (Vec::new(), lock(&self.queue));
+    fn serve(&self, number: usize) {
+        let (mut calls, mut waiters, mut state) = (Vec::new(), Vec::new(), lock(&self.state));
         loop {
-            if queue.working + 1 < self.most_threads
-                && let Some(work) = queue.work.pop_front()
+            if state.working + 1 < self.most_threads
+                && let Some(work) = state.queue.take_work()
             {
-                queue.working += 1;
-                drop(queue);
+                state.working += 1;
+                drop(state);
                 work();
-                queue = lock(&self.queue);
-                queue.working -= 1;
-            } else if !queue.requests.is_empty() {
-                let count = queue.requests.len().min(WINDOW);
-                window.extend(queue.requests.drain(..count));
-                drop(queue);
+                state = lock(&self.state);
+                state.working -= 1;
+            } else if let Some(timeout) = state.queue.take_window(number, &mut calls) {
+                drop(state);
                 // A panic drops the senders, and so reaches the tasks that wait.
-                _ = catch_unwind(AssertUnwindSafe(|| self.perform(&mut window)));
-                window.clear();
-                queue = lock(&self.queue);
-            } else if queue.is_closed {
+                let answers = catch_unwind(AssertUnwindSafe(|| self.perform(&calls, timeout)));
+                calls.clear();
+                lock(&self.state).queue.end_window(number, &mut waiters);
+                for (waiter, answer) in waiters.drain(..).zip(answers.unwrap_or_default()) {
+                    waiter.map(|it| it.answer.send(answer));
+                }
+                state = lock(&self.state);
+            } else if state.is_closed {
                 return;
             } else {
-                queue.sleeping += 1;
-                let woken = self.filled.wait_while(queue, |it| it.wakeups == 0 && !it.is_closed);
-                queue = woken.unwrap_or_else(PoisonError::into_inner);
-                queue.wakeups = queue.wakeups.saturating_sub(1);
+                state.sleeping += 1;
+                let woken = self.filled.wait_while(state, |it| it.wakeups == 0 && !it.is_closed);
+                state = woken.unwrap_or_else(PoisonError::into_inner);
+                state.wakeups = state.wakeups.saturating_sub(1);
             }
         }
     }
 
-    /// Answers every request of a window, each by its own deadline.
-    fn perform(&self, window: &mut Vec<Request>) {
-        loop {
+    fn perform(&self, calls: &[OwnedCall], timeout: Duration) -> Vec<Answer> {
+        let calls: Vec<_> = calls.iter().map(OwnedCall::call).collect();
+        let (mut endings, mut values) = (vec![Ending::PENDING; calls.len()], Vec::new());
+        let client = self.client.with_timeout(timeout);
+        let result = client.perform(&calls, &mut endings, Sink::new(&mut values));
+        let answer = |Ending { outcome, .. }| {
+            let value = match outcome {
+                Outcome::Value(..) if calls.len() == 1 => take(&mut values),
+                Outcome::Value(ref range, _) => values[range.clone()].to_vec(),
+                _ => Vec::new(),
+            };
+            client.conclude(outcome, result.clone()).map(|it| (it, value))
+        };
+        endings.into_iter().map(answer).collect()
+    }
+
+    /// Ends each call by its deadline, whatever it waits behind.
+    fn keep_time(&self) {
+        let mut state = lock(&self.state);
+        while !state.is_closed {
             let now = Instant::now();
-            window.retain(|request| !request.answer.is_canceled());
-            for late in window.extract_if(.., |request| request.time_left(now).is_zero()) {
-                _ = late.answer.send(Err(self.client.runtime.too_late(late.timeout)));
+            let left = state.queue.alarm.map_or(Duration::MAX, |it| it - now);
+            if !left.is_zero() {
+                let woken = self.alarm_changed.wait_timeout(state, left);
+                state = woken.unwrap_or_else(PoisonError::into_inner).0;
+                continue;
             }
-            let Some(timeout) = window.iter().map(|it| it.time_left(now)).min() else { return };
-            let calls: Vec<_> = window.iter().map(|request| request.call.call()).collect();
-            let (mut endings, mut values) = (vec![Ending::PENDING; calls.len()], Vec::new());
-            let client = self.client.with_timeout(timeout);
-            let result = client.perform(&calls, &mut endings, Sink::new(&mut values));
-            let (is_alone, has_timed_out) = (calls.len() == 1, now.elapsed() >= timeout);
-            for (request, Ending { outcome, .. }) in std::mem::take(window).into_iter().zip(endings)
-            {
-                let value = match outcome {
-                    Outcome::Pending
-                        if has_timed_out && !request.time_left(Instant::now()).is_zero() =>
-                    {
-                        window.push(request);
-                        continue;
-                    }
-                    Outcome::Value(..) if is_alone => std::mem::take(&mut values),
-                    Outcome::Value(ref range, _) => values[range.clone()].to_vec(),
-                    _ => Vec::new(),
-                };
-                _ = request
-                    .answer
-                    .send(client.conclude(outcome, result.clone()).map(|it| (it, value)));
+            let (waiters, work) = state.queue.take_late(now);
+            drop(state);
+            let pause = TIMER_PAUSE.max(now.elapsed() * 8);
+            for waiter in waiters {
+                _ = waiter.answer.send(Err(match waiter.may_be_applied {
+                    true => Error::MaybeApplied("the node did not answer in time".into()),
+                    false => self.client.runtime.too_late(waiter.timeout),
+                }));
             }
+            // With no time left its calls fail at once, but it is the user's code, and may block.
+            if !work.is_empty() {
+                spawn("farkv-late", move || work.into_iter().for_each(|work| work()));
+            }
+            thread::sleep(pause);
+            state = lock(&self.state);
         }
     }
 }

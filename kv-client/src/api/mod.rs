@@ -7,6 +7,7 @@ mod dispatch;
 mod error;
 mod inspect;
 mod options;
+mod queue;
 mod replies;
 mod results;
 

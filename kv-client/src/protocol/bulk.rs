@@ -128,9 +128,8 @@ impl<C: Conduit> Worker<C> {
         bulk: &mut Bulk,
         target: &mut Target<'_>,
     ) -> Result<Option<bool>, Stop> {
-        let first = bulk.done;
-        for &(address, bytes) in &pieces[first..] {
-            if self.cx.is_overdue() && bulk.done > first {
+        for &(address, bytes) in &pieces[bulk.done..] {
+            if self.cx.should_pause() {
                 reached("a long read paused");
                 return Ok(None);
             }
@@ -188,7 +187,7 @@ impl<C: Conduit> Worker<C> {
         let written = front_bytes as usize + first * geometry.segment_bytes() as usize;
         let rest = &mut Chain::new(call.value.parts().iter().copied(), written);
         for (address, bytes) in shares(size, &segments, geometry).skip(first) {
-            if self.cx.is_overdue() && *done > first {
+            if self.cx.should_pause() {
                 reached("a long write paused");
                 return Ok(Carried::Paused);
             }
@@ -196,6 +195,9 @@ impl<C: Conduit> Worker<C> {
             *done += 1;
         }
 
+        if self.cx.should_pause() {
+            return Ok(Carried::Paused);
+        }
         let (version, rest_sum) = (grant.as_ref().map(|it| it.version), rest_sum.finish());
         let expiry = operation.expiry(call, &mut self.cx);
         let header =

@@ -138,7 +138,10 @@ impl Calls<'_, '_, '_> {
     /// What a read finds if it takes effect just after an earlier call on its key, where that
     /// call's outcome tells.
     fn read_after(&mut self, earlier: usize, kind: Kind) -> Option<Outcome> {
+        let Call { kind: before, ttl_micros, .. } = self.calls[earlier];
         match self.endings[earlier].outcome {
+            // The key may have expired since.
+            _ if ttl_micros != Call::NO_TTL && before.writes_record() => None,
             Outcome::Value(_, it) | Outcome::Present(it) | Outcome::Written(it)
                 if kind == Kind::Contains =>
             {
@@ -226,7 +229,7 @@ impl Machines for Calls<'_, '_, '_> {
                 return Posted::Nothing;
             }
             self.operations[index].earlier = None;
-            if let kind @ (Kind::Get | Kind::Contains) = self.calls[index].kind
+            if let kind @ (Kind::Get | Kind::GetPlain | Kind::Contains) = self.calls[index].kind
                 && let Some(outcome) = self.read_after(earlier, kind)
             {
                 self.finish(index, Ok(outcome), cx);

@@ -237,7 +237,9 @@ impl Operation {
     ) -> Result<Option<Outcome>, Error> {
         let version = header.version();
         match call.kind {
-            Kind::Get if header.size().is_none() => return Ok(Some(sink.append(body, version))),
+            Kind::Get | Kind::GetPlain if header.size().is_none() => {
+                return Ok(Some(sink.append(body, version)));
+            }
             Kind::GetInto(own) if header.size().is_none() => {
                 return sink.fill(own, body, version).map(Some);
             }
@@ -246,14 +248,15 @@ impl Operation {
                 self.step = Step::Fetch;
                 return Ok(None);
             }
-            Kind::Contains => return Ok(Some(Outcome::Present(version))),
+            Kind::Contains | Kind::GetPlain => return Ok(Some(Outcome::Present(version))),
             Kind::Metadata => return Ok(Some(Outcome::Described(describe(header, cx)))),
             Kind::Put | Kind::Delete => {}
             Kind::CompareAndSwap(it) | Kind::DeleteVersion(it) if it == version => {}
             Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) | Kind::PutIfAbsent => {
                 return Ok(Some(Outcome::Rejected(Some(version))));
             }
-            Kind::Expire => self.hold(header, body, cx),
+            Kind::Expire if header.is_possible(&cx.geometry) => self.hold(header, body, cx),
+            Kind::Expire => return Err(Error::bad_record(self.lookup.word.address())),
             Kind::Increment(by) => {
                 let text = str::from_utf8(body).ok().filter(|_| header.size().is_none());
                 let number: i64 = text.and_then(|it| it.parse().ok()).ok_or(Error::NotANumber)?;
@@ -331,10 +334,7 @@ fn describe(header: Header, cx: &mut Context) -> Metadata {
 #[inline]
 fn needs(call: &Call<'_>) -> Needs {
     Needs {
-        value: matches!(
-            call.kind,
-            Kind::Get | Kind::GetInto(_) | Kind::Increment(_) | Kind::Expire
-        ),
+        value: call.kind.reads_value() || matches!(call.kind, Kind::Increment(_) | Kind::Expire),
         whole: matches!(call.kind, Kind::Expire),
         sign: call.kind.reads_value(),
         deleted_slot: matches!(call.kind, Kind::Put | Kind::PutIfAbsent | Kind::Increment(_)),

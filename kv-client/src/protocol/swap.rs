@@ -49,6 +49,14 @@ impl Operation {
             self.replaced = batch.read(word.address(), bytes);
         }
         self.swap = batch.cas(slot, word.0, self.new_word(call).0);
+        if word.is_large()
+            && call.kind == Kind::Expire
+            && self.step == Step::Swap
+            && cx.geometry.shape().evicts
+        {
+            // The value keeps its age, so it must not lose its sign.
+            batch.touch(cx.sign(self.written.address()));
+        }
         Posted::Verbs
     }
 

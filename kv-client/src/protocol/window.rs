@@ -139,7 +139,14 @@ impl<C: Conduit> Worker<C> {
                 Posted::Verbs => posted |= 1 << index,
                 Posted::Nothing => {}
                 Posted::Finished => *active &= !(1 << index),
-                Posted::Blocked(obstacle) => _ = blocked.get_or_insert((index, obstacle)),
+                Posted::Blocked(obstacle) => {
+                    blocked.get_or_insert((index, obstacle));
+                    // A wait starts the rest over, and they may be reading records as large.
+                    if matches!(obstacle, Obstacle::Memory(_, it) if it > self.cx.geometry.plain_bytes())
+                    {
+                        break;
+                    }
+                }
             }
             if self.batch.is_full() {
                 break;

@@ -219,6 +219,10 @@ impl<C: Conduit> Worker<C> {
         contents: Contents,
         bytes: u32,
     ) -> Result<(), Stop> {
+        // A call that may not wait must leave no want behind.
+        if self.deadline.limit().is_zero() {
+            return Err(Stop::TimedOut);
+        }
         let number = self.cx.ask(contents, bytes);
         let grant = self.await_answer(|it| it.can_go_on(number), |it| it.collect(number)).await?;
         // With none, another lane took the spare that ended the wait.

@@ -29,6 +29,8 @@ pub struct Context {
     table: Arc<Table>,
     /// The time of the current call, or [`Moment::NEVER`] until it is needed.
     now: Moment,
+    /// Whether the current call has moved some of a bulk value.
+    has_carried: bool,
     /// How much to read of a head beyond its header and key. On a mapping, where that costs a cache
     /// line and a second look costs little, it is nothing until a record has needed more.
     pub head_slack: usize,
@@ -52,6 +54,7 @@ impl Context {
             geometry,
             epoch: session.epoch(),
             now: Moment::NEVER,
+            has_carried: false,
             head_slack: if is_mapped { 0 } else { record::OPTIONAL_BYTES },
             signed: Signed::default(),
             reports: Vec::new(),
@@ -69,7 +72,7 @@ impl Context {
     /// Begins a call: no segment retired from now on is reused until [`Self::unpin`].
     #[inline]
     pub fn pin(&mut self) {
-        self.now = Moment::NEVER;
+        (self.now, self.has_carried) = (Moment::NEVER, false);
         loop {
             // The session stores the epoch and then reads the pins, so one of us sees the other.
             self.standing.pin.store(self.epoch.0, Ordering::SeqCst);
@@ -103,10 +106,12 @@ impl Context {
         expiry != Moment::NEVER && expiry <= self.now()
     }
 
-    /// Whether the node has waited for this call so long that it should end and begin again.
-    pub fn is_overdue(&mut self) -> bool {
+    /// Before each stretch of a bulk value: whether the node has waited for this call so long that
+    /// it should end and begin again. It is never so before the call's first.
+    pub fn should_pause(&mut self) -> bool {
         let due = self.now().after(self.session.lease_micros / 8);
-        (self.session.epoch() != self.epoch || self.is_recalled())
+        std::mem::replace(&mut self.has_carried, true)
+            && (self.session.epoch() != self.epoch || self.is_recalled())
             && self.session.clock.now() >= due
     }
 

@@ -6,7 +6,12 @@ use layouts::{
     control::{Job, Keep, ToClient},
 };
 
-use super::{Action, Node, Violation, policy::Need, segments::State, supply::SEGMENTS_PER_CLEANER};
+use super::{
+    Action, Node, Violation,
+    policy::{Need, Order},
+    segments::State,
+    supply::SEGMENTS_PER_CLEANER,
+};
 
 /// The most segments that one job evicts from.
 const MOST_EVICTED: usize = 16;
@@ -89,22 +94,29 @@ impl Node {
 
     /// Has a client evict what is oldest: segments of records, or large values.
     fn assign_eviction(&mut self, client: ClientId, count: usize, is_awaited: bool) -> bool {
-        if !is_awaited && self.policy.is_in_vain() {
-            return false;
+        let seals = self.segments.seals;
+        let Some(order) = self.policy.order_of_eviction(is_awaited, seals) else { return false };
+        let most = count.min(MOST_EVICTED);
+        let mut victims =
+            self.policy.choose_to_evict(&self.segments, most, order, is_awaited, self.now);
+        if let Order::Random(dice) = order {
+            reached("victims were taken at random");
+            // The two kinds have equal chances.
+            let is_large =
+                (dice % 2 == 0 || victims.is_empty()) && self.assign_random_large(client, dice / 2);
+            self.policy.note_draws(if is_large { 1 } else { victims.len() });
+            if is_large {
+                return true;
+            }
+        } else {
+            let rival = victims.first().map_or(0.0, |it| it.0);
+            if self.assign_large_eviction(client, count, rival, order.keep()) {
+                return true;
+            }
+            let rival = self.large.oldest(seals).map_or(0.0, |it| it.0).min(rival);
+            victims.retain(|it| it.0 >= rival);
         }
-        let (victims, keep) = self.policy.choose_to_evict(
-            &self.segments,
-            count.min(MOST_EVICTED),
-            is_awaited,
-            self.now,
-        );
-        let rival = victims.first().map_or(0.0, |it| it.0);
-        if self.assign_large_eviction(client, count, rival, keep) {
-            return true;
-        }
-        let rival = self.large.oldest(self.segments.seals).map_or(0.0, |it| it.0).min(rival);
-        let victims = victims.iter().filter(|it| it.0 >= rival).map(|it| it.1);
-        self.assign_clean(client, victims.collect(), keep)
+        self.assign_clean(client, victims.iter().map(|it| it.1).collect(), order.keep())
     }
 
     fn assign_clean(&mut self, client: ClientId, victims: Vec<SegmentId>, keep: Keep) -> bool {

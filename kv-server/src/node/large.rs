@@ -129,10 +129,11 @@ impl Node {
             Fate::Dead => return self.free_large(client, version),
             Fate::Unknown => _ = self.large.suspect.insert(version),
             Fate::Live(expiry) => {
-                self.large
-                    .by_expiry
-                    .remove(&(std::mem::replace(&mut value.expiry, expiry), version));
-                self.large.by_expiry.extend((expiry != Moment::NEVER).then_some((expiry, version)));
+                // Reports can cross, and a timer that is too early costs only a lookup.
+                let timers = &mut self.large.by_expiry;
+                let has_timer = timers.remove(&(value.expiry, version));
+                value.expiry = if has_timer { expiry.min(value.expiry) } else { expiry };
+                timers.extend((value.expiry != Moment::NEVER).then_some((value.expiry, version)));
             }
         }
         if value.writer.take().is_some() {
@@ -201,6 +202,15 @@ impl Node {
             versions.push(version);
         }
         self.assign_verify(client, versions, keep)
+    }
+
+    /// Has a client evict the value that a random number picks, unless it has been read.
+    pub(super) fn assign_random_large(&mut self, client: ClientId, dice: u64) -> bool {
+        let all = self.large.by_age.iter().flatten().filter(|_| self.large.rests_until <= self.now);
+        let place = (dice as usize).checked_rem(all.clone().count());
+        let Some(&(_, version)) = place.and_then(|it| all.clone().nth(it)) else { return false };
+        self.large.set_age(version, None);
+        self.assign_verify(client, vec![version], Keep::Read)
     }
 
     fn assign_verify(&mut self, client: ClientId, versions: Vec<u64>, keep: Keep) -> bool {

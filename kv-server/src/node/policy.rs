@@ -14,8 +14,28 @@ const KEPT_LIFE: f32 = 1.5;
 /// After this many evictions in a row that freed little, a writer that waits has victims taken at
 /// random: the oldest segments may all be hot.
 const BARREN_BEFORE_RANDOM: u32 = 4;
-/// And after this many, everything is hot.
-const BARREN_BEFORE_RUTHLESS: u32 = 32;
+/// After this many, no more is evicted until a writer waits.
+const BARREN_BEFORE_PAUSE: u32 = 32;
+/// When this many victims that were taken at random have freed little, everything is hot.
+const DRAWS_BEFORE_RUTHLESS: u32 = 32;
+
+/// How the next victims of eviction are found, and what is kept of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    Oldest(Keep),
+    /// With a random number. What has been read is kept.
+    Random(u64),
+}
+
+impl Order {
+    pub fn keep(self) -> Keep {
+        if let Self::Oldest(keep) = self { keep } else { Keep::Read }
+    }
+}
+
+fn scramble(number: u64) -> u64 {
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40
+}
 
 /// How long some data has been waiting for eviction.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,6 +70,8 @@ pub struct Policy {
     pub least_spare: Option<usize>,
     /// How many evictions in a row have freed little.
     barren: u32,
+    /// How many of those were taken at random.
+    draws: u32,
     size: u32,
     cursor: usize,
 }
@@ -62,6 +84,7 @@ impl Policy {
             headroom: (segments / 20).clamp(2, 128),
             least_spare: geometry.shape().evicts.then_some((segments / 100).clamp(2, 32)),
             barren: 0,
+            draws: 0,
             size: geometry.segment_bytes(),
             cursor: 0,
         }
@@ -83,38 +106,46 @@ impl Policy {
         best.into_iter().map(|(_, id)| id).collect()
     }
 
-    /// The segments to evict from, with their claims to that, and what to keep of them.
+    /// None if evicting more must wait until a writer does, since it has only been copying.
+    pub fn order_of_eviction(&self, is_awaited: bool, seals: u64) -> Option<Order> {
+        if !is_awaited || self.barren < BARREN_BEFORE_RANDOM {
+            (self.barren < BARREN_BEFORE_PAUSE).then_some(Order::Oldest(Keep::Read))
+        } else if self.draws < DRAWS_BEFORE_RUTHLESS {
+            Some(Order::Random(scramble(seals + u64::from(self.draws))))
+        } else {
+            Some(Order::Oldest(Keep::Nothing))
+        }
+    }
+
+    /// The segments to evict from, with their claims to that.
     pub fn choose_to_evict(
         &mut self,
         segments: &Segments,
         count: usize,
+        order: Order,
         is_awaited: bool,
         now: Duration,
-    ) -> (Vec<(f32, SegmentId)>, Keep) {
-        let (all, barren) = (segments.all(), if is_awaited { self.barren } else { 0 });
+    ) -> Vec<(f32, SegmentId)> {
+        let all = segments.all();
         let sample = if is_awaited { all.len() } else { all.len().min(SAMPLE) };
-        let best = self.best(all, sample, count, now, |_, id, it| {
+        self.best(all, sample, count, now, |_, id, it| {
             let age = Age { sealed_at: it.sealed_at, was_kept: it.contents.is_moved() };
-            let dice = (u64::from(id.0) + segments.seals).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
-            let claim = match barren {
-                BARREN_BEFORE_RANDOM..BARREN_BEFORE_RUTHLESS => {
-                    dice as f32 / 65536.0 * all.len() as f32
-                }
-                _ => age.claim(segments.seals),
-            };
-            (!it.contents.is_pages()).then_some(claim)
-        });
-        (best, if barren < BARREN_BEFORE_RUTHLESS { Keep::Read } else { Keep::Nothing })
+            (!it.contents.is_pages()).then(|| match order {
+                Order::Oldest(_) => age.claim(segments.seals),
+                Order::Random(dice) => scramble(dice + u64::from(id.0)) as f32,
+            })
+        })
+    }
+
+    /// Notes that this many victims were taken at random.
+    pub fn note_draws(&mut self, count: usize) {
+        self.draws += count as u32;
     }
 
     /// Notes whether an eviction freed much.
     pub fn note_yield(&mut self, is_fair: bool) {
-        self.barren = if is_fair { 0 } else { self.barren.saturating_add(1) };
-    }
-
-    /// Whether evicting more must wait until a writer does, since it has only been copying.
-    pub fn is_in_vain(&self) -> bool {
-        self.barren >= BARREN_BEFORE_RUTHLESS
+        (self.barren, self.draws) =
+            if is_fair { (0, 0) } else { (self.barren.saturating_add(1), self.draws) };
     }
 
     /// The `count` of a sample that score highest, in order.

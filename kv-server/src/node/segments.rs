@@ -117,6 +117,16 @@ impl Segments {
         self.free.len()
     }
 
+    /// How many segments the index would fill if it were packed.
+    pub fn least_for_index(&self) -> usize {
+        let pages =
+            self.table.iter().filter(|it| it.contents.is_pages() && it.state != State::Retired);
+        pages
+            .map(|it| (it.used - it.garbage()) as usize)
+            .sum::<usize>()
+            .div_ceil(self.size as usize)
+    }
+
     /// A free segment, if more than `keep` are.
     pub fn free_above(&self, keep: usize) -> Option<SegmentId> {
         self.free.last().copied().filter(|_| self.free.len() > keep)

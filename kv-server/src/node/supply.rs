@@ -111,6 +111,8 @@ impl Node {
                 if self.segments.free_above(keep).is_some() {
                     most_given = self.geometry.segment_bytes();
                     self.answer_whole(&waiting, true);
+                } else if self.could_never_fit(count) {
+                    self.answer_whole(&waiting, false);
                 } else {
                     // Where eviction is sure to find them, later wants must not take them first.
                     held_back +=
@@ -133,6 +135,15 @@ impl Node {
         for waiting in self.supply.waiting.iter_mut().filter(|it| it.want.bytes <= most_given) {
             waiting.recalls_before = self.supply.recalls_started;
         }
+    }
+
+    /// Whether evicting every key would be in vain. The index never takes half of a store.
+    fn could_never_fit(&self, whole_segments: usize) -> bool {
+        let (all, needed) =
+            (self.segments.all().len(), self.policy.reserve + whole_segments + LEFT_BY_WHOLE);
+        self.geometry.shape().evicts
+            && needed > all / 2
+            && needed + self.segments.least_for_index() > all
     }
 
     fn find_room(&self, waiting: &Waiting, held_back: usize) -> Option<SegmentId> {
@@ -224,12 +235,12 @@ impl Node {
         let (kept, refused) = if has_hope { (others, cleaners) } else { (Vec::new(), others) };
         self.supply.waiting.splice(..0, kept);
         // Those that a large value held back may be served once it is refused.
-        let has_whole = refused.iter().any(|it| it.whole.is_some());
-        for waiting in refused {
+        let first_whole = refused.iter().position(|it| it.whole.is_some());
+        for (place, waiting) in refused.into_iter().enumerate() {
             reached("a want was refused");
-            match waiting.whole {
-                Some(_) => self.answer_whole(&waiting, false),
-                None if has_whole => self.supply.waiting.push(waiting),
+            match first_whole {
+                Some(first) if first == place => self.answer_whole(&waiting, false),
+                Some(_) => self.supply.waiting.push(waiting),
                 None => self.answer(&waiting, None),
             }
         }

@@ -1,10 +1,10 @@
 use fabric::{FenceEvent, Region};
 use layouts::{
     Epoch, Shape,
-    control::{Contents, DeadBytes, Grant, Job, Want},
+    control::{Contents, DeadBytes, Fate, Grant, Job, Keep, Want},
 };
 
-use super::*;
+use super::{policy::Order, *};
 
 const LEASE: Duration = Duration::from_secs(2);
 const SEGMENT: u32 = 64 << 10;
@@ -16,7 +16,15 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
-        let geometry = Geometry::new(Shape::new(4 << 20, 1)).unwrap();
+        Self::with_shape(Shape::new(4 << 20, 1))
+    }
+
+    fn evicting() -> Self {
+        Self::with_shape(Shape { evicts: true, ..Shape::new(4 << 20, 1) })
+    }
+
+    fn with_shape(shape: Shape) -> Self {
+        let geometry = Geometry::new(shape).unwrap();
         Self { node: Node::new(geometry, LEASE, 1), region: Region::private(4 << 20).unwrap() }
     }
 
@@ -141,4 +149,49 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
         assert_eq!(bench.take_segment(client).unwrap().extent.segment, SegmentId(1));
         assert_eq!(bench.tell(client, [lie]), [Action::Fence(client)]);
     }
+}
+
+#[test]
+fn keys_that_are_read_are_evicted_only_when_random_victims_have_all_been_hot() {
+    let mut policy = Bench::evicting().node.policy;
+    (0..1000).for_each(|_| policy.note_yield(false));
+    assert_eq!(policy.order_of_eviction(false, 0), None);
+    for _ in 0..32 {
+        assert!(matches!(policy.order_of_eviction(true, 0), Some(Order::Random(_))));
+        policy.note_draws(1);
+        policy.note_yield(false);
+    }
+    assert_eq!(policy.order_of_eviction(true, 0), Some(Order::Oldest(Keep::Nothing)));
+    policy.note_yield(true);
+    assert_eq!(policy.order_of_eviction(true, 0), Some(Order::Oldest(Keep::Read)));
+}
+
+#[test]
+fn a_large_value_is_looked_up_at_the_earlier_of_two_expiries_that_crossed() {
+    let mut bench = Bench::new();
+    let (client, _) = bench.node.admit();
+    bench.tell(client, [ToNode::WantWhole { number: 1, segments: 2, key: vec![1] }]);
+    let report = |expiry| ToNode::Large(1.into(), Fate::Live(expiry));
+    assert_eq!(bench.tell(client, [report(Moment(5)), report(Moment::NEVER)]), []);
+    bench.node.set_time(Moment(5));
+    let lookup = ToClient::Job(Job::Verify(vec![(vec![1], 1.into())], Keep::All));
+    assert_eq!(bench.tell(client, []), [Action::Send(client, lookup)]);
+}
+
+#[test]
+fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicted() {
+    let mut bench = Bench::evicting();
+    let (client, _) = bench.node.admit();
+    for _ in 0..20 {
+        let want = Want { number: 1, contents: Contents::Pages, bytes: SEGMENT, blocking: true };
+        let actions = bench.tell(client, [ToNode::Want(want)]);
+        let [Action::Send(_, ToClient::Answer { grant: Some(grant), .. })] = actions[..] else {
+            panic!("{actions:?}")
+        };
+        let (segment, expiries) = (grant.extent.segment, Expiries::default());
+        bench.tell(client, [ToNode::Return { segment, used: SEGMENT, expiries }]);
+    }
+    let segments = bench.node.geometry.most_whole_segments();
+    let actions = bench.tell(client, [ToNode::WantWhole { number: 2, segments, key: vec![1] }]);
+    assert_eq!(actions, [Action::Send(client, ToClient::WholeAnswer { want: 2, grant: None })]);
 }

@@ -22,7 +22,7 @@ pub use self::{
     class::SizeClass,
     walk::{Found, sound_records},
 };
-use crate::{Moment, Stamp, Version, stamp::mix};
+use crate::{Geometry, Moment, Stamp, Version, stamp::mix};
 
 /// The size of the header, without its optional words.
 pub const HEADER_BYTES: usize = 21;
@@ -172,6 +172,14 @@ impl Header {
             && self.lengths & FLAGS & !(EXPIRES | BULK) == 0
     }
 
+    /// Whether a client could have written a record with these lengths.
+    pub fn is_possible(&self, geometry: &Geometry) -> bool {
+        let (key, value) = (self.key_bytes(), self.value_bytes());
+        value <= Size::limit(key, geometry).max(geometry.segment_bytes() as usize)
+            && Size::of(key, value, geometry) == self.size()
+            && self.size().is_none_or(|size| size.body_bytes(key, geometry) == self.body_bytes())
+    }
+
     /// Fills `out` with the record, as far as `body` goes: at least to [`Self::covered_end`]. It
     /// must end with the word in which `body` does.
     #[inline(always)]
@@ -315,6 +323,17 @@ mod tests {
             damaged[30] ^= 1;
             assert_eq!(recover_key(&damaged, stamp(0, 0), |_| true), None, "bit {bit}");
         }
+    }
+
+    #[test]
+    fn lengths_that_no_client_writes_are_known() {
+        let geometry = Geometry::new(crate::Shape::new(1 << 30, 1)).unwrap();
+        let size = Size::of(3, 5 << 20, &geometry).unwrap();
+        let is_possible =
+            |body, size| Header::new(3, body, Moment::NEVER, size).is_possible(&geometry);
+        assert!(is_possible(100, None) && is_possible(size.body_bytes(3, &geometry), Some(size)));
+        assert!(!is_possible((4 << 20) - 24, None) && !is_possible(0, Some(size)));
+        assert!(!is_possible(0, Some(Size { value_bytes: u32::MAX, segments: u32::MAX })));
     }
 
     #[test]

@@ -29,6 +29,8 @@ enum Scenario {
     Refill(scenarios::Refill),
     Grow(scenarios::Grow),
     Churn(scenarios::Churn),
+    Flood(scenarios::Flood),
+    HitRate(scenarios::HitRate),
 }
 
 fn main() -> ExitCode {
@@ -62,5 +64,7 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::Refill(it) => it.run(transport),
         Scenario::Grow(it) => it.run(transport),
         Scenario::Churn(it) => it.run(transport),
+        Scenario::Flood(it) => it.run(transport),
+        Scenario::HitRate(it) => it.run(transport),
     }
 }

@@ -96,8 +96,23 @@ impl Node {
 
     /// Like [`Node::with_lease`], at an address.
     pub fn at(listen: &str, transport: Transport, bytes: u64, lease: Duration) -> Result<Self> {
+        Self::with_flags(&["--listen", listen], transport, bytes, lease)
+    }
+
+    /// Like [`Node::start`], for a store that evicts.
+    pub fn evicting(transport: Transport, bytes: u64) -> Result<Self> {
+        let flags = ["--listen", "127.0.0.1:0", "--when-full", "evict"];
+        Self::with_flags(&flags, transport, bytes, 30 * PATIENCE)
+    }
+
+    fn with_flags(
+        flags: &[&str],
+        transport: Transport,
+        bytes: u64,
+        lease: Duration,
+    ) -> Result<Self> {
         let mut command = programs::kv_server();
-        command.args(["--listen", listen, "--log", "error", "--size", &bytes.to_string()]);
+        command.args(flags).args(["--log", "error", "--size", &bytes.to_string()]);
         command.args(["--transport", &format!("{transport},tcp")]);
         command.args(["--lease", &humantime::format_duration(lease).to_string()]);
         let process = Process::start(&mut command)?;

@@ -51,6 +51,11 @@ impl Process {
         self.lines.recv_timeout(PATIENCE).with_context(|| format!("no line from {}", self.name))
     }
 
+    /// The lines that it has printed and that nobody has taken, without waiting.
+    pub fn lines_so_far(&self) -> impl Iterator<Item = String> {
+        self.lines.try_iter()
+    }
+
     /// Sends it a line.
     pub fn tell(&mut self, line: &str) -> Result<()> {
         let input = self.child.stdin.as_mut().context("its input is closed")?;

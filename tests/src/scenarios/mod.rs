@@ -3,12 +3,14 @@
 
 mod capacity;
 mod cpu;
+mod eviction;
 mod growth;
 mod signals;
 mod workloads;
 
 pub use capacity::{Churn, Overwrite, Refill};
 pub use cpu::{IdleCpu, NodeShare, ServerCpu};
+pub use eviction::{Flood, HitRate};
 pub use growth::Grow;
 pub use signals::Signals;
 pub use workloads::{Guests, Workloads};

@@ -10,7 +10,7 @@ use clap::{Parser, Subcommand};
 use kv_client::Client;
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::harness::Target;
+use crate::{data, harness::Target};
 
 /// How many counters the racers share.
 pub const COUNTERS: u64 = 3;
@@ -34,6 +34,8 @@ enum Role {
     Race { name: String, rounds: u64 },
     /// Makes random calls without pause, and logs them.
     Record { log: PathBuf, round: u64, number: u64 },
+    /// Puts new keys with values of sizes between these without pause, and fails if a put does.
+    Flood { name: String, least: usize, most: usize },
 }
 
 /// Does what the process's arguments say.
@@ -44,6 +46,7 @@ pub fn main() -> Result<()> {
         Role::Obey => obey(&client),
         Role::Race { name, rounds } => race(&client, &name, rounds),
         Role::Record { log, round, number } => recorded::work(&client, &log, round, number),
+        Role::Flood { name, least, most } => flood(&client, &name, least, most),
     }
 }
 
@@ -80,5 +83,20 @@ fn race(client: &Client, name: &str, rounds: u64) -> Result<()> {
         }
     }
     println!("{}\n{}", serde_json::to_string(&sums)?, serde_json::to_string(&won)?);
+    Ok(())
+}
+
+/// Each doubling of the size gets as many values as any other. A line tells of each MiB written.
+fn flood(client: &Client, name: &str, least: usize, most: usize) -> Result<()> {
+    let (source, mut written) = (data::value(0, 0, most), 0);
+    println!("ready");
+    for number in 0u64.. {
+        let bytes = (least as f64 * (most as f64 / least as f64).powf(fastrand::f64())) as usize;
+        client.put(format!("{name}:{number}"), &source[..bytes.min(most)])?;
+        written += bytes;
+        if written >= 1 << 20 {
+            println!("{}", std::mem::take(&mut written));
+        }
+    }
     Ok(())
 }

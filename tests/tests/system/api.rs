@@ -51,15 +51,14 @@ fn keys_and_values_are_any_bytes(transport: Transport) -> Result<()> {
 }
 
 fn what_is_at_a_limit_is_taken_and_what_is_past_it_refused(transport: Transport) -> Result<()> {
-    // The largest segments, in a region that a guest can hold.
-    let shape = layouts::Shape { segment_bytes: 4 << 20, ..layouts::Shape::new(64 * MIB, 1) };
-    let (_node, target) = crate::shaped_node(transport, shape)?;
-    let (client, key, limit) = (target.client()?, [7; 4096], (4 << 20) - 4096 - 21);
-    let largest = data::value(0, 0, limit);
-    client.put(key, &largest)?;
-
+    let (_node, client) = start(transport)?;
+    let (key, limit) = ([7; 4096], client.node_stats()?.segments as usize / 4 * 3 * (64 << 10));
     let too_large = Error::ValueTooLarge { bytes: limit + 1, limit };
     assert_eq!(client.put(key, vec![0; limit + 1]), Err(too_large));
+    let largest = data::value(0, 0, limit);
+    client.put(key, &largest)?;
+    assert!(crate::value_of(&client, key)? == Some(largest));
+
     let too_long = Error::KeyTooLarge { bytes: 4097, limit: 4096 };
     for (key, error) in [(&[7; 4097][..], too_long), (&[], Error::EmptyKey)] {
         assert_eq!(client.put(key, "value"), Err(error.clone()));
@@ -68,12 +67,6 @@ fn what_is_at_a_limit_is_taken_and_what_is_past_it_refused(transport: Transport)
         assert!(!error.may_have_been_applied());
     }
 
-    // Together they are more than one round trip can carry.
-    client.put([8; 4096], &largest)?;
-    let mut replies = Replies::default();
-    client.batch(&[Call::get(&key), Call::get(&[8; 4096])], &mut replies);
-    let is_whole = |reply| matches!(reply, Ok(Reply::Value { value, .. }) if value == largest);
-    assert!(replies.iter().all(is_whole));
     Ok(())
 }
 

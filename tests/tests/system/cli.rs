@@ -67,9 +67,31 @@ fn arguments_and_input_are_any_bytes() -> Result<()> {
     }
     kv(target, &["put", "--", "--help", "--if-absent"]).is(0, "");
     kv(target, &["get", "--", "--help"]).is(0, "--if-absent");
-    for input in [data::value(0, 0, 60_000), b"-".to_vec(), Vec::new()] {
+    for input in [data::value(0, 0, 600_000), b"-".to_vec(), Vec::new()] {
         Ended::fed(target.kv().args(["put", "key", "-"]), &input)?.is(0, "");
         kv(target, &["get", "key"]).is(0, input);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_time_to_live_is_set_read_and_changed() -> Result<()> {
+    let Node { target, process: _node } = &start()?;
+    let seconds = || kv(target, &["ttl", "key"]).text().trim().parse::<f64>();
+    kv(target, &["put", "--ttl", "1h", "key", "10"]).is(0, "");
+    kv(target, &["incr", "key"]).is(0, "11\n");
+    assert!((3000.0..=3600.0).contains(&seconds()?));
+    kv(target, &["incr", "key", "--ttl", "2h"]).is(0, "12\n");
+    assert!(seconds()? > 3600.0);
+    kv(target, &["expire", "key", "never"]).is(0, "");
+    kv(target, &["ttl", "key"]).is(0, "never\n");
+    kv(target, &["len", "key"]).is(0, "2\n");
+    kv(target, &["expire", "key", "0s"]).is(0, "");
+    farkv_tests::harness::eventually("it expires", || {
+        Ok(kv(target, &["get", "key"]).status == Some(1))
+    })?;
+    for command in [&["ttl", "key"][..], &["len", "key"], &["expire", "key", "1s"]] {
+        kv(target, command).is(1, "");
     }
     Ok(())
 }
@@ -83,7 +105,9 @@ fn bad_input_is_refused_with_its_cause() -> Result<()> {
         command
     };
     Ended::of(put().stdin(File::open("/dev/zero")?)).failed_with("too large");
-    Ended::fed(&mut put(), &[0; 70_000])?.failed_with("the limit is 65512");
+    Ended::fed(&mut put(), &vec![0; 8 << 20])?.failed_with("the limit is");
+    kv(target, &["put", "--ttl", "soon", "key", "value"]).failed_with("--ttl");
+    kv(target, &["expire", "key", "30"]).failed_with("unit");
     kv(target, &["get", ""]).failed_with("cannot be empty");
     kv(target, &["get", &"k".repeat(4097)]).failed_with("the limit is 4096");
     kv(target, &["get", "--escaped", r"\q"]).failed_with("backslash");

@@ -28,6 +28,7 @@ use crate::{Ended, MIB, scaled, shaped_node, value_of};
 over!([shm, tcp, rdma]:
     a_flipped_bit_makes_one_key_corrupt_until_it_is_put_or_deleted,
     a_flipped_bit_in_an_empty_slot_stops_no_insert,
+    a_flipped_bit_anywhere_in_a_large_value_makes_it_corrupt,
     garbage_in_the_region_causes_no_panic_and_no_wrong_value,
 );
 
@@ -239,4 +240,37 @@ fn survive_garbage(transport: Transport, seed: u64) -> Result<usize> {
     }
     node.stop()?;
     Ok(errors)
+}
+
+fn a_flipped_bit_anywhere_in_a_large_value_makes_it_corrupt(transport: Transport) -> Result<()> {
+    // The size, the manifest, the front in the record, and each of two whole segments.
+    for (in_record, place) in
+        [(true, 22), (true, 58), (false, 100), (false, 30_000), (false, 149_000)]
+    {
+        let (_node, target) = shaped_node(transport, Shape::new(4 * MIB, 1))?;
+        let (client, value) = (target.client()?, data::value(0, 0, 150_000));
+        client.put("large key", &value)?;
+        let mut meddler = Meddler::open(&target)?;
+        let find =
+            |part: &[u8]| meddler.bytes.windows(part.len()).position(|it| it == part).unwrap();
+        let offset = if in_record {
+            find(b"large key") - HEADER_BYTES - 8 + place
+        } else {
+            find(&value[place..][..16])
+        };
+        meddler.change(offset, |word| word ^ 1 << (offset % 8 * 8))?;
+        drop(meddler);
+
+        let mut buffer = Vec::new();
+        assert!(
+            matches!(client.get_into("large key", &mut buffer), Err(Error::Corrupt(_))),
+            "{place}"
+        );
+        assert_eq!((buffer.len(), client.check()?.faults), (0, 1), "{place}");
+        assert!(client.delete("large key")?);
+        client.put("largest", vec![0; 2900 << 10])?;
+        data::fill(&client, 0, data::sized(60_000))?;
+        assert_eq!(target.stats()?.large_bytes, 45 << 16, "{place}");
+    }
+    Ok(())
 }

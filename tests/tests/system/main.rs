@@ -17,10 +17,14 @@ macro_rules! over {
 
 mod allocations;
 mod api;
+mod asynchronous;
 mod cli;
 mod connecting;
 mod damage;
+mod eviction;
+mod expiry;
 mod fencing;
+mod large;
 mod memory;
 mod outages;
 mod races;
@@ -33,7 +37,7 @@ use std::process::{Command, Output, Stdio};
 use anyhow::Result;
 use farkv_tests::harness::{PATIENCE, Target};
 use kv_client::{Client, Transport};
-use kv_server::{Config, Server};
+use kv_server::{Config, Server, WhenFull};
 use layouts::Shape;
 
 const MIB: u64 = 1 << 20;
@@ -46,6 +50,7 @@ fn scaled<T>(transport: Transport, usual: T, emulated: T) -> T {
 /// A node in this process. Its seed is fixed, and with that which fingerprints collide.
 fn shaped_node(transport: Transport, shape: Shape) -> Result<(Server, Target)> {
     let config = Config::new(shape.region_bytes).shape(shape).listen("127.0.0.1:0");
+    let config = config.when_full(if shape.evicts { WhenFull::Evict } else { WhenFull::Refuse });
     let server = Server::start(config.transports(&[transport]).lease(30 * PATIENCE))?;
     let address = server.address().to_string();
     Ok((server, Target { address, transport }))

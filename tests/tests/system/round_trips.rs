@@ -19,7 +19,7 @@ enum Before {
 /// A name, the key's state, the call, and its round trips with the slot cached and not.
 type Row = (&'static str, Before, for<'a> fn(&'a [u8], Version) -> Call<'a>, [u64; 2]);
 
-const TABLE: [Row; 13] = [
+const TABLE: [Row; 15] = [
     ("get", Before::Present, |key, _| Call::get(key), [1, 2]),
     ("get a deleted key", Before::Deleted, |key, _| Call::get(key), [1, 1]),
     ("get an absent key", Before::Unused, |key, _| Call::get(key), [1, 1]),
@@ -27,6 +27,8 @@ const TABLE: [Row; 13] = [
     ("put a known key", Before::Present, |key, _| Call::put(key, b"2"), [1, 3]),
     ("delete", Before::Present, |key, _| Call::delete(key), [1, 3]),
     ("contains", Before::Present, |key, _| Call::contains(key), [1, 2]),
+    ("metadata", Before::Present, |key, _| Call::metadata(key), [1, 2]),
+    ("expire", Before::Present, |key, _| Call::expire(key, None), [2, 3]),
     ("put_if_absent", Before::Unused, |key, _| Call::put_if_absent(key, b"2"), [2, 2]),
     ("put_if_absent, rejected", Before::Present, |key, _| Call::put_if_absent(key, b"2"), [1, 2]),
     ("compare_and_swap", Before::Present, |key, it| Call::compare_and_swap(key, it, b"2"), [2, 3]),
@@ -70,6 +72,9 @@ fn prepare(client: &Client, key: &str, before: Before) -> Result<Version> {
 
 fn each_call_takes_its_documented_round_trips(transport: Transport) -> Result<()> {
     let (_node, target) = shaped_node(transport, Shape::new(16 * MIB, 1))?;
+    pin_table(&target, |_, call| _ = call())?;
+    let (_node, target) =
+        shaped_node(transport, Shape { evicts: true, ..Shape::new(16 * MIB, 1) })?;
     pin_table(&target, |_, call| _ = call())
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use farkv_tests::scenarios::{Churn, Grow, Overwrite, Refill, Signals, Workloads};
+use farkv_tests::scenarios::{Churn, Flood, Grow, HitRate, Overwrite, Refill, Signals, Workloads};
 use kv_client::Transport;
 
 use crate::scaled;
@@ -16,7 +16,10 @@ over!([shm, tcp, rdma]:
     small_and_large_values_each_fill_85_percent,
     the_index_grows_under_readers_with_flat_round_trips,
     putting_and_deleting_leaves_a_tiny_index,
+    a_cache_takes_a_flood_while_its_clients_are_killed,
 );
+
+over!([shm, tcp]: a_cache_hits_about_as_often_as_lru);
 
 fn workloads_pass_with_every_value_checked(transport: Transport) -> Result<()> {
     Workloads { records: scaled(transport, 1000, 200), server: None }.run(transport)
@@ -52,4 +55,12 @@ fn putting_and_deleting_leaves_a_tiny_index(transport: Transport) -> Result<()> 
     // Calls on one key take a round trip each. Only the quickest transport gets round the store.
     let times = if transport == Transport::Shm { 100_000 } else { 5000 };
     Churn { size: ByteSize::mib(4), times }.run(transport)
+}
+
+fn a_cache_takes_a_flood_while_its_clients_are_killed(transport: Transport) -> Result<()> {
+    Flood { size: ByteSize::mib(8), times: scaled(transport, 20, 3) }.run(transport)
+}
+
+fn a_cache_hits_about_as_often_as_lru(transport: Transport) -> Result<()> {
+    HitRate { size: ByteSize::mib(16), value_bytes: 1000, reads: 20 }.run(transport)
 }

@@ -1,0 +1,111 @@
+//! The async calls that have no answer yet, and their deadlines.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use futures_channel::oneshot::Sender;
+
+use super::call::OwnedCall;
+use crate::{
+    Error,
+    protocol::{Outcome, WINDOW},
+};
+
+/// A longer deadline counts as this one, which any clock can hold.
+const LONGEST: Duration = Duration::from_secs(1 << 30);
+/// A call on a lane is given this part of its time again. Its window usually ends within that, and
+/// can then say for sure that a write was not applied.
+const GRACE: u32 = 16;
+
+/// A call's outcome, and the value that it read.
+pub type Answer = Result<(Outcome, Vec<u8>), Error>;
+pub type Work = Box<dyn FnOnce() + Send>;
+
+pub struct Waiter {
+    pub answer: Sender<Answer>,
+    pub timeout: Duration,
+    /// Whether its call is a write that a lane has.
+    pub may_be_applied: bool,
+    due: Instant,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    requests: VecDeque<(OwnedCall, Waiter)>,
+    work: VecDeque<(Work, Instant)>,
+    /// For each thread, those who wait for its window.
+    running: Vec<Vec<Option<Waiter>>>,
+    /// Nothing is due before this.
+    pub alarm: Option<Instant>,
+}
+
+impl Queue {
+    pub fn add_request(&mut self, call: OwnedCall, timeout: Duration, answer: Sender<Answer>) {
+        let due = self.set_alarm(timeout);
+        self.requests.push_back((call, Waiter { answer, timeout, may_be_applied: false, due }));
+    }
+
+    pub fn add_work(&mut self, work: Work, timeout: Duration) {
+        let due = self.set_alarm(timeout);
+        self.work.push_back((work, due));
+    }
+
+    fn set_alarm(&mut self, timeout: Duration) -> Instant {
+        let due = Instant::now() + timeout.min(LONGEST);
+        self.alarm = Some(self.alarm.map_or(due, |it| it.min(due)));
+        due
+    }
+
+    /// How many threads would have something to do.
+    pub fn demand(&self) -> usize {
+        self.work.len() + self.requests.len().div_ceil(WINDOW)
+    }
+
+    pub fn take_work(&mut self) -> Option<Work> {
+        self.work.pop_front().map(|it| it.0)
+    }
+
+    /// Gives a thread the next window of calls, if any wait. Returns the longest time that one has.
+    pub fn take_window(&mut self, thread: usize, calls: &mut Vec<OwnedCall>) -> Option<Duration> {
+        self.running.resize_with(self.running.len().max(thread + 1), Vec::new);
+        let mut latest = None;
+        while let Some((call, mut waiter)) =
+            (calls.len() < WINDOW).then(|| self.requests.pop_front()).flatten()
+        {
+            if !waiter.answer.is_canceled() {
+                latest = latest.max(Some(waiter.due));
+                waiter.due += waiter.timeout.min(LONGEST) / GRACE;
+                waiter.may_be_applied = call.call().kind.changes_key();
+                self.running[thread].push(Some(waiter));
+                calls.push(call);
+            }
+        }
+        latest.map(|it| it.saturating_duration_since(Instant::now()))
+    }
+
+    /// Swaps an empty list for that of a thread's window. Those that were late are missing from it.
+    pub fn end_window(&mut self, thread: usize, waiters: &mut Vec<Option<Waiter>>) {
+        std::mem::swap(&mut self.running[thread], waiters);
+    }
+
+    /// Takes out all whose time is up, and sets the alarm for the rest.
+    pub fn take_late(&mut self, now: Instant) -> (Vec<Waiter>, Vec<Work>) {
+        let running = self.running.iter_mut().flatten();
+        let mut waiters: Vec<_> = running.filter_map(|it| it.take_if(|it| it.due <= now)).collect();
+        waiters.extend(extract(&mut self.requests, |it| it.1.due <= now).map(|it| it.1));
+        let work = extract(&mut self.work, |it| it.1 <= now).map(|it| it.0).collect();
+        let rest =
+            self.running.iter().flatten().flatten().chain(self.requests.iter().map(|it| &it.1));
+        self.alarm = rest.map(|it| it.due).chain(self.work.iter().map(|it| it.1)).min();
+        (waiters, work)
+    }
+}
+
+fn extract<T>(queue: &mut VecDeque<T>, test: impl Fn(&T) -> bool) -> impl Iterator<Item = T> {
+    let mut all = Vec::from(std::mem::take(queue));
+    let taken: Vec<_> = all.extract_if(.., |it| test(it)).collect();
+    *queue = all.into();
+    taken.into_iter()
+}
