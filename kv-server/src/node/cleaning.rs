@@ -101,9 +101,8 @@ impl Node {
             self.policy.choose_to_evict(&self.segments, most, order, is_awaited, self.now);
         if let Order::Random(dice) = order {
             reached("victims were taken at random");
-            // The two kinds have equal chances.
-            let is_large =
-                (dice % 2 == 0 || victims.is_empty()) && self.assign_random_large(client, dice / 2);
+            let is_large = self.assign_random_large(client, dice)
+                || victims.is_empty() && self.assign_large_eviction(client, 1, 0.0, Keep::Read);
             self.policy.note_draws(if is_large { 1 } else { victims.len() });
             if is_large {
                 return true;

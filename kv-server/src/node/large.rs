@@ -204,11 +204,17 @@ impl Node {
         self.assign_verify(client, versions, keep)
     }
 
-    /// Has a client evict the value that a random number picks, unless it has been read.
+    /// Has a client evict the value, if any, in the segment that a random number picks.
     pub(super) fn assign_random_large(&mut self, client: ClientId, dice: u64) -> bool {
-        let all = self.large.by_age.iter().flatten().filter(|_| self.large.rests_until <= self.now);
-        let place = (dice as usize).checked_rem(all.clone().count());
-        let Some(&(_, version)) = place.and_then(|it| all.clone().nth(it)) else { return false };
+        let (large, mut place) = (&self.large, dice as usize % self.segments.all().len());
+        let all =
+            large.by_age.iter().flatten().map(|(_, version)| (*version, &large.values[version]));
+        let picked = all
+            .filter(|it| it.1.age.may_be_drawn(&self.segments))
+            .find(|it| place.checked_sub(it.1.segments.len()).map(|rest| place = rest).is_none());
+        let Some((version, _)) = picked.filter(|_| large.rests_until <= self.now) else {
+            return false;
+        };
         self.large.set_age(version, None);
         self.assign_verify(client, vec![version], Keep::Read)
     }

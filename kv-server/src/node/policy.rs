@@ -49,6 +49,11 @@ impl Age {
     pub fn claim(self, seals: u64) -> f32 {
         (seals - self.sealed_at + 1) as f32 / if self.was_kept { KEPT_LIFE } else { 1.0 }
     }
+
+    /// What was kept a moment ago looks unread, however hot it is.
+    pub fn may_be_drawn(self, segments: &Segments) -> bool {
+        !self.was_kept || segments.seals - self.sealed_at > segments.all().len() as u64 / 2
+    }
 }
 
 /// How hard to look for victims.
@@ -131,8 +136,10 @@ impl Policy {
         self.best(all, sample, count, now, |_, id, it| {
             let age = Age { sealed_at: it.sealed_at, was_kept: it.contents.is_moved() };
             (!it.contents.is_pages()).then(|| match order {
-                Order::Oldest(_) => age.claim(segments.seals),
-                Order::Random(dice) => scramble(dice + u64::from(id.0)) as f32,
+                Order::Random(dice) if age.may_be_drawn(segments) => {
+                    (all.len() as u64 + scramble(dice + u64::from(id.0))) as f32
+                }
+                _ => age.claim(segments.seals),
             })
         })
     }

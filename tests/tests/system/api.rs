@@ -130,7 +130,7 @@ fn increment_works_on_decimal_text(transport: Transport) -> Result<()> {
 
 fn a_batch_has_a_result_for_each_call(transport: Transport) -> Result<()> {
     let ((_node, client), mut replies) = (start(transport)?, Replies::default());
-    let (version, huge) = (client.put("text", "words")?, vec![0; MIB as usize]);
+    let (version, huge) = (client.put("text", "words")?, vec![0; 16 * MIB as usize]);
     let calls = [
         Call::get(b""),
         Call::put(b"huge", &huge),

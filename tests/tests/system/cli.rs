@@ -105,7 +105,7 @@ fn bad_input_is_refused_with_its_cause() -> Result<()> {
         command
     };
     Ended::of(put().stdin(File::open("/dev/zero")?)).failed_with("too large");
-    Ended::fed(&mut put(), &vec![0; 8 << 20])?.failed_with("the limit is");
+    Ended::fed(&mut put(), &vec![0; 16 << 20])?.failed_with("the limit is");
     kv(target, &["put", "--ttl", "soon", "key", "value"]).failed_with("--ttl");
     kv(target, &["expire", "key", "30"]).failed_with("unit");
     kv(target, &["get", ""]).failed_with("cannot be empty");

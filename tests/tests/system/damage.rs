@@ -268,7 +268,7 @@ fn a_flipped_bit_anywhere_in_a_large_value_makes_it_corrupt(transport: Transport
         );
         assert_eq!((buffer.len(), client.check()?.faults), (0, 1), "{place}");
         assert!(client.delete("large key")?);
-        client.put("largest", vec![0; 2900 << 10])?;
+        client.put("largest", vec![0; 45 << 16])?;
         data::fill(&client, 0, data::sized(60_000))?;
         assert_eq!(target.stats()?.large_bytes, 45 << 16, "{place}");
     }
