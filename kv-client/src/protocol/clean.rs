@@ -9,7 +9,7 @@ use layouts::{
 
 use super::{Conduit, Stop, WINDOW, Worker, moves::Moves, rebuild::Cause};
 
-/// How much of a victim is read at a time. It stays in the CPU's cache while it is worked on.
+/// How much of a victim is read at a time, or half of a small one. It stays in the CPU's cache while it is worked on.
 const CHUNK_BYTES: u32 = 128 << 10;
 /// How much is read after a bulk record, since the next is likely to be one too.
 const HEAD_BYTES: u32 = 8 << 10;
@@ -95,7 +95,8 @@ impl<C: Conduit> Worker<C> {
         let start = geometry.segment_start(victim.segment);
         let generation = self.cx.session.generation(victim.segment);
         let mut moves = Moves::new(generation, keep, victim.contents == Contents::Records);
-        let (mut has_gap, mut offset, mut next_bytes) = (false, 0, CHUNK_BYTES);
+        let chunk_bytes = CHUNK_BYTES.min(geometry.segment_bytes() / 2);
+        let (mut has_gap, mut offset, mut next_bytes) = (false, 0, chunk_bytes);
         while offset < victim.used {
             let (first, bytes) = (offset, next_bytes.min(victim.used - offset));
             moves.start = start + first;
@@ -124,7 +125,7 @@ impl<C: Conduit> Worker<C> {
             }
             let ends_in_bulk = offset > first + bytes + geometry.plain_bytes() / 2;
             next_bytes =
-                if ends_in_bulk { HEAD_BYTES } else { CHUNK_BYTES.max(needed.unwrap_or(0)) };
+                if ends_in_bulk { HEAD_BYTES } else { chunk_bytes.max(needed.unwrap_or(0)) };
         }
         Ok(Pass { moved_bytes: moves.moved_bytes, evicted_keys: moves.evicted_keys, has_gap })
     }
