@@ -31,6 +31,11 @@ pub fn describe() -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+/// The memory of a process that is its own, and no file's.
+pub fn resident_bytes(process: u32) -> Option<f64> {
+    bytes(&format!("/proc/{process}/status"), "RssAnon")
+}
+
 fn read(path: PathBuf) -> Option<String> {
     Some(fs::read_to_string(path).ok()?.trim().to_owned())
 }

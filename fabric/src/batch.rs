@@ -189,6 +189,13 @@ impl Batch {
         &self.verbs
     }
 
+    /// Has it carry out other verbs on the same data, so that a batch can be run in parts.
+    pub fn set_verbs(&mut self, verbs: impl IntoIterator<Item = Verb>) {
+        self.verbs.clear();
+        self.verbs.extend(verbs);
+        self.changes_region = self.verbs.iter().any(|it| !matches!(it, Verb::Read { .. }));
+    }
+
     /// Whether it has a WRITE or a compare-and-swap.
     #[inline]
     pub fn changes_region(&self) -> bool {

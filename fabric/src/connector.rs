@@ -70,7 +70,13 @@ impl Connector {
                 #[cfg(target_os = "linux")]
                 Transport::Shm => {
                     let socket = offers.shm.as_deref().ok_or(not_served)?;
-                    Way::Shm(ShmConnector::new(socket, ticket, geometry, deadline)?)
+                    Way::Shm(ShmConnector::new(
+                        socket,
+                        ticket,
+                        geometry,
+                        welcome.admission.flushes,
+                        deadline,
+                    )?)
                 }
                 Transport::Tcp if offers.tcp => Way::Tcp(node, ticket),
                 Transport::Tcp => return Err(not_served),
@@ -139,7 +145,7 @@ impl Lane for AnyLane {
     fn mapping(&self) -> Option<&Marks> {
         #[cfg(target_os = "linux")]
         if let Kind::Shm(lane) = &self.0 {
-            return Some(lane.marks());
+            return Some(lane.marks()).filter(|it| !it.region().flushes());
         }
         None
     }

@@ -48,6 +48,14 @@ pub enum Mistake {
     FreeLargeOnNewExpiry,
     /// The node has a large value looked up while its writer's last batch may still land.
     VerifyLargeTooSoon,
+    /// Where writes are flushed, a CAS goes in one batch with the record that it names.
+    SwapBeforeFlush,
+    /// Where writes are flushed, no READ follows a CAS.
+    LeaveSwapUnflushed,
+    /// A node that restarts hands out the versions of the last again.
+    RepeatVersions,
+    /// A node that restarts takes a segment that was open as ending where it did when granted.
+    LeaveOpenUnmeasured,
 }
 
 /// Whether the simulator has planted this mistake on this thread.

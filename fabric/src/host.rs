@@ -10,9 +10,12 @@ use layouts::{
 
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 use crate::rdma::RdmaHost;
-#[cfg(target_os = "linux")]
-use crate::shm::ShmHost;
 use crate::{Region, Transport, control, cpu::CpuTotal, tcp::TcpHost, tickets::Tickets};
+#[cfg(target_os = "linux")]
+use crate::{
+    shm::{Lender, ShmHost},
+    tickets::lock,
+};
 
 /// Why a node cannot serve what it was asked to.
 #[derive(Debug, thiserror::Error)]
@@ -69,6 +72,9 @@ pub struct Host {
     rdma: Option<RdmaHost>,
     #[cfg(target_os = "linux")]
     shm: Option<ShmHost>,
+    /// Even a host that does not serve `shm` must fence the lanes that an earlier one lent.
+    #[cfg(target_os = "linux")]
+    lender: Option<Arc<std::sync::Mutex<Lender>>>,
     tcp: Option<TcpHost>,
     /// Fences that are not yet reported, with what each has pinned.
     fencing: HashMap<ClientId, Vec<SegmentId>>,
@@ -103,6 +109,8 @@ impl Host {
             rdma: None,
             #[cfg(target_os = "linux")]
             shm: None,
+            #[cfg(target_os = "linux")]
+            lender: Lender::new(region.clone(), geometry).map(|it| Arc::new(it.into())),
             tcp: None,
             fencing: HashMap::new(),
             pinning: Vec::new(),
@@ -111,7 +119,7 @@ impl Host {
             let named = transports.contains(&transport);
             let by_default = transport == Transport::Tcp || host.transports.is_empty();
             if named || (transports.is_empty() && by_default) {
-                match host.start(transport, &region, geometry, &wake) {
+                match host.start(transport, &region, &wake) {
                     Ok(()) => host.transports.push(transport),
                     Err(why) if named => return Err(HostError::Unusable { transport, why }),
                     Err(why) => tracing::debug!("not serving {transport}: {why}"),
@@ -121,12 +129,10 @@ impl Host {
         Ok(host)
     }
 
-    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     fn start(
         &mut self,
         transport: Transport,
         region: &Arc<Region>,
-        geometry: Geometry,
         wake: &Arc<dyn Fn() + Send + Sync>,
     ) -> Result<(), String> {
         match transport {
@@ -137,7 +143,8 @@ impl Host {
             }
             #[cfg(target_os = "linux")]
             Transport::Shm => {
-                let started = ShmHost::start(region, geometry, self.tickets.clone(), &self.cpu);
+                let lender = self.lender.clone().ok_or("the region is private to this process")?;
+                let started = ShmHost::start(region, lender, self.tickets.clone(), &self.cpu);
                 self.shm = Some(started.map_err(|error| error.to_string())?);
             }
             Transport::Tcp => {
@@ -213,9 +220,41 @@ impl Host {
         }
         let _pinned = self.fencing.entry(client).or_default();
         #[cfg(target_os = "linux")]
-        if let Some(shm) = &self.shm {
-            *_pinned = shm.revoke(client);
+        if let Some(lender) = &self.lender {
+            *_pinned = lock(lender).revoke(client);
         }
+    }
+
+    /// Before any client is admitted: fences the `shm` lanes of the region's earlier nodes, as
+    /// those of [`ClientId::EARLIER`]. Returns the segments that are pinned until that is released.
+    pub fn fence_earlier(&mut self) -> Result<Vec<SegmentId>, HostError> {
+        #[cfg(target_os = "linux")]
+        if let Some(mut lender) = self.lender.as_deref().map(lock) {
+            lender.inherit(ClientId::EARLIER);
+            let pinned = lender.revoke(ClientId::EARLIER);
+            if !pinned.is_empty() && self.transports.contains(&Transport::Rdma) {
+                let why = "an shm client of the last node is stopped in a write; resume or end it";
+                return Err(HostError::Unusable { transport: Transport::Rdma, why: why.into() });
+            }
+            self.pinning.extend((!pinned.is_empty()).then_some(ClientId::EARLIER));
+            return Ok(pinned);
+        }
+        Ok(Vec::new())
+    }
+
+    /// Ends every lane. Says whether nothing can change the region any more.
+    pub fn close(self) -> bool {
+        #[cfg(target_os = "linux")]
+        if let Some(lender) = self.lender.clone() {
+            drop(self);
+            // A batch ends at once, unless its process is stopped.
+            let mut pauses = [0, 1, 10, 200].map(std::time::Duration::from_millis).into_iter();
+            return pauses.any(|pause| {
+                std::thread::sleep(pause);
+                lock(&lender).revoke_all()
+            });
+        }
+        true
     }
 
     /// What has come of the fences since the last call.
@@ -230,8 +269,8 @@ impl Host {
             events.push(FenceEvent::Fenced { client, pinned });
         }
         #[cfg(target_os = "linux")]
-        if let Some(shm) = &self.shm {
-            let released = self.pinning.extract_if(.., |client| shm.release(*client));
+        if let Some(lender) = &self.lender {
+            let released = self.pinning.extract_if(.., |client| lock(lender).release(*client));
             events.extend(released.map(|client| FenceEvent::Released { client }));
         }
         events

@@ -30,6 +30,10 @@ impl Direct<'_, '_> {
 /// of its batch and is seen by its later READs, and nothing else is ordered. Only each aligned word
 /// of a READ is whole. A failed compare does not cancel the rest of the batch.
 ///
+/// On a region that flushes, a READ also comes after the batch's earlier compare-and-swaps. Once it
+/// has completed, what it read is durable, and so is all that the lane changed before it. Until
+/// then, changes become durable in any order. Such a lane offers no mapping.
+///
 /// The real transports wait inside these calls and return futures that are ready. The simulator's
 /// lanes are the ones that suspend.
 pub trait Lane {

@@ -31,5 +31,7 @@ pub use deadline::Deadline;
 pub use host::{FenceEvent, Host, HostError};
 pub use lane::{Direct, Lane, LaneError};
 pub use marks::Marks;
+#[cfg(target_os = "linux")]
+pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, prefetch};
 pub use transport::{Transport, UnknownTransport};

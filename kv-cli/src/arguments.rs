@@ -1,6 +1,6 @@
 //! What can be said on the command line.
 
-use std::{ffi::OsString, time::Duration};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
@@ -106,6 +106,19 @@ pub enum Command {
     Version(Key),
     /// Print the keys, one a line and in no order, with unprintable bytes escaped
     Scan(Scan),
+    /// Write a snapshot while others go on; exit with 1 if it lacks keys that are corrupt
+    Dump {
+        /// A file, which is replaced only when the new one is whole, or - for standard output
+        file: PathBuf,
+    },
+    /// Check a snapshot whole, and then put its keys
+    Restore {
+        /// A file, or - for standard input
+        file: PathBuf,
+        /// Do not check it first, and so load the keys that come before any damage
+        #[arg(long)]
+        salvage: bool,
+    },
     /// Audit the store while it is in use; exit with 1 if it is damaged
     Check,
     /// Print keys, bytes, index load, clients and cleaning

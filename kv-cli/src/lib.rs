@@ -3,6 +3,7 @@
 mod arguments;
 mod escape;
 mod keys;
+mod snapshots;
 mod store;
 
 use std::{
@@ -50,6 +51,8 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
         Command::Del { key, if_version } => keys::delete(node, key, *if_version),
         Command::Incr { key, by, ttl } => keys::increment(node, key, *by, ttl.map(Into::into), out),
         Command::Scan(scan) => store::scan(node, scan, out),
+        Command::Dump { file } => snapshots::dump(node, file, out),
+        Command::Restore { file, salvage } => snapshots::restore(node, file, *salvage),
         Command::Check => store::check(node, out),
         Command::Stats { json } => store::stats(node, *json, out),
         Command::Transport => store::transport(node, out),

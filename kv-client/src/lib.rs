@@ -18,6 +18,7 @@
 mod api;
 mod protocol;
 mod runtime;
+pub mod snapshot;
 mod state;
 
 pub use api::{

@@ -1,6 +1,6 @@
 //! A node's settings.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
 use fabric::Transport;
 use layouts::{Address, Geometry, Shape};
@@ -18,20 +18,54 @@ pub enum WhenFull {
     Evict,
 }
 
-/// The settings of a node. Only the size has no default.
+/// What a write has outlasted by the time that it is acknowledged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Durability {
+    /// The end of the node, if its region is in a file, but not that of its host.
+    #[default]
+    None,
+    /// A power cut. The region must be a devdax device.
+    Flush,
+}
+
+/// The settings of a node.
 #[derive(Clone, Debug)]
 pub struct Config {
-    size: u64,
+    pub(crate) size: Option<u64>,
     shape: Option<Shape>,
-    when_full: WhenFull,
+    when_full: Option<WhenFull>,
+    durability: Durability,
+    pub(crate) region: Option<PathBuf>,
+    pub(crate) snapshot: Option<PathBuf>,
+    pub(crate) snapshot_every: Option<Duration>,
     pub(crate) listen: String,
     pub(crate) transports: Vec<Transport>,
     pub(crate) lease: Duration,
 }
 
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            size: None,
+            shape: None,
+            when_full: None,
+            durability: Durability::default(),
+            region: None,
+            snapshot: None,
+            snapshot_every: None,
+            listen: Self::DEFAULT_LISTEN.to_owned(),
+            transports: Vec::new(),
+            lease: Self::DEFAULT_LEASE,
+        }
+    }
+}
+
 impl Config {
     /// Where a node listens unless told otherwise.
     pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
+    /// The size of a new store unless another is set. On a devdax device it is all of that.
+    pub const DEFAULT_SIZE: u64 = 1 << 30;
     /// The lease unless another is set.
     pub const DEFAULT_LEASE: Duration = Duration::from_secs(2);
     const MIN_LEASE: Duration = Duration::from_millis(20);
@@ -39,14 +73,33 @@ impl Config {
 
     /// A node whose index and log together take `size` bytes: from 4 MiB to 16 TiB.
     pub fn new(size: u64) -> Self {
-        Self {
-            size,
-            shape: None,
-            when_full: WhenFull::default(),
-            listen: Self::DEFAULT_LISTEN.to_owned(),
-            transports: Vec::new(),
-            lease: Self::DEFAULT_LEASE,
-        }
+        Self { size: Some(size), ..Self::default() }
+    }
+
+    /// Keeps the store in this file or devdax device, and opens the one that is there.
+    ///
+    /// That one's size and [policy](Self::when_full) stand, and to set others is an error.
+    pub fn region(mut self, path: impl Into<PathBuf>) -> Self {
+        self.region = Some(path.into());
+        self
+    }
+
+    /// Says when a write is acknowledged.
+    pub fn durability(mut self, durability: Durability) -> Self {
+        self.durability = durability;
+        self
+    }
+
+    /// Loads this snapshot at the start if the store is empty, and rewrites it at a clean stop.
+    pub fn snapshot(mut self, path: impl Into<PathBuf>) -> Self {
+        self.snapshot = Some(path.into());
+        self
+    }
+
+    /// Rewrites the snapshot this often as well.
+    pub fn snapshot_every(mut self, interval: Duration) -> Self {
+        self.snapshot_every = Some(interval);
+        self
     }
 
     /// Listens at `HOST:PORT`. Port 0 picks a free one.
@@ -69,7 +122,7 @@ impl Config {
 
     /// Makes it a store that refuses writes when it is full, which is the default, or a cache.
     pub fn when_full(mut self, when_full: WhenFull) -> Self {
-        self.when_full = when_full;
+        self.when_full = Some(when_full);
         self
     }
 
@@ -80,19 +133,38 @@ impl Config {
         self
     }
 
-    /// Checks the settings, and lays out the region.
-    pub(crate) fn geometry(&self, seed: u64) -> Result<Geometry, Error> {
-        if !(Self::MIN_LEASE..=Self::MAX_LEASE).contains(&self.lease) {
-            let why = format!("a lease of {:?} is not between 20 ms and a day", self.lease);
+    pub(crate) fn evicts(&self) -> Option<bool> {
+        self.when_full.map(|it| it == WhenFull::Evict)
+    }
+
+    pub(crate) fn flushes(&self) -> bool {
+        self.durability == Durability::Flush
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let why = if !(Self::MIN_LEASE..=Self::MAX_LEASE).contains(&self.lease) {
+            &format!("a lease of {:?} is not between 20 ms and a day", self.lease)
+        } else if self.flushes() && self.region.is_none() {
+            "flushing needs a region on a devdax device, such as /dev/dax0.0"
+        } else if self.snapshot_every.is_some() && self.snapshot.is_none() {
+            "an interval for snapshots needs a file for them"
+        } else if self.snapshot_every.is_some_and(|it| it.is_zero()) {
+            "the interval between snapshots must be above zero"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Setting(why.to_owned()))
+    }
+
+    /// Lays out a new region, of the `usual` size unless one is set.
+    pub(crate) fn geometry(&self, usual: u64, seed: u64) -> Result<Geometry, Error> {
+        let size = self.size.unwrap_or(usual);
+        if self.shape.is_none() && !(Shape::MIN_REGION_BYTES..=Address::LIMIT).contains(&size) {
+            let why = format!("a size of {size} bytes is not between 4 MiB and 16 TiB");
             return Err(Error::Setting(why));
         }
-        if self.shape.is_none() && !(Shape::MIN_REGION_BYTES..=Address::LIMIT).contains(&self.size)
-        {
-            let why = format!("a size of {} bytes is not between 4 MiB and 16 TiB", self.size);
-            return Err(Error::Setting(why));
-        }
-        let shape = self.shape.unwrap_or_else(|| Shape::new(self.size, seed));
-        Geometry::new(Shape { evicts: self.when_full == WhenFull::Evict, ..shape })
+        let shape = self.shape.unwrap_or_else(|| Shape::new(size, seed));
+        Geometry::new(Shape { evicts: self.evicts().unwrap_or_default(), ..shape })
             .map_err(|error| Error::Setting(error.to_string()))
     }
 }

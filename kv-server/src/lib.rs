@@ -15,8 +15,10 @@ pub mod node;
 #[cfg(not(feature = "simulation"))]
 mod node;
 mod runtime;
+mod storage;
 
-pub use config::{Config, WhenFull};
+pub use config::{Config, Durability, WhenFull};
 pub use error::Error;
 pub use fabric::Transport;
 pub use runtime::Server;
+pub use storage::{Audit, Origin};

@@ -3,6 +3,7 @@
 use std::{
     error::Error,
     io::{self, Write},
+    path::PathBuf,
     process::ExitCode,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
@@ -11,7 +12,7 @@ use std::{
 
 use bytesize::ByteSize;
 use clap::Parser;
-use kv_server::{Config, Server, Transport, WhenFull};
+use kv_server::{Config, Durability, Origin, Server, Transport, WhenFull};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
@@ -23,24 +24,54 @@ use tracing::level_filters::LevelFilter;
 #[derive(Parser)]
 #[command(version)]
 struct Arguments {
-    /// The memory for index and log together, such as 4GiB
-    #[arg(long, default_value = "1GiB")]
-    size: ByteSize,
+    /// The memory for index and log together, such as 4GiB [default: 1GiB, or the region's]
+    #[arg(long)]
+    size: Option<ByteSize>,
     /// Where clients connect; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = Config::DEFAULT_LISTEN)]
     listen: String,
     /// What to serve: some of rdma, shm and tcp. auto is rdma,tcp with a usable device, else shm,tcp
     #[arg(long, value_name = "LIST", default_value = "auto", value_parser = transports)]
     transport: std::vec::Vec<Transport>,
-    /// What a write does when there is no room
-    #[arg(long, value_name = "POLICY", default_value = "refuse")]
-    when_full: WhenFull,
+    /// What a write does when there is no room [default: refuse, or the region's]
+    #[arg(long, value_name = "POLICY")]
+    when_full: Option<WhenFull>,
+    /// Keep the store in this file or devdax device, and open the one that is there
+    #[arg(long, value_name = "PATH")]
+    region: Option<PathBuf>,
+    /// What a write has outlasted by the time that it is acknowledged
+    #[arg(long, value_name = "MODE", default_value = "none")]
+    durability: Durability,
+    /// Load this snapshot into an empty store at the start, and rewrite it at a clean stop
+    #[arg(long, value_name = "FILE")]
+    snapshot: Option<PathBuf>,
+    /// Rewrite the snapshot this often as well, such as 5m
+    #[arg(long, value_name = "TIME", requires = "snapshot")]
+    snapshot_every: Option<humantime::Duration>,
     /// How long a client may fail to answer before it is fenced
     #[arg(long, default_value_t = Config::DEFAULT_LEASE.into())]
     lease: humantime::Duration,
     /// What to log on standard error: off, error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log: LevelFilter,
+}
+
+impl Arguments {
+    fn config(self) -> Config {
+        fn given<T>(config: Config, value: Option<T>, set: fn(Config, T) -> Config) -> Config {
+            value.into_iter().fold(config, set)
+        }
+        let config = self.size.map_or_else(Config::default, |size| Config::new(size.0));
+        let config = given(config, self.when_full, Config::when_full);
+        let config = given(config, self.region, Config::region);
+        let config = given(config, self.snapshot, Config::snapshot);
+        let config = given(config, self.snapshot_every.map(Into::into), Config::snapshot_every);
+        config
+            .listen(self.listen)
+            .transports(&self.transport)
+            .lease(*self.lease)
+            .durability(self.durability)
+    }
 }
 
 fn transports(list: &str) -> Result<Vec<Transport>, fabric::UnknownTransport> {
@@ -70,16 +101,20 @@ fn serve(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     let (signalled, signal) = mpsc::channel();
     thread::spawn(move || signalled.send(signals.forever().next()));
 
-    let config =
-        Config::new(arguments.size.0).listen(arguments.listen).when_full(arguments.when_full);
-    let server = Server::start(config.transports(&arguments.transport).lease(*arguments.lease))?;
+    let server = Server::start(arguments.config())?;
+    let origin = match server.origin() {
+        Origin::Reopened => "reopened",
+        Origin::Audited(_) => "audited",
+        Origin::Snapshot => "snapshot",
+        _ => "new",
+    };
     let transports: Vec<_> = server.transports().iter().map(|it| it.name()).collect();
     writeln!(
         io::stdout(),
-        "ready address={} transports={} size={} huge-pages={}",
+        "ready address={} transports={} size={} huge-pages={} store={origin}",
         server.address(),
         transports.join(","),
-        arguments.size.0,
+        server.size(),
         if server.huge_pages() { "yes" } else { "no" },
     )?;
 

@@ -46,6 +46,23 @@ impl Expiries {
             None => self.0.push((expiry, bytes)),
         }
     }
+
+    /// The same in at most `count` entries, in order. Under one part in `count` is ever late.
+    pub(crate) fn merged(&self, count: usize) -> Vec<(Moment, u32)> {
+        let mut all = self.0.clone();
+        all.sort_unstable();
+        if all.len() > count {
+            let share = all.iter().map(|it| u64::from(it.1)).sum::<u64>() / count as u64;
+            all.dedup_by(|next, last| {
+                let has_room = u64::from(last.1) <= share;
+                if has_room {
+                    *last = (next.0, last.1.saturating_add(next.1));
+                }
+                has_room
+            });
+        }
+        all
+    }
 }
 
 #[cfg(test)]
@@ -63,6 +80,17 @@ mod tests {
         for &time in &times {
             assert!(by(time) as usize <= times.iter().filter(|&&it| it <= time).count());
         }
+    }
+
+    #[test]
+    fn merging_keeps_every_byte_and_does_not_hold_much_up_for_little() {
+        let mut timers: Vec<_> = (2..30).map(|at| (Moment(at), 100)).collect();
+        assert_eq!(
+            Expiries(timers.clone()).merged(6).iter().map(|it| it.1).collect::<Vec<_>>(),
+            [500, 500, 500, 500, 500, 300]
+        );
+        timers.push((Moment(1), 90_000));
+        assert_eq!(Expiries(timers).merged(6), [(Moment(1), 90_000), (Moment(29), 2800)]);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Where things are in a region: header, lane marks, directory, signs, then the segments.
+//! Where things are in a region: header, lane marks, directory, signs, segments, then their table.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,7 +6,7 @@ use crate::{
     Address, Epoch, SegmentId, Stamp,
     index::{KeyHash, MAX_BUCKET_SLOTS, Node, Slot},
     record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
-    region::{HEADER_BYTES, LANE_MARK_BYTES},
+    region::{Entry, HEADER_BYTES, LANE_MARK_BYTES},
 };
 
 /// The choices from which a region's layout follows. Only tests need more than [`Shape::new`].
@@ -98,7 +98,8 @@ impl Geometry {
         let signs = directory + (16 << shape.depth_cap);
         let ghosts = signs + table(Self::BYTES_PER_SIGN);
         let log = (ghosts + table(Self::BYTES_PER_GHOST)).next_multiple_of(4096);
-        let segments = shape.region_bytes.saturating_sub(log) / u64::from(shape.segment_bytes);
+        let each = u64::from(shape.segment_bytes) + Entry::BYTES as u64;
+        let segments = shape.region_bytes.saturating_sub(log) / each;
         require(segments >= Self::MIN_SEGMENTS, "it has too few segments")?;
         require(segments <= 1 << 22, "it has too many segments")?;
         let geometry = Self {
@@ -169,6 +170,11 @@ impl Geometry {
     #[inline]
     pub fn segment_start(&self, segment: SegmentId) -> Address {
         Address(self.log.0 + (u64::from(segment.0) << self.segment_shift))
+    }
+
+    /// A segment's entry in the table.
+    pub fn entry_address(&self, segment: SegmentId) -> Address {
+        self.segment_start(SegmentId(self.segments)) + segment.0 * Entry::BYTES as u32
     }
 
     /// The segment that holds an address, if any does.
@@ -244,7 +250,7 @@ mod tests {
         for bytes in [Shape::MIN_REGION_BYTES, 100_000_000, 256 << 20, 4 << 30, Address::LIMIT] {
             let geometry = Geometry::new(Shape::new(bytes, 1)).unwrap();
             let end = geometry.segment_start(SegmentId(geometry.segments()));
-            assert!(end.0 <= bytes);
+            assert!(geometry.entry_address(SegmentId(geometry.segments())).0 <= bytes);
             assert!(end.0 - geometry.log.0 >= bytes / 100 * 95, "{bytes}");
             assert_eq!(geometry.page_bytes(), 8192);
         }

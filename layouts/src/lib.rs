@@ -12,6 +12,7 @@ pub mod lane;
 pub mod rdma;
 pub mod record;
 pub mod region;
+pub mod snapshot;
 mod stamp;
 pub mod tcp;
 mod units;

@@ -67,6 +67,11 @@ pub struct Epoch(pub u64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ClientId(pub u64);
 
+impl ClientId {
+    /// Stands for all the clients of a region's earlier nodes.
+    pub const EARLIER: Self = Self(0);
+}
+
 /// Names one write. No other write has the same version; versions have no order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Version(u64);

@@ -64,6 +64,9 @@ fn decode(value: &[u8]) -> Result<u64> {
     Ok(number)
 }
 
+/// The key, number and version of a value that was read.
+pub type Seen = (u64, u64, Version);
+
 /// Makes calls, and writes each to a file before it begins and after it ends.
 pub struct Recorder {
     file: File,
@@ -79,12 +82,8 @@ impl Recorder {
         Ok(self.file.write_all(&postcard::to_stdvec(event)?)?)
     }
 
-    /// Makes one batch of calls. Returns the key, number and version of each value that it read.
-    pub fn call(
-        &mut self,
-        client: &Client,
-        requests: &[(u64, Request)],
-    ) -> Result<Vec<(u64, u64, Version)>> {
+    /// Makes one batch of calls. Returns each value that it read.
+    pub fn call(&mut self, client: &Client, requests: &[(u64, Request)]) -> Result<Vec<Seen>> {
         let bytes = |&(key, request): &(u64, Request)| match request {
             Request::Put(new) | Request::PutIfAbsent(new) | Request::Swap { new, .. } => {
                 (data::key(key).into_bytes(), encode(new))

@@ -179,8 +179,7 @@ impl Driver {
 
     /// The private memory that its process has touched.
     pub fn resident_bytes(&self) -> Result<f64> {
-        let path = format!("/proc/{}/smaps_rollup", self.pipes.borrow().0.0.id());
-        machine::bytes(&path, "Anonymous").with_context(|| format!("cannot read {path}"))
+        machine::resident_bytes(self.pipes.borrow().0.0.id()).context("cannot read its memory")
     }
 
     fn send(&self, line: &str) -> Result<()> {

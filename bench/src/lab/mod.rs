@@ -107,7 +107,7 @@ impl<'a> Lab<'a> {
 }
 
 /// A program from the same build as this one.
-fn sibling(name: &str) -> Result<PathBuf> {
+pub fn sibling(name: &str) -> Result<PathBuf> {
     Ok(env::current_exe()?.with_file_name(name))
 }
 

@@ -46,10 +46,14 @@ impl Lab<'_> {
 
     /// Valkey, with nothing saved. One connection has no use for its I/O threads.
     pub fn valkey(&self, transport: &str) -> Result<Rc<Server>> {
+        self.valkey_with(transport, &[])
+    }
+
+    pub fn valkey_with(&self, transport: &str, flags: &[&str]) -> Result<Rc<Server>> {
         let program = &self.arguments.valkey;
         let mut command = Command::new(program);
         command.args(["--save", "", "--appendonly", "no", "--loglevel", "warning"]);
-        command.args(["--bind", "127.0.0.1", "--disable-thp", "no"]);
+        command.args(["--bind", "127.0.0.1", "--disable-thp", "no"]).args(flags);
         command.envs(["MALLOC_CONF", "JE_MALLOC_CONF"].map(|name| (name, "thp:always")));
         if program.ends_with("valkey-server") {
             command.args(["--prefetch-batch-max-size", "32"]);
@@ -124,6 +128,14 @@ impl Server {
     pub fn live_bytes(&self) -> Result<f64> {
         let stats = Client::connect(&self.address)?.stats()?;
         Ok((stats.live_bytes + stats.index_bytes) as f64)
+    }
+
+    /// The first line of the answer of a Valkey on TCP.
+    pub fn ask(&self, command: &str) -> Result<String> {
+        let mut stream = TcpStream::connect(&self.address)?;
+        stream.set_read_timeout(Some(10 * PATIENCE))?;
+        stream.write_all(format!("{command}\r\n").as_bytes())?;
+        Ok(BufReader::new(stream).lines().next().context("it did not answer")??)
     }
 
     /// What a Valkey on TCP says that it uses.

@@ -106,6 +106,22 @@ impl Page {
                 );
                 self.bandwidth(raw, [FARKV, REDIS_PY]);
             }
+            Row::Snapshots => {
+                self.say(heading(
+                    "Snapshots",
+                    "`kv dump`, and `kv restore` into an empty node, on `shm`. Valkey runs `SAVE` \
+                     uncompressed, which stops its clients, and loads as it starts. Both sync the \
+                     file to the disk, and read it from the page cache.",
+                ));
+                let mut columns = each(&[FARKV, VALKEY], |run| count(run, "seconds"));
+                columns
+                    .push(("FarKV's file, MB", FARKV, |run| Some(count(run, "file_bytes")? / 1e6)));
+                columns.push(("Valkey's", VALKEY, |run| Some(count(run, "file_bytes")? / 1e6)));
+                columns.push(("`kv`'s own memory, MB", FARKV, |run| {
+                    Some(count(run, "memory_bytes")? / 1e6)
+                }));
+                self.say(figures(raw, "seconds", |case| case.work.clone(), &columns));
+            }
             Row::Latency => self.latency(raw)?,
             Row::Sizes => self.sizes(raw)?,
             Row::Fullness => {

@@ -4,6 +4,7 @@ mod curves;
 pub mod large;
 mod memory;
 mod rdma;
+mod snapshots;
 mod speed;
 mod trips;
 
@@ -68,6 +69,8 @@ pub enum Row {
     Large,
     /// Values of 32 MiB from Python, against redis-py and Valkey
     Python,
+    /// Dump and restore, against Valkey's save and load
+    Snapshots,
     /// Latency against offered load
     Latency,
     /// Throughput against the size of values
@@ -98,6 +101,7 @@ impl Row {
             Self::Memory => memory::measure,
             Self::Large => large::shm,
             Self::Python => large::python,
+            Self::Snapshots => snapshots::measure,
             Self::Latency => curves::latency,
             Self::Sizes => curves::sizes,
             Self::Fullness => curves::fullness,

@@ -15,9 +15,9 @@ use rustix::{
     mm::{MapFlags, ProtFlags},
 };
 
-use super::{Region, reserve};
+use super::{Medium, Region, reserve};
 
-const HUGE_PAGE_BYTES: u64 = 2 << 20;
+pub(super) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// Since Linux 6.1. Not every C library names it.
 const MADV_COLLAPSE: libc::c_int = 25;
 
@@ -39,25 +39,34 @@ fn on_reserved_pages(bytes: u64) -> io::Result<Region> {
 }
 
 fn on_ordinary_pages(bytes: u64) -> io::Result<Region> {
-    // Asked for too much, the kernel would kill some process instead of failing the call.
-    if let Some(available) = available_bytes().filter(|&available| available < bytes) {
-        let why = format!(
-            "a region of {} MiB does not fit in the {} MiB of memory available; choose a smaller size",
-            bytes >> 20,
-            available >> 20
-        );
-        return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
-    }
+    check_memory(bytes)?;
     let file = sealed_file(bytes, MemfdFlags::empty())?;
     let region = Region::map(&file, bytes)?;
-    let mut huge_pages = true;
-    for offset in (0..bytes).step_by(HUGE_PAGE_BYTES as usize) {
-        // Collapsing needs one small page to be there, and copies all that are.
-        file.write_all_at(&[0], offset)?;
-        huge_pages &= collapse(&region, offset);
-    }
+    let huge_pages = gather_huge_pages(&file, &region)?;
     commit(&file, bytes)?;
     Ok(Region { huge_pages, file: Some(file), ..region })
+}
+
+/// Asked for too much, the kernel would kill some process instead of failing the call.
+pub(super) fn check_memory(bytes: u64) -> io::Result<()> {
+    let Some(available) = available_bytes().filter(|&it| it < bytes) else { return Ok(()) };
+    let why = format!(
+        "a region of {} MiB does not fit in the {} MiB of memory available; choose a smaller size",
+        bytes >> 20,
+        available >> 20
+    );
+    Err(io::Error::new(io::ErrorKind::OutOfMemory, why))
+}
+
+/// For a new file in memory. Says whether all of it is now on huge pages.
+pub(super) fn gather_huge_pages(file: &File, region: &Region) -> io::Result<bool> {
+    let mut is_all_huge = true;
+    for offset in (0..region.bytes).step_by(HUGE_PAGE_BYTES as usize) {
+        // Collapsing needs one small page to be there, and copies all that are.
+        file.write_all_at(&[0], offset + HUGE_PAGE_BYTES - 1)?;
+        is_all_huge &= collapse(region, offset);
+    }
+    Ok(is_all_huge)
 }
 
 /// A file of whole huge pages that no client can cut short.
@@ -69,7 +78,7 @@ fn sealed_file(bytes: u64, flags: MemfdFlags) -> io::Result<File> {
     Ok(file)
 }
 
-fn commit(file: &File, bytes: u64) -> io::Result<()> {
+pub(super) fn commit(file: &File, bytes: u64) -> io::Result<()> {
     // A signal undoes the call that it interrupts, so each is short.
     for offset in (0..bytes).step_by(HUGE_PAGE_BYTES as usize) {
         rustix::io::retry_on_intr(|| {
@@ -139,14 +148,16 @@ fn map_aligned(file: &File, length: u64) -> io::Result<(MmapRaw, *mut u8)> {
 impl Region {
     /// Maps a region's file at a multiple of the huge page size. No page is touched.
     pub(crate) fn map(file: &File, bytes: u64) -> io::Result<Self> {
-        let length = bytes.next_multiple_of(HUGE_PAGE_BYTES);
-        let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
-        if !sealed || file.metadata()?.len() < length {
-            let why = "the region's file is too short, or could be cut short";
-            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        let (medium, unit) = Medium::of(file)?;
+        let length = bytes.next_multiple_of(unit);
+        if length > if let Medium::Dax(size) = medium { size } else { file.metadata()?.len() } {
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidData,
+                "the region's file is too short",
+            ));
         }
         let (mapping, base) = map_aligned(file, length)?;
-        Ok(Self { base, bytes, huge_pages: false, file: None, _mapping: mapping })
+        Ok(Self { base, bytes, huge_pages: false, flushes: false, file: None, _mapping: mapping })
     }
 
     /// The file to pass to clients, if this process made one.

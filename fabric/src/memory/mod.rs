@@ -4,7 +4,10 @@
 
 mod copy;
 #[cfg(target_os = "linux")]
+mod file;
+#[cfg(target_os = "linux")]
 mod linux;
+mod write_back;
 
 use std::{
     io,
@@ -14,6 +17,8 @@ use std::{
 use layouts::Address;
 use memmap2::{MmapOptions, MmapRaw};
 
+#[cfg(target_os = "linux")]
+pub use self::file::{Medium, RegionFile};
 use crate::{Batch, Verb};
 
 /// A range that a verb cannot act on.
@@ -33,6 +38,7 @@ pub struct Region {
     base: *mut u8,
     bytes: u64,
     huge_pages: bool,
+    flushes: bool,
     #[cfg(target_os = "linux")]
     file: Option<std::fs::File>,
     _mapping: MmapRaw,
@@ -63,10 +69,46 @@ impl Region {
             base: mapping.as_mut_ptr(),
             bytes,
             huge_pages: false,
+            flushes: false,
             #[cfg(target_os = "linux")]
             file: None,
             _mapping: mapping,
         })
+    }
+
+    /// Whether this CPU can make a region [flush](Self::flushing).
+    pub const CAN_FLUSH: bool = write_back::IS_POSSIBLE;
+
+    /// Says whether its lanes must flush, as [`Lane`](crate::Lane) describes.
+    pub fn flushing(self, flushes: bool) -> Self {
+        Self { flushes, ..self }
+    }
+
+    /// Whether they must.
+    #[inline(always)]
+    pub fn flushes(&self) -> bool {
+        self.flushes
+    }
+
+    /// Writes the parts of these ranges that it has back from the CPUs' caches, and waits for that.
+    #[cold]
+    pub fn write_back(&self, ranges: impl IntoIterator<Item = (Address, u64)>) {
+        write_back::wait();
+        for (address, bytes) in ranges.into_iter().filter(|it| self.holds(it.0, it.1)) {
+            // SAFETY: the range is mapped.
+            unsafe { write_back::start(self.base.add(address.0 as usize), bytes as usize) };
+        }
+        write_back::wait();
+    }
+
+    /// If it flushes, makes all that these verbs have changed or seen durable.
+    #[inline(always)]
+    pub(crate) fn flush(&self, verbs: &[Verb]) {
+        if self.flushes {
+            self.write_back(
+                verbs.iter().map(Verb::target).map(|(at, span)| (at, span.bytes.into())),
+            );
+        }
     }
 
     /// Whether all of it is on huge pages.

@@ -21,7 +21,7 @@ pub struct Card {
     idle_queue: Arc<CompletionQueue>,
     /// Declared before the region, so that they are dropped before it.
     _pieces: Vec<Registration>,
-    _region: Arc<Region>,
+    pub region: Arc<Region>,
 }
 
 impl Card {
@@ -55,7 +55,7 @@ impl Card {
             region: RemoteRegion { base: start as u64, bytes, piece_bits: piece_bits as u8, keys },
         };
         let idle_queue = CompletionQueue::new(context, 1)?;
-        Ok(Self { port, offer, idle_queue, _pieces: pieces, _region: region })
+        Ok(Self { port, offer, idle_queue, _pieces: pieces, region })
     }
 
     /// Makes the node's end of a lane. On RoCE this can take a second, to look for the client.

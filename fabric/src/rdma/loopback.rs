@@ -83,6 +83,9 @@ impl Atomics for Loopback {
         };
         open.batch.clear();
         let found = open.batch.cas(address, expected, new);
+        if self.card.region.flushes() {
+            open.batch.read(address, 8);
+        }
         match open.lane.run(&mut open.batch, &mut Deadline::after(PATIENCE)) {
             Ok(()) => Ok(open.batch.word(found)),
             Err(error) => {

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use layouts::{ClientId, Geometry, SegmentId, control::Answer, lane::ShmRequest};
+use layouts::{control::Answer, lane::ShmRequest};
 use rustix::{
     event::{EventfdFlags, PollFd, PollFlags, eventfd},
     io::Errno,
@@ -41,7 +41,7 @@ pub(crate) struct ShmHost {
 struct Shared {
     region: Arc<Region>,
     tickets: Tickets,
-    lender: Mutex<Lender>,
+    lender: Arc<Mutex<Lender>>,
     listener: OwnedFd,
     stop: OwnedFd,
 }
@@ -49,15 +49,17 @@ struct Shared {
 impl ShmHost {
     pub(crate) fn start(
         region: &Arc<Region>,
-        geometry: Geometry,
+        lender: Arc<Mutex<Lender>>,
         tickets: Tickets,
         cpu: &CpuTotal,
     ) -> io::Result<Self> {
+        let no_proc = |why| io::Error::other(format!("it needs /proc to be mounted: {why}"));
+        lock(&lender).reopen().map_err(no_proc)?;
         let socket = format!("farkv-{:032x}", u128::from_ne_bytes(random_bytes()));
         let shared = Arc::new(Shared {
             region: region.clone(),
             tickets,
-            lender: Mutex::new(Lender::new(region.clone(), geometry)?),
+            lender,
             listener: socket::listen(&socket)?,
             stop: eventfd(0, EventfdFlags::CLOEXEC)?,
         });
@@ -68,15 +70,6 @@ impl ShmHost {
 
     pub(crate) fn socket(&self) -> &str {
         &self.socket
-    }
-
-    /// The client's ticket must be void already.
-    pub(crate) fn revoke(&self, client: ClientId) -> Vec<SegmentId> {
-        lock(&self.shared.lender).revoke(client)
-    }
-
-    pub(crate) fn release(&self, client: ClientId) -> bool {
-        lock(&self.shared.lender).release(client)
     }
 }
 

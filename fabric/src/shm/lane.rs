@@ -39,6 +39,7 @@ impl ShmConnector {
         socket: &str,
         ticket: Ticket,
         geometry: Geometry,
+        flushes: bool,
         deadline: &mut Deadline,
     ) -> Result<Self, ConnectError> {
         let ((), file) = ask(socket, ShmRequest::Region(ticket), deadline).map_err(explain)?;
@@ -50,7 +51,7 @@ impl ShmConnector {
             None => {
                 let failed = |why| ConnectError::Unusable(format!("cannot map the region: {why}"));
                 let bytes = geometry.shape().region_bytes;
-                let region = Arc::new(Region::map(&file, bytes).map_err(failed)?);
+                let region = Arc::new(Region::map(&file, bytes).map_err(failed)?.flushing(flushes));
                 mappings.push((socket.to_owned(), Arc::downgrade(&region)));
                 region
             }
@@ -118,7 +119,9 @@ impl ShmLane {
         let (verbs, buffer) = batch.parts();
         let first_line = |verb: &Verb| self.region().prefetch(verb.target().0, 64);
         verbs.iter().for_each(first_line);
-        match self.region().carry_out(verbs, buffer) {
+        let read = self.region().carry_out(verbs, buffer);
+        self.region().flush(verbs);
+        match read {
             Ok(()) if !self.marks.is_revoked() => Ok(()),
             read => Err(self.end(false, read.err())),
         }
@@ -134,6 +137,7 @@ impl ShmLane {
                 break;
             }
             outcome = self.region().carry_out(part, buffer);
+            self.region().flush(part);
             (verbs, began) = (rest, true);
         }
         self.marks.clear();
@@ -159,11 +163,12 @@ impl ShmLane {
                 buffers.iter_mut().try_for_each(|it| self.region().read(next(it.len()), it))
             }
             Direct::Write(buffers) => {
-                self.marks
-                    .publish(&[Verb::Write { address: first, span: Span { offset: 0, bytes } }]);
+                let whole = [Verb::Write { address: first, span: Span { offset: 0, bytes } }];
+                self.marks.publish(&whole);
                 began = !self.marks.is_revoked();
                 let mut buffers = buffers.iter().filter(|_| began);
                 let outcome = buffers.try_for_each(|it| self.region().write(next(it.len()), it));
+                self.region().flush(&whole);
                 self.marks.clear();
                 outcome
             }

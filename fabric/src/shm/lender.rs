@@ -26,7 +26,7 @@ enum Loan {
     Over,
 }
 
-pub(super) struct Lender {
+pub(crate) struct Lender {
     region: Arc<Region>,
     geometry: Geometry,
     /// The region's file, which `region` keeps open.
@@ -39,18 +39,27 @@ pub(super) struct Lender {
 }
 
 impl Lender {
-    pub(super) fn new(region: Arc<Region>, geometry: Geometry) -> io::Result<Self> {
-        let private = || io::Error::other("the region is private to this process");
-        let file = region.file().ok_or_else(private)?.as_raw_fd();
+    /// None if the region is private to this process.
+    pub(crate) fn new(region: Arc<Region>, geometry: Geometry) -> Option<Self> {
+        let file = region.file()?.as_raw_fd();
         let loans = vec![Loan::Over; geometry.shape().lanes as usize];
-        let lender = Self { region, geometry, file, loans, lanes: HashMap::new(), next: 0 };
-        let no_proc = |why| io::Error::other(format!("it needs /proc to be mounted: {why}"));
-        lender.reopen().map_err(no_proc)?;
-        Ok(lender)
+        Some(Self { region, geometry, file, loans, lanes: HashMap::new(), next: 0 })
+    }
+
+    /// Takes every lane as one client's, for an earlier node may have lent any.
+    pub(crate) fn inherit(&mut self, client: ClientId) {
+        self.lanes.insert(client, (0..self.loans.len() as u32).collect());
+    }
+
+    /// Revokes every lane. Says whether no batch is still under way.
+    pub(crate) fn revoke_all(&mut self) -> bool {
+        let clients: Vec<_> = self.lanes.keys().copied().collect();
+        clients.into_iter().for_each(|client| _ = self.revoke(client));
+        self.lanes.is_empty()
     }
 
     /// Finds marks for one more lane. They are the client's until it closes the file.
-    pub(super) fn lend(&mut self, client: ClientId) -> Answer<(u32, File)> {
+    pub(crate) fn lend(&mut self, client: ClientId) -> Answer<(u32, File)> {
         let count = |lender: &Self| check_lane_count(lender.lanes.get(&client).map_or(0, Vec::len));
         if count(self).is_err() {
             self.keep(client, Self::is_held);
@@ -76,7 +85,7 @@ impl Lender {
     }
 
     /// Revokes a client's lanes, and returns in order what its stalled batches have published.
-    pub(super) fn revoke(&mut self, client: ClientId) -> Vec<SegmentId> {
+    pub(crate) fn revoke(&mut self, client: ClientId) -> Vec<SegmentId> {
         let mut pinned = Vec::new();
         self.keep(client, |lender, lane| {
             let published = lender.marks(lane).revoke();
@@ -95,7 +104,7 @@ impl Lender {
     }
 
     /// Whether all of a revoked client's stalled batches have ended.
-    pub(super) fn release(&mut self, client: ClientId) -> bool {
+    pub(crate) fn release(&mut self, client: ClientId) -> bool {
         self.keep(client, |lender, lane| !lender.marks(lane).is_clear() && lender.is_held(lane));
         !self.lanes.contains_key(&client)
     }
@@ -117,7 +126,7 @@ impl Lender {
     }
 
     /// A new description of the region's file. A duplicate would share the node's locks.
-    fn reopen(&self) -> io::Result<File> {
+    pub(crate) fn reopen(&self) -> io::Result<File> {
         File::options().read(true).write(true).open(format!("/proc/self/fd/{}", self.file))
     }
 
@@ -144,8 +153,6 @@ impl Lender {
 
 impl Drop for Lender {
     fn drop(&mut self) {
-        for &lane in self.lanes.values().flatten() {
-            self.marks(lane).revoke();
-        }
+        self.revoke_all();
     }
 }

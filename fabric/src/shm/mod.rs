@@ -9,3 +9,4 @@ mod socket;
 
 pub(crate) use host::ShmHost;
 pub(crate) use lane::{ShmConnector, ShmLane};
+pub(crate) use lender::Lender;

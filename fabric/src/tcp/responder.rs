@@ -220,6 +220,7 @@ impl Responder {
                 region.carry_out(&[*verb], &mut self.buffer).map_err(io::Error::other)?;
             }
         }
+        region.flush(&self.verbs);
         self.touches.iter().for_each(|&(address, byte)| region.touch(address, byte));
         Ok(())
     }

@@ -213,6 +213,7 @@ impl Node {
             generations: Vec::new(),
             now: layouts::Moment(0),
             lease_micros: 0,
+            flushes: false,
         };
         let welcome = Welcome { ticket, offers: host.offers(), admission };
         Client { node: self.address, welcome, transport: self.transport }

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, slice, time::Duration};
 
-use layouts::Version;
+use layouts::{Moment, Version};
 
 /// Some of the buffers that come with a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +83,12 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub(crate) const NO_TTL: u64 = u64::MAX;
+    /// With this bit, a time to live is an expiry on the node's clock.
+    pub(crate) const ABSOLUTE: u64 = 1 << 63;
+
+    pub(crate) fn until(self, expiry: Moment) -> Self {
+        Self { ttl_micros: expiry.0.saturating_add(Self::ABSOLUTE), ..self }
+    }
 
     #[inline(always)]
     fn new(kind: Kind, key: &'a [u8], value: &'a [u8]) -> Self {
@@ -179,10 +185,11 @@ impl<'a> Call<'a> {
     }
 }
 
-/// A time to live as calls keep it. One beyond half a million years is none.
+/// A time to live as calls keep it. One beyond a quarter of a million years is none.
 #[inline]
 pub(crate) fn micros(ttl: Option<Duration>) -> u64 {
-    ttl.and_then(|ttl| ttl.as_nanos().div_ceil(1000).try_into().ok()).unwrap_or(Call::NO_TTL)
+    let micros = ttl.map(|ttl| ttl.as_nanos().div_ceil(1000));
+    micros.filter(|&it| it < Call::ABSOLUTE.into()).map_or(Call::NO_TTL, |it| it as u64)
 }
 
 /// A copy of a call that owns its bytes.

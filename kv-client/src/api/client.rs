@@ -270,7 +270,7 @@ impl Client {
     }
 
     #[inline(always)]
-    pub(super) fn run<T>(
+    pub(crate) fn run<T>(
         &self,
         work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Error> {

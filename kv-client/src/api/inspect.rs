@@ -1,8 +1,9 @@
 //! The calls that go through the whole index: scan, stats and check.
 
-use layouts::{control::NodeStats, index::KeyHash};
+use layouts::control::NodeStats;
 use serde::Serialize;
 
+use super::Cursor;
 use crate::{Client, Damage, Error, protocol::Survey, runtime::block_on};
 
 /// The keys of a store, from [`Client::scan`].
@@ -10,14 +11,14 @@ use crate::{Client, Damage, Error, protocol::Survey, runtime::block_on};
 pub struct Scan {
     client: Client,
     prefix: Vec<u8>,
-    cursor: Option<KeyHash>,
+    cursor: Cursor,
     found: Vec<Result<Vec<u8>, Error>>,
 }
 
 impl Scan {
     /// Whether the next item needs no round trip.
     pub(super) fn has_in_hand(&self) -> bool {
-        !self.found.is_empty() || self.cursor.is_none()
+        !self.found.is_empty() || self.cursor.has_ended()
     }
 }
 
@@ -25,11 +26,12 @@ impl Iterator for Scan {
     type Item = Result<Vec<u8>, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        while self.found.is_empty() {
-            let (hash, prefix, found) = (self.cursor.take()?, &self.prefix, &mut self.found);
-            match self.client.run(|it| block_on(it.scan_page(hash, prefix, found))) {
-                Ok(next) => self.cursor = next,
-                Err(error) => return Some(Err(error)),
+        while !self.has_in_hand() {
+            let Self { client, prefix, cursor, found } = self;
+            if let Err(error) =
+                cursor.step(client, |it, hash| block_on(it.scan_page(hash, prefix, found)))
+            {
+                return Some(Err(error));
             }
         }
         self.found.pop()
@@ -82,7 +84,7 @@ impl Client {
     /// Any other error is the last item.
     pub fn scan(&self, prefix: impl AsRef<[u8]>) -> Scan {
         let prefix = prefix.as_ref().to_vec();
-        Scan { client: self.clone(), prefix, cursor: Some(KeyHash(0)), found: Vec::new() }
+        Scan { client: self.clone(), prefix, cursor: Cursor::START, found: Vec::new() }
     }
 
     /// Counts keys and bytes. It reads the whole index, about 12 bytes a key, and no record.
@@ -116,10 +118,10 @@ impl Client {
     }
 
     fn survey(&self, checks: bool, mut note: impl FnMut(Damage)) -> Result<Survey, Error> {
-        let (mut survey, mut cursor) = (Survey::default(), Some(KeyHash(0)));
+        let (mut survey, mut cursor) = (Survey::default(), Cursor::START);
         let mut value = Vec::new();
-        while let Some(hash) = cursor {
-            cursor = self.run(|it| block_on(it.survey_page(hash, checks, &mut survey)))?;
+        while !cursor.has_ended() {
+            cursor.step(self, |it, hash| block_on(it.survey_page(hash, checks, &mut survey)))?;
             survey.damage.drain(..).for_each(&mut note);
             for (key, address) in survey.unchecked.drain(..) {
                 match self.get_into(&key, &mut value) {

@@ -3,6 +3,7 @@
 mod asynchronous;
 mod call;
 mod client;
+mod cursor;
 mod dispatch;
 mod error;
 mod inspect;
@@ -15,6 +16,7 @@ pub use asynchronous::{AsyncClient, AsyncScan};
 pub use call::Call;
 pub(crate) use call::{Buffers, Kind, Value};
 pub use client::Client;
+pub(crate) use cursor::Cursor;
 pub use error::Error;
 pub use inspect::{CheckReport, Scan, Stats};
 pub use options::Options;

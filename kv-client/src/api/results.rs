@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use layouts::Version;
+use layouts::{Moment, Version};
 
 use crate::protocol::Outcome;
 
@@ -41,7 +41,9 @@ impl<T> Conditional<T> {
 pub struct Metadata {
     pub(crate) version: Version,
     pub(crate) bytes: u32,
-    pub(crate) micros_left: u64,
+    pub(crate) expiry: Moment,
+    /// When it was looked up, unless it never expires.
+    pub(crate) seen: Moment,
 }
 
 impl Metadata {
@@ -57,7 +59,7 @@ impl Metadata {
 
     /// The time that the key had left to live, unless it lives for ever.
     pub fn ttl(&self) -> Option<Duration> {
-        (self.micros_left != u64::MAX).then(|| Duration::from_micros(self.micros_left))
+        (self.expiry != Moment::NEVER).then(|| self.seen.until(self.expiry))
     }
 }
 

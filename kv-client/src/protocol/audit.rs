@@ -103,7 +103,7 @@ impl<C: Conduit> Worker<C> {
                     damage.push(Damage::Record { address, key });
                 }
                 Reading::Damaged(_) => {}
-                Reading::Sound(key, ..) => {
+                Reading::Sound { key, .. } => {
                     if word.is_live() && !Part::Whole.covers(word) {
                         unchecked.push((key.to_vec(), word.address().0));
                     }

@@ -5,7 +5,7 @@
 
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
-    Address, Geometry, Moment, SegmentId,
+    Address, Moment,
     control::{Contents, Fate, WholeGrant},
     record::{Header, Manifest, Size, Sum},
 };
@@ -60,18 +60,6 @@ impl Operation {
     }
 }
 
-/// Where in the region each segment's share of a value is, and its length.
-fn shares(
-    size: Size,
-    segments: &[SegmentId],
-    geometry: Geometry,
-) -> impl Iterator<Item = (Address, u32)> {
-    let starts = (size.front_bytes(&geometry)..).step_by(geometry.segment_bytes() as usize);
-    segments.iter().zip(starts).map(move |(&segment, start)| {
-        (geometry.segment_start(segment), geometry.segment_bytes().min(size.value_bytes - start))
-    })
-}
-
 impl<C: Conduit> Worker<C> {
     /// In a call: reads the value of the record that an operation holds. None if it has paused.
     pub(super) async fn fetch(
@@ -90,7 +78,7 @@ impl<C: Conduit> Worker<C> {
             Manifest::parse(body, call.key.len(), size, &geometry).ok_or_else(damaged)?;
         let front = (record.address() + header.covered_end() as u32, size.front_bytes(&geometry));
         let pieces: Vec<_> =
-            [front].into_iter().chain(shares(size, &manifest.segments, geometry)).collect();
+            [front].into_iter().chain(size.shares(&manifest.segments, geometry)).collect();
 
         let (start, value_bytes) = (sink.values.len(), size.value_bytes as usize);
         let mut target = match call.kind {
@@ -161,9 +149,9 @@ impl<C: Conduit> Worker<C> {
         operation: &mut Operation,
     ) -> Result<(), Stop> {
         let size = Size::of(call.key.len(), call.value.len(), &self.cx.geometry);
-        let bulk = operation.bulk.get_or_insert_default();
+        let (hash, bulk) = (operation.hash(), operation.bulk.get_or_insert_default());
         if let Some(size) = size.filter(|it| it.segments > 0 && bulk.grant.is_none()) {
-            bulk.grant = self.await_whole(call.key, size.segments).await?;
+            bulk.grant = self.await_whole(hash, size.segments).await?;
         }
         Ok(())
     }
@@ -186,7 +174,7 @@ impl<C: Conduit> Worker<C> {
         let (first, front_bytes) = (*done, size.front_bytes(&geometry));
         let written = front_bytes as usize + first * geometry.segment_bytes() as usize;
         let rest = &mut Chain::new(call.value.parts().iter().copied(), written);
-        for (address, bytes) in shares(size, &segments, geometry).skip(first) {
+        for (address, bytes) in size.shares(&segments, geometry).skip(first) {
             if self.cx.should_pause() {
                 reached("a long write paused");
                 return Ok(Carried::Paused);

@@ -72,9 +72,9 @@ impl<C: Conduit> Worker<C> {
         Ok(())
     }
 
-    async fn verify_all(&mut self, values: &[(Vec<u8>, Version)], keep: Keep) -> Result<(), Stop> {
-        for (key, version) in values {
-            self.verify(key, *version, keep).await?;
+    async fn verify_all(&mut self, values: &[(KeyHash, Version)], keep: Keep) -> Result<(), Stop> {
+        for &(hash, version) in values {
+            self.verify(hash, version, keep).await?;
         }
         Ok(())
     }

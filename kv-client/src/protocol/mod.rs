@@ -8,6 +8,8 @@ mod audit;
 mod bulk;
 mod calls;
 mod clean;
+mod export;
+mod flush;
 mod glance;
 mod jobs;
 mod lookup;
@@ -27,6 +29,7 @@ mod window;
 mod worker;
 
 pub use audit::{Damage, Survey};
+pub use export::Export;
 pub use outcome::{Ending, Outcome, Sink};
 pub use window::WINDOW;
 pub use worker::{Conduit, Stop, Worker};

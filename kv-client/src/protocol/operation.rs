@@ -327,8 +327,8 @@ pub fn absent(call: &Call<'_>) -> Outcome {
 
 fn describe(header: Header, cx: &mut Context) -> Metadata {
     let expiry = header.expiry();
-    let left = if expiry == Moment::NEVER { u64::MAX } else { expiry.0 - cx.now().0 };
-    Metadata { version: header.version(), bytes: header.value_bytes() as u32, micros_left: left }
+    let seen = if expiry == Moment::NEVER { expiry } else { cx.now() };
+    Metadata { version: header.version(), bytes: header.value_bytes() as u32, expiry, seen }
 }
 
 #[inline]

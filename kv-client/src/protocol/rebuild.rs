@@ -121,7 +121,7 @@ impl<C: Conduit> Worker<C> {
         let (mut hashes, geometry) = (vec![None; live.len()], self.cx.geometry);
         self.read_records(leaf, live, Part::Key, |index, reading| {
             hashes[index] = match reading {
-                Reading::Sound(_, hash, _) => Some(hash),
+                Reading::Sound { hash, .. } => Some(hash),
                 Reading::Damaged(key) => key.map(|key| KeyHash::of(&key, &geometry)),
                 Reading::Outdated => None,
             };

@@ -53,9 +53,9 @@ impl<C: Conduit> Worker<C> {
             let live: Vec<_> = page.slots_where(Slot::is_live).collect();
             let (mut keys, mut expired, mut is_outdated) = (Vec::new(), Vec::new(), false);
             self.read_records(page.leaf, &live, Part::Key, |index, reading| match reading {
-                Reading::Sound(key, ..) if !key.starts_with(prefix) => {}
-                Reading::Sound(key, _, expiry) if expiry <= now => expired.push(key.to_vec()),
-                Reading::Sound(key, ..) => keys.push(Ok(key.to_vec())),
+                Reading::Sound { key, .. } if !key.starts_with(prefix) => {}
+                Reading::Sound { key, expiry, .. } if expiry <= now => expired.push(key.to_vec()),
+                Reading::Sound { key, .. } => keys.push(Ok(key.to_vec())),
                 Reading::Outdated => is_outdated = true,
                 Reading::Damaged(Some(key)) => {
                     keys.extend(key.starts_with(prefix).then_some(Ok(key)))

@@ -102,6 +102,7 @@ impl Operation {
         match (call.ttl_micros, call.kind) {
             (Call::NO_TTL, Kind::Increment(_)) => self.sum.1,
             (Call::NO_TTL, _) => Moment::NEVER,
+            (micros @ Call::ABSOLUTE.., _) => Moment(micros - Call::ABSOLUTE),
             (micros, _) => cx.now().after(micros),
         }
     }

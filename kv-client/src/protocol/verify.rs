@@ -4,52 +4,87 @@ use fabric::hooks::reached;
 use layouts::{
     Address, Moment, Version,
     control::{Fate, Keep},
+    index::KeyHash,
 };
 
-use super::{Conduit, Ending, Outcome, Sink, Stop, Worker};
+use super::{
+    Conduit, Ending, Outcome, Sink, Stop, Worker,
+    walk::{Part, Reading},
+};
 use crate::{Call, Error};
 
 impl<C: Conduit> Worker<C> {
     /// Reports the fate of one value whose write has ended.
     pub(super) async fn verify(
         &mut self,
-        key: &[u8],
+        hash: KeyHash,
         version: Version,
         keep: Keep,
     ) -> Result<(), Stop> {
         self.deadline.renew();
-        let left = match self.perform_one(Call::metadata(key)).await? {
-            Outcome::Described(it) if it.version == version => Some(it.micros_left),
-            // Whose value it is cannot be told, unless nobody can have it anyway.
-            Outcome::Failed(Error::Corrupt(_)) if keep == Keep::All => Some(u64::MAX),
-            Outcome::Failed(Error::Corrupt(_)) => {
-                return self.evict(Call::delete(key), version).await;
+        let mut fate = Fate::Dead;
+        for key in self.call(async |this| this.large_keys(hash).await).await? {
+            if fate == Fate::Dead {
+                fate = match key {
+                    Some(key) => self.fate_under(&key, version, keep).await?,
+                    None => Fate::Live(Moment::NEVER),
+                };
             }
+        }
+        self.cx.report(version, fate);
+        Ok(())
+    }
+
+    /// In a call: the keys with this hash that have large values, and none for each slot that might
+    /// be such a key's.
+    async fn large_keys(&mut self, hash: KeyHash) -> Result<Vec<Option<Vec<u8>>>, Stop> {
+        let (geometry, mut is_outdated) = (self.cx.geometry, false);
+        loop {
+            let (page, mut keys) = (self.read_page(hash).await?, Vec::new());
+            let fingerprint = hash.fingerprint(&geometry);
+            let slots = page
+                .slots_where(|it| it.is_live() && it.is_large() && it.fingerprint() == fingerprint);
+            self.read_records(page.leaf, &slots.collect::<Vec<_>>(), Part::Key, |_, reading| {
+                match reading {
+                    Reading::Sound { key, .. } => keys.push(Some(key.to_vec())),
+                    Reading::Damaged(key) => keys.push(key),
+                    Reading::Outdated => is_outdated = true,
+                }
+            })
+            .await?;
+            if !std::mem::take(&mut is_outdated) {
+                keys.retain(|key| key.as_ref().is_none_or(|it| KeyHash::of(it, &geometry) == hash));
+                return Ok(keys);
+            }
+        }
+    }
+
+    async fn fate_under(&mut self, key: &[u8], version: Version, keep: Keep) -> Result<Fate, Stop> {
+        let expiry = match self.perform_one(Call::metadata(key)).await? {
+            Outcome::Described(it) if it.version == version => it.expiry,
+            // Whose value it is cannot be told, unless nobody can have it anyway.
+            Outcome::Failed(Error::Corrupt(_)) if keep == Keep::All => Moment::NEVER,
+            Outcome::Failed(Error::Corrupt(_)) => return self.evict(Call::delete(key)).await,
             Outcome::Failed(error) => return Err(error.into()),
-            _ => None,
+            _ => {
+                reached("a large value was found dead");
+                return Ok(Fate::Dead);
+            }
         };
-        let Some(left) = left else {
-            reached("a large value was found dead");
-            self.cx.report(version, Fate::Dead);
-            return Ok(());
-        };
-        let expiry = if left == u64::MAX { Moment::NEVER } else { self.cx.now().after(left) };
         let record = self.operations[0].lookup.word.address();
         if keep == Keep::All || keep == Keep::Read && self.take_sign(record).await? {
-            self.cx.report(version, Fate::Live(expiry));
-            return Ok(());
+            return Ok(Fate::Live(expiry));
         }
-        self.evict(Call::delete_version(key, version), version).await
+        self.evict(Call::delete_version(key, version)).await
     }
 
     /// Whatever such a delete comes to, that version is then gone.
-    async fn evict(&mut self, delete: Call<'_>, version: Version) -> Result<(), Stop> {
+    async fn evict(&mut self, delete: Call<'_>) -> Result<Fate, Stop> {
         reached("a large value was evicted");
-        if let Outcome::Failed(error) = self.perform_one(delete).await? {
-            return Err(error.into());
+        match self.perform_one(delete).await? {
+            Outcome::Failed(error) => Err(error.into()),
+            _ => Ok(Fate::Dead),
         }
-        self.cx.report(version, Fate::Dead);
-        Ok(())
     }
 
     /// Says whether a record has been read since this was last asked. A sign is only a hint, so its

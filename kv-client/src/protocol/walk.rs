@@ -60,8 +60,8 @@ impl Part {
 /// What a slot's record turned out to be.
 #[derive(Clone, Debug)]
 pub enum Reading<'a> {
-    /// It passes its checks, and its key belongs in that slot. The time is its expiry.
-    Sound(&'a [u8], KeyHash, Moment),
+    /// It passes its checks, and its key belongs in that slot. The value is there if all was read.
+    Sound { key: &'a [u8], hash: KeyHash, expiry: Moment, value: Option<&'a [u8]> },
     /// It does not. The key is given if it is good, or only one bit of it is not.
     Damaged(Option<Vec<u8>>),
     /// Its segment was retired during the call, so the slot has changed.
@@ -139,9 +139,12 @@ fn judge<'a>(
     Ok(match header.key(bytes).and_then(|key| Some((key, own_hash(key)?))) {
         None if (bytes.len() as u32) < whole => return Err(whole),
         None => Reading::Damaged(record::recover_key(bytes, stamp, |it| own_hash(it).is_some())),
-        Some((key, _)) if part.covers(word) && Record::parse(bytes, stamp).is_none() => {
-            Reading::Damaged(Some(key.to_vec()))
-        }
-        Some((key, hash)) => Reading::Sound(key, hash, header.expiry()),
+        Some((key, hash)) => match part.covers(word).then(|| Record::parse(bytes, stamp)) {
+            Some(None) => Reading::Damaged(Some(key.to_vec())),
+            record => {
+                let value = record.flatten().filter(|_| header.size().is_none()).map(|it| it.body);
+                Reading::Sound { key, hash, expiry: header.expiry(), value }
+            }
+        },
     })
 }

@@ -97,6 +97,10 @@ impl<C: Conduit> Worker<C> {
             let (posted, blocked) = self.post_all(machines, &mut active);
             let step = if posted != 0 {
                 let step = self.round().await;
+                if self.was_split {
+                    let more = Cost { round_trips: 1, ..Cost::default() };
+                    members(posted).for_each(|index| machines.charge(index, more));
+                }
                 for index in members(posted) {
                     match step {
                         Ok(()) if machines.absorb(index, &self.batch, &mut self.cx) => {

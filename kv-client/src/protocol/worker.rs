@@ -9,7 +9,10 @@ use fabric::{
     Batch, Cost, Deadline, Lane, LaneError,
     hooks::{Mistake, planted, reached},
 };
-use layouts::control::{Contents, ToNode, WholeGrant};
+use layouts::{
+    control::{Contents, ToNode, WholeGrant},
+    index::KeyHash,
+};
 
 use super::{glance::Scratch, operation::Operation};
 use crate::{
@@ -69,6 +72,9 @@ pub struct Worker<C: Conduit> {
     has_lost_hints: bool,
     /// The last batch to fail is known to have changed nothing.
     pub(super) was_refused: bool,
+    /// The last round took two round trips, to flush in between.
+    pub(super) was_split: bool,
+    flushes: bool,
 }
 
 impl<C: Conduit> Worker<C> {
@@ -76,6 +82,8 @@ impl<C: Conduit> Worker<C> {
     pub fn new(session: Arc<Session>, conduit: C, deadline: Deadline) -> Self {
         Self {
             deadline,
+            was_split: false,
+            flushes: session.flushes,
             cx: Context::new(session, conduit.mapping().is_some()),
             conduit,
             batch: Batch::default(),
@@ -151,6 +159,15 @@ impl<C: Conduit> Worker<C> {
     /// Carries out the batch.
     #[inline(always)]
     pub(super) async fn round(&mut self) -> Result<(), Stop> {
+        if self.flushes && self.batch.changes_region() {
+            return Box::pin(self.flushed_round()).await;
+        }
+        self.run_batch().await
+    }
+
+    #[inline(always)]
+    pub(super) async fn run_batch(&mut self) -> Result<(), Stop> {
+        self.was_split = false;
         let changes_region = self.batch.changes_region();
         let result = self.conduit.run(&mut self.batch, &mut self.deadline).await;
         result.map_err(|error| self.note_failure(&error, changes_region))
@@ -233,10 +250,10 @@ impl<C: Conduit> Worker<C> {
     /// Between calls: gets the whole segments of a large value. Its fate must then be reported.
     pub(super) async fn await_whole(
         &mut self,
-        key: &[u8],
+        hash: KeyHash,
         segments: u32,
     ) -> Result<Option<WholeGrant>, Stop> {
-        let number = self.cx.ask_whole(key, segments);
+        let number = self.cx.ask_whole(hash, segments);
         let has_come = |it: &Supply| it.has_whole_answer(number);
         let grant = self.await_answer(has_come, |it| it.collect_whole(number)).await?;
         if grant.as_ref().is_some_and(|it| it.segments.len() != segments as usize) {

@@ -286,11 +286,11 @@ impl Context {
     }
 
     /// Asks for the whole segments of a large value.
-    pub fn ask_whole(&mut self, key: &[u8], segments: u32) -> u64 {
+    pub fn ask_whole(&mut self, hash: KeyHash, segments: u32) -> u64 {
         (self.is_untidy, self.is_urgent) = (true, true);
         let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
         outbox.extend(self.hints.take().map(ToNode::Dead));
-        supply.ask_whole(key, segments, outbox)
+        supply.ask_whole(hash, segments, outbox)
     }
 
     fn restock(&mut self, contents: Contents) {

@@ -3,6 +3,7 @@
 use layouts::{
     Expiries, Geometry,
     control::{Contents, Fate, Grant, ToNode, Want, WholeGrant},
+    index::KeyHash,
     record,
 };
 
@@ -129,10 +130,10 @@ impl Supply {
     }
 
     /// Asks for the whole segments of a large value.
-    pub fn ask_whole(&mut self, key: &[u8], segments: u32, out: &mut Vec<ToNode>) -> u64 {
+    pub fn ask_whole(&mut self, hash: KeyHash, segments: u32, out: &mut Vec<ToNode>) -> u64 {
         self.last_number += 1;
         self.wholes.push((self.last_number, Answered::NotYet));
-        out.push(ToNode::WantWhole { number: self.last_number, segments, key: key.to_vec() });
+        out.push(ToNode::WantWhole { number: self.last_number, segments, hash });
         self.last_number
     }
 

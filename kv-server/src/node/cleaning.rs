@@ -149,6 +149,8 @@ impl Node {
         };
         let place = victims.iter().position(|&id| id == segment);
         victims.remove(place.ok_or("it cleaned a segment that was not its victim")?);
+        // The table is to say which victim is under way.
+        victims.first().copied().inspect(|&next| self.segments.note_change(next));
         self.segments[segment].state = State::Retired;
         self.retirements.cleaned.push(segment);
         if keep != Keep::All {

@@ -13,16 +13,23 @@ use fabric::hooks::reached;
 use layouts::{
     ClientId, Moment, SegmentId, Version,
     control::{Fate, Job, Keep},
+    index::KeyHash,
+    region::Owner,
 };
 
-use super::{Node, cleaning::Assignment, policy::Age, segments::State};
+use super::{
+    Node,
+    cleaning::Assignment,
+    policy::Age,
+    segments::{Segments, State},
+};
 
 /// The most values of one job.
 const MOST_VALUES: usize = 32;
 
 #[derive(Debug)]
 struct Value {
-    key: Vec<u8>,
+    hash: KeyHash,
     /// None until they are granted.
     segments: Vec<SegmentId>,
     /// Until its write is known to have ended.
@@ -49,17 +56,40 @@ pub struct LargeValues {
 
 impl LargeValues {
     /// Notes a value that waits for its segments.
-    pub fn announce(&mut self, version: u64, key: Vec<u8>, writer: ClientId) {
+    pub fn announce(&mut self, version: u64, hash: KeyHash, writer: ClientId) {
         let (writer, age) = (Some(writer), Age::default());
         self.values.insert(
             version,
-            Value { key, segments: Vec::new(), writer, expiry: Moment::NEVER, age },
+            Value { hash, segments: Vec::new(), writer, expiry: Moment::NEVER, age },
         );
         self.unsettled.insert(version);
     }
 
-    pub fn grant(&mut self, version: u64, segments: &[SegmentId]) {
-        self.values.entry(version).and_modify(|value| value.segments = segments.to_vec());
+    /// Gives a value that was announced some free segments.
+    pub fn grant(&mut self, version: u64, count: usize, from: &mut Segments) -> Vec<SegmentId> {
+        let value = self.values.get_mut(&version).expect("its want is answered only once");
+        let owner = Owner { version: version.into(), hash: value.hash, is_settled: false };
+        value.segments = (0..count).filter_map(|_| from.take_whole(owner)).collect();
+        value.segments.clone()
+    }
+
+    /// Takes one segment from the table. If any says that the write has ended, it has.
+    pub fn recover(&mut self, id: SegmentId, owner: Owner, sealed_at: u64) {
+        let version = owner.version.into();
+        if !self.values.contains_key(&version) {
+            self.announce(version, owner.hash, ClientId::EARLIER);
+        }
+        let value = self.values.get_mut(&version).expect("it is announced");
+        value.segments.push(id);
+        if owner.is_settled && value.writer.take().is_some() {
+            self.unsettled.remove(&version);
+            self.set_age(version, Some(Age { sealed_at, was_kept: false }));
+        }
+    }
+
+    /// Has every value looked up whose write has ended.
+    pub fn suspect_all(&mut self) {
+        self.suspect.extend(self.values.keys().filter(|it| !self.unsettled.contains(it)));
     }
 
     /// The clients that are writing into whole segments.
@@ -138,6 +168,11 @@ impl Node {
         }
         if value.writer.take().is_some() {
             self.segments.seals += value.segments.len() as u64;
+            let owner = Owner { version: version.into(), hash: value.hash, is_settled: true };
+            for &id in &value.segments {
+                (self.segments[id].state, self.segments[id].sealed_at) =
+                    (State::Whole(owner), self.segments.seals);
+            }
             self.large.unsettled.remove(&version);
             self.large
                 .set_age(version, Some(Age { sealed_at: self.segments.seals, was_kept: false }));
@@ -174,7 +209,7 @@ impl Node {
         let large = &mut self.large;
         if is_short && large.suspect.is_empty() && large.losses_counted < self.segments.losses {
             large.losses_counted = self.segments.losses;
-            large.suspect.extend(large.values.keys().filter(|it| !large.unsettled.contains(it)));
+            large.suspect_all();
         }
         let has_rested = large.rests_until <= self.now;
         let suspects = std::iter::from_fn(|| large.suspect.pop_first());
@@ -224,7 +259,7 @@ impl Node {
             return false;
         }
         reached("large values were looked up");
-        let named = |&it: &u64| (self.large.values[&it].key.clone(), Version::from(it));
+        let named = |&it: &u64| (self.large.values[&it].hash, Version::from(it));
         let job = Job::Verify(versions.iter().map(named).collect(), keep);
         self.assign(client, Assignment::Verify(versions, keep), job);
         true

@@ -35,6 +35,11 @@ pub struct Member {
 }
 
 impl Member {
+    /// One that is no longer there, and is not to be counted as fenced.
+    pub fn gone() -> Self {
+        Self { is_leaving: true, said_goodbye: true, ..Self::default() }
+    }
+
     pub fn owes(&self, duty: Duty) -> bool {
         self.asked[duty as usize].is_some()
     }
@@ -60,7 +65,7 @@ impl Node {
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
         let (now, lease_micros) = (self.time, self.lease.as_micros() as u64);
-        (client, Admission { shape, epoch, generations, now, lease_micros })
+        (client, Admission { shape, epoch, generations, now, lease_micros, flushes: self.flushes })
     }
 
     /// Orders a client's fence, because its connection has ended or for any other reason.

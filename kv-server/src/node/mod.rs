@@ -1,7 +1,7 @@
 //! The node's decisions: events and the time go in, actions come out. No socket, clock or thread.
 //!
 //! The node admits clients, hands out segments and cleaning jobs, and fences clients that stop
-//! answering. It reads the region only to measure what a crashed client left open.
+//! answering. It reads the region only for its own books, and to measure what a crashed client left open.
 
 mod census;
 mod cleaning;
@@ -12,6 +12,7 @@ mod retirements;
 mod segments;
 mod stats;
 mod supply;
+pub mod table;
 #[cfg(test)]
 mod tests;
 
@@ -56,6 +57,7 @@ pub enum Action {
 pub struct Node {
     geometry: Geometry,
     lease: Duration,
+    flushes: bool,
     /// Time for which the node has been running, as opposed to stopped.
     now: Duration,
     /// The clock by which keys expire. It goes on while the node is stopped.
@@ -82,12 +84,12 @@ pub struct Node {
 }
 
 impl Node {
-    /// The node of a region that has just been formatted. No write may ever have had a version
-    /// from `first_version` up.
-    pub fn new(geometry: Geometry, lease: Duration, first_version: u64) -> Self {
+    /// With empty books.
+    fn new(geometry: Geometry, lease: Duration, first_version: u64) -> Self {
         Self {
             geometry,
             lease,
+            flushes: false,
             now: Duration::ZERO,
             time: Moment(0),
             due: Duration::ZERO,
@@ -109,9 +111,14 @@ impl Node {
         }
     }
 
-    /// Tells it the time, which never goes back. Do so before each round of events.
+    /// Tells it the time, which it never lets go back. Do so before each round of events.
     pub fn set_time(&mut self, time: Moment) {
-        self.time = time;
+        self.time = self.time.max(time);
+    }
+
+    /// The latest time that it or an earlier node of the store has been told.
+    pub fn time(&self) -> Moment {
+        self.time
     }
 
     /// Takes a client's message. One that breaks the protocol gets the client fenced.
@@ -138,12 +145,11 @@ impl Node {
                 self.supply.request(client, want);
                 self.volunteers.insert(client);
             }
-            ToNode::WantWhole { number, segments, key } => {
-                let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments)
-                    && (1..=self.geometry.max_key_bytes()).contains(&key.len());
+            ToNode::WantWhole { number, segments, hash } => {
+                let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
                 is_possible.then_some(()).ok_or("it wants an impossible value")?;
                 let version = self.supply.request_whole(client, number, segments, &self.geometry);
-                self.large.announce(version, key, client);
+                self.large.announce(version, hash, client);
                 self.volunteers.insert(client);
             }
             ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),

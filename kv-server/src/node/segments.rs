@@ -10,7 +10,7 @@ use layouts::{
     ClientId, Epoch, Expiries, Geometry, Moment, SegmentId,
     control::{Contents, DeadBytes, Extent},
     record,
-    region::FIRST_PAGE_SEGMENT,
+    region::{Entry, Owner, Use},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,7 +21,7 @@ pub enum State {
     Sealed,
     Cleaning(ClientId),
     /// It holds part of a large value, and nothing else.
-    Whole,
+    Whole(Owner),
     /// Nothing in the index names it, but a client may still hold an address in it.
     Retired,
 }
@@ -46,6 +46,7 @@ pub struct Segment {
     pub interrupted: bool,
     /// After a cleaner could not finish it, when to try again.
     pub rests_until: Duration,
+    is_changed: bool,
 }
 
 impl Segment {
@@ -67,6 +68,7 @@ impl Segment {
             pins: 0,
             interrupted: false,
             rests_until: Duration::ZERO,
+            is_changed: false,
         }
     }
 }
@@ -75,6 +77,8 @@ impl Segment {
 pub struct Segments {
     table: Vec<Segment>,
     free: Vec<SegmentId>,
+    /// Those whose entries in the region may be out of date.
+    changed: Vec<SegmentId>,
     /// How many bytes of a segment expire when: by time, and by segment.
     timers: BTreeMap<(Moment, SegmentId), u32>,
     timers_by_segment: BTreeSet<(SegmentId, Moment)>,
@@ -87,22 +91,75 @@ pub struct Segments {
 }
 
 impl Segments {
-    /// The segments of a store that has just been formatted.
+    /// Each must then be [recovered](Self::recover).
     pub fn new(geometry: &Geometry) -> Self {
-        let all = (0..geometry.segments()).rev().map(SegmentId);
-        let mut segments = Self {
+        Self {
             table: vec![Segment::free(Epoch(0)); geometry.segments() as usize],
-            free: all.filter(|&id| id != FIRST_PAGE_SEGMENT).collect(),
+            free: Vec::new(),
+            changed: Vec::new(),
             partial: Default::default(),
             timers: BTreeMap::new(),
             timers_by_segment: BTreeSet::new(),
             size: geometry.segment_bytes(),
             seals: 0,
             losses: 0,
+        }
+    }
+
+    pub fn recover(&mut self, id: SegmentId, entry: Entry, now: Moment) {
+        let Entry { usage, generation, contents, used, sealed_at, dead, expired, .. } = entry;
+        let (blank, interrupted) = (Segment::free(generation), entry.is_interrupted);
+        let state = match usage {
+            Use::Free => {
+                self.table[id.index()] = blank;
+                return self.free.push(id);
+            }
+            Use::Open => State::Open(ClientId::EARLIER),
+            Use::Sealed => State::Sealed,
+            Use::Retired => State::Retired,
+            Use::Whole(owner) => State::Whole(owner),
         };
-        segments[FIRST_PAGE_SEGMENT].contents = Contents::Pages;
-        segments.seal(FIRST_PAGE_SEGMENT, geometry.page_bytes());
-        segments
+        self.table[id.index()] =
+            Segment { state, contents, used, dead, expired, sealed_at, interrupted, ..blank };
+        self.seals = self.seals.max(sealed_at);
+        self.note_expiries(id, entry.expiries, now);
+        if state == State::Sealed {
+            self.seal(id, used);
+        }
+    }
+
+    pub fn entry(&self, id: SegmentId) -> Entry {
+        let Segment { state, generation, contents, used, dead, expired, sealed_at, .. } = self[id];
+        let usage = match state {
+            State::Free => Use::Free,
+            State::Open(_) => Use::Open,
+            State::Sealed | State::Cleaning(_) => Use::Sealed,
+            State::Whole(owner) => Use::Whole(owner),
+            State::Retired => Use::Retired,
+        };
+        let expiries = Expiries(self.times_of(id).map(|at| (at, self.timers[&(at, id)])).collect());
+        let is_interrupted = self[id].interrupted;
+        Entry {
+            usage,
+            generation,
+            contents,
+            used,
+            is_interrupted,
+            sealed_at,
+            dead,
+            expired,
+            expiries,
+        }
+    }
+
+    pub fn note_change(&mut self, id: SegmentId) {
+        if !std::mem::replace(&mut self.table[id.index()].is_changed, true) {
+            self.changed.push(id);
+        }
+    }
+
+    pub fn next_changed(&mut self) -> Option<SegmentId> {
+        self.changed.pop().inspect(|id| self.table[id.index()].is_changed = false)
     }
 
     pub fn all(&self) -> &[Segment] {
@@ -110,7 +167,7 @@ impl Segments {
     }
 
     pub fn get_mut(&mut self, id: SegmentId) -> Option<&mut Segment> {
-        self.table.get_mut(id.index())
+        (id.index() < self.table.len()).then(|| &mut self[id])
     }
 
     pub fn free_count(&self) -> usize {
@@ -160,9 +217,9 @@ impl Segments {
     }
 
     /// Takes a free segment for a large value.
-    pub fn take_whole(&mut self) -> Option<SegmentId> {
+    pub fn take_whole(&mut self, owner: Owner) -> Option<SegmentId> {
         let id = self.free.pop()?;
-        (self[id].state, self[id].used) = (State::Whole, self.size);
+        (self[id].state, self[id].used) = (State::Whole(owner), self.size);
         Some(id)
     }
 
@@ -179,9 +236,12 @@ impl Segments {
         }
     }
 
+    fn times_of(&self, id: SegmentId) -> impl Iterator<Item = Moment> {
+        self.timers_by_segment.range((id, Moment(0))..=(id, Moment::NEVER)).map(|it| it.1)
+    }
+
     fn take_timers(&mut self, id: SegmentId) -> Vec<(Moment, u32)> {
-        let own = self.timers_by_segment.range((id, Moment(0))..=(id, Moment::NEVER));
-        let times: Vec<_> = own.map(|it| it.1).collect();
+        let times: Vec<_> = self.times_of(id).collect();
         times.iter().for_each(|&at| _ = self.timers_by_segment.remove(&(id, at)));
         times.into_iter().filter_map(|at| Some((at, self.timers.remove(&(at, id))?))).collect()
     }
@@ -227,7 +287,8 @@ impl Segments {
     /// Frees a segment in which nobody holds an address.
     pub fn release(&mut self, id: SegmentId) {
         self.take_timers(id);
-        self[id] = Segment { pins: self[id].pins, ..Segment::free(self[id].generation) };
+        let it = &mut self[id];
+        *it = Segment { pins: it.pins, is_changed: true, ..Segment::free(it.generation) };
         self.free.push(id);
     }
 
@@ -252,6 +313,7 @@ impl Index<SegmentId> for Segments {
 
 impl IndexMut<SegmentId> for Segments {
     fn index_mut(&mut self, id: SegmentId) -> &mut Segment {
+        self.note_change(id);
         &mut self.table[id.index()]
     }
 }

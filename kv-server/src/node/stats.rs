@@ -35,7 +35,8 @@ impl Node {
         let sealed = all.clone().filter(|it| it.state == State::Sealed).count() as u64;
         stats.used_bytes =
             all.filter(|it| it.state != State::Retired).map(|it| u64::from(it.used)).sum();
-        let whole: u64 = self.large.segments().map(|id| has(id, State::Whole)).sum();
+        let is_whole = |&id: &SegmentId| matches!(self.segments[id].state, State::Whole(_));
+        let whole = self.large.segments().filter(is_whole).count() as u64;
         stats.large_bytes = whole * stats.segment_bytes;
         let busy = whole + stats.open_segments + stats.cleaning_segments + stats.retired_segments;
         stats.lost_segments = stats.segments.abs_diff(stats.free_segments + sealed + busy);

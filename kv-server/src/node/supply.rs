@@ -33,7 +33,7 @@ struct Waiting {
 #[derive(Debug, Default)]
 pub struct Supply {
     waiting: Vec<Waiting>,
-    next_version: u64,
+    pub next_version: u64,
     recalls_started: u64,
     recalls_done: u64,
     /// Recalls up to this one say nothing of the present.
@@ -193,8 +193,7 @@ impl Node {
     fn answer_whole(&mut self, &Waiting { client, want, whole, .. }: &Waiting, is_granted: bool) {
         let Some((version, count)) = whole else { return };
         let grant = is_granted.then(|| {
-            let segments: Vec<_> = (0..count).filter_map(|_| self.segments.take_whole()).collect();
-            self.large.grant(version, &segments);
+            let segments = self.large.grant(version, count, &mut self.segments);
             WholeGrant { version: version.into(), segments }
         });
         if !is_granted {

@@ -2,6 +2,7 @@ use fabric::{FenceEvent, Region};
 use layouts::{
     Epoch, Shape,
     control::{Contents, DeadBytes, Fate, Grant, Job, Keep, Want},
+    index::KeyHash,
 };
 
 use super::{policy::Order, *};
@@ -25,7 +26,11 @@ impl Bench {
 
     fn with_shape(shape: Shape) -> Self {
         let geometry = Geometry::new(shape).unwrap();
-        Self { node: Node::new(geometry, LEASE, 1), region: Region::private(4 << 20).unwrap() }
+        let region = Region::private(4 << 20).unwrap();
+        layouts::region::format(&geometry)
+            .iter()
+            .for_each(|(at, it)| region.write(*at, it).unwrap());
+        Self { node: Node::open(&region, geometry, LEASE, 1, Vec::new()).unwrap(), region }
     }
 
     /// What the node does next, pings apart.
@@ -131,11 +136,15 @@ fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
 fn a_client_that_breaks_the_protocol_is_fenced() {
     let lies = [
         ToNode::Return { segment: SegmentId(u32::MAX), used: 0, expiries: Expiries::default() },
-        ToNode::Return { segment: SegmentId(1), used: SEGMENT + 16, expiries: Expiries::default() },
+        ToNode::Return {
+            segment: SegmentId(61),
+            used: SEGMENT + 16,
+            expiries: Expiries::default(),
+        },
         ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0, evicted_keys: 0 },
         ToNode::Census { live: Vec::new(), next: None },
-        ToNode::WantWhole { number: 2, segments: u32::MAX, key: vec![1] },
-        ToNode::WantWhole { number: 2, segments: 1, key: Vec::new() },
+        ToNode::WantWhole { number: 2, segments: u32::MAX, hash: KeyHash(1) },
+        ToNode::WantWhole { number: 2, segments: 0, hash: KeyHash(1) },
         ToNode::Want(Want {
             number: 2,
             contents: Contents::Pages,
@@ -146,7 +155,7 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
     for lie in lies {
         let mut bench = Bench::new();
         let (client, _) = bench.node.admit();
-        assert_eq!(bench.take_segment(client).unwrap().extent.segment, SegmentId(1));
+        assert_eq!(bench.take_segment(client).unwrap().extent.segment, SegmentId(61));
         assert_eq!(bench.tell(client, [lie]), [Action::Fence(client)]);
     }
 }
@@ -170,11 +179,11 @@ fn keys_that_are_read_are_evicted_only_when_random_victims_have_all_been_hot() {
 fn a_large_value_is_looked_up_at_the_earlier_of_two_expiries_that_crossed() {
     let mut bench = Bench::new();
     let (client, _) = bench.node.admit();
-    bench.tell(client, [ToNode::WantWhole { number: 1, segments: 2, key: vec![1] }]);
+    bench.tell(client, [ToNode::WantWhole { number: 1, segments: 2, hash: KeyHash(1) }]);
     let report = |expiry| ToNode::Large(1.into(), Fate::Live(expiry));
     assert_eq!(bench.tell(client, [report(Moment(5)), report(Moment::NEVER)]), []);
     bench.node.set_time(Moment(5));
-    let lookup = ToClient::Job(Job::Verify(vec![(vec![1], 1.into())], Keep::All));
+    let lookup = ToClient::Job(Job::Verify(vec![(KeyHash(1), 1.into())], Keep::All));
     assert_eq!(bench.tell(client, []), [Action::Send(client, lookup)]);
 }
 
@@ -192,6 +201,6 @@ fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicte
         bench.tell(client, [ToNode::Return { segment, used: SEGMENT, expiries }]);
     }
     let segments = bench.node.geometry.most_whole_segments();
-    let actions = bench.tell(client, [ToNode::WantWhole { number: 2, segments, key: vec![1] }]);
+    let actions = bench.tell(client, [ToNode::WantWhole { number: 2, segments, hash: KeyHash(1) }]);
     assert_eq!(actions, [Action::Send(client, ToClient::WholeAnswer { want: 2, grant: None })]);
 }

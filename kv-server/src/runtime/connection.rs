@@ -11,6 +11,8 @@ use layouts::{
 };
 use mio::net::TcpStream;
 
+use super::doors::Door;
+
 /// The most that is read from one connection before the others get their turn.
 const TURN_BYTES: usize = 1 << 20;
 
@@ -40,6 +42,7 @@ pub enum Arrival {
 #[derive(Debug)]
 pub struct Connection {
     pub stream: TcpStream,
+    pub door: Door,
     pub stage: Stage,
     pub accepted: Instant,
     pub output: Vec<u8>,
@@ -47,9 +50,9 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream) -> Self {
+    pub fn new(stream: TcpStream, door: Door) -> Self {
         let (stage, accepted) = (Stage::Greeting, Instant::now());
-        Self { stream, stage, accepted, output: Greeting::ours(), input: Vec::new() }
+        Self { stream, door, stage, accepted, output: Greeting::ours(), input: Vec::new() }
     }
 
     /// Reads what has come. A short read saves the call that would find nothing, unless the peer

@@ -6,7 +6,7 @@ use std::{
     io::{self, ErrorKind},
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        mpsc::{Receiver, Sender, TryRecvError},
     },
     time::{Duration, Instant, SystemTime},
 };
@@ -16,14 +16,16 @@ use layouts::{
     ClientId, Moment,
     control::{self, Answer, NodeStats, Opening, ToClient, Welcome},
 };
-use mio::{Events, Interest, Poll, Token, net::TcpListener};
+use mio::{Events, Interest, Poll, Token};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::connection::{Arrival, Connection, Flow, Stage};
+use super::{
+    connection::{Arrival, Connection, Flow, Stage},
+    doors::{Door, Doors},
+};
 use crate::node::{Action, Node};
 
 pub const WAKER: Token = Token(0);
-const LISTENER: Token = Token(1);
 const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
 /// How long a connection may stay without becoming a session or a lane.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
@@ -33,11 +35,21 @@ const POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// Measuring a crashed client's segments takes milliseconds, and many may crash together.
 const FENCES_PER_TURN: usize = 4;
 
+/// What the loop's owner tells it. It ends when the sender is dropped.
+#[derive(Debug)]
+pub enum Order {
+    Open,
+    /// Fence all but the node's own client, and then answer.
+    Close(Sender<()>),
+}
+
 pub struct EventLoop {
     poll: Poll,
-    listener: TcpListener,
-    /// Connections are queued that could not be accepted.
-    backlogged: bool,
+    doors: Doors,
+    /// Why the public is turned away, if it is.
+    refusal: Option<&'static str>,
+    /// Fences that are ordered and not yet in force, and who waits until there is none.
+    fencing: (usize, Option<Sender<()>>),
     node: Node,
     host: Host,
     region: Arc<Region>,
@@ -51,42 +63,38 @@ pub struct EventLoop {
 }
 
 impl EventLoop {
-    pub fn new(
-        poll: Poll,
-        listener: std::net::TcpListener,
-        node: Node,
-        host: Host,
-        region: Arc<Region>,
-    ) -> io::Result<Self> {
-        listener.set_nonblocking(true)?;
-        // Many clients start together. The kernel lowers this to its own limit.
-        rustix::net::listen(&listener, 4096)?;
-        let mut listener = TcpListener::from_std(listener);
-        poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-        Ok(Self {
+    pub fn new(poll: Poll, doors: Doors, node: Node, host: Host, region: Arc<Region>) -> Self {
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let since_1970 = since_1970.max(Moment(0).until(node.time()));
+        Self {
             poll,
-            listener,
-            backlogged: false,
+            doors,
+            refusal: Some("it is loading its snapshot; try again shortly"),
+            fencing: (0, None),
             node,
             host,
             region,
             fences: VecDeque::new(),
             connections: HashMap::new(),
             sessions: HashMap::new(),
-            last_token: LISTENER,
+            last_token: Doors::TOKEN,
             scratch: vec![0; 64 << 10],
-            started: (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
-        })
+            started: (Instant::now(), since_1970),
+        }
     }
 
-    pub fn run(mut self, stopping: &AtomicBool) -> io::Result<()> {
+    /// Says at its end whether nothing can change the region any more.
+    pub fn run(mut self, orders: &Receiver<Order>) -> io::Result<bool> {
         let mut events = Events::with_capacity(1024);
         let (mut stepped, mut swept) = (Instant::now(), Instant::now());
-        while !stopping.load(Ordering::Acquire) {
+        while self.obey(orders) {
             let now = Instant::now();
             self.tell_time();
             let mut sleep = self.decide(now - stepped);
             stepped = now;
+            if self.fencing.0 == 0 {
+                self.fencing.1.take().map(|waiter| waiter.send(()));
+            }
             if now - swept >= HANDSHAKE_LIMIT / 4 {
                 swept = now;
                 self.connections.retain(|_, connection| {
@@ -94,7 +102,7 @@ impl EventLoop {
                         || now - connection.accepted < HANDSHAKE_LIMIT
                 });
             }
-            if self.backlogged || self.host.needs_polling() {
+            if self.doors.is_backlogged || self.host.needs_polling() {
                 sleep = sleep.min(POLL_INTERVAL);
             }
             match self.poll.poll(&mut events, Some(sleep)) {
@@ -104,14 +112,37 @@ impl EventLoop {
                 }
                 result => result?,
             }
+            if !self.obey(orders) {
+                break;
+            }
             for event in &events {
                 self.serve(event.token(), event.is_read_closed() || event.is_error());
             }
-            if self.backlogged || events.iter().any(|event| event.token() == LISTENER) {
+            if self.doors.is_backlogged || events.iter().any(|event| event.token() == Doors::TOKEN)
+            {
                 self.accept();
             }
         }
-        Ok(())
+        Ok(self.host.close())
+    }
+
+    /// Says whether to go on.
+    fn obey(&mut self, orders: &Receiver<Order>) -> bool {
+        loop {
+            match orders.try_recv() {
+                Ok(Order::Open) => self.refusal = None,
+                Ok(Order::Close(waiter)) => {
+                    (self.refusal, self.fencing.1) = (Some("it is stopping"), Some(waiter));
+                    for connection in self.connections.values().filter(|it| it.door == Door::Public)
+                    {
+                        if let Stage::Session(client) = connection.stage {
+                            self.node.dismiss(client);
+                        }
+                    }
+                }
+                Err(error) => return error == TryRecvError::Empty,
+            }
+        }
     }
 
     fn tell_time(&mut self) {
@@ -124,9 +155,16 @@ impl EventLoop {
         loop {
             self.fences.extend(self.host.poll());
             for event in self.fences.drain(..FENCES_PER_TURN.min(self.fences.len())) {
+                self.fencing.0 -= usize::from(matches!(event, FenceEvent::Fenced { .. }));
                 self.node.fence_progressed(event, &self.region);
             }
             let sleep = self.node.step(std::mem::take(&mut elapsed));
+            self.node.commit(&mut |address, bytes| {
+                self.region.write(address, bytes).expect("the books lie in their region");
+                if self.region.flushes() {
+                    self.region.write_back([(address, bytes.len() as u64)]);
+                }
+            });
             let mut frames = BTreeMap::<_, Vec<ToClient>>::new();
             let mut settled = true;
             for action in self.node.take_actions() {
@@ -136,6 +174,7 @@ impl EventLoop {
                     }
                     Action::Fence(client) => {
                         self.host.fence(client);
+                        self.fencing.0 += 1;
                         self.sessions.remove(&client).map(|token| self.connections.remove(&token));
                         settled = false;
                     }
@@ -159,26 +198,14 @@ impl EventLoop {
     }
 
     fn accept(&mut self) {
-        loop {
-            let mut stream = match self.listener.accept() {
-                Ok((stream, _)) => stream,
-                Err(error) if error.kind() == ErrorKind::ConnectionAborted => continue,
-                Err(error) => {
-                    let failed = error.kind() != ErrorKind::WouldBlock;
-                    if failed && !self.backlogged {
-                        tracing::warn!("cannot accept connections for now: {error}");
-                    }
-                    self.backlogged = failed;
-                    return;
-                }
-            };
+        self.doors.accept(|door, mut stream| {
             self.last_token.0 += 1;
             let (registry, token) = (self.poll.registry(), self.last_token);
             match stream.set_nodelay(true).and(registry.register(&mut stream, token, BOTH_WAYS)) {
-                Ok(()) => _ = self.connections.insert(token, Connection::new(stream)),
+                Ok(()) => _ = self.connections.insert(token, Connection::new(stream, door)),
                 Err(error) => tracing::debug!("dropping a new connection: {error}"),
             }
-        }
+        });
     }
 
     fn serve(&mut self, token: Token, peer_closed: bool) {
@@ -215,6 +242,13 @@ impl EventLoop {
             match arrival {
                 Arrival::Messages(client, messages) => {
                     messages.into_iter().for_each(|message| self.node.receive(client, message));
+                }
+                Arrival::Opening(_)
+                    if connection.door == Door::Public && self.refusal.is_some() =>
+                {
+                    let why = self.refusal.unwrap_or_default().to_owned();
+                    control::encode_frame(&Answer::<()>::Err(why), &mut connection.output);
+                    connection.stage = Stage::Answered;
                 }
                 Arrival::Opening(Opening::Session) => {
                     self.tell_time();

@@ -1,66 +1,112 @@
-//! Runs a node: its region, its sockets and its one thread.
+//! Runs a node: its region, its sockets and its thread.
 
 mod connection;
+mod doors;
 mod event_loop;
 
 use std::{
     io,
-    net::{SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    path::PathBuf,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        mpsc::{self, Sender},
     },
     thread::{self, JoinHandle},
     time::SystemTime,
 };
 
-use fabric::{Host, Region, Transport};
+use fabric::{Host, HostError, Region, Transport};
 use mio::{Poll, Waker};
 
-use self::event_loop::{EventLoop, WAKER};
-use crate::{Config, Error, node::Node};
+use self::{
+    doors::{Door, Doors},
+    event_loop::{EventLoop, Order, WAKER},
+};
+use crate::{
+    Config, Error, Origin,
+    node::Node,
+    storage::{self, Opened, Snapshots, StoreFile},
+};
 
-/// A running memory node. Dropping it stops the node, and its data is gone.
+/// A running memory node. Dropping it stops the node cleanly.
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
     transports: Vec<Transport>,
-    huge_pages: bool,
-    stopping: Arc<AtomicBool>,
+    origin: Origin,
+    region: Arc<Region>,
+    file: Option<(StoreFile, PathBuf)>,
+    /// Set once the store holds all that the snapshot does, and may replace it.
+    snapshots: Option<Snapshots>,
+    saver: Option<(Sender<()>, JoinHandle<()>)>,
     waker: Arc<Waker>,
-    thread: Option<JoinHandle<io::Result<()>>>,
+    event_loop: Option<(Sender<Order>, JoinHandle<io::Result<bool>>)>,
 }
 
 impl Server {
-    /// Makes an empty store and serves it. Clients can connect as soon as this returns.
+    /// Makes or opens a store and serves it. Clients can connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
-        let geometry =
-            config.geometry(getrandom::u64().map_err(|e| io::Error::other(e.to_string()))?)?;
+        config.check()?;
+        config.snapshot.as_deref().map(Snapshots::check).transpose()?;
+        // An earlier node of this region has let go of the address once it has of the file.
+        let Opened { region, geometry, origin, file } = storage::open(&config)?;
         let listener = TcpListener::bind(&config.listen)
             .map_err(|cause| Error::Listen { address: config.listen.clone(), cause })?;
-        let address = listener.local_addr()?;
-
-        let region =
-            Arc::new(Region::create(geometry.shape().region_bytes).map_err(Error::Memory)?);
-        for (address, bytes) in layouts::region::format(&geometry) {
-            region.write(address, &bytes).map_err(io::Error::other)?;
+        let (address, poll, mut doors) = (listener.local_addr()?, Poll::new()?, Doors::default());
+        doors.add(Door::Public, listener, poll.registry())?;
+        let mut snapshots = None;
+        if let Some(path) = config.snapshot {
+            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+            snapshots = Some(Snapshots::new(path, listener.local_addr()?));
+            doors.add(Door::Own, listener, poll.registry())?;
         }
 
-        let poll = Poll::new()?;
+        let mut transports = config.transports;
+        if transports.is_empty() && file.as_ref().is_some_and(|it| !it.can_be_registered()) {
+            tracing::info!("not serving rdma: that needs a region on tmpfs, hugetlbfs or devdax");
+            transports = vec![Transport::Shm, Transport::Tcp];
+        }
         let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
         let hosts_waker = waker.clone();
         let wake = Arc::new(move || _ = hosts_waker.wake());
-        let host = Host::new(region.clone(), geometry, &config.transports, wake)
-            .map_err(|error| Error::Transport(error.to_string()))?;
+        let unusable = |error: HostError| Error::Transport(error.to_string());
+        let mut host = Host::new(region.clone(), geometry, &transports, wake).map_err(unusable)?;
+        let pinned = host.fence_earlier().map_err(unusable)?;
+        let node = Node::open(&region, geometry, config.lease, first_version(), pinned);
+        let node = node.map_err(io::Error::other)?;
 
-        let (transports, huge_pages) = (host.transports().to_vec(), region.huge_pages());
-        let node = Node::new(geometry, config.lease, first_version());
-        let event_loop = EventLoop::new(poll, listener, node, host, region)?;
-        let stopping = Arc::new(AtomicBool::new(false));
-        let flag = stopping.clone();
+        let mut this = Self {
+            address,
+            transports: host.transports().to_vec(),
+            origin,
+            region: region.clone(),
+            file: file.zip(config.region),
+            snapshots: None,
+            saver: None,
+            waker,
+            event_loop: None,
+        };
+        let was_loading = this.file.as_ref().is_some_and(|it| it.0.was_loading());
+        this.with_file(|file, region| file.mark_in_use(region, was_loading))?;
+        let (event_loop, (sender, orders)) =
+            (EventLoop::new(poll, doors, node, host, region), mpsc::channel());
         let thread = thread::Builder::new().name("farkv-node".into());
-        let thread = Some(thread.spawn(move || event_loop.run(&flag))?);
-        Ok(Self { address, transports, huge_pages, stopping, waker, thread })
+        this.event_loop = Some((sender, thread.spawn(move || event_loop.run(&orders))?));
+
+        if let Some(snapshots) = snapshots {
+            if let Some(snapshot) = snapshots.due_to_load(was_loading)? {
+                this.with_file(|file, region| file.mark_in_use(region, true))?;
+                snapshots.load(snapshot)?;
+                this.with_file(|file, region| file.mark_in_use(region, false))?;
+                this.origin = Origin::Snapshot;
+            }
+            this.saver =
+                config.snapshot_every.map(|it| snapshots.clone().repeat(it)).transpose()?;
+            this.snapshots = Some(snapshots);
+        }
+        this.order(Order::Open)?;
+        Ok(this)
     }
 
     /// Where it listens.
@@ -73,39 +119,75 @@ impl Server {
         &self.transports
     }
 
+    /// The size of its region.
+    pub fn size(&self) -> u64 {
+        self.region.bytes()
+    }
+
     /// Whether its region is in huge pages.
     pub fn huge_pages(&self) -> bool {
-        self.huge_pages
+        self.region.huge_pages()
+    }
+
+    /// Where its store came from.
+    pub fn origin(&self) -> &Origin {
+        &self.origin
     }
 
     /// Whether it still serves. If not, [`Server::stop`] says why.
     pub fn is_running(&self) -> bool {
-        self.thread.as_ref().is_some_and(|thread| !thread.is_finished())
+        self.event_loop.as_ref().is_some_and(|(_, thread)| !thread.is_finished())
     }
 
-    /// Stops the node as dropping it does, and reports any failure that it had.
+    /// Fences every client, writes the snapshot and saves the region's file, if it has those, and
+    /// reports any failure that it had.
     pub fn stop(mut self) -> Result<(), Error> {
-        Ok(self.join()?)
+        self.finish()
     }
 
-    fn join(&mut self) -> io::Result<()> {
-        let Some(thread) = self.thread.take() else { return Ok(()) };
-        self.stopping.store(true, Ordering::Release);
+    fn order(&self, order: Order) -> io::Result<()> {
+        // A loop that has ended says why when it is joined.
+        self.event_loop.as_ref().map(|(sender, _)| sender.send(order));
+        self.waker.wake()
+    }
+
+    fn with_file(
+        &mut self,
+        work: impl FnOnce(&mut StoreFile, &Region) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        let Some((file, path)) = &mut self.file else { return Ok(()) };
+        work(file, &self.region).map_err(|why| Error::region(path, why))
+    }
+
+    fn finish(&mut self) -> Result<(), Error> {
+        if let Some((sender, thread)) = self.saver.take() {
+            drop(sender);
+            _ = thread.join();
+        }
+        let saved = self.snapshots.take().map_or(Ok(()), |snapshots| {
+            let (sender, closed) = mpsc::channel();
+            self.order(Order::Close(sender))?;
+            closed.recv().map_or(Ok(()), |()| snapshots.save(|| true))
+        });
+        let Some((sender, thread)) = self.event_loop.take() else { return saved };
+        drop(sender);
         self.waker.wake()?;
-        thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked")))
+        let is_quiet =
+            thread.join().unwrap_or_else(|_| Err(io::Error::other("its thread panicked")))?;
+        self.with_file(|file, region| file.close(region, is_quiet)).and(saved)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        if let Err(error) = self.join() {
+        if let Err(error) = self.finish() {
             tracing::error!("the node failed: {error}");
         }
     }
 }
 
 /// Versions start from the clock, four to the nanosecond, which is faster than any node uses them.
-/// So a version that a client kept from an earlier node matches nothing in this one.
+/// So a version that a client kept from another store at this address matches nothing in this one.
 fn first_version() -> u64 {
     let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     (since_1970.as_nanos() as u64).wrapping_mul(4)

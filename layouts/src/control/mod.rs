@@ -136,6 +136,8 @@ pub struct Admission {
     pub now: Moment,
     /// How long the client may take to answer, in microseconds.
     pub lease_micros: u64,
+    /// Whether every change must be flushed to persistent memory before it counts.
+    pub flushes: bool,
 }
 
 /// The start of a session.

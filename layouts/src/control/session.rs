@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Expiries, Moment, SegmentId, Version};
+use crate::{Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash};
 
 /// What a segment is filled with. What cleaning moves is long-lived, so it is kept apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -122,8 +122,8 @@ pub struct DeadBytes {
 pub enum Job {
     /// Move what is to be kept out of these segments.
     Clean(Vec<Extent>, Keep),
-    /// Look up these large values, by key and version, and report the fate of each.
-    Verify(Vec<(Vec<u8>, Version)>, Keep),
+    /// Look up these large values, by their keys' hashes and their versions, and report the fate of each.
+    Verify(Vec<(KeyHash, Version)>, Keep),
     /// Count the live bytes that a slice of the index names, since hints were lost.
     Census {
         /// The lowest hash to count.
@@ -144,7 +144,7 @@ pub enum ToNode {
     /// Asks for a segment.
     Want(Want),
     /// Asks for the whole segments of a large value. It gets one [`ToClient::WholeAnswer`].
-    WantWhole { number: u64, segments: u32, key: Vec<u8> },
+    WantWhole { number: u64, segments: u32, hash: KeyHash },
     /// Says what has become of a large value.
     Large(Version, Fate),
     /// Gives a segment back. Every write in it has a known outcome.

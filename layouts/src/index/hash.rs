@@ -1,12 +1,13 @@
 //! A key's hash. Its high half picks the page; its low half the buckets and the fingerprint.
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Slot;
 use crate::Geometry;
 
 /// The hash of a key in one store.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyHash(pub u64);
 
 impl KeyHash {

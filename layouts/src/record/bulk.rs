@@ -11,7 +11,7 @@
 use std::hash::Hasher;
 
 use super::{HEADER_BYTES, OPTIONAL_BYTES};
-use crate::{Geometry, SegmentId};
+use crate::{Address, Geometry, SegmentId};
 
 /// The longest value of any store.
 pub const MAX_VALUE_BYTES: usize = 512 << 20;
@@ -60,6 +60,21 @@ impl Size {
     /// The length of the front.
     pub fn front_bytes(self, geometry: &Geometry) -> u32 {
         self.value_bytes.saturating_sub(self.segments.saturating_mul(geometry.segment_bytes()))
+    }
+
+    /// Where in the region each whole segment's share of the value is, and its length.
+    pub fn shares(
+        self,
+        segments: &[SegmentId],
+        geometry: Geometry,
+    ) -> impl Iterator<Item = (Address, u32)> {
+        let starts = (self.front_bytes(&geometry)..).step_by(geometry.segment_bytes() as usize);
+        segments.iter().zip(starts).map(move |(&segment, start)| {
+            (
+                geometry.segment_start(segment),
+                geometry.segment_bytes().min(self.value_bytes - start),
+            )
+        })
     }
 
     /// The length of the manifest, which ends on a whole word of the record.

@@ -100,7 +100,9 @@ async fn damage(client: &Rc<Client>) -> Verdict {
     let key = key.ok_or_else(|| format!("the first put stored nothing: {outcome:?}"))?;
     let at = if world.rng().bool() { key + DAMAGED_KEY.len() } else { key - 8 };
     reached("a record was damaged");
-    world.region.write(log + at as u32, &[bytes[at] ^ 1]).map_err(|error| error.to_string())
+    world.region.write(log + at as u32, &[bytes[at] ^ 1]).map_err(|error| error.to_string())?;
+    world.durable.flush(&world.region, log + at as u32, 1);
+    Ok(())
 }
 
 /// Makes one request of every key of the workload. Each must be answered.

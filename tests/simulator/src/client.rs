@@ -44,6 +44,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(world: &Rc<World>, place: usize, plan: ClientPlan, process: Process) -> Rc<Self> {
+        world.host.neighbours.borrow_mut().extend(plan.is_mapped.then_some(process));
         Rc::new(Self {
             world: world.clone(),
             plan,

@@ -12,6 +12,7 @@ use crate::{
     lane::{Due, LaneWorker, REAL_LIMIT, SimulatedLane},
     link::{Downward, Link, Upward},
     plan::ClientPlan,
+    restart,
     world::World,
 };
 
@@ -89,13 +90,17 @@ impl Connection {
             executor.kill(self.process);
             executor.notify(&world.changed);
         }
-        for (odds, process) in [(faults.stop, self.process), (faults.node_stop, world.host.process)]
+        for (odds, process) in
+            [(faults.stop, self.process), (faults.node_stop, world.host.process.get())]
         {
             if world.strikes(odds) {
                 let until = world.now() + world.outage(4 * MICROSECOND, 4 * world.plan.lease);
                 world.trace(format_args!("{number}: {process:?} stops until {until}"));
                 executor.stop(process, until);
             }
+        }
+        if world.strikes(faults.node_crash) {
+            restart::crash(world);
         }
         if world.strikes(faults.reset) {
             self.link.is_reset.set(true);

@@ -1,7 +1,7 @@
 //! A batch on its way through the region, in steps between which anything may happen.
 //!
 //! The one order that is kept is the one that `Lane` promises: a WRITE is complete before any
-//! later verb of its batch begins.
+//! later verb of its batch begins, and where the region flushes, so is a CAS before a READ.
 
 use std::ops::Range;
 
@@ -50,9 +50,11 @@ impl Flight {
     /// Chooses the steps by which some of the verbs run.
     pub fn launch(&mut self, verbs: Range<usize>, world: &World) {
         let scatters = world.strikes(world.plan.faults.scatter);
-        let (mut rng, mut barrier) = (world.rng(), 0);
+        let (mut rng, mut barrier, mut swaps) = (world.rng(), 0, 0);
         for index in verbs {
-            let (verb, floor) = (self.verbs[index], barrier);
+            let verb = self.verbs[index];
+            let floor =
+                if matches!(verb, Verb::Read { .. }) { swaps.max(barrier) } else { barrier };
             let (number, bytes) = (index as u16, verb.target().1.bytes as u16);
             if !scatters {
                 self.steps.push(Step { rank: index as u32, verb: number, offset: 0, bytes });
@@ -63,8 +65,10 @@ impl Flight {
             for offset in (0..bytes).step_by(8).chain((tail..bytes).step_by(8)) {
                 let rank = floor + rng.u32(1..1 << 16);
                 self.steps.push(Step { rank, verb: number, offset, bytes: 8 });
-                if matches!(verb, Verb::Write { .. }) {
-                    barrier = rank.max(barrier);
+                match verb {
+                    Verb::Write { .. } => barrier = rank.max(barrier),
+                    Verb::Cas { .. } if world.region.flushes() => swaps = rank.max(swaps),
+                    _ => {}
                 }
             }
         }
@@ -95,9 +99,17 @@ impl Flight {
     /// Takes the next step.
     pub fn step(&mut self, client: u64, world: &World) {
         let Some(Step { verb, offset, bytes, .. }) = self.steps.pop() else { return };
-        let verb = self.verbs[usize::from(verb)];
+        let (earlier, verb) = (&self.verbs[..verb.into()], self.verbs[usize::from(verb)]);
         let (address, span) = verb.target();
         let address = address + offset.into();
+        if world.region.flushes() && matches!(verb, Verb::Read { .. }) {
+            world.durable.flush(&world.region, address, bytes.into());
+            for (address, span) in
+                earlier.iter().filter(|it| !matches!(it, Verb::Read { .. })).map(Verb::target)
+            {
+                world.durable.flush(&world.region, address, span.bytes as usize);
+            }
+        }
         let data = &mut self.buffer[span.range()][offset.into()..][..bytes.into()];
         let result = match verb {
             Verb::Read { .. } => world.region.read(address, data),

@@ -1,7 +1,7 @@
 //! The node's runtime: it feeds the shipped node, and carries out its fences, late.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, RefCell, RefMut},
     collections::BTreeSet,
     rc::{Rc, Weak},
     time::Duration,
@@ -20,17 +20,25 @@ use layouts::{
 use crate::{
     executor::{MICROSECOND, NEVER, Process, Signal, Time},
     link::{Downward, Link, Upward},
+    restart,
     world::World,
 };
 
+/// A lane's marks, and a claim that lasts as long as the lane.
+pub type Loan = (Marks, Weak<()>);
+
 pub struct Host {
-    pub process: Process,
+    pub process: Cell<Process>,
+    /// The processes of `shm` clients, which share the node's power supply.
+    pub neighbours: RefCell<Vec<Process>>,
     /// Wakes the node.
     pub arrived: Signal,
     /// When a client was first told to evict.
     pub first_eviction: Cell<Time>,
-    node: RefCell<Node>,
+    node: RefCell<Option<Node>>,
     links: RefCell<Vec<Rc<Link>>>,
+    /// Also those whose fences are under way.
+    all_links: RefCell<Vec<Weak<Link>>>,
     /// The segments that cleaners have been given, and that are not yet retired.
     victims: RefCell<BTreeSet<SegmentId>>,
     fence_events: RefCell<Vec<FenceEvent>>,
@@ -39,12 +47,14 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(geometry: Geometry, lease: Time, process: Process) -> Self {
+    pub fn new(geometry: Geometry, process: Process) -> Self {
         Self {
-            process,
+            process: process.into(),
+            neighbours: RefCell::default(),
             arrived: Signal::default(),
             first_eviction: Cell::new(NEVER),
-            node: RefCell::new(Node::new(geometry, Duration::from_nanos(lease), 1)),
+            node: RefCell::default(),
+            all_links: RefCell::default(),
             links: RefCell::default(),
             victims: RefCell::default(),
             fence_events: RefCell::default(),
@@ -53,7 +63,48 @@ impl Host {
     }
 
     pub fn stats(&self) -> NodeStats {
-        self.node.borrow().stats()
+        self.node().stats()
+    }
+
+    fn node(&self) -> RefMut<'_, Node> {
+        RefMut::map(self.node.borrow_mut(), |it| it.as_mut().expect("a node has started"))
+    }
+
+    pub fn install(&self, node: Node) {
+        self.node.replace(Some(node));
+    }
+
+    /// Drops all that only the node's process knew. Returns its connections.
+    pub fn forget_links(&self) -> Vec<Rc<Link>> {
+        _ = (self.victims.take(), self.fence_events.take());
+        let links = self.all_links.take().iter().filter_map(Weak::upgrade).collect();
+        self.links.take();
+        links
+    }
+
+    pub fn all_marks(&self, world: &World) -> Vec<Loan> {
+        let marks = (0..).map_while(|lane| Marks::new(world.region.clone(), world.geometry, lane));
+        marks.zip(self.claims.borrow().iter().cloned()).collect()
+    }
+
+    /// Stores the node's books. Says whether it lived through that.
+    fn commit(&self, world: &World) -> bool {
+        let mut is_alive = true;
+        self.node().commit(&mut |address, bytes| {
+            if is_alive && world.strikes(world.plan.faults.node_crash) {
+                reached("the node died while it kept its books");
+                is_alive = false;
+                let words = world.rng().usize(..=bytes.len() / 8);
+                world
+                    .region
+                    .write(address, &bytes[..8 * words])
+                    .expect("the books are in the region");
+            } else if is_alive {
+                world.region.write(address, bytes).expect("the books are in the region");
+                world.durable.flush(&world.region, address, bytes.len());
+            }
+        });
+        is_alive
     }
 
     pub fn is_victim(&self, segment: SegmentId) -> bool {
@@ -64,6 +115,7 @@ impl Host {
     pub fn connect(&self, world: &World) -> Rc<Link> {
         let link = Rc::new(Link::default());
         self.links.borrow_mut().push(link.clone());
+        self.all_links.borrow_mut().push(Rc::downgrade(&link));
         link.send_up(Upward::Open, world);
         link
     }
@@ -80,7 +132,7 @@ impl Host {
     }
 
     fn take_input(&self, world: &World) {
-        let mut node = self.node.borrow_mut();
+        let mut node = self.node();
         node.set_time(Moment(world.now() / MICROSECOND));
         self.links.borrow_mut().retain(|link| {
             while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
@@ -107,7 +159,7 @@ impl Host {
     }
 
     fn act(&self, world: &Rc<World>) {
-        let actions = self.node.borrow_mut().take_actions();
+        let actions = self.node().take_actions();
         if actions.is_empty() {
             return;
         }
@@ -135,7 +187,9 @@ impl Host {
                 world.trace(format_args!("node: fences {}", client.0));
                 link.is_void.set(true);
                 link.send_down(Downward::Closed, world);
-                world.executor.spawn(self.process, fence(world.clone(), link.clone(), client));
+                world
+                    .executor
+                    .spawn(self.process.get(), fence(world.clone(), link.clone(), client));
                 return false;
             }
             let own = |action: &Action| match action {
@@ -159,11 +213,14 @@ impl Host {
 
 /// The node's event loop.
 pub async fn serve(world: Rc<World>) {
-    let (host, mut stepped) = (&world.host, 0);
+    let (host, mut stepped) = (&world.host, world.now());
     loop {
         host.take_input(&world);
-        let sleep = host.node.borrow_mut().step(Duration::from_nanos(world.now() - stepped));
+        let sleep = host.node().step(Duration::from_nanos(world.now() - stepped));
         stepped = world.now();
+        if !host.commit(&world) {
+            return restart::crash(&world);
+        }
         host.act(&world);
         let arrival = host.links.borrow().iter().map(|link| link.up.next_arrival()).min();
         let due = stepped + sleep.as_nanos() as Time;
@@ -174,19 +231,28 @@ pub async fn serve(world: Rc<World>) {
 async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
     let delay = || world.delay(5 * MICROSECOND, world.plan.faults.stall_fence);
     world.executor.sleep(delay()).await;
+    link.is_fenced.set(!planted(Mistake::EmptyFence));
+    let (stalled, pinned) =
+        revoke(if link.is_fenced.get() { link.marks.take() } else { Vec::new() });
+    world.executor.sleep(delay()).await;
+    world.host.report(FenceEvent::Fenced { client, pinned }, &world);
+    await_release(world, client, stalled).await;
+}
+
+/// Returns the lanes that are in the middle of a batch, and what they have published.
+pub fn revoke(loans: Vec<Loan>) -> (Vec<Loan>, Vec<SegmentId>) {
     let (mut stalled, mut pinned) = (Vec::new(), Vec::new());
-    if !planted(Mistake::EmptyFence) {
-        link.is_fenced.set(true);
-        for (marks, claim) in link.marks.take().into_iter().filter(|it| it.1.strong_count() > 0) {
-            let published = marks.revoke();
-            stalled.extend((!published.is_empty()).then_some((marks, claim)));
-            pinned.extend(published);
-        }
+    for (marks, claim) in loans.into_iter().filter(|it| it.1.strong_count() > 0) {
+        let published = marks.revoke();
+        stalled.extend((!published.is_empty()).then_some((marks, claim)));
+        pinned.extend(published);
     }
     pinned.sort_unstable();
     pinned.dedup();
-    world.executor.sleep(delay()).await;
-    world.host.report(FenceEvent::Fenced { client, pinned }, &world);
+    (stalled, pinned)
+}
+
+pub async fn await_release(world: Rc<World>, client: ClientId, stalled: Vec<Loan>) {
     if !stalled.is_empty() {
         reached("a fence found a batch under way");
         while stalled.iter().any(|(marks, claim)| claim.strong_count() > 0 && !marks.is_clear()) {

@@ -197,7 +197,10 @@ async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time,
 
 impl Lane for SimulatedLane {
     fn mapping(&self) -> Option<&Marks> {
-        self.marks.as_ref().filter(|_| !self.connection.plan.as_card).map(|(marks, _)| marks)
+        self.marks
+            .as_ref()
+            .filter(|it| !self.connection.plan.as_card && !it.0.region().flushes())
+            .map(|(marks, _)| marks)
     }
 
     async fn pause(&self) {

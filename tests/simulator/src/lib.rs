@@ -14,6 +14,8 @@ mod lane;
 mod link;
 mod model;
 mod plan;
+mod power;
+mod restart;
 mod run;
 mod workload;
 mod world;

@@ -3,10 +3,8 @@
 use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
-    rc::Weak,
 };
 
-use fabric::Marks;
 use layouts::{
     ClientId,
     control::{Admission, ToClient, ToNode},
@@ -14,6 +12,7 @@ use layouts::{
 
 use crate::{
     executor::{MICROSECOND, NEVER, Signal, Time},
+    host::Loan,
     world::World,
 };
 
@@ -69,8 +68,8 @@ pub struct Link {
     pub is_void: Cell<bool>,
     /// Its queue pairs are destroyed.
     pub is_fenced: Cell<bool>,
-    /// The marks of its `shm` lanes, each with a claim that lasts as long as the lane.
-    pub marks: RefCell<Vec<(Marks, Weak<()>)>>,
+    /// The marks of its `shm` lanes.
+    pub marks: RefCell<Vec<Loan>>,
 }
 
 impl Link {

@@ -4,7 +4,7 @@
 //! corners which an even mix of everything almost never does.
 
 use fastrand::Rng;
-use layouts::{Geometry, SegmentId, Shape, record};
+use layouts::{Geometry, SegmentId, Shape, record, region::Entry};
 
 use crate::executor::{MICROSECOND, Time};
 
@@ -14,6 +14,8 @@ pub const MOST_LANES: usize = 3;
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub shape: Shape,
+    /// Whether the region is persistent memory, and the node can lose its power.
+    pub flushes: bool,
     pub lease: Time,
     /// The bound on each wait of a cleaner while faults strike.
     pub cleaner_timeout: Time,
@@ -83,6 +85,8 @@ pub struct Faults {
     pub reset: Odds,
     /// ... or the node is stopped.
     pub node_stop: Odds,
+    /// ... or killed, as it also may be at each write of its books.
+    pub node_crash: Odds,
     /// One record is damaged before the clients start.
     pub damage: bool,
 }
@@ -138,6 +142,7 @@ impl Plan {
         let clients = clients.collect();
         let mut plan = Self {
             shape,
+            flushes: false,
             lease,
             cleaner_timeout: pick(rng, &[lease / 8, 15 * lease, 15 * lease]),
             clients,
@@ -148,6 +153,7 @@ impl Plan {
         if churns {
             plan.churn_pages(rng);
         }
+        plan.flushes = plan.faults.node_crash != Odds::default() && rng.bool();
         plan
     }
 
@@ -200,7 +206,8 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
     // The signs shrink with the region, and the log then starts sooner.
     for _ in 0..3 {
         let roomy = Geometry::new(shape).expect("a plan's shape is possible");
-        shape.region_bytes = roomy.segment_start(SegmentId(segments)).0;
+        shape.region_bytes =
+            roomy.segment_start(SegmentId(segments)).0 + u64::from(segments) * Entry::BYTES as u64;
     }
     shape
 }
@@ -249,6 +256,7 @@ fn faults(rng: &mut Rng, lease: Time) -> Faults {
         breakage: Odds::in_some_runs(rng, 25, 100, 3000),
         reset: Odds::in_some_runs(rng, 30, 60, 2000),
         node_stop: Odds::in_some_runs(rng, 15, 300, 5000),
+        node_crash: Odds::in_some_runs(rng, 30, 200, 5000),
         damage: rng.u32(..10) == 0,
     }
 }

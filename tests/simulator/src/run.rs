@@ -16,7 +16,7 @@ use fabric::hooks::{
 use crate::{
     audit,
     executor::Process,
-    host, workload,
+    restart, workload,
     world::{Phase, World},
 };
 
@@ -50,7 +50,11 @@ pub const MISTAKES: &[Mistake] = every_mistake![
     AnswerWithoutExpiring,
     FreeLargeInDoubt,
     FreeLargeOnNewExpiry,
-    VerifyLargeTooSoon
+    VerifyLargeTooSoon,
+    SwapBeforeFlush,
+    LeaveSwapUnflushed,
+    RepeatVersions,
+    LeaveOpenUnmeasured
 ];
 
 /// All that decides a run.
@@ -122,7 +126,7 @@ impl Run {
 fn play(world: &Rc<World>) -> Result<Report, String> {
     let executor = &world.executor;
     world.trace(format_args!("{:#?}", world.plan));
-    executor.spawn(world.host.process, host::serve(world.clone()));
+    executor.spawn(world.host.process.get(), restart::start(world.clone()));
     executor.spawn(Process::OUTSIDE, audit::conduct(world.clone()));
     for place in 0..world.plan.clients.len() {
         executor.spawn(Process::OUTSIDE, workload::supervise(world.clone(), place));

@@ -15,6 +15,7 @@ use crate::{
     history::History,
     host::Host,
     plan::{Odds, Plan, spread},
+    power::Durable,
 };
 
 /// Far more than any run needs that makes progress.
@@ -37,6 +38,7 @@ pub struct World {
     pub plan: Plan,
     pub geometry: Geometry,
     pub region: Arc<Region>,
+    pub durable: Durable,
     pub executor: Executor,
     pub host: Host,
     pub history: RefCell<History>,
@@ -60,14 +62,16 @@ impl World {
         let plan = Plan::new(&mut rng);
         let geometry = Geometry::new(plan.shape).expect("a plan's shape is possible");
         let region = Region::private(plan.shape.region_bytes).expect("a small region can be had");
+        let region = region.flushing(plan.flushes);
         for (address, bytes) in layouts::region::format(&geometry) {
             region.write(address, &bytes).expect("the format fits the region");
         }
         let executor = Executor::new(STEP_LIMIT);
         Self {
             geometry,
+            durable: Durable::new(&region),
             region: Arc::new(region),
-            host: Host::new(geometry, plan.lease, executor.new_process()),
+            host: Host::new(geometry, executor.new_process()),
             executor,
             history: RefCell::new(History::new(&plan, &mut rng)),
             finished: Cell::new(0),

@@ -10,7 +10,7 @@ use kv_client::Transport;
 /// FarKV's long runs. Each prints its figures, and exits with 1 if it misses its target.
 #[derive(Parser)]
 struct Arguments {
-    /// rdma, shm or tcp; guests always uses rdma
+    /// rdma, shm or tcp; guests and power-cut always use rdma
     #[arg(long, global = true, default_value = "shm")]
     transport: Transport,
     #[command(subcommand)]
@@ -31,6 +31,9 @@ enum Scenario {
     Churn(scenarios::Churn),
     Flood(scenarios::Flood),
     HitRate(scenarios::HitRate),
+    Restarts(scenarios::Restarts),
+    Reopen(scenarios::Reopen),
+    PowerCut(scenarios::PowerCut),
 }
 
 fn main() -> ExitCode {
@@ -66,5 +69,8 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::Churn(it) => it.run(transport),
         Scenario::Flood(it) => it.run(transport),
         Scenario::HitRate(it) => it.run(transport),
+        Scenario::Restarts(it) => it.run(transport),
+        Scenario::Reopen(it) => it.run(transport),
+        Scenario::PowerCut(it) => it.run(),
     }
 }

@@ -1,11 +1,12 @@
 //! A node in a process of its own, and the ways to reach one.
 
-use std::{process::Command, time::Duration};
+use std::{path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::Args;
 use kv_client::{Client, NodeStats, Options, Transport};
 use layouts::control::Opening;
+use rustix::process::Signal;
 
 use super::{PATIENCE, Process, programs};
 
@@ -80,6 +81,8 @@ pub struct Node {
     pub process: Process,
     /// For clients.
     pub target: Target,
+    flags: Vec<String>,
+    ready: String,
 }
 
 impl Node {
@@ -105,19 +108,54 @@ impl Node {
         Self::with_flags(&flags, transport, bytes, 30 * PATIENCE)
     }
 
-    fn with_flags(
+    /// Like [`Node::with_lease`], with more flags. They must name an address.
+    pub fn with_flags(
         flags: &[&str],
         transport: Transport,
         bytes: u64,
         lease: Duration,
     ) -> Result<Self> {
-        let mut command = programs::kv_server();
-        command.args(flags).args(["--log", "error", "--size", &bytes.to_string()]);
-        command.args(["--transport", &format!("{transport},tcp")]);
-        command.args(["--lease", &humantime::format_duration(lease).to_string()]);
-        let process = Process::start(&mut command)?;
-        let address = field(&process.line()?, "address")?.to_owned();
-        Ok(Self { process, target: Target { address, transport } })
+        let (size, lease) = (bytes.to_string(), humantime::format_duration(lease).to_string());
+        let common = ["--log", "error", "--size", &size, "--lease", &lease];
+        let mut flags: Vec<_> = flags.iter().chain(&common).map(|&it| it.to_owned()).collect();
+        flags.extend(["--transport".to_owned(), format!("{transport},tcp")]);
+        Self::run(flags, transport)
+    }
+
+    /// Like [`Node::start`], with its store or its snapshot in a file.
+    pub fn keeping(flag: &str, path: &Path, transport: Transport, bytes: u64) -> Result<Self> {
+        let flags = ["--listen", "127.0.0.1:0", flag, &path.to_string_lossy()];
+        Self::with_flags(&flags, transport, bytes, 30 * PATIENCE)
+    }
+
+    fn run(flags: Vec<String>, transport: Transport) -> Result<Self> {
+        let process = Process::start(programs::kv_server().args(&flags))?;
+        let ready = process.line()?;
+        let target = Target { address: field(&ready, "address")?.to_owned(), transport };
+        Ok(Self { process, target, flags, ready })
+    }
+
+    /// Ends it with a signal, and at once starts another with the same flags and address.
+    pub fn restart(&mut self, signal: Signal) -> Result<()> {
+        self.process.signal(signal)?;
+        if signal != Signal::KILL {
+            self.process.finish()?;
+        }
+        self.start_again()
+    }
+
+    /// Starts another with the same flags and address.
+    pub fn start_again(&mut self) -> Result<()> {
+        let mut flags = self.flags.clone();
+        let listen = flags.iter().position(|it| it == "--listen").context("it has no address")?;
+        flags[listen + 1].clone_from(&self.target.address);
+        *self = Self::run(flags, self.target.transport)?;
+        Ok(())
+    }
+
+    /// Where its store came from, as its ready line says.
+    pub fn origin(&self) -> Result<&str> {
+        field(&self.ready, "store")
     }
 }
 

@@ -35,7 +35,7 @@ pub struct Overwrite {
 impl Overwrite {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let Node { target, process: _node } = &Node::start(transport, self.size.0)?;
+        let Node { target, .. } = &Node::start(transport, self.size.0)?;
         let room =
             SizeClass::of(data::KEY_BYTES, self.value_bytes).map_or(u32::MAX, |it| it.bytes());
         let keys = (self.size.0 * 4).div_ceil(5 * u64::from(room) * self.clients);
@@ -94,7 +94,7 @@ pub struct Refill {
 impl Refill {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let Node { target, process: _node } = &Node::start(transport, self.size.0)?;
+        let Node { target, .. } = &Node::start(transport, self.size.0)?;
         let client = target.client()?;
         for (fill, bytes) in (0..).zip([self.small_bytes, self.large_bytes, self.small_bytes]) {
             let start = Instant::now();
@@ -135,7 +135,7 @@ impl Churn {
 
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let Node { target, process: _node } = &Node::start(transport, self.size.0)?;
+        let Node { target, .. } = &Node::start(transport, self.size.0)?;
         let (client, mut replies) = (target.client()?, Replies::default());
         for (name, stride) in [("one key", 0), ("distinct keys", 1)] {
             let start = Instant::now();

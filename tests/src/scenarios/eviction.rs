@@ -31,7 +31,7 @@ pub struct Flood {
 impl Flood {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let Node { target, process: _node } = &Node::evicting(transport, self.size.0)?;
+        let Node { target, .. } = &Node::evicting(transport, self.size.0)?;
         // Large values would be nearly all of the bytes, so each writer has a range of its own.
         let ranges = [(1, 4096), (1024, self.size.0 / 512), (1, self.size.0 / 16)];
         let start = |place: usize, kills: u64| {
@@ -95,7 +95,7 @@ impl HitRate {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
         let room = self.room(transport)?;
-        let Node { target, process: _node } = &Node::evicting(transport, self.size.0)?;
+        let Node { target, .. } = &Node::evicting(transport, self.size.0)?;
         let (client, mut replies, mut lru) = (target.client()?, Replies::default(), Lru::default());
         let weights = (1..=10 * room).map(|rank| (rank as f64).powf(-0.99));
         let sums: Vec<_> =
@@ -136,7 +136,7 @@ impl HitRate {
 
     /// How many keys such a store holds when it first evicts.
     fn room(&self, transport: Transport) -> Result<u64> {
-        let Node { target, process: _node } = &Node::evicting(transport, self.size.0)?;
+        let Node { target, .. } = &Node::evicting(transport, self.size.0)?;
         let (client, step) =
             (target.client()?, self.size.0 / 512 / (self.value_bytes as u64 + 40) + 1);
         let mut keys = 0;

@@ -46,7 +46,7 @@ impl Grow {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
         let bytes = (self.keys * NODE_BYTES_PER_KEY).max(8 << 20);
-        let Node { target, process: _node } = &Node::start(transport, bytes)?;
+        let Node { target, .. } = &Node::start(transport, bytes)?;
         let connect = || target.client_with(|it| it.cache_bytes(self.cache.0 as usize));
         let (written, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
 

@@ -5,6 +5,7 @@ mod capacity;
 mod cpu;
 mod eviction;
 mod growth;
+mod restarts;
 mod signals;
 mod workloads;
 
@@ -12,6 +13,7 @@ pub use capacity::{Churn, Overwrite, Refill};
 pub use cpu::{IdleCpu, NodeShare, ServerCpu};
 pub use eviction::{Flood, HitRate};
 pub use growth::Grow;
+pub use restarts::{PowerCut, Reopen, Restarts};
 pub use signals::Signals;
 pub use workloads::{Guests, Workloads};
 

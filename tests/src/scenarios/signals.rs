@@ -13,11 +13,12 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use kv_client::{Client, Transport};
+use tempfile::TempDir;
 
 use crate::{
     data,
     harness::{Node, Process, Target, eventually},
-    history::{History, Recorder, Request},
+    history::{History, Recorder, Request, Seen},
     workers::recorded::{BALLAST, BALLAST_BYTES, keys},
 };
 
@@ -55,18 +56,21 @@ struct Victim {
 impl Signals {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let Node { target, process: _node } =
-            &Node::with_lease(transport, NODE_BYTES, *self.lease)?;
+        let Node { target, .. } = &Node::with_lease(transport, NODE_BYTES, *self.lease)?;
         let (client, mut tally) = (target.client()?, Tally::default());
         undisturbed(|| data::put(&client, BALLAST, data::sized(BALLAST_BYTES)))?;
 
         for round in 0..self.signals.div_ceil(SIGNALS_PER_ROUND) {
-            let mut logs = tempfile::Builder::new().prefix("farkv-history-").tempdir()?;
-            let result = (self.disturb(target, logs.path(), round, &mut tally))
-                .and_then(|()| judge(&client, logs.path(), round, &mut tally))
-                .and_then(|()| target.check());
-            logs.disable_cleanup(result.is_err());
-            result.with_context(|| format!("in round {round}, logged in {:?}", logs.path()))?;
+            let logs = tempfile::Builder::new().prefix("farkv-history-").tempdir()?;
+            self.disturb(target, logs.path(), round, &mut tally)?;
+            let (history, present) =
+                judge_round(&client, logs, round).with_context(|| format!("in round {round}"))?;
+            tally.calls += history.calls;
+            tally.in_doubt += history.in_doubt;
+            present
+                .iter()
+                .try_for_each(|&(key, ..)| undisturbed(|| Ok(client.delete(data::key(key))?)))?;
+            target.check()?;
         }
 
         let (Tally { kills, stops, calls, in_doubt, .. }, node) = (tally, target.stats()?);
@@ -122,18 +126,24 @@ impl Signals {
     }
 }
 
-/// Reads every key last of all, so that a lost write shows, then judges and clears the round.
-fn judge(client: &Client, logs: &Path, round: u64, tally: &mut Tally) -> Result<()> {
-    let reads: Vec<_> = keys(round).map(|key| (key, Request::Get)).collect();
-    let present = Recorder::create(&logs.join("last"))?.call(client, &reads)?;
-    data::verify(client, BALLAST, data::sized(BALLAST_BYTES))?;
-
-    let mut history = History::default();
-    fs::read_dir(logs)?.try_for_each(|log| history.read(&log?.path()))?;
-    history.judge()?;
-    tally.calls += history.calls;
-    tally.in_doubt += history.in_doubt;
-    present.iter().try_for_each(|&(key, ..)| undisturbed(|| Ok(client.delete(data::key(key))?)))
+/// Reads every key last of all, so that a lost write shows, and judges the round. Returns what that
+/// read found. The logs are kept if it fails.
+pub(super) fn judge_round(
+    client: &Client,
+    mut logs: TempDir,
+    round: u64,
+) -> Result<(History, Vec<Seen>)> {
+    let judge = || {
+        let reads: Vec<_> = keys(round).map(|key| (key, Request::Get)).collect();
+        let present = Recorder::create(&logs.path().join("last"))?.call(client, &reads)?;
+        data::verify(client, BALLAST, data::sized(BALLAST_BYTES))?;
+        let mut history = History::default();
+        fs::read_dir(&logs)?.try_for_each(|log| history.read(&log?.path()))?;
+        history.judge().map(|()| (history, present))
+    };
+    let result = judge().with_context(|| format!("logged in {:?}", logs.path()));
+    logs.disable_cleanup(result.is_err());
+    result
 }
 
 /// The lease is so short that a busy machine can get any client fenced in the middle of a write.

@@ -22,7 +22,7 @@ fn kv(target: &Target, arguments: &[&str]) -> Ended {
 }
 
 fn the_exit_status_tells_a_miss_from_an_error(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 4 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     kv(target, &["get", "key"]).is(1, "");
     kv(target, &["put", "key", "value"]).is(0, "");
     kv(target, &["get", "key"]).is(0, "value");
@@ -37,7 +37,7 @@ fn the_exit_status_tells_a_miss_from_an_error(transport: Transport) -> Result<()
 
 #[test]
 fn conditional_forms_exit_with_1_when_they_lose() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     kv(target, &["version", "key"]).is(1, "");
     let first = kv(target, &["put", "--if-absent", "--print-version", "key", "one"]);
     kv(target, &["version", "key"]).is(0, first.text());
@@ -55,7 +55,7 @@ fn conditional_forms_exit_with_1_when_they_lose() -> Result<()> {
 
 #[test]
 fn arguments_and_input_are_any_bytes() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     let client = target.client()?;
     let pairs: [(&[u8], &[u8]); _] =
         [(b"-k", b"--value"), (b"\xff\n", b"\xfe\n"), (b"-", b""), (b"\\n", b"-1")];
@@ -76,7 +76,7 @@ fn arguments_and_input_are_any_bytes() -> Result<()> {
 
 #[test]
 fn a_time_to_live_is_set_read_and_changed() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     let seconds = || kv(target, &["ttl", "key"]).text().trim().parse::<f64>();
     kv(target, &["put", "--ttl", "1h", "key", "10"]).is(0, "");
     kv(target, &["incr", "key"]).is(0, "11\n");
@@ -98,7 +98,7 @@ fn a_time_to_live_is_set_read_and_changed() -> Result<()> {
 
 #[test]
 fn bad_input_is_refused_with_its_cause() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     let put = || {
         let mut command = target.kv();
         command.args(["put", "key", "-"]);
@@ -125,7 +125,7 @@ fn bad_input_is_refused_with_its_cause() -> Result<()> {
 
 #[test]
 fn scan_prints_lines_that_are_safe_and_name_their_keys() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     let client = target.client()?;
     let keys: [&[u8]; _] =
         [b"a\nb", b"a\\nb", b"\x1b[2J", b"\xff", "größe".as_bytes(), b"-x", b"n\0"];
@@ -147,7 +147,7 @@ fn scan_prints_lines_that_are_safe_and_name_their_keys() -> Result<()> {
 
 #[test]
 fn a_closed_pipe_ends_it_quietly_and_in_good_order() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     data::put(&target.client()?, 0..2000, data::sized(10))?;
     for arguments in [&["scan"][..], &["get", &data::key(1)], &["stats"], &["check"]] {
         let (_, writer) = io::pipe()?;
@@ -161,7 +161,7 @@ fn a_closed_pipe_ends_it_quietly_and_in_good_order() -> Result<()> {
 #[test]
 #[cfg(target_os = "linux")]
 fn output_that_cannot_be_written_is_an_error() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     target.client()?.put("key", "value")?;
     let full = File::options().write(true).open("/dev/full")?;
     Ended::of(target.kv().args(["get", "key"]).stdout(full)).failed_with("No space");
@@ -170,7 +170,7 @@ fn output_that_cannot_be_written_is_an_error() -> Result<()> {
 
 #[test]
 fn stats_show_keys_bytes_index_clients_and_cleaning() -> Result<()> {
-    let Node { target, process: _node } = &start()?;
+    let Node { target, .. } = &start()?;
     let client = target.client()?;
     data::put(&client, 0..100, data::sized(91))?;
 

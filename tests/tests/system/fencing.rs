@@ -25,7 +25,7 @@ fn reuse_every_segment(target: &Target) -> Result<()> {
 }
 
 fn a_killed_client_is_noticed_without_waiting_for_its_lease(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 4 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     let mut victim = target.worker(&["obey"])?;
     assert_eq!(victim.ask("put key acknowledged")?, "done");
     assert!(target.stats()?.open_segments > 0);
@@ -44,7 +44,7 @@ fn a_stopped_client_is_fenced_after_its_lease_blocks_nobody_and_reconnects(
     transport: Transport,
 ) -> Result<()> {
     let lease = Config::DEFAULT_LEASE;
-    let Node { target, process: _node } = &Node::with_lease(transport, 4 * MIB, lease)?;
+    let Node { target, .. } = &Node::with_lease(transport, 4 * MIB, lease)?;
     let (client, mut sleeper) = (target.client()?, target.worker(&["obey"])?);
     assert_eq!(sleeper.ask("put key old")?, "done");
 

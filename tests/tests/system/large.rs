@@ -201,8 +201,7 @@ fn a_reader_sees_one_whole_value_or_another(transport: Transport) -> Result<()> 
 }
 
 fn a_writer_that_is_killed_leaks_nothing(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } =
-        &Node::start(transport, scaled(transport, 256, 64) * MIB)?;
+    let Node { target, .. } = &Node::start(transport, scaled(transport, 256, 64) * MIB)?;
     let (client, bytes) = (target.client()?, 4 * MIB);
     for round in 0..scaled(transport, 8, 2) {
         let mut writer = target.worker(&[

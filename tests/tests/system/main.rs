@@ -28,9 +28,12 @@ mod large;
 mod memory;
 mod outages;
 mod races;
+#[cfg(target_os = "linux")]
+mod regions;
 mod round_trips;
 mod scenarios;
 mod server;
+mod snapshots;
 
 use std::process::{Command, Output, Stdio};
 

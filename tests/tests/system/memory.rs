@@ -19,7 +19,7 @@ over!([shm, tcp, rdma]:
 );
 
 fn a_full_store_refuses_writes_but_reads_deletes_and_recovers(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 4 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     let (client, value) = (target.client()?, data::sized(scaled(transport, 500, 2000)));
     let mut stored = data::fill(&client, 0, value)?;
     assert!(client.stats()?.live_bytes > 3 * MIB);
@@ -43,7 +43,7 @@ fn a_full_store_refuses_writes_but_reads_deletes_and_recovers(transport: Transpo
 fn kv_put_in_a_loop_does_its_share_of_cleaning_and_leaks_nothing(
     transport: Transport,
 ) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 4 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     // Most of the store is taken, so that the loop soon needs memory back.
     let (ballast, bytes, keys, puts) =
         scaled(transport, (130, 20_000, 10, 400), (50, 40_000, 2, 16));
@@ -68,7 +68,7 @@ fn kv_put_in_a_loop_does_its_share_of_cleaning_and_leaks_nothing(
 }
 
 fn a_scan_yields_each_lasting_key_once_while_pages_split(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 16 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 16 * MIB)?;
     let (writer, lasting) = (target.client()?, scaled(transport, 8000, 1500));
     data::put(&writer, 0..lasting, data::sized(8))?;
     let (scanner, index_bytes) = (target.client()?, writer.stats()?.index_bytes);
@@ -99,7 +99,7 @@ fn a_scan_yields_each_lasting_key_once_while_pages_split(transport: Transport) -
 }
 
 fn the_index_grows_into_memory_that_large_values_have_left(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 4 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     let (client, small) = (target.client()?, data::sized(scaled(transport, 0, 200)));
     let (mut large, mut tiny) = (data::fill(&client, 0, data::sized(7000))?, Vec::new());
 

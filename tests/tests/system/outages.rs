@@ -94,7 +94,7 @@ fn a_stop_of_the_node_counts_against_no_client(transport: Transport) -> Result<(
 fn calls_are_not_applied_while_the_node_is_dead_and_go_on_when_it_is_back(
     transport: Transport,
 ) -> Result<()> {
-    let Node { target, mut process } = Node::start(transport, 4 * MIB)?;
+    let Node { target, mut process, .. } = Node::start(transport, 4 * MIB)?;
     let client = target.client_with(|options| options.timeout(brief(transport)))?;
     let version = client.put("key", "old")?;
 

@@ -14,7 +14,7 @@ over!([shm, tcp, rdma]: eight_processes_lose_no_increment_and_elect_one_winner_a
 fn eight_processes_lose_no_increment_and_elect_one_winner_a_key(
     transport: Transport,
 ) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 16 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 16 * MIB)?;
     let each = scaled(transport, 1000, 100);
     let start = |name: usize| {
         let target = target.over(if name < 2 { Transport::Tcp } else { transport });

@@ -64,3 +64,18 @@ fn a_cache_takes_a_flood_while_its_clients_are_killed(transport: Transport) -> R
 fn a_cache_hits_about_as_often_as_lru(transport: Transport) -> Result<()> {
     HitRate { size: ByteSize::mib(16), value_bytes: 1000, reads: 20 }.run(transport)
 }
+
+#[cfg(target_os = "linux")]
+over!([shm, tcp, rdma]: histories_across_kills_of_the_node_are_linearizable);
+
+#[cfg(target_os = "linux")]
+fn histories_across_kills_of_the_node_are_linearizable(transport: Transport) -> Result<()> {
+    let pace = Duration::from_millis(scaled(transport, 400, 2000)).into();
+    farkv_tests::scenarios::Restarts { rounds: 6, pace }.run(transport)
+}
+
+#[test]
+#[cfg(feature = "rdma")]
+fn persistent_memory_outlasts_its_guests() -> Result<()> {
+    farkv_tests::scenarios::PowerCut { keys: 2500, stage: None }.run()
+}

@@ -71,7 +71,7 @@ fn a_bad_setting_is_refused_by_name() -> Result<()> {
 }
 
 fn garbage_on_its_port_harms_no_client(transport: Transport) -> Result<()> {
-    let Node { target, process: _node } = &Node::start(transport, 4 * MIB)?;
+    let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     let client = target.client()?;
     data::put(&client, 0..100, data::sized(50))?;
     let _silent = TcpStream::connect(&target.address)?;

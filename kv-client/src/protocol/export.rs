@@ -1,0 +1,71 @@
+//! Reads the keys and values of a store, a page at a time.
+
+use layouts::{
+    Moment,
+    index::{KeyHash, Slot},
+    snapshot::EntryHead,
+};
+
+use super::{
+    Conduit, Stop, Worker,
+    walk::{Part, Reading},
+};
+
+/// What one page holds.
+#[derive(Debug, Default)]
+pub struct Export {
+    /// The small records, as the entries of a snapshot.
+    pub entries: Vec<u8>,
+    /// How many those are.
+    pub count: u64,
+    /// The keys whose values are still to be read.
+    pub unread: Vec<Vec<u8>>,
+    /// How many records fail their checks.
+    pub damaged: u64,
+}
+
+impl Export {
+    pub fn clear(&mut self) {
+        self.entries.clear();
+        self.unread.clear();
+        (self.count, self.damaged) = (0, 0);
+    }
+
+    fn add(&mut self, key: &[u8], value: &[u8], expiry: Moment) {
+        let head = EntryHead { key_bytes: key.len(), value_bytes: value.len(), expiry };
+        [&head.encode(), key, value].iter().for_each(|it| self.entries.extend_from_slice(it));
+        self.count += 1;
+    }
+}
+
+impl<C: Conduit> Worker<C> {
+    /// Replaces `out` with the page that serves `hash`, and returns the hash to go on from.
+    pub async fn export_page(
+        &mut self,
+        hash: KeyHash,
+        out: &mut Export,
+    ) -> Result<Option<KeyHash>, Stop> {
+        self.call(async |this| {
+            loop {
+                out.clear();
+                let (page, now, mut is_outdated) =
+                    (this.read_page(hash).await?, this.cx.now(), false);
+                let live: Vec<_> = page.slots_where(Slot::is_live).collect();
+                this.read_records(page.leaf, &live, Part::Whole, |_, reading| match reading {
+                    Reading::Sound { key, value: None, .. } => out.unread.push(key.to_vec()),
+                    Reading::Sound { expiry, .. } if expiry <= now => {}
+                    Reading::Sound { key, value: Some(value), expiry, .. } => {
+                        out.add(key, value, expiry)
+                    }
+                    Reading::Damaged(_) => out.damaged += 1,
+                    Reading::Outdated => is_outdated = true,
+                })
+                .await?;
+                if !is_outdated {
+                    return Ok(page.leaf.node.next_hash());
+                }
+            }
+        })
+        .await
+    }
+}

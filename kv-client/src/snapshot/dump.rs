@@ -1,0 +1,63 @@
+//! Writes a snapshot.
+
+use std::{io::Write, ops::ControlFlow};
+
+use layouts::{Moment, snapshot::EntryHead};
+
+use super::{Error, Summary, blocks::Writer};
+use crate::{Client, api::Cursor, protocol::Export, runtime::block_on};
+
+impl Client {
+    /// Writes a snapshot while others go on. To replace a file safely, pass a
+    /// [`Replacement`](super::Replacement).
+    ///
+    /// Each key that is present throughout is in it once, with a value that it had meanwhile. It
+    /// holds one page's small records, or one larger value, at a time. `progress` is told how much
+    /// is done, from 0 to 1, and may end it.
+    pub fn dump(
+        &self,
+        out: impl Write,
+        mut progress: impl FnMut(f64) -> ControlFlow<()>,
+    ) -> Result<Summary, Error> {
+        let (mut out, mut summary) = (Writer::new(out)?, Summary::default());
+        let (mut cursor, mut page, mut value) = (Cursor::START, Export::default(), Vec::new());
+        while !cursor.has_ended() {
+            let mut check =
+                |at: &Cursor| progress(at.progress()).continue_value().ok_or(Error::Cancelled);
+            cursor.step(self, |it, hash| block_on(it.export_page(hash, &mut page)))?;
+            out.add(&page.entries)?;
+            summary.keys += page.count;
+            summary.corrupt_keys += page.damaged;
+            for key in &page.unread {
+                match self.read_with_expiry(key, &mut value) {
+                    Ok(Some(expiry)) => {
+                        let head =
+                            EntryHead { key_bytes: key.len(), value_bytes: value.len(), expiry };
+                        [&head.encode(), &key[..], &value].iter().try_for_each(|it| out.add(it))?;
+                        summary.keys += 1;
+                    }
+                    Ok(None) => {}
+                    Err(crate::Error::Corrupt(_)) => summary.corrupt_keys += 1,
+                    Err(error) => return Err(error.into()),
+                }
+                check(&cursor)?;
+            }
+            check(&cursor)?;
+        }
+        Ok(Summary { bytes: out.finish()?, ..summary })
+    }
+
+    fn read_with_expiry(
+        &self,
+        key: &[u8],
+        value: &mut Vec<u8>,
+    ) -> Result<Option<Moment>, crate::Error> {
+        loop {
+            let Some(metadata) = self.metadata(key)? else { return Ok(None) };
+            match self.get_into(key, value)? {
+                Some(version) if version != metadata.version => {}
+                found => return Ok(found.map(|_| metadata.expiry)),
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Where a node's store comes from, and where it stays.
+
+#[cfg_attr(not(target_os = "linux"), path = "no_file.rs")]
+mod file;
+#[cfg(target_os = "linux")]
+mod identity;
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
+mod salvage;
+mod snapshots;
+
+use std::{io, sync::Arc};
+
+use fabric::Region;
+use layouts::Geometry;
+
+pub use self::{file::StoreFile, salvage::Audit, snapshots::Snapshots};
+use crate::{Config, Error};
+
+/// Where a node's store came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// It was made empty.
+    New,
+    /// It was in the region's file, whole.
+    Reopened,
+    /// It was in the region's file, but its host had stopped uncleanly.
+    Audited(Audit),
+    /// It was empty, and a snapshot was loaded into it.
+    Snapshot,
+}
+
+pub struct Opened {
+    pub region: Arc<Region>,
+    pub geometry: Geometry,
+    pub origin: Origin,
+    pub file: Option<StoreFile>,
+}
+
+pub fn open(config: &Config) -> Result<Opened, Error> {
+    let seed = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    if let Some(path) = &config.region {
+        return StoreFile::open(path, config, seed).map_err(|why| Error::region(path, why));
+    }
+    let geometry = config.geometry(Config::DEFAULT_SIZE, seed)?;
+    let region = Arc::new(Region::create(geometry.shape().region_bytes).map_err(Error::Memory)?);
+    for (address, bytes) in layouts::region::format(&geometry) {
+        region.write(address, &bytes).map_err(io::Error::other)?;
+    }
+    Ok(Opened { region, geometry, origin: Origin::New, file: None })
+}
