@@ -61,6 +61,12 @@ impl Connection {
         Worker::new(self.session.clone(), wired, deadline)
     }
 
+    /// A job can come before the session has chosen its transport.
+    pub fn await_connector(&self, deadline: &mut Deadline) {
+        let is_over = || self.session.has_ended() || self.session.ledger().is_closing;
+        self.wait(|_| lock(&self.connector).is_some() || is_over(), deadline);
+    }
+
     pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
         let connector = lock(&self.connector).clone();
         let connector = connector.ok_or_else(|| Error::not_applied("the session has ended"))?;

@@ -99,7 +99,9 @@ fn receive(connection: &Arc<Connection>, messages: Vec<ToClient>) {
 }
 
 fn clean(connection: &Arc<Connection>) {
-    match connection.open_worker(&mut Deadline::after(CLEANING_STEP)) {
+    let deadline = &mut Deadline::after(CLEANING_STEP);
+    connection.await_connector(deadline);
+    match connection.open_worker(deadline) {
         Ok(mut worker) => {
             *lock(&connection.cleaners_failure) = None;
             block_on(worker.serve_jobs());

@@ -123,6 +123,7 @@ fn choose(
         match attempt() {
             Ok((lane, connector)) => {
                 *lock(&connection.connector) = Some(Arc::new(connector));
+                connection.notify();
                 let reason = match options.transport {
                     Some(_) => "it was asked for".to_owned(),
                     None if passed_over.is_empty() => "it is the best, and it works".to_owned(),
