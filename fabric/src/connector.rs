@@ -1,18 +1,21 @@
 //! The client's end: one transport's state for a session, and the lanes that it opens.
 
-use std::{future::ready, net::SocketAddr};
+use std::future::ready;
 
 use layouts::{
     Address, Geometry,
     control::{Ticket, Welcome},
+    lane::LaneRequest,
 };
 
 #[cfg(all(feature = "rdma", target_os = "linux"))]
-use crate::rdma::{RdmaConnector, RdmaLane};
+use crate::rdma::{ClientLane, RdmaConnector};
 #[cfg(target_os = "linux")]
 use crate::shm::{ShmConnector, ShmLane};
 use crate::{
-    Areas, Batch, Deadline, Direct, Lane, LaneError, Marks, Transport, control::OpenError,
+    Areas, Batch, Deadline, Direct, Lane, LaneError, Marks, RdmaSettings, Transport,
+    control::{OpenError, Peer},
+    settings::why_absent,
     tcp::TcpLane,
 };
 
@@ -23,7 +26,10 @@ pub enum ConnectError {
     /// The node does not offer it.
     #[error("the node does not serve {0}; its --transport flag lists what it serves")]
     NotServed(Transport),
-    /// It cannot work from this program or this host.
+    /// This program or this host has nothing of the kind.
+    #[error("{0}")]
+    Absent(String),
+    /// It does not work as things are.
     #[error("{0}")]
     Unusable(String),
     /// The node could not be reached, or said no.
@@ -33,10 +39,16 @@ pub enum ConnectError {
 
 /// Opens the lanes of one session over one transport.
 #[derive(Debug)]
-pub struct Connector(
-    Way,
-    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(dead_code))] Areas,
-);
+pub struct Connector(Way);
+
+/// What a client has for a card.
+#[derive(Clone, Debug, Default)]
+pub struct CardOptions {
+    /// Which to use, and how.
+    pub settings: RdmaSettings,
+    /// The memory that its lanes may reach directly.
+    pub areas: Areas,
+}
 
 #[derive(Debug)]
 enum Way {
@@ -44,7 +56,7 @@ enum Way {
     Rdma(Box<RdmaConnector>),
     #[cfg(target_os = "linux")]
     Shm(ShmConnector),
-    Tcp(SocketAddr, Ticket),
+    Tcp(Peer, Ticket),
 }
 
 impl Connector {
@@ -52,54 +64,50 @@ impl Connector {
     /// from any connector or lane to the same node that this process still has.
     #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub fn new(
-        node: SocketAddr,
+        node: &Peer,
         welcome: &Welcome,
         geometry: Geometry,
         transport: Transport,
+        _card: &CardOptions,
         deadline: &mut Deadline,
     ) -> Result<Self, ConnectError> {
         let (offers, ticket) = (&welcome.offers, welcome.ticket);
         let not_served = ConnectError::NotServed(transport);
-        Ok(Self(
-            match transport {
-                #[cfg(all(feature = "rdma", target_os = "linux"))]
-                Transport::Rdma => {
-                    let offer = offers.rdma.as_ref().ok_or(not_served)?;
-                    Way::Rdma(Box::new(RdmaConnector::new(node, ticket, offer)?))
-                }
-                #[cfg(target_os = "linux")]
-                Transport::Shm => {
-                    let socket = offers.shm.as_deref().ok_or(not_served)?;
-                    Way::Shm(ShmConnector::new(
-                        socket,
-                        ticket,
-                        geometry,
-                        welcome.admission.flushes,
-                        deadline,
-                    )?)
-                }
-                Transport::Tcp if offers.tcp => Way::Tcp(node, ticket),
-                Transport::Tcp => return Err(not_served),
-                #[cfg(not(all(feature = "rdma", target_os = "linux")))]
-                absent => return Err(ConnectError::Unusable(absent.why_absent().to_owned())),
-            },
-            Areas::default(),
-        ))
-    }
-
-    /// Lets its lanes reach these areas, where their transport needs that.
-    pub fn with_areas(self, areas: Areas) -> Self {
-        Self(self.0, areas)
+        Ok(Self(match transport {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Transport::Rdma => {
+                let offer = offers.rdma.as_ref().ok_or(not_served)?;
+                Way::Rdma(Box::new(RdmaConnector::new(
+                    node,
+                    welcome,
+                    offer,
+                    &_card.settings,
+                    _card.areas.clone(),
+                )?))
+            }
+            #[cfg(target_os = "linux")]
+            Transport::Shm => {
+                let socket = offers.shm.as_deref().ok_or(not_served)?;
+                Way::Shm(ShmConnector::new(node, socket, welcome, geometry, deadline)?)
+            }
+            Transport::Tcp if offers.tcp => Way::Tcp(node.clone(), ticket),
+            other => {
+                return Err(why_absent(other)
+                    .map_or(not_served, |why| ConnectError::Absent(why.to_owned())));
+            }
+        }))
     }
 
     /// Opens one more lane. It does not depend on the connector staying alive.
     pub fn open(&self, deadline: &mut Deadline) -> Result<AnyLane, ConnectError> {
         Ok(AnyLane(match &self.0 {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Way::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?), self.1.clone()),
+            Way::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?)),
             #[cfg(target_os = "linux")]
             Way::Shm(connector) => Kind::Shm(connector.open(deadline)?),
-            Way::Tcp(node, ticket) => Kind::Tcp(TcpLane::open(*node, *ticket, deadline)?),
+            Way::Tcp(node, ticket) => {
+                Kind::Tcp(TcpLane::open(node, *ticket, LaneRequest::Tcp, deadline)?)
+            }
         }))
     }
 
@@ -123,18 +131,27 @@ pub struct AnyLane(Kind);
 #[repr(u8)]
 enum Kind {
     #[cfg(all(feature = "rdma", target_os = "linux"))]
-    Rdma(Box<RdmaLane>, Areas),
+    Rdma(Box<ClientLane>),
     #[cfg(target_os = "linux")]
     Shm(ShmLane),
     Tcp(TcpLane),
 }
 
 impl AnyLane {
+    /// Whether it has failed because its card could not reach the node's.
+    pub fn has_lost_path(&self) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Kind::Rdma(lane) = &self.0 {
+            return lane.card.has_lost_path;
+        }
+        false
+    }
+
     /// Readies the card, if there is one, for direct copies to and from an area's bytes.
     pub fn register(&self, _bytes: &[u8]) -> Result<(), ConnectError> {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
-        if let Kind::Rdma(lane, areas) = &self.0 {
-            lane.register(areas, _bytes).transpose()?;
+        if let Kind::Rdma(lane) = &self.0 {
+            lane.card.register(&lane.areas, _bytes).transpose()?;
         }
         Ok(())
     }
@@ -160,7 +177,7 @@ impl Lane for AnyLane {
             #[cfg(target_os = "linux")]
             Kind::Shm(lane) => lane.run(batch),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane, _) => lane.run(batch, deadline),
+            Kind::Rdma(lane) => lane.run(batch, deadline),
             Kind::Tcp(lane) => lane.run(batch, deadline),
         })
     }
@@ -180,7 +197,9 @@ impl Lane for AnyLane {
                 Some(lane.run_direct(address, direct))
             }
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane, areas) => lane.run_direct(address, direct, areas, meanwhile, deadline),
+            Kind::Rdma(lane) => {
+                lane.card.run_direct(address, direct, &lane.areas, meanwhile, deadline)
+            }
             Kind::Tcp(_) => None,
         }
     }
@@ -190,7 +209,7 @@ impl Lane for AnyLane {
             #[cfg(target_os = "linux")]
             Kind::Shm(_) => Ok(()),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane, _) => lane.settle(deadline),
+            Kind::Rdma(lane) => lane.settle(deadline),
             Kind::Tcp(lane) => lane.settle(deadline),
         })
     }

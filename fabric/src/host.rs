@@ -1,16 +1,25 @@
 //! The node's end: it serves a region over some transports, and fences a client on all of them.
 
-use std::{collections::HashMap, net::TcpStream, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
+#[cfg(target_os = "linux")]
+use layouts::lane::ShmRequest;
 use layouts::{
     ClientId, Geometry, SegmentId,
-    control::{Answer, Ticket},
+    control::{Access, Answer, Ticket},
     lane::{LaneRequest, Offers},
 };
 
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 use crate::rdma::RdmaHost;
-use crate::{Region, Transport, control, cpu::CpuTotal, tcp::TcpHost, tickets::Tickets};
+use crate::{
+    RdmaSettings, Region, Transport,
+    control::{self, Stream},
+    cpu::CpuTotal,
+    settings::why_absent,
+    tcp::TcpHost,
+    tickets::Tickets,
+};
 #[cfg(target_os = "linux")]
 use crate::{
     shm::{Lender, ShmHost},
@@ -63,6 +72,17 @@ pub enum FenceEvent {
     },
 }
 
+/// What a host is to serve.
+#[derive(Clone, Debug, Default)]
+pub struct Serving {
+    /// With none listed, it serves `tcp` and the best of the others that works.
+    pub transports: Vec<Transport>,
+    /// Which card to use, and how.
+    pub rdma: RdmaSettings,
+    /// Whether any client may only read. A card then pins the region twice.
+    pub has_readers: bool,
+}
+
 /// Serves a region. Dropping it ends every lane and stops its threads.
 pub struct Host {
     transports: Vec<Transport>,
@@ -86,14 +106,14 @@ impl Host {
     /// The most lanes that one client may have open on one transport.
     pub const MAX_LANES_PER_CLIENT: usize = 256;
 
-    /// Starts to serve these transports. With none listed, it serves `tcp` and the best of the
-    /// others that works. Another thread calls `wake` when [`poll`](Self::poll) has news.
+    /// Starts to serve. Another thread calls `wake` when [`poll`](Self::poll) has news.
     pub fn new(
         region: Arc<Region>,
         geometry: Geometry,
-        transports: &[Transport],
+        serving: &Serving,
         wake: Arc<dyn Fn() + Send + Sync>,
     ) -> Result<Self, HostError> {
+        let transports = &serving.transports;
         if transports.contains(&Transport::Rdma) && transports.contains(&Transport::Shm) {
             return Err(HostError::RdmaWithShm);
         }
@@ -119,7 +139,7 @@ impl Host {
             let named = transports.contains(&transport);
             let by_default = transport == Transport::Tcp || host.transports.is_empty();
             if named || (transports.is_empty() && by_default) {
-                match host.start(transport, &region, &wake) {
+                match host.start(transport, &region, serving, &wake) {
                     Ok(()) => host.transports.push(transport),
                     Err(why) if named => return Err(HostError::Unusable { transport, why }),
                     Err(why) => tracing::debug!("not serving {transport}: {why}"),
@@ -133,30 +153,34 @@ impl Host {
         &mut self,
         transport: Transport,
         region: &Arc<Region>,
+        _serving: &Serving,
         wake: &Arc<dyn Fn() + Send + Sync>,
     ) -> Result<(), String> {
         match transport {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             Transport::Rdma => {
-                let started = RdmaHost::start(region, &self.cpu);
-                self.rdma = Some(started.map_err(|error| error.to_string())?);
+                let started =
+                    RdmaHost::start(region, &_serving.rdma, _serving.has_readers, &self.cpu);
+                let rdma = self.rdma.insert(started.map_err(|error| error.to_string())?);
+                // Lanes with no atomics need this, whether or not `tcp` is served.
+                let atomics = rdma.atomics().unwrap_or(region.clone());
+                self.tcp = Some(TcpHost::new(region.clone(), atomics, wake.clone(), &self.cpu));
             }
             #[cfg(target_os = "linux")]
             Transport::Shm => {
                 let lender = self.lender.clone().ok_or("the region is private to this process")?;
-                let started = ShmHost::start(region, lender, self.tickets.clone(), &self.cpu);
+                let started = ShmHost::start(lender, self.tickets.clone(), &self.cpu);
                 self.shm = Some(started.map_err(|error| error.to_string())?);
             }
             Transport::Tcp => {
-                let atomics = region.clone();
-                #[cfg(all(feature = "rdma", target_os = "linux"))]
-                let atomics = self.rdma.as_ref().map_or(atomics as Arc<_>, RdmaHost::atomics);
-                self.tcp = Some(TcpHost::new(region.clone(), atomics, wake.clone(), &self.cpu));
+                self.tcp.get_or_insert_with(|| {
+                    TcpHost::new(region.clone(), region.clone(), wake.clone(), &self.cpu)
+                });
             }
             #[cfg(not(all(feature = "rdma", target_os = "linux")))]
-            absent => return Err(absent.why_absent().to_owned()),
+            _ => {}
         }
-        Ok(())
+        why_absent(transport).map_or(Ok(()), |why| Err(why.to_owned()))
     }
 
     /// What it serves, the best first.
@@ -165,13 +189,13 @@ impl Host {
     }
 
     /// What a client needs to know to open lanes.
-    pub fn offers(&self) -> Offers {
+    pub fn offers(&self, _access: Access) -> Offers {
         Offers {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            rdma: self.rdma.as_ref().map(|rdma| rdma.offer().clone()),
+            rdma: self.rdma.as_ref().and_then(|rdma| rdma.offer(_access)),
             #[cfg(not(all(feature = "rdma", target_os = "linux")))]
             rdma: None,
-            tcp: self.tcp.is_some(),
+            tcp: self.transports.contains(&Transport::Tcp),
             #[cfg(target_os = "linux")]
             shm: self.shm.as_ref().map(|shm| shm.socket().to_owned()),
             #[cfg(not(target_os = "linux"))]
@@ -180,22 +204,44 @@ impl Host {
     }
 
     /// Lets a new client open lanes, until it is fenced.
-    pub fn admit(&mut self, client: ClientId) -> Ticket {
-        self.tickets.issue(client)
+    pub fn admit(&mut self, client: ClientId, access: Access) -> Ticket {
+        self.tickets.issue(client, access)
+    }
+
+    /// Whether a ticket is that of a client which is not yet being fenced.
+    pub fn honours(&self, ticket: &Ticket) -> bool {
+        self.tickets.check(ticket).is_ok()
     }
 
     /// Takes over a connection whose opening asked for a lane, and answers it. It never waits for
     /// the peer.
-    pub fn open_lane(&mut self, ticket: Ticket, request: LaneRequest, stream: TcpStream) {
+    pub fn open_lane(&mut self, ticket: Ticket, request: LaneRequest, stream: Stream) {
         let stream = Arc::new(stream);
-        let opened = self.tickets.check(&ticket).and_then(|()| match request {
+        let opened = self.tickets.check(&ticket).and_then(|access| match request {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            LaneRequest::Rdma(request) => {
-                served(&mut self.rdma, Transport::Rdma)?.open(ticket.client, request, &stream)
+            LaneRequest::Rdma(request) => served(&mut self.rdma, Transport::Rdma)?.open(
+                ticket.client,
+                access,
+                request,
+                &stream,
+            ),
+            LaneRequest::Tcp | LaneRequest::Swaps
+                if self.transports.contains(&Transport::Tcp) || request == LaneRequest::Swaps =>
+            {
+                served(&mut self.tcp, Transport::Tcp)?.open(ticket.client, access, &stream)
             }
-            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
-            LaneRequest::Rdma(_) => served(&mut None::<()>, Transport::Rdma).map(drop),
-            LaneRequest::Tcp => served(&mut self.tcp, Transport::Tcp)?.open(ticket.client, &stream),
+            #[cfg(target_os = "linux")]
+            LaneRequest::ShmRegion | LaneRequest::ShmLane => {
+                let ask = if request == LaneRequest::ShmLane {
+                    ShmRequest::Lane
+                } else {
+                    ShmRequest::Region
+                };
+                served(&mut self.shm, Transport::Shm)?
+                    .respond(ask(ticket), &stream)
+                    .map_err(|it| it.to_string())
+            }
+            _ => Err("it does not serve that transport".to_owned()),
         });
         if let Err(why) = opened {
             tracing::debug!(client = ticket.client.0, "refused a lane: {why}");

@@ -10,6 +10,7 @@ mod connector;
 pub mod control;
 mod cpu;
 mod deadline;
+mod diagnosis;
 pub mod hooks;
 mod host;
 mod lane;
@@ -17,21 +18,25 @@ mod marks;
 mod memory;
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 mod rdma;
+mod settings;
 #[cfg(target_os = "linux")]
 mod shm;
 mod tcp;
 mod tickets;
-mod transport;
 mod wait;
 
 pub use areas::{Areas, Registered};
 pub use batch::{Batch, Cost, Span, Touch, Verb};
-pub use connector::{AnyLane, ConnectError, Connector};
+pub use connector::{AnyLane, CardOptions, ConnectError, Connector};
 pub use deadline::Deadline;
-pub use host::{FenceEvent, Host, HostError};
+pub use diagnosis::{Finding, Verdict, diagnose};
+pub use host::{FenceEvent, Host, HostError, Serving};
 pub use lane::{Direct, Lane, LaneError};
+pub use layouts::{Transport, UnknownTransport};
 pub use marks::Marks;
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, prefetch};
-pub use transport::{Transport, UnknownTransport};
+pub use settings::RdmaSettings;
+#[doc(hidden)]
+pub use tcp::Plan as TcpPlan;

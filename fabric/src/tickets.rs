@@ -7,18 +7,21 @@ use std::{
 
 use layouts::{
     ClientId,
-    control::{Answer, Ticket},
+    control::{Access, Answer, Ticket},
 };
 
-use crate::Host;
+use crate::{Host, control::nonce};
 
 #[derive(Clone, Default)]
-pub(crate) struct Tickets(Arc<Mutex<HashMap<ClientId, [u8; 16]>>>);
+pub(crate) struct Tickets(Arc<Mutex<HashMap<ClientId, Held>>>);
+
+/// As numbers, secrets are compared in a time that says nothing of where they differ.
+type Held = (u128, Access);
 
 impl Tickets {
-    pub(crate) fn issue(&self, client: ClientId) -> Ticket {
-        let secret = random_bytes();
-        lock(&self.0).insert(client, secret);
+    pub(crate) fn issue(&self, client: ClientId, access: Access) -> Ticket {
+        let secret = nonce();
+        lock(&self.0).insert(client, (u128::from_ne_bytes(secret), access));
         Ticket { client, secret }
     }
 
@@ -27,11 +30,11 @@ impl Tickets {
         lock(&self.0).remove(&client).is_some()
     }
 
-    pub(crate) fn check(&self, ticket: &Ticket) -> Answer<()> {
-        // As numbers, the secrets are compared in a time that says nothing of where they differ.
-        let secret = lock(&self.0).get(&ticket.client).copied().map(u128::from_ne_bytes);
-        if secret == Some(u128::from_ne_bytes(ticket.secret)) {
-            return Ok(());
+    pub(crate) fn check(&self, ticket: &Ticket) -> Answer<Access> {
+        if let Some(&(secret, access)) = lock(&self.0).get(&ticket.client)
+            && secret == u128::from_ne_bytes(ticket.secret)
+        {
+            return Ok(access);
         }
         Err("the ticket is wrong, or its session has ended; connect again".to_owned())
     }
@@ -43,12 +46,6 @@ pub(crate) fn check_lane_count(lanes: usize) -> Answer<()> {
         return Ok(());
     }
     Err(format!("a client may have at most {} lanes; close one first", Host::MAX_LANES_PER_CLIENT))
-}
-
-pub(crate) fn random_bytes() -> [u8; 16] {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).expect("the system has a source of random bytes");
-    bytes
 }
 
 /// Locks tables that are sound after every step, so that another thread's panic does not matter.

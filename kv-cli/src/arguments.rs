@@ -22,16 +22,31 @@ pub struct Arguments {
 
 #[derive(Args)]
 pub struct Node {
-    /// The node's address
+    /// The node's address, or the path of its socket [default: 127.0.0.1:7420]
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "HOST:PORT", env = "FARKV_SERVER")]
-    #[arg(default_value = kv_server::Config::DEFAULT_LISTEN)]
-    server: String,
+    pub server: Option<String>,
+    /// The token to prove [default: $FARKV_TOKEN, or the file that $FARKV_TOKEN_FILE names]
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Insist on TLS, and trust the authorities of this PEM file [default: $FARKV_TLS_CA]
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Consider only this RDMA device [default: $FARKV_RDMA_DEVICE, or the best]
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "NAME")]
+    pub rdma_device: Option<String>,
+    /// The traffic class over RDMA [default: $FARKV_RDMA_TRAFFIC_CLASS, or the node's]
+    #[arg(help_heading = "Connection")]
+    #[arg(long, global = true, value_name = "CLASS")]
+    rdma_traffic_class: Option<u8>,
     /// auto, rdma, shm or tcp. auto takes the best that works; a named one never falls back
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "NAME", value_parser = transport)]
     #[arg(default_value = "auto")]
-    transport: std::option::Option<Transport>,
+    pub transport: std::option::Option<Transport>,
     /// The deadline of connecting and of each call, such as 500ms
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "TIME", value_parser = timeout)]
@@ -40,10 +55,22 @@ pub struct Node {
 }
 
 impl Node {
-    pub fn connect(&self) -> Result<Client> {
+    pub fn address(&self) -> &str {
+        self.server.as_deref().unwrap_or(kv_server::Config::DEFAULT_LISTEN)
+    }
+
+    pub fn options(&self) -> Options {
         // No command looks a key up twice, so an address cache would save nothing.
-        let options = Options::default().cache_bytes(0).timeout(*self.timeout);
-        Ok(Client::connect_with(&self.server, options.transport(self.transport))?)
+        let options =
+            Options::default().cache_bytes(0).timeout(*self.timeout).transport(self.transport);
+        let options = self.token_file.iter().fold(options, Options::token_file);
+        let options = self.tls_ca.iter().fold(options, Options::tls_ca);
+        let options = self.rdma_device.iter().fold(options, Options::rdma_device);
+        self.rdma_traffic_class.into_iter().fold(options, Options::rdma_traffic_class)
+    }
+
+    pub fn connect(&self) -> Result<Client> {
+        Ok(Client::connect_with(self.address(), self.options())?)
     }
 }
 
@@ -129,6 +156,23 @@ pub enum Command {
     },
     /// Print the transport in use, and why
     Transport,
+    /// Exit with 0 if the node is taking clients, and else with 1; it needs no token
+    Ready,
+    /// Check this host's RDMA and memory, and with --server each transport; exit with 1 on a fault
+    Doctor {
+        /// The size of the node that this host is to run [default: 1GiB, or none with --server]
+        #[arg(long)]
+        size: Option<bytesize::ByteSize>,
+    },
+    /// Show what the node's clients are doing, live
+    Top {
+        /// The time between two screens
+        #[arg(long, value_name = "TIME", default_value = "2s", value_parser = timeout)]
+        interval: humantime::Duration,
+        /// Stop after this many
+        #[arg(long)]
+        count: Option<u64>,
+    },
 }
 
 #[derive(Args)]
@@ -190,18 +234,4 @@ impl Scan {
 fn bytes(argument: &OsString, escaped: bool) -> Result<Vec<u8>> {
     let bytes = argument.as_encoded_bytes();
     if escaped { unescape(bytes) } else { Ok(bytes.to_vec()) }
-}
-
-#[cfg(test)]
-mod tests {
-    use clap::CommandFactory;
-
-    use super::*;
-
-    #[test]
-    fn the_default_server_is_where_a_node_listens_by_default() {
-        let command = Arguments::command();
-        let server = command.get_arguments().find(|it| it.get_id() == "server").unwrap();
-        assert_eq!(server.get_default_values(), [kv_server::Config::DEFAULT_LISTEN]);
-    }
 }

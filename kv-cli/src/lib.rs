@@ -1,10 +1,12 @@
 //! The `kv` command line.
 
 mod arguments;
+mod doctor;
 mod escape;
 mod keys;
 mod snapshots;
 mod store;
+mod top;
 
 use std::{
     io::{self, BufWriter, ErrorKind, Write},
@@ -56,6 +58,9 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
         Command::Check => store::check(node, out),
         Command::Stats { json } => store::stats(node, *json, out),
         Command::Transport => store::transport(node, out),
+        Command::Ready => doctor::ready(node),
+        Command::Doctor { size } => doctor::examine(node, *size, out),
+        Command::Top { interval, count } => top::show(node, **interval, *count, out),
     }?;
     unless_closed(out.flush())?;
     Ok(status)

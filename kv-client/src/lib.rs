@@ -25,8 +25,11 @@ pub use api::{
     AsyncClient, AsyncScan, Call, CheckReport, Client, Conditional, Entry, Error, Metadata,
     Options, Replies, Reply, Scan, Stats,
 };
-pub use fabric::{Cost, Registered, Transport};
-pub use layouts::{Version, control::NodeStats};
+pub use fabric::{
+    Cost, Registered, Transport,
+    control::{BadToken, Token},
+};
+pub use layouts::{Version, control::NodeStats, metrics};
 pub use protocol::Damage;
 
 /// The protocol without its runtime, for the simulator to drive.

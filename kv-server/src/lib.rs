@@ -17,8 +17,8 @@ mod node;
 mod runtime;
 mod storage;
 
-pub use config::{Config, Durability, WhenFull};
+pub use config::{Atomics, Config, Durability, WhenFull};
 pub use error::Error;
-pub use fabric::Transport;
+pub use fabric::{Transport, control::Token};
 pub use runtime::Server;
 pub use storage::{Audit, Origin};

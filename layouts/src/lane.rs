@@ -22,15 +22,22 @@ pub struct Offers {
 pub enum LaneRequest {
     /// This connection becomes the lane. The answer is `()`, and [`crate::tcp`] follows.
     Tcp,
-    /// The answer is an [`rdma::Endpoint`]. The lane lasts while this connection stays open.
+    /// The answer is an [`rdma::Endpoint`], or for a managed address an [`rdma::Rendezvous`]. The
+    /// lane lasts while this connection stays open.
     Rdma(rdma::Request),
+    /// Like `Tcp`, for the compare-and-swaps of an `rdma` lane that has none.
+    Swaps,
+    /// On a Unix socket, what the `shm` socket would be asked.
+    ShmRegion,
+    /// Likewise.
+    ShmLane,
 }
 
 /// The only frame that a client sends on a connection to the `shm` socket. An answer that is no
 /// refusal comes with a file descriptor.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum ShmRequest {
-    /// Answered with `()` and the region's file.
+    /// Answered with a zero, and the region's file opened as the client may use it.
     Region(Ticket),
     /// Answered with a lane's number as a `u32`, and a file that the client must keep open for as
     /// long as it may touch that lane's marks.

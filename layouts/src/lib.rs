@@ -9,17 +9,20 @@ mod expiry;
 mod geometry;
 pub mod index;
 pub mod lane;
+pub mod metrics;
 pub mod rdma;
 pub mod record;
 pub mod region;
 pub mod snapshot;
 mod stamp;
 pub mod tcp;
+mod transport;
 mod units;
 
 pub use expiry::{Expiries, Moment};
 pub use geometry::{Geometry, GeometryError, Shape};
 pub use stamp::Stamp;
+pub use transport::{Transport, UnknownTransport};
 pub use units::{Address, ClientId, Epoch, SegmentId, Version};
 
 #[cfg(target_endian = "big")]

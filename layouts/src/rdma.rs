@@ -21,6 +21,8 @@ pub enum Network {
     RoceV1,
     /// In UDP datagrams.
     RoceV2,
+    /// However the kernel's connection manager finds an IP address. iWARP has no other way.
+    Managed,
 }
 
 /// One of a port's addresses.
@@ -39,6 +41,7 @@ impl fmt::Display for PortAddress {
             Network::InfiniBand { lid, .. } => write!(f, "InfiniBand {gid} LID {lid}"),
             Network::RoceV1 => write!(f, "RoCE v1 {gid}"),
             Network::RoceV2 => write!(f, "RoCE v2 {gid}"),
+            Network::Managed => write!(f, "rdma_cm {gid}"),
         }
     }
 }
@@ -103,6 +106,8 @@ pub struct Offer {
     pub traffic_class: u8,
     /// The region.
     pub region: RemoteRegion,
+    /// Whether the card does the atomics. If not, the node's CPU does, over TCP.
+    pub has_atomics: bool,
 }
 
 /// One end of a lane.
@@ -114,6 +119,15 @@ pub struct Endpoint {
     pub queue_pair: u32,
     /// The sequence number of its first packet, in 24 bits.
     pub first_packet: u32,
+}
+
+/// Where the node's connection manager waits for one lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rendezvous {
+    /// Its port, at the address that was asked for.
+    pub port: u16,
+    /// What the request to connect must carry.
+    pub secret: [u8; 16],
 }
 
 /// A client's request for a lane.

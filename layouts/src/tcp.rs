@@ -131,6 +131,8 @@ pub enum Refusal {
     OutOfRange = 2,
     #[error("the node got a request that is malformed or over the limits of a batch")]
     Malformed = 3,
+    #[error("this client may only read")]
+    ReadOnly = 4,
 }
 
 /// The header of a reply.
@@ -160,6 +162,7 @@ impl Reply {
             (1, 0) => Some(Self::Refused(Refusal::Fenced)),
             (2, 0) => Some(Self::Refused(Refusal::OutOfRange)),
             (3, 0) => Some(Self::Refused(Refusal::Malformed)),
+            (4, 0) => Some(Self::Refused(Refusal::ReadOnly)),
             _ => None,
         }
     }
@@ -188,7 +191,8 @@ mod tests {
 
     #[test]
     fn every_reply_comes_back_and_other_bytes_are_none() {
-        let refusals = [Refusal::Fenced, Refusal::OutOfRange, Refusal::Malformed];
+        let refusals =
+            [Refusal::Fenced, Refusal::OutOfRange, Refusal::Malformed, Refusal::ReadOnly];
         for reply in refusals.map(Reply::Refused).into_iter().chain([Reply::Done(48)]) {
             assert_eq!(Reply::decode(reply.encode()), Some(reply));
         }

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from types import GenericAlias
 from typing import Any, Generic, Literal, Self, TypeVar, final
 
-from farkv._types import Buffer, Buffers, Key, Time
+from farkv._types import Buffer, Buffers, Key, Path, Time
 
 __all__ = ["Bell", "Call", "Connection", "Keys", "Metadata", "Node", "Pending", "Registration"]
 
@@ -56,6 +56,8 @@ class Node:
         when_full: Literal["refuse", "evict"] = "refuse",
         transports: Sequence[str] | None = None,
         lease: Time | None = None,
+        token: str | None = None,
+        insecure: bool = False,
     ) -> Self: ...
     @property
     def address(self) -> str: ...
@@ -92,7 +94,15 @@ class Keys:
 @final
 class Connection:
     def __new__(
-        cls, address: str, transport: str | None, timeout: Time, lanes: int, cache_bytes: int | None
+        cls,
+        address: str,
+        transport: str | None,
+        timeout: Time,
+        lanes: int,
+        cache_bytes: int | None,
+        token: str | None,
+        token_file: Path | None,
+        tls_ca: Path | None,
     ) -> Self: ...
     def is_connected(self) -> bool: ...
     def transport(self) -> str: ...
@@ -102,4 +112,5 @@ class Connection:
     def submit(self, calls: Sequence[Call[_T_co]]) -> Pending[list[_T_co | Exception]]: ...
     def register(self, buffer: Buffer) -> Registration: ...
     def scan(self, prefix: Key) -> Keys: ...
+    def metrics(self) -> str: ...
     def stats(self) -> str: ...

@@ -1,11 +1,12 @@
 """What the blocking and the asyncio client have in common."""
 
+import json
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from farkv._native import Call, Connection
-from farkv._types import Key, Time, Transport
+from farkv._types import Key, Path, Time, Transport
 
 T = TypeVar("T")
 
@@ -22,8 +23,13 @@ class Connected:
         timeout: Time = 5.0,
         lanes: int = 1,
         cache_bytes: int | None = None,
+        token: str | None = None,
+        token_file: Path | None = None,
+        tls_ca: Path | None = None,
     ) -> None:
-        self._connection = Connection(address, transport, timeout, lanes, cache_bytes)
+        self._connection = Connection(
+            address, transport, timeout, lanes, cache_bytes, token, token_file, tls_ca
+        )
         self._start()
 
     def _start(self) -> None:
@@ -33,6 +39,11 @@ class Connected:
     def transport(self) -> str:
         """The transport in use: "rdma", "shm" or "tcp"."""
         return self._connection.transport()
+
+    def metrics(self) -> dict[str, Any]:
+        """This client's calls and their times, by operation, transport and outcome."""
+        figures: dict[str, Any] = json.loads(self._connection.metrics())
+        return figures
 
 
 def unwrap(result: T | Exception) -> T:

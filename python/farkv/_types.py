@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias
 
 
@@ -17,5 +18,6 @@ class _Tensor(Protocol):
 Key: TypeAlias = bytes | bytearray | str
 Buffer: TypeAlias = _Buffer | _Tensor
 Buffers: TypeAlias = Buffer | Sequence[Buffer]
+Path: TypeAlias = str | PathLike[str]
 Time: TypeAlias = float | timedelta
 Transport: TypeAlias = Literal["auto", "rdma", "shm", "tcp"]

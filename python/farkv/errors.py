@@ -25,6 +25,10 @@ class IncompatibleError(FarKVError):
     """The peer is no node that this version can talk to."""
 
 
+class DeniedError(FarKVError):
+    """The token or the certificate was not taken, or the token only allows reading."""
+
+
 class ClosedError(FarKVError):
     """The client has been closed."""
 

@@ -2,16 +2,21 @@
 
 use std::{
     cell::RefCell,
+    path::PathBuf,
     sync::{Arc, Mutex, OnceLock},
 };
 
-use kv_client::{AsyncClient, Client, Error, Options, Registered, Scan, Transport};
+use kv_client::{
+    AsyncClient, Client, Error, Options, Registered, Scan, Transport,
+    metrics::{Histogram, Metrics},
+};
 use pyo3::{IntoPyObjectExt, exceptions::PyValueError, prelude::*, types::PyBytes};
+use serde_json::json;
 
 use crate::{
     bell::{Finish, Pending},
     call::{Arguments, Call, Key, perform, results},
-    errors::{duration, exception, raise},
+    errors::{duration, exception, parse_token, raise},
     local::{Local, lock},
     memory::{Access, Memory},
 };
@@ -87,12 +92,16 @@ impl Connection {
 #[pymethods]
 impl Connection {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
     fn new(
         address: String,
         transport: Option<&str>,
         timeout: &Bound<'_, PyAny>,
         lanes: usize,
         cache_bytes: Option<usize>,
+        token: Option<&str>,
+        token_file: Option<PathBuf>,
+        tls_ca: Option<PathBuf>,
     ) -> PyResult<Self> {
         let transport =
             transport.filter(|&it| it != "auto").map(str::parse::<Transport>).transpose();
@@ -104,6 +113,9 @@ impl Connection {
         if let Some(bytes) = cache_bytes {
             options = options.cache_bytes(bytes);
         }
+        options = token.map(parse_token).transpose()?.into_iter().fold(options, Options::token);
+        options = token_file.iter().fold(options, Options::token_file);
+        options = tls_ca.iter().fold(options, Options::tls_ca);
         Ok(Self { address, options, state: Mutex::new(State::Unconnected) })
     }
 
@@ -177,6 +189,23 @@ impl Connection {
 
     fn scan(&self, py: Python<'_>, prefix: Key) -> PyResult<Keys> {
         Ok(Keys(Local::new(Mutex::new(self.handles(py, |it| it.blocking.scan(&prefix.0))?))))
+    }
+
+    /// As JSON.
+    fn metrics(&self, py: Python<'_>) -> PyResult<String> {
+        let metrics = self.handles(py, |it| it.blocking.metrics())?;
+        let seconds = |it: &Histogram| {
+            let buckets =
+                it.buckets().map(|(bound, count)| (bound.map(|it| it.as_secs_f64()), count));
+            json!({"sum": it.sum().as_secs_f64(), "buckets": buckets.collect::<Vec<_>>()})
+        };
+        let series = metrics.series.iter().map(|((operation, transport, outcome), it)| json!({
+            "operation": operation, "transport": transport, "outcome": outcome, "calls": it.calls,
+            "total": seconds(&it.total), "on_wire": seconds(&it.on_wire), "in_client": seconds(&it.in_client),
+        }));
+        let Metrics { reconnections, fallbacks, returns, .. } = metrics;
+        let series: Vec<_> = series.collect();
+        Ok(json!({"series": series, "reconnections": reconnections, "fallbacks": fallbacks, "returns": returns}).to_string())
     }
 
     /// As JSON.

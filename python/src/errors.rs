@@ -21,6 +21,8 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         }
         Error::Corrupt(_) => "CorruptError",
         Error::Incompatible(_) => "IncompatibleError",
+        Error::Denied(_) => "DeniedError",
+        Error::Setting(_) => return PyValueError::new_err(error.to_string()),
         Error::NotANumber | Error::Overflow => "NumberError",
         _ => "FarKVError",
     };
@@ -36,4 +38,8 @@ pub fn duration(name: &str, time: &Bound<'_, PyAny>) -> PyResult<Duration> {
     Duration::try_from_secs_f64(seconds).map_err(|_| {
         PyValueError::new_err(format!("{name} must be a finite time from zero up, not {seconds} s"))
     })
+}
+
+pub fn parse_token(text: &str) -> PyResult<kv_client::Token> {
+    text.parse().map_err(|error: kv_client::BadToken| PyValueError::new_err(error.to_string()))
 }

@@ -7,7 +7,7 @@ use kv_server::{Config, Server, Transport, WhenFull};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
-    errors::{duration, raise},
+    errors::{duration, parse_token, raise},
     local::{Local, lock},
 };
 
@@ -34,7 +34,9 @@ pub struct Node {
 #[pymethods]
 impl Node {
     #[new]
-    #[pyo3(signature = (size, *, listen="127.0.0.1:0", when_full="refuse", transports=None, lease=None))]
+    #[pyo3(signature = (size, *, listen="127.0.0.1:0", when_full="refuse", transports=None, lease=None,
+        token=None, insecure=false))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
     fn new(
         py: Python<'_>,
         size: Size,
@@ -42,6 +44,8 @@ impl Node {
         when_full: &str,
         transports: Option<Vec<String>>,
         lease: Option<&Bound<'_, PyAny>>,
+        token: Option<&str>,
+        insecure: bool,
     ) -> PyResult<Self> {
         let size = match size {
             Size::Bytes(bytes) => bytes,
@@ -67,7 +71,9 @@ impl Node {
             .listen(listen)
             .when_full(when_full)
             .transports(&transports)
-            .lease(lease);
+            .lease(lease)
+            .insecure(insecure);
+        let config = token.map(parse_token).transpose()?.into_iter().fold(config, Config::token);
         let server = py.detach(|| Server::start(config)).map_err(|error| match error {
             kv_server::Error::Setting(why) => PyValueError::new_err(why),
             other => raise(py, "NodeError", (other.to_string(),)),

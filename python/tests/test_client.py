@@ -119,3 +119,17 @@ def test_a_closed_client_has_left_the_node_and_raises(node, client):
 def test_exceptions_survive_pickling():
     error = pickle.loads(pickle.dumps(farkv.BufferTooSmallError("too small", 9)))
     assert (str(error), error.needed) == ("too small", 9)
+
+
+def test_a_token_is_proved_and_calls_are_counted(transport, tmp_path):
+    token, path = "0123456789abcdef", tmp_path / "token"
+    path.write_text(token + "\r\n", encoding="utf-16")
+    with farkv.Node("8MiB", transports=[transport], token=token, lease=3600) as node:
+        for wrong in [None, token + "0"]:
+            with pytest.raises(farkv.DeniedError, match="token"):
+                farkv.Client(node.address, token=wrong, timeout=120)
+        with farkv.Client(node.address, token_file=path, timeout=120) as client:
+            assert client.get("key") is None
+            [series] = client.metrics()["series"]
+    labels = [series[name] for name in ["operation", "transport", "outcome", "calls"]]
+    assert labels == ["get", transport, "miss", 1]

@@ -4,5 +4,6 @@
 pub mod data;
 pub mod harness;
 mod history;
+pub mod parsers;
 pub mod scenarios;
 pub mod workers;

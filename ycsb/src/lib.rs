@@ -12,6 +12,8 @@ mod series;
 pub mod store;
 mod workload;
 
+#[doc(hidden)]
+pub use config::java;
 pub use config::{Phase, Plan};
 pub use driver::drive;
 pub use report::{Latencies, Report, Section};

@@ -121,7 +121,7 @@ impl Server {
 
     pub fn node_stats(&self) -> Result<NodeStats> {
         let deadline = &mut Deadline::after(PATIENCE);
-        Ok(fabric::control::open(self.socket_address()?, &Opening::Stats, deadline)?.1)
+        Ok(fabric::control::open(&self.socket_address()?.into(), &Opening::Stats, deadline)?.1)
     }
 
     /// A node's live records and index, in bytes.

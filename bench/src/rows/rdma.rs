@@ -3,7 +3,6 @@
 use std::{
     cell::RefCell,
     env, fs,
-    net::TcpStream,
     path::Path,
     pin::pin,
     process::{Command, Stdio},
@@ -82,7 +81,7 @@ pub fn measure(lab: &Lab, raw: &mut Raw) -> Result<()> {
 /// Posts what a cached GET or PUT does, at uniformly random addresses, and looks at no result.
 struct BareLoop {
     lane: RefCell<(AnyLane, Batch)>,
-    _session: TcpStream,
+    _session: fabric::control::Stream,
     /// The slots, then the records.
     start: Address,
     data: Data,
@@ -91,11 +90,18 @@ struct BareLoop {
 
 impl BareLoop {
     fn new(node: &Server, data: Data, run_time: Duration) -> Result<Self> {
-        let (address, deadline) = (node.socket_address()?, &mut Deadline::after(PATIENCE));
+        let (address, deadline) = (&node.socket_address()?.into(), &mut Deadline::after(PATIENCE));
         let (_session, welcome): (_, Welcome) =
             fabric::control::open(address, &Opening::Session, deadline)?;
         let geometry = Geometry::new(welcome.admission.shape)?;
-        let connector = Connector::new(address, &welcome, geometry, Transport::Rdma, deadline)?;
+        let connector = Connector::new(
+            address,
+            &welcome,
+            geometry,
+            Transport::Rdma,
+            &Default::default(),
+            deadline,
+        )?;
         let lane = RefCell::new((connector.open(deadline)?, Batch::default()));
         Ok(Self { lane, _session, start: geometry.segment_start(SegmentId(0)), data, run_time })
     }

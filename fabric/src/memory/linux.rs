@@ -11,7 +11,7 @@ use std::{
 use layouts::Address;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::{
-    fs::{FallocateFlags, MemfdFlags, SealFlags},
+    fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
     mm::{MapFlags, ProtFlags},
 };
 
@@ -73,6 +73,8 @@ pub(super) fn gather_huge_pages(file: &File, region: &Region) -> io::Result<bool
 fn sealed_file(bytes: u64, flags: MemfdFlags) -> io::Result<File> {
     let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     let file = File::from(rustix::fs::memfd_create("farkv", flags)?);
+    // Otherwise a client that may only read could open it again, through /proc, to write.
+    rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     file.set_len(bytes.next_multiple_of(HUGE_PAGE_BYTES))?;
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
@@ -125,10 +127,11 @@ fn available_bytes() -> Option<u64> {
 }
 
 /// Returns a mapping, and where in it the file starts.
-fn map_aligned(file: &File, length: u64) -> io::Result<(MmapRaw, *mut u8)> {
+fn map_aligned(file: &File, length: u64, is_writable: bool) -> io::Result<(MmapRaw, *mut u8)> {
     const ALIGN: usize = HUGE_PAGE_BYTES as usize;
     let bytes = usize::try_from(length).map_err(|_| io::ErrorKind::OutOfMemory)?;
-    let anywhere = MmapOptions::new().len(bytes).map_raw(file)?;
+    let map = if is_writable { MmapOptions::map_raw } else { MmapOptions::map_raw_read_only };
+    let anywhere = map(MmapOptions::new().len(bytes), file)?;
     let base = anywhere.as_mut_ptr();
     if base.addr().is_multiple_of(ALIGN) {
         return Ok((anywhere, base));
@@ -139,14 +142,15 @@ fn map_aligned(file: &File, length: u64) -> io::Result<(MmapRaw, *mut u8)> {
     // reservation must then never be unmapped.
     let room = ManuallyDrop::new(reserve(length + HUGE_PAGE_BYTES)?);
     let base = room.as_mut_ptr().map_addr(|at| at.next_multiple_of(ALIGN));
-    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+    let access = if is_writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: this replaces only part of `room`, which nothing uses, and is unmapped with it.
     unsafe { rustix::mm::mmap(base.cast(), bytes, access, flags, file, 0) }?;
     Ok((ManuallyDrop::into_inner(room), base))
 }
 
 impl Region {
-    /// Maps a region's file at a multiple of the huge page size. No page is touched.
+    /// Maps a region's file at a multiple of the huge page size, as it was opened. No page is touched.
     pub(crate) fn map(file: &File, bytes: u64) -> io::Result<Self> {
         let (medium, unit) = Medium::of(file)?;
         let length = bytes.next_multiple_of(unit);
@@ -156,8 +160,17 @@ impl Region {
                 "the region's file is too short",
             ));
         }
-        let (mapping, base) = map_aligned(file, length)?;
-        Ok(Self { base, bytes, huge_pages: false, flushes: false, file: None, _mapping: mapping })
+        let is_writable = rustix::fs::fcntl_getfl(file)?.contains(OFlags::RDWR);
+        let (mapping, base) = map_aligned(file, length, is_writable)?;
+        Ok(Self {
+            base,
+            bytes,
+            huge_pages: false,
+            flushes: false,
+            is_writable,
+            file: None,
+            _mapping: mapping,
+        })
     }
 
     /// The file to pass to clients, if this process made one.

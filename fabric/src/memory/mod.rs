@@ -39,6 +39,7 @@ pub struct Region {
     bytes: u64,
     huge_pages: bool,
     flushes: bool,
+    is_writable: bool,
     #[cfg(target_os = "linux")]
     file: Option<std::fs::File>,
     _mapping: MmapRaw,
@@ -62,6 +63,13 @@ impl Region {
         Self::private(bytes)
     }
 
+    /// Fails if the host has too little memory for that, apart from huge pages that are set aside.
+    pub(crate) fn check_room(_bytes: u64) -> io::Result<()> {
+        #[cfg(target_os = "linux")]
+        linux::check_memory(_bytes)?;
+        Ok(())
+    }
+
     /// Memory for this process alone, which costs nothing until it is touched.
     pub fn private(bytes: u64) -> io::Result<Self> {
         let mapping = reserve(bytes)?;
@@ -70,6 +78,7 @@ impl Region {
             bytes,
             huge_pages: false,
             flushes: false,
+            is_writable: true,
             #[cfg(target_os = "linux")]
             file: None,
             _mapping: mapping,
@@ -109,6 +118,12 @@ impl Region {
                 verbs.iter().map(Verb::target).map(|(at, span)| (at, span.bytes.into())),
             );
         }
+    }
+
+    /// If not, a store into it would end the process.
+    #[inline(always)]
+    pub(crate) fn is_writable(&self) -> bool {
+        self.is_writable
     }
 
     /// Whether all of it is on huge pages.
@@ -172,7 +187,7 @@ impl Region {
     /// Sets one byte, if the region has it. Its cache line stays clean if it is set already.
     #[inline]
     pub fn touch(&self, address: Address, byte: u8) {
-        if self.holds(address, 1) {
+        if self.holds(address, 1) && self.is_writable {
             // SAFETY: the byte is mapped, and atomics allow others to change it.
             let shared = unsafe { AtomicU8::from_ptr(self.base.add(address.0 as usize)) };
             if shared.load(Ordering::Relaxed) != byte {

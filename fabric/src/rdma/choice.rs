@@ -22,7 +22,7 @@ pub struct Gid {
     pub address: PortAddress,
 }
 
-/// An active port of a device that has atomics.
+/// An active port.
 #[derive(Debug)]
 pub struct Port<Device> {
     pub device: Device,
@@ -32,6 +32,13 @@ pub struct Port<Device> {
     pub limits: Limits,
     pub emulated: bool,
     pub gigabits: u32,
+    pub has_atomics: bool,
+}
+
+impl<Device> Port<Device> {
+    pub fn is_configured(&self) -> bool {
+        self.gids.iter().any(|gid| Kind::of(gid.address).is_configured())
+    }
 }
 
 /// A way to reach the node.
@@ -48,6 +55,7 @@ pub struct Route {
 enum Kind {
     RoceV1 { ipv4: bool },
     LinkLocal { ipv4: bool },
+    Managed { ipv4: bool },
     Routable { ipv4: bool },
     InfiniBand { subnet: u64 },
 }
@@ -60,6 +68,7 @@ impl Kind {
         };
         match address.network {
             Network::InfiniBand { .. } => Self::InfiniBand { subnet: (bits(address) >> 64) as u64 },
+            Network::Managed => Self::Managed { ipv4 },
             Network::RoceV1 => Self::RoceV1 { ipv4 },
             Network::RoceV2 if link_local => Self::LinkLocal { ipv4 },
             Network::RoceV2 => Self::Routable { ipv4 },
@@ -68,7 +77,7 @@ impl Kind {
 
     /// Whether somebody has set the port up for use, as opposed to its merely having a link.
     fn is_configured(self) -> bool {
-        matches!(self, Self::Routable { .. } | Self::InfiniBand { .. })
+        matches!(self, Self::Managed { .. } | Self::Routable { .. } | Self::InfiniBand { .. })
     }
 }
 
@@ -85,11 +94,15 @@ pub fn compatible(one: PortAddress, other: PortAddress) -> bool {
     Kind::of(one) == Kind::of(other)
 }
 
+/// The first few, for a message.
+pub fn list<'a>(addresses: impl IntoIterator<Item = &'a PortAddress>) -> String {
+    addresses.into_iter().take(8).map(PortAddress::to_string).collect::<Vec<_>>().join(", ")
+}
+
 /// The port for a node, with its GIDs in order of merit.
 pub fn node_port<Device>(ports: Vec<Port<Device>>) -> Option<Port<Device>> {
     let mut port = ports.into_iter().min_by_key(|port| {
-        let configured = port.gids.iter().any(|gid| Kind::of(gid.address).is_configured());
-        Reverse((!port.emulated, configured, port.gigabits))
+        Reverse((!port.emulated, port.is_configured(), port.has_atomics, port.gigabits))
     })?;
     port.gids.sort_by_key(|gid| Reverse(Kind::of(gid.address)));
     port.gids.truncate(MAX_ADDRESSES);
@@ -111,7 +124,9 @@ pub fn routes<Device>(ports: &[Port<Device>], offered: &[PortAddress], node: IpA
         // Addresses that agree for longer are likelier to share a subnet. Past the subnet, an
         // InfiniBand or link-local address is a serial number, and says nothing.
         let agreement = match kind {
-            Kind::Routable { .. } => (bits(from.address) ^ bits(to)).leading_zeros(),
+            Kind::Managed { .. } | Kind::Routable { .. } => {
+                (bits(from.address) ^ bits(to)).leading_zeros()
+            }
             _ => 0,
         };
         let known_to_work = kind.is_configured() && ip(to) == node.to_canonical();
@@ -159,6 +174,7 @@ mod tests {
             limits: Limits { mtu_bytes: 1024, message_bytes: 1 << 30, reads_in_flight: 16 },
             emulated: name.starts_with("rxe"),
             gigabits,
+            has_atomics: true,
         }
     }
 

@@ -1,28 +1,33 @@
 //! The client's end of a session: finds a route to the node's port, and opens lanes over it.
 
-use std::{net::SocketAddr, sync::OnceLock, time::Duration};
+use std::{sync::OnceLock, time::Duration};
 
 use layouts::{
-    control::{Opening, Ticket},
+    control::{Access, Opening, Ticket, Welcome},
     lane::LaneRequest,
-    rdma::{Offer, PortAddress, Request},
+    rdma::{Network, Offer, Request},
 };
 
 use super::{
-    Error, RdmaLane,
-    choice::{self, Route},
-    lane::HalfLane,
+    ClientLane, Error,
+    choice::{self, Route, list},
+    lane::{Far, HalfLane},
     ports::{self, OpenPort},
-    settings::Settings,
     verbs::Path,
 };
-use crate::{Deadline, control};
+use crate::{
+    Areas, Deadline, RdmaSettings,
+    control::{self, Peer},
+    tcp::TcpLane,
+};
 
 /// Opens the RDMA lanes of one session.
 #[derive(Debug)]
 pub struct RdmaConnector {
-    node: SocketAddr,
+    node: Peer,
     ticket: Ticket,
+    access: Access,
+    areas: Areas,
     offer: Offer,
     traffic_class: u8,
     ports: Vec<OpenPort>,
@@ -33,12 +38,19 @@ pub struct RdmaConnector {
 
 impl RdmaConnector {
     /// Looks for ports that might reach the offered one. Only opening a lane shows that one does.
-    pub fn new(node: SocketAddr, ticket: Ticket, offer: &Offer) -> Result<Self, Error> {
+    pub fn new(
+        node: &Peer,
+        welcome: &Welcome,
+        offer: &Offer,
+        settings: &RdmaSettings,
+        areas: Areas,
+    ) -> Result<Self, Error> {
         if !offer.region.is_sound() {
             return Err(Error::Malformed("region"));
         }
-        let settings = Settings::from_environment()?;
-        let ports = ports::find(settings.device.as_deref())?;
+        let settings = settings.or_environment()?;
+        let is_managed = offer.addresses.iter().any(|it| it.network == Network::Managed);
+        let ports = ports::find(settings.device.as_deref(), is_managed)?;
         let routes = choice::routes(&ports, &offer.addresses, node.ip());
         if routes.is_empty() {
             let ours = ports.iter().flat_map(|port| &port.gids).map(|gid| &gid.address);
@@ -48,12 +60,23 @@ impl RdmaConnector {
             });
         }
         let traffic_class = settings.traffic_class.unwrap_or(offer.traffic_class);
-        let offer = offer.clone();
-        Ok(Self { node, ticket, offer, traffic_class, ports, routes, proven: OnceLock::new() })
+        let (node, offer, ticket, access) =
+            (node.clone(), offer.clone(), welcome.ticket, welcome.admission.access);
+        Ok(Self {
+            node,
+            ticket,
+            access,
+            areas,
+            offer,
+            traffic_class,
+            ports,
+            routes,
+            proven: OnceLock::new(),
+        })
     }
 
     /// Opens a lane. The first tries each route until one works; later ones take that route.
-    pub fn open(&self, deadline: &mut Deadline) -> Result<RdmaLane, Error> {
+    pub fn open(&self, deadline: &mut Deadline) -> Result<ClientLane, Error> {
         if let Some(&route) = self.proven.get() {
             return self.open_over(route, deadline);
         }
@@ -78,18 +101,25 @@ impl RdmaConnector {
         Err(best_failure.expect("there is a route"))
     }
 
-    fn open_over(&self, route: Route, deadline: &mut Deadline) -> Result<RdmaLane, Error> {
+    fn open_over(&self, route: Route, deadline: &mut Deadline) -> Result<ClientLane, Error> {
         let (port, traffic_class) = (&self.ports[route.port], self.traffic_class);
         let limits = port.limits.shared_with(self.offer.limits).ok_or(Error::Malformed("limit"))?;
         let path = Path { port: port.number, from: route.from, limits, traffic_class };
         let half = HalfLane::new(&port.device, path)?;
         let request = Request { from: half.endpoint(), to: route.to, limits, traffic_class };
         let opening = Opening::Lane(self.ticket, LaneRequest::Rdma(request));
-        let (lifeline, endpoint) = control::open(self.node, &opening, deadline)?;
-        half.join(endpoint, &self.offer.region, Some(lifeline), deadline)
+        let (lifeline, far) = match route.to.network {
+            Network::Managed => control::open(&self.node, &opening, deadline)
+                .map(|(it, at)| (it, Far::Managed(route.to, at)))?,
+            _ => control::open(&self.node, &opening, deadline)
+                .map(|(it, end)| (it, Far::End(end)))?,
+        };
+        let (writes, has_atomics) =
+            (self.access == Access::Write, self.offer.has_atomics && port.has_atomics);
+        let card =
+            half.join(far, &self.offer.region, writes && has_atomics, Some(lifeline), deadline)?;
+        let swaps = (writes && !has_atomics)
+            .then(|| TcpLane::open(&self.node, self.ticket, LaneRequest::Swaps, deadline));
+        Ok(ClientLane { card, areas: self.areas.clone(), swaps: swaps.transpose()? })
     }
-}
-
-fn list<'a>(addresses: impl IntoIterator<Item = &'a PortAddress>) -> String {
-    addresses.into_iter().take(8).map(PortAddress::to_string).collect::<Vec<_>>().join(", ")
 }

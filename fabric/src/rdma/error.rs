@@ -10,8 +10,8 @@ use crate::{ConnectError, control::OpenError};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "cannot load libibverbs ({0}); install rdma-core 32 or later \
-         (Debian: libibverbs1 and ibverbs-providers)"
+        "cannot load a library ({0}); install rdma-core 32 or later \
+         (Debian: libibverbs1, ibverbs-providers and librdmacm1)"
     )]
     NoLibrary(String),
     #[error(
@@ -19,14 +19,12 @@ pub enum Error {
          ibverbs-providers, and in a container pass in /dev/infiniband"
     )]
     NoDevice,
-    #[error("there is no RDMA device named {name:?}; set FARKV_RDMA_DEVICE to one of {present}")]
+    #[error(
+        "there is no RDMA device named {name:?}; set --rdma-device or FARKV_RDMA_DEVICE to one of {present}"
+    )]
     NoSuchDevice { name: String, present: String },
     #[error("cannot open {device}: {cause}; this user needs access to /dev/infiniband/uverbs*")]
     CannotOpen { device: String, cause: io::Error },
-    #[error(
-        "{0} has no RDMA atomics; use a RoCE or InfiniBand card that has, or the tcp transport"
-    )]
-    NoAtomics(String),
     #[error(
         "{0} is down; check the cable and `rdma link`, bring its network interface up, and on \
          InfiniBand run a subnet manager"
@@ -58,7 +56,7 @@ pub enum Error {
     NoPath { from: PortAddress, to: PortAddress, cause: String },
     #[error(
         "a compare-and-swap on the region's probe word found {0:#018x}; the cards' atomics must \
-         be in host byte order, so update their firmware or use the tcp transport"
+         be in host byte order, so update their firmware or start the node with --atomics node"
     )]
     WrongProbe(u64),
     #[error("the peer's RDMA {0} makes no sense; run the same version on both hosts")]
@@ -86,6 +84,7 @@ impl From<Error> for ConnectError {
     fn from(error: Error) -> Self {
         match error {
             Error::Open(error) => Self::Open(error),
+            other if other.is_absence() => Self::Absent(other.to_string()),
             other => Self::Unusable(other.to_string()),
         }
     }

@@ -5,7 +5,6 @@
 
 use std::{
     fmt, hint, mem,
-    net::TcpStream,
     os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
@@ -13,7 +12,7 @@ use std::{
 
 use layouts::{
     Address,
-    rdma::{Endpoint, RemoteRegion},
+    rdma::{Endpoint, PortAddress, RemoteRegion, Rendezvous},
     region::{PROBE_ADDRESS, PROBE_VALUE},
 };
 use rustix::event::{PollFd, PollFlags};
@@ -21,9 +20,9 @@ use rustix::event::{PollFd, PollFlags};
 use super::{
     Error,
     requests::{Buffer, Requests},
-    verbs::{Completion, CompletionQueue, Domain, Path, QueuePair, Registration},
+    verbs::{Completion, CompletionQueue, Domain, Manager, Path, QueuePair, Registration, Rights},
 };
-use crate::{Areas, Batch, Deadline, Direct, LaneError, tickets::lock, wait};
+use crate::{Areas, Batch, Deadline, Direct, LaneError, control::Stream, tickets::lock, wait};
 
 /// The most requests in flight. A longer batch is fed to the card in turns.
 const MAX_DEPTH: u32 = 256;
@@ -31,6 +30,12 @@ const MAX_DEPTH: u32 = 256;
 const POLLS: u32 = 256;
 /// How long to poll before sleeping. Waking costs an interrupt and some 10 µs.
 const POLLING: Duration = Duration::from_micros(100);
+
+/// How to find the node's end of a lane.
+pub(super) enum Far {
+    End(Endpoint),
+    Managed(PortAddress, Rendezvous),
+}
 
 /// A lane whose other end is not yet known.
 pub(super) struct HalfLane {
@@ -52,29 +57,42 @@ impl HalfLane {
         self.queue_pair.endpoint()
     }
 
-    /// Joins the node's end, and proves that packets get there and that the atomics work.
+    /// Joins the node's end, and proves that packets get there and, if it `swaps`, that atomics work.
     pub fn join(
         self,
-        node: Endpoint,
+        node: Far,
         region: &RemoteRegion,
-        lifeline: Option<TcpStream>,
+        swaps: bool,
+        lifeline: Option<Stream>,
         deadline: &mut Deadline,
     ) -> Result<RdmaLane, Error> {
         let Self { queue_pair, message_bytes, depth } = self;
-        queue_pair.connect(node)?;
         let from = queue_pair.endpoint().address;
+        let (to, _manager) = match node {
+            Far::End(node) => {
+                queue_pair.connect(node, Rights::Read).map(|()| (node.address, None))?
+            }
+            Far::Managed(to, at) => {
+                let mut manager = Manager::new(from)?;
+                manager
+                    .connect(&queue_pair, to, at, deadline)
+                    .map_err(|it| Error::no_path(from, to, it))?;
+                (to, Some(manager))
+            }
+        };
         let requests = Requests::new(region.clone(), message_bytes, queue_pair.inline_bytes());
         let mut probe = Batch::default();
-        let found = probe.cas(PROBE_ADDRESS, 0, 0);
+        let found =
+            if swaps { probe.cas(PROBE_ADDRESS, 0, 0) } else { probe.read(PROBE_ADDRESS, 8) };
         // Declared after the probe, so that a failure drops it first.
-        let mut link = Link { queue_pair, lifeline, requests, depth, registered: None };
+        let mut link = Link { queue_pair, _manager, lifeline, requests, depth, registered: None };
         match link.run(&mut probe, deadline) {
             Ok(()) if probe.word(found) == PROBE_VALUE => {
-                Ok(RdmaLane { link: Ok(link), timed_out: None })
+                Ok(RdmaLane { link: Ok(link), timed_out: None, has_lost_path: false })
             }
             Ok(()) => Err(Error::WrongProbe(probe.word(found))),
             Err(Stop::Unregistered(error)) => Err(error),
-            Err(stop) => Err(Error::no_path(from, node.address, stop)),
+            Err(stop) => Err(Error::no_path(from, to, stop)),
         }
     }
 }
@@ -90,6 +108,9 @@ enum Stop {
     Invalid(Box<str>),
     #[error("{0}")]
     Failed(Box<str>),
+    /// The card has given a request up.
+    #[error("{0}")]
+    Lost(Box<str>),
 }
 
 impl Stop {
@@ -102,9 +123,10 @@ impl Stop {
 /// What a working lane has.
 struct Link {
     queue_pair: QueuePair,
+    _manager: Option<Manager>,
     /// The connection that opened the lane. The node keeps its queue pair while this is open, and
     /// closes it after destroying that, which ends a wait sooner than the card's retries would.
-    lifeline: Option<TcpStream>,
+    lifeline: Option<Stream>,
     requests: Requests,
     depth: usize,
     registered: Option<Registered>,
@@ -184,7 +206,7 @@ impl Link {
             match self.queue_pair.completions().poll() {
                 Completion::None => hint::spin_loop(),
                 Completion::Success => return Ok(true),
-                Completion::Failure(cause) => return Err(Stop::Failed(cause)),
+                Completion::Failure(cause) => return Err(Stop::Lost(cause)),
             }
         }
         Ok(false)
@@ -232,6 +254,8 @@ pub struct RdmaLane {
     link: Result<Link, Box<str>>,
     /// The batch that is still in flight.
     timed_out: Option<Batch>,
+    /// Whether it was the network that finished it, and not the node.
+    pub has_lost_path: bool,
 }
 
 impl RdmaLane {
@@ -299,7 +323,9 @@ impl RdmaLane {
         // SAFETY: the buffers are borrowed until this returns, and after an error the link is gone.
         let outcome = unsafe { link.post(count, meanwhile, deadline) };
         self.link = Ok(link);
-        Some(outcome.map_err(|stop| self.finish(Stop::failed(stop), writes)))
+        Some(outcome.map_err(|stop| {
+            self.finish(if let Stop::Late = stop { Stop::failed(stop) } else { stop }, writes)
+        }))
     }
 
     /// See [`Lane::settle`](crate::Lane::settle).
@@ -321,8 +347,8 @@ impl RdmaLane {
     #[cold]
     fn finish(&mut self, stop: Stop, changes_region: bool) -> LaneError {
         let why: Box<str> = format!("the RDMA lane failed: {stop}").into();
-        self.link = Err(why.clone());
-        LaneError::midway(changes_region && matches!(stop, Stop::Failed(_)), why)
+        (self.link, self.has_lost_path) = (Err(why.clone()), matches!(stop, Stop::Lost(_)));
+        LaneError::midway(changes_region && matches!(stop, Stop::Failed(_) | Stop::Lost(_)), why)
     }
 }
 

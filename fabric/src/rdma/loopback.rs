@@ -8,13 +8,13 @@ use std::{
     time::Duration,
 };
 
-use layouts::{Address, rdma::Request};
+use layouts::{Address, control::Access, rdma::Request};
 
 use super::{
     Error, RdmaLane,
     card::Card,
     choice::{self, Gid},
-    lane::HalfLane,
+    lane::{Far, HalfLane},
     verbs::{Path, QueuePair},
 };
 use crate::{Batch, Deadline, tcp::Atomics, tickets::lock};
@@ -66,9 +66,10 @@ impl Loop {
             Path { port: port.number, from: gid, limits, traffic_class },
         )?;
         let request = Request { from: half.endpoint(), to: gid.address, limits, traffic_class };
-        let far_end = card.accept(&request)?;
+        let far_end = card.accept(&request, Access::Write)?;
         let deadline = &mut Deadline::after(PATIENCE);
-        let lane = half.join(far_end.endpoint(), &card.offer.region, None, deadline)?;
+        let lane =
+            half.join(Far::End(far_end.endpoint()), &card.offer.region, true, None, deadline)?;
         Ok(Self { lane, batch: Batch::default(), _far_end: far_end })
     }
 }
@@ -108,7 +109,10 @@ mod tests {
     fn card(probe: u64) -> (Arc<Region>, Arc<Card>) {
         let region = Arc::new(Region::create(16 * PIECE_BYTES).unwrap());
         region.write(PROBE_ADDRESS, &probe.to_le_bytes()).unwrap();
-        (region.clone(), Arc::new(Card::new(region, PIECE_BYTES).unwrap()))
+        (
+            region.clone(),
+            Arc::new(Card::new(region, &Default::default(), false, PIECE_BYTES).unwrap()),
+        )
     }
 
     fn patiently() -> Deadline {

@@ -1,21 +1,24 @@
 //! Lanes over reliable queue pairs, on RoCE or InfiniBand. The node's card does all the work.
 //!
-//! There is no connection manager. The node's offer names its port, and each lane's two ends learn
+//! Only iWARP needs the connection manager. The node's offer names its port, and each lane's two ends learn
 //! of each other over TCP, so the node's address need have nothing to do with its card.
 
 mod card;
 mod choice;
+mod client_lane;
 mod connector;
+mod diagnosis;
 mod error;
 mod host;
 mod lane;
 mod loopback;
 mod ports;
 mod requests;
-mod settings;
 mod verbs;
 
+pub(crate) use client_lane::ClientLane;
 pub(crate) use connector::RdmaConnector;
+pub(crate) use diagnosis::diagnose;
 pub(crate) use error::Error;
 pub(crate) use host::RdmaHost;
 pub(crate) use lane::RdmaLane;

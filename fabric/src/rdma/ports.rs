@@ -11,7 +11,7 @@ use rdma_sys::{
 use super::{
     Error,
     choice::{Gid, Port},
-    verbs::{Context, Domain},
+    verbs::{Context, Domain, Manager},
 };
 
 const LINK_LAYER_ETHERNET: u8 = 2;
@@ -22,16 +22,24 @@ const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
 /// A usable port, with a protection domain on its device.
 pub type OpenPort = Port<Arc<Domain>>;
 
+/// Every port, or why it cannot be used. With `is_managed`, each has the addresses that iWARP would.
+pub fn survey(
+    only_device: Option<&str>,
+    is_managed: bool,
+) -> Result<Vec<Result<OpenPort, Error>>, Error> {
+    let ports = |context: Result<_, _>| {
+        context.and_then(|it| of_device(it, is_managed)).unwrap_or_else(|error| vec![Err(error)])
+    };
+    Ok(Context::open_all(only_device)?.into_iter().flat_map(ports).collect())
+}
+
 /// The usable ports, of which there is at least one.
-pub fn find(only_device: Option<&str>) -> Result<Vec<OpenPort>, Error> {
+pub fn find(only_device: Option<&str>, is_managed: bool) -> Result<Vec<OpenPort>, Error> {
     let (mut ports, mut reasons) = (Vec::new(), Vec::new());
-    for context in Context::open_all(only_device)? {
-        let found = context.and_then(of_device).unwrap_or_else(|error| vec![Err(error)]);
-        for port in found {
-            match port {
-                Ok(port) => ports.push(port),
-                Err(reason) => reasons.push(reason),
-            }
+    for port in survey(only_device, is_managed)? {
+        match port {
+            Ok(port) => ports.push(port),
+            Err(reason) => reasons.push(reason),
         }
     }
     match reasons.len() {
@@ -42,21 +50,22 @@ pub fn find(only_device: Option<&str>) -> Result<Vec<OpenPort>, Error> {
     }
 }
 
-fn of_device(context: Arc<Context>) -> Result<Vec<Result<OpenPort, Error>>, Error> {
+fn of_device(
+    context: Arc<Context>,
+    is_managed: bool,
+) -> Result<Vec<Result<OpenPort, Error>>, Error> {
     let device = context.attributes()?;
-    if device.atomic_cap == ibv_atomic_cap::IBV_ATOMIC_NONE {
-        return Err(Error::NoAtomics(context.name().into()));
-    }
-    let (table, domain) = (context.gids()?, Domain::new(context)?);
+    let table = if is_managed || context.is_iwarp() { None } else { Some(context.gids()?) };
+    let domain = Domain::new(context)?;
     Ok((1..=device.phys_port_cnt)
-        .map(|number| describe(&domain, &device, &table, number))
+        .map(|number| describe(&domain, &device, table.as_deref(), number))
         .collect())
 }
 
 fn describe(
     domain: &Arc<Domain>,
     device: &ibv_device_attr,
-    table: &[ibv_gid_entry],
+    table: Option<&[ibv_gid_entry]>,
     number: u8,
 ) -> Result<OpenPort, Error> {
     let port = domain.context().port(number)?;
@@ -64,8 +73,17 @@ fn describe(
     if port.state != ibv_port_state::IBV_PORT_ACTIVE {
         return Err(Error::PortDown(name));
     }
-    let entries = table.iter().filter(|entry| entry.port_num == u32::from(number));
-    let gids: Vec<_> = entries.filter_map(|entry| gid(&port, entry)).collect();
+    let gids: Vec<_> = match table {
+        Some(table) => table
+            .iter()
+            .filter(|it| it.port_num == u32::from(number))
+            .filter_map(|it| gid(&port, it))
+            .collect(),
+        None => Manager::addresses_of(domain.context(), number)?
+            .into_iter()
+            .map(|address| Gid { index: 0, address })
+            .collect(),
+    };
     if gids.is_empty() {
         return Err(Error::NoAddress(name));
     }
@@ -82,6 +100,7 @@ fn describe(
         },
         emulated: SOFTWARE_VENDORS.contains(&device.vendor_id),
         gigabits: gigabits(&port),
+        has_atomics: device.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE && table.is_some(),
     })
 }
 

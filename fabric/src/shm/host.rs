@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use layouts::{control::Answer, lane::ShmRequest};
+use layouts::{control::Access, lane::ShmRequest};
 use rustix::{
     event::{EventfdFlags, PollFd, PollFlags, eventfd},
     io::Errno,
@@ -18,10 +18,9 @@ use rustix::{
 
 use super::{lender::Lender, socket};
 use crate::{
-    Region,
-    control::OpenError,
+    control::{OpenError, nonce},
     cpu::{CpuMeter, CpuTotal},
-    tickets::{Tickets, lock, random_bytes},
+    tickets::{Tickets, lock},
     wait,
 };
 
@@ -39,7 +38,6 @@ pub(crate) struct ShmHost {
 }
 
 struct Shared {
-    region: Arc<Region>,
     tickets: Tickets,
     lender: Arc<Mutex<Lender>>,
     listener: OwnedFd,
@@ -48,16 +46,13 @@ struct Shared {
 
 impl ShmHost {
     pub(crate) fn start(
-        region: &Arc<Region>,
         lender: Arc<Mutex<Lender>>,
         tickets: Tickets,
         cpu: &CpuTotal,
     ) -> io::Result<Self> {
-        let no_proc = |why| io::Error::other(format!("it needs /proc to be mounted: {why}"));
-        lock(&lender).reopen().map_err(no_proc)?;
-        let socket = format!("farkv-{:032x}", u128::from_ne_bytes(random_bytes()));
+        lock(&lender).reopen(Access::Read).map_err(io::Error::other)?;
+        let socket = format!("farkv-{:032x}", u128::from_ne_bytes(nonce()));
         let shared = Arc::new(Shared {
-            region: region.clone(),
             tickets,
             lender,
             listener: socket::listen(&socket)?,
@@ -70,6 +65,11 @@ impl ShmHost {
 
     pub(crate) fn socket(&self) -> &str {
         &self.socket
+    }
+
+    /// Answers a request that came by another Unix socket.
+    pub(crate) fn respond(&self, request: ShmRequest, socket: impl AsFd) -> io::Result<()> {
+        self.shared.respond(request, socket)
     }
 }
 
@@ -131,24 +131,22 @@ impl Shared {
     }
 
     fn answer(&self, socket: &OwnedFd) -> Result<(), OpenError> {
-        Ok(match socket::receive(socket)?.0 {
+        Ok(self.respond(socket::receive(socket)?.0, socket)?)
+    }
+
+    fn respond(&self, request: ShmRequest, socket: impl AsFd) -> io::Result<()> {
+        // The ticket is checked under this lock, so a fence cannot miss a new lane.
+        let mut lender = lock(&self.lender);
+        let answer = match request {
             ShmRequest::Region(ticket) => {
-                let answer = self.tickets.check(&ticket);
-                let file = self.region.file().filter(|_| answer.is_ok());
-                socket::send(socket, &answer, file.map(AsFd::as_fd))
+                self.tickets.check(&ticket).and_then(|it| Ok((0, lender.reopen(it)?)))
             }
             ShmRequest::Lane(ticket) => {
-                // The ticket is checked under this lock, so a fence cannot miss the new lane.
-                let mut lender = lock(&self.lender);
-                let lent = self.tickets.check(&ticket).and_then(|()| lender.lend(ticket.client));
-                drop(lender);
-                match lent {
-                    Ok((lane, claim)) => {
-                        socket::send(socket, &Answer::Ok(lane), Some(claim.as_fd()))
-                    }
-                    Err(why) => socket::send(socket, &Answer::<u32>::Err(why), None),
-                }
+                self.tickets.check(&ticket).and_then(|it| lender.lend(ticket.client, it))
             }
-        }?)
+        };
+        drop(lender);
+        let file = answer.as_ref().ok().map(|it| it.1.as_fd());
+        socket::send(socket, &answer.as_ref().map(|it| it.0), file)
     }
 }

@@ -3,64 +3,80 @@
 use std::{
     fs::File,
     io,
+    os::fd::AsFd,
     sync::{Arc, Mutex, Weak},
 };
 
 use layouts::{
     Address, Geometry,
-    control::{Answer, Ticket, WireError},
-    lane::ShmRequest,
+    control::{Access, Answer, Opening, Ticket, Welcome, WireError},
+    lane::{LaneRequest, ShmRequest},
 };
 use rustix::event::PollFlags;
-use serde::de::DeserializeOwned;
 
 use super::socket;
 use crate::{
     Batch, ConnectError, Deadline, Direct, LaneError, Marks, OutOfRange, Region, Span, Verb,
-    control::{OpenError, time_left},
+    control::{self, OpenError, Peer, Place, time_left},
     tickets::lock,
     wait,
 };
 
-/// This process's mappings, by their node's socket. A new one would fault on every page again.
+/// This process's mappings, by their node's socket and access. A new one would fault on every page again.
 /// They are weak, so that they do not keep a dead node's memory.
-static MAPPINGS: Mutex<Vec<(String, Weak<Region>)>> = Mutex::new(Vec::new());
+static MAPPINGS: Mutex<Vec<(Name, Weak<Region>)>> = Mutex::new(Vec::new());
+
+type Name = (String, Access);
 
 #[derive(Debug)]
 pub(crate) struct ShmConnector {
-    socket: String,
+    asker: Asker,
     ticket: Ticket,
     geometry: Geometry,
     region: Arc<Region>,
 }
 
+/// Where files are asked for.
+#[derive(Debug)]
+enum Asker {
+    /// The abstract socket, which only the node's network namespace has.
+    Abstract(String),
+    /// The Unix socket that the session came by.
+    Door(Peer),
+}
+
 impl ShmConnector {
     pub(crate) fn new(
+        node: &Peer,
         socket: &str,
-        ticket: Ticket,
+        welcome: &Welcome,
         geometry: Geometry,
-        flushes: bool,
         deadline: &mut Deadline,
     ) -> Result<Self, ConnectError> {
-        let ((), file) = ask(socket, ShmRequest::Region(ticket), deadline).map_err(explain)?;
+        let asker = match node.place {
+            Place::Unix(_) => Asker::Door(node.clone()),
+            Place::Tcp(_) => Asker::Abstract(socket.to_owned()),
+        };
+        let (ticket, name) = (welcome.ticket, (socket.to_owned(), welcome.admission.access));
+        let (_, file) = asker.ask(ShmRequest::Region(ticket), deadline).map_err(explain)?;
         let mut mappings = lock(&MAPPINGS);
         mappings.retain(|(_, region)| region.strong_count() > 0);
-        let mut known = mappings.iter().filter(|(name, _)| name == socket);
-        let region = match known.find_map(|(_, region)| region.upgrade()) {
+        let known = mappings.iter().filter(|it| it.0 == name).find_map(|it| it.1.upgrade());
+        let region = match known {
             Some(region) => region,
             None => {
                 let failed = |why| ConnectError::Unusable(format!("cannot map the region: {why}"));
-                let bytes = geometry.shape().region_bytes;
-                let region = Arc::new(Region::map(&file, bytes).map_err(failed)?.flushing(flushes));
-                mappings.push((socket.to_owned(), Arc::downgrade(&region)));
+                let region = Region::map(&file, geometry.shape().region_bytes).map_err(failed)?;
+                let region = Arc::new(region.flushing(welcome.admission.flushes));
+                mappings.push((name, Arc::downgrade(&region)));
                 region
             }
         };
-        Ok(Self { socket: socket.to_owned(), ticket, geometry, region })
+        Ok(Self { asker, ticket, geometry, region })
     }
 
     pub(crate) fn open(&self, deadline: &mut Deadline) -> Result<ShmLane, OpenError> {
-        let (lane, claim) = ask(&self.socket, ShmRequest::Lane(self.ticket), deadline)?;
+        let (lane, claim) = self.asker.ask(ShmRequest::Lane(self.ticket), deadline)?;
         let marks = Marks::new(self.region.clone(), self.geometry, lane);
         Ok(ShmLane { marks: marks.ok_or(WireError::Malformed)?, fault: None, _claim: claim })
     }
@@ -68,26 +84,38 @@ impl ShmConnector {
 
 fn explain(error: OpenError) -> ConnectError {
     match error {
-        OpenError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-            ConnectError::Unusable(
-                "the node is on another host, or in another network namespace".into(),
-            )
-        }
+        OpenError::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused => ConnectError::Unusable(
+            "the node is on another host, or in another network namespace; from a container, mount the node's --socket and connect to that path".into(),
+        ),
         other => other.into(),
     }
 }
 
-fn ask<T: DeserializeOwned>(
-    name: &str,
-    request: ShmRequest,
-    deadline: &mut Deadline,
-) -> Result<(T, File), OpenError> {
-    let socket = socket::connect(name, deadline)?;
-    socket::send(&socket, &request, None)?;
-    while !wait::for_one(&socket, PollFlags::IN, Some(time_left(deadline)?))? {}
-    let (answer, file) = socket::receive::<Answer<T>>(&socket)?;
-    let lost = || io::Error::other("the node's file did not arrive; raise the limit on open files");
-    Ok((answer.map_err(OpenError::refused)?, file.ok_or_else(lost)?.into()))
+impl Asker {
+    fn ask(&self, request: ShmRequest, deadline: &mut Deadline) -> Result<(u32, File), OpenError> {
+        let socket: Box<dyn AsFd> = match (self, request) {
+            (Self::Abstract(name), _) => {
+                let socket = socket::connect(name, deadline)?;
+                socket::send(&socket, &request, None)?;
+                Box::new(socket)
+            }
+            (Self::Door(node), ShmRequest::Region(ticket)) => Box::new(control::enter(
+                node,
+                &Opening::Lane(ticket, LaneRequest::ShmRegion),
+                deadline,
+            )?),
+            (Self::Door(node), ShmRequest::Lane(ticket)) => Box::new(control::enter(
+                node,
+                &Opening::Lane(ticket, LaneRequest::ShmLane),
+                deadline,
+            )?),
+        };
+        while !wait::for_one(&socket, PollFlags::IN, Some(time_left(deadline)?))? {}
+        let (answer, file) = socket::receive::<Answer<u32>>(&socket)?;
+        let lost =
+            || io::Error::other("the node's file did not arrive; raise the limit on open files");
+        Ok((answer.map_err(OpenError::refused)?, file.ok_or_else(lost)?.into()))
+    }
 }
 
 #[derive(Debug)]
@@ -128,6 +156,7 @@ impl ShmLane {
     }
 
     fn change(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        self.check_writable()?;
         let (mut verbs, buffer) = batch.parts();
         let mut outcome = self.region().check(verbs);
         let mut began = false;
@@ -163,6 +192,7 @@ impl ShmLane {
                 buffers.iter_mut().try_for_each(|it| self.region().read(next(it.len()), it))
             }
             Direct::Write(buffers) => {
+                self.check_writable()?;
                 let whole = [Verb::Write { address: first, span: Span { offset: 0, bytes } }];
                 self.marks.publish(&whole);
                 began = !self.marks.is_revoked();
@@ -179,10 +209,18 @@ impl ShmLane {
         }
     }
 
+    #[inline(always)]
+    fn check_writable(&self) -> Result<(), LaneError> {
+        let refusal = || LaneError::Refused(layouts::tcp::Refusal::ReadOnly.to_string().into());
+        self.region().is_writable().then_some(()).ok_or_else(refusal)
+    }
+
     #[cold]
     fn end(&mut self, changed_region: bool, fault: Option<OutOfRange>) -> LaneError {
         // The flag that every batch checks anyway also keeps a lane ended after a fault.
-        self.marks.revoke();
+        if self.region().is_writable() {
+            self.marks.revoke();
+        }
         self.fault = self.fault.or(fault);
         let why = self.fault.map(|fault| fault.to_string());
         LaneError::midway(

@@ -12,7 +12,11 @@ use std::{
     sync::Arc,
 };
 
-use layouts::{ClientId, Geometry, SegmentId, control::Answer, region::LANE_MARK_BYTES};
+use layouts::{
+    ClientId, Geometry, SegmentId,
+    control::{Access, Answer},
+    region::LANE_MARK_BYTES,
+};
 
 use crate::{Marks, Region, tickets::check_lane_count};
 
@@ -59,18 +63,19 @@ impl Lender {
     }
 
     /// Finds marks for one more lane. They are the client's until it closes the file.
-    pub(crate) fn lend(&mut self, client: ClientId) -> Answer<(u32, File)> {
+    pub(crate) fn lend(&mut self, client: ClientId, access: Access) -> Answer<(u32, File)> {
         let count = |lender: &Self| check_lane_count(lender.lanes.get(&client).map_or(0, Vec::len));
         if count(self).is_err() {
             self.keep(client, Self::is_held);
             count(self)?;
         }
-        let claim = self.reopen().map_err(|why| format!("it cannot open one more file: {why}"))?;
+        let claim = self.reopen(access)?;
+        let kind = if access == Access::Read { libc::F_RDLCK } else { libc::F_WRLCK };
         let total = self.loans.len() as u32;
         let lane = (self.next..total)
             .chain(0..self.next)
-            .filter(|&lane| self.loans[lane as usize] != Loan::Stalled)
-            .find(|&lane| self.lock(claim.as_raw_fd(), libc::F_OFD_SETLK, lane).is_ok())
+            .filter(|&lane| self.loans[lane as usize] != Loan::Stalled && !self.is_held(lane))
+            .find(|&lane| self.lock(claim.as_raw_fd(), libc::F_OFD_SETLK, kind as _, lane).is_ok())
             .ok_or_else(|| {
                 format!("all of its {total} shm lanes are in use; close some, or use tcp")
             })?;
@@ -126,20 +131,28 @@ impl Lender {
     }
 
     /// A new description of the region's file. A duplicate would share the node's locks.
-    pub(crate) fn reopen(&self) -> io::Result<File> {
-        File::options().read(true).write(true).open(format!("/proc/self/fd/{}", self.file))
+    pub(crate) fn reopen(&self, access: Access) -> Answer<File> {
+        let path = format!("/proc/self/fd/{}", self.file);
+        let opened = File::options().read(true).write(access == Access::Write).open(path);
+        opened.map_err(|why| format!("it cannot open its region through /proc: {why}"))
     }
 
     /// Whether a lane's holder may still run. In doubt, it may.
     fn is_held(&self, lane: u32) -> bool {
-        let found = self.lock(self.file, libc::F_OFD_GETLK, lane);
+        let found = self.lock(self.file, libc::F_OFD_GETLK, libc::F_WRLCK as _, lane);
         !found.is_ok_and(|lock| libc::c_int::from(lock.l_type) == libc::F_UNLCK)
     }
 
-    fn lock(&self, file: RawFd, command: libc::c_int, lane: u32) -> io::Result<libc::flock> {
+    fn lock(
+        &self,
+        file: RawFd,
+        command: libc::c_int,
+        kind: libc::c_short,
+        lane: u32,
+    ) -> io::Result<libc::flock> {
         // SAFETY: it is a C struct of integers.
         let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        lock.l_type = libc::F_WRLCK as _;
+        lock.l_type = kind;
         lock.l_whence = libc::SEEK_SET as _;
         lock.l_start = self.geometry.lane_marks(lane).ok_or(io::ErrorKind::NotFound)?.0 as _;
         lock.l_len = LANE_MARK_BYTES as _;

@@ -1,9 +1,9 @@
-//! Frames that carry a file descriptor, on an abstract Unix socket that keeps them whole.
+//! Frames that carry a file descriptor, on a Unix socket that keeps them whole.
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
-    os::fd::{BorrowedFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
 };
 
 use layouts::control::{self, MAX_OPENING_BYTES, WireError};
@@ -20,7 +20,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Deadline,
-    control::{OpenError, frame, time_left},
+    control::{OpenError, closed, frame, time_left},
 };
 
 const BACKLOG: i32 = 4096;
@@ -52,7 +52,7 @@ pub(super) fn connect(name: &str, deadline: &mut Deadline) -> io::Result<OwnedFd
 
 /// Sends the only frame in this direction, for which there is always room.
 pub(super) fn send<T: Serialize>(
-    socket: &OwnedFd,
+    socket: impl AsFd,
     message: &T,
     file: Option<BorrowedFd<'_>>,
 ) -> io::Result<()> {
@@ -68,7 +68,7 @@ pub(super) fn send<T: Serialize>(
 
 /// Takes a frame that has arrived, and the file that came with it.
 pub(super) fn receive<T: DeserializeOwned>(
-    socket: &OwnedFd,
+    socket: impl AsFd,
 ) -> Result<(T, Option<OwnedFd>), OpenError> {
     let mut input = vec![0; MAX_OPENING_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -77,8 +77,7 @@ pub(super) fn receive<T: DeserializeOwned>(
     let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut input)], &mut files, flags);
     input.truncate(received.map_err(io::Error::from)?.bytes);
     if input.is_empty() {
-        let why = "the peer closed the connection";
-        return Err(io::Error::new(io::ErrorKind::UnexpectedEof, why).into());
+        return Err(closed().into());
     }
     let file = files.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),

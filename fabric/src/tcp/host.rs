@@ -2,18 +2,20 @@
 
 use std::{
     collections::HashMap,
-    net::TcpStream,
     sync::{Arc, Weak, atomic::Ordering::SeqCst},
     thread::{self, JoinHandle},
 };
 
-use layouts::{ClientId, control::Answer};
+use layouts::{
+    ClientId,
+    control::{Access, Answer},
+};
 
 use super::{
     Atomics,
     responder::{Flags, Responder, Service},
 };
-use crate::{Region, cpu::CpuTotal, tickets::check_lane_count};
+use crate::{Region, control::Stream, cpu::CpuTotal, tickets::check_lane_count};
 
 /// The most lanes of all clients together, since each is a thread.
 const MAX_LANES: usize = 8192;
@@ -28,7 +30,7 @@ pub(crate) struct TcpHost {
 struct Served {
     flags: Arc<Flags>,
     /// The thread owns the socket, so that it is closed as soon as the lane ends.
-    stream: Weak<TcpStream>,
+    stream: Weak<Stream>,
     thread: JoinHandle<()>,
 }
 
@@ -50,7 +52,12 @@ impl TcpHost {
     }
 
     /// Makes a connection a lane and answers it, or says why not.
-    pub(crate) fn open(&mut self, client: ClientId, stream: &Arc<TcpStream>) -> Answer<()> {
+    pub(crate) fn open(
+        &mut self,
+        client: ClientId,
+        access: Access,
+        stream: &Arc<Stream>,
+    ) -> Answer<()> {
         self.reap(client);
         check_lane_count(self.lanes.get(&client).map_or(0, Vec::len))?;
         // Each running responder holds the service, and so does this host.
@@ -58,8 +65,13 @@ impl TcpHost {
             return Err(format!("all of its {MAX_LANES} tcp lanes are in use; close some"));
         }
         let flags = Arc::new(Flags::default());
-        let responder =
-            Responder::new(self.service.clone(), stream.clone(), flags.clone(), self.cpu.meter());
+        let responder = Responder::new(
+            self.service.clone(),
+            stream.clone(),
+            flags.clone(),
+            self.cpu.meter(),
+            access,
+        );
         let thread = thread::Builder::new().name("farkv-tcp".into()).stack_size(STACK_BYTES);
         let thread = thread.spawn(|| responder.run());
         let thread = thread.map_err(|why| format!("it cannot start one more thread: {why}"))?;

@@ -3,7 +3,7 @@
 use std::{
     io::{self, IoSlice, IoSliceMut},
     iter,
-    net::{Shutdown, SocketAddr, TcpStream},
+    net::Shutdown,
     ops::Range,
 };
 
@@ -14,11 +14,10 @@ use layouts::{
 };
 use rustix::event::PollFlags;
 
-use super::socket::{self, Spinner};
+use super::spinner::Spinner;
 use crate::{
     Batch, Deadline, LaneError, Span, Touch, Verb,
-    control::{self, OpenError},
-    wait,
+    control::{self, OpenError, Peer, Stream},
 };
 
 /// The most separate stretches of memory in one system call.
@@ -28,7 +27,7 @@ const DISCARD_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct TcpLane {
-    stream: TcpStream,
+    stream: Stream,
     spinner: Spinner,
     state: State,
     changes_region: bool,
@@ -93,12 +92,12 @@ impl Stretches {
 
 impl TcpLane {
     pub(crate) fn open(
-        node: SocketAddr,
+        node: &Peer,
         ticket: Ticket,
+        request: LaneRequest,
         deadline: &mut Deadline,
     ) -> Result<Self, OpenError> {
-        let (stream, ()) = control::open(node, &Opening::Lane(ticket, LaneRequest::Tcp), deadline)?;
-        stream.set_nonblocking(true)?;
+        let (stream, ()) = control::open(node, &Opening::Lane(ticket, request), deadline)?;
         Ok(Self {
             stream,
             spinner: Spinner::default(),
@@ -159,7 +158,7 @@ impl TcpLane {
             Err(LaneError::TimedOut) => State::TimedOut,
             Err(error) => {
                 // Frees the node's thread, however long the caller keeps the lane.
-                _ = self.stream.shutdown(Shutdown::Both);
+                self.stream.shut(Shutdown::Both);
                 State::Ended(error.clone())
             }
         };
@@ -206,12 +205,12 @@ impl TcpLane {
             let mut slices = [IoSlice::new(&[]); SLICES];
             let parts = iter::once(head).chain(writes).map(IoSlice::new);
             let count = fill(&mut slices, parts);
-            let sent = socket::send(&self.stream, &slices[..count]).map_err(failed)?;
+            let sent = self.stream.send(&slices[..count]).map_err(failed)?;
             self.writes.advance(sent.saturating_sub(head.len()));
             self.head_sent += sent.min(head.len());
             if sent == 0 {
                 let left = deadline.remaining().ok_or(LaneError::TimedOut)?;
-                wait::for_one(&self.stream, PollFlags::OUT, Some(left)).map_err(failed)?;
+                self.stream.wait(PollFlags::OUT, Some(left)).map_err(failed)?;
             }
         }
         Ok(())
@@ -232,7 +231,7 @@ impl TcpLane {
             if let Some(Some(left)) = left
                 && !self.spinner.spin()
             {
-                wait::for_one(&self.stream, PollFlags::IN, Some(left)).map_err(failed)?;
+                self.stream.wait(PollFlags::IN, Some(left)).map_err(failed)?;
             }
             // It looks even when it is late: this process may have been stopped, not the node.
             worth_a_try = self.receive_some(buffer.as_deref_mut()).map_err(failed)? > 0;
@@ -266,10 +265,10 @@ impl TcpLane {
             });
             let mut slices: [_; SLICES] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
             let count = fill(&mut slices, iter::once(header).chain(results).map(IoSliceMut::new));
-            socket::receive(&self.stream, &mut slices[..count])?
+            self.stream.receive(&mut slices[..count])?
         } else {
             let mut waste = vec![0; self.results.bytes().min(DISCARD_BYTES)];
-            socket::receive(&self.stream, &mut [header, &mut waste].map(IoSliceMut::new))?
+            self.stream.receive(&mut [header, &mut waste].map(IoSliceMut::new))?
         };
         self.header_received += received.min(header_bytes);
         self.results.advance(received.saturating_sub(header_bytes));

@@ -2,14 +2,16 @@
 
 mod host;
 mod lane;
+mod request;
 mod responder;
-mod socket;
+mod spinner;
 
 use std::io;
 
 pub(crate) use host::TcpHost;
 pub(crate) use lane::TcpLane;
 use layouts::Address;
+pub use request::Plan;
 
 use crate::Region;
 

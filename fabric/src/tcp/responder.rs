@@ -5,7 +5,7 @@
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
-    net::{Shutdown, TcpStream},
+    net::Shutdown,
     ops::Range,
     sync::{
         Arc,
@@ -14,20 +14,18 @@ use std::{
 };
 
 use layouts::{
-    Address,
-    tcp::{HEADER_BYTES, MAX_VERB_BYTES, Refusal, Reply, Request, WireVerb, padded},
+    control::Access,
+    tcp::{HEADER_BYTES, Refusal, Reply, Request},
 };
 use rustix::event::PollFlags;
 
-use super::{
-    Atomics,
-    socket::{self, Spinner},
+use super::{Atomics, Plan, spinner::Spinner};
+use crate::{
+    Region, Verb,
+    control::{self, Stream},
+    cpu::CpuMeter,
 };
-use crate::{Batch, Region, Span, Verb, control, cpu::CpuMeter, wait};
 
-const MAX_LIST_BYTES: usize = Batch::MAX_VERBS * MAX_VERB_BYTES;
-/// The most data of a request and its reply together, with their padding.
-const MAX_DATA_BYTES: usize = Batch::MAX_BYTES + Batch::MAX_VERBS * 8;
 const FIRST_BUFFER_BYTES: usize = 16 << 10;
 /// How many verbs ahead the region's memory is fetched.
 const PREFETCH_VERBS: usize = 16;
@@ -48,11 +46,10 @@ pub(super) struct Flags {
 impl Flags {
     /// Makes the thread end. Unless its peer is not reading, it can still send its last replies,
     /// so the client learns exactly which batches were carried out.
-    pub(super) fn revoke(&self, stream: Option<&TcpStream>) {
+    pub(super) fn revoke(&self, stream: Option<&Stream>) {
         self.revoked.store(true, SeqCst);
         let sides = if self.sending.load(SeqCst) { Shutdown::Both } else { Shutdown::Read };
-        // This fails only on a connection that is over, which wakes the thread just as well.
-        _ = stream.map(|stream| stream.shutdown(sides));
+        stream.inspect(|stream| stream.shut(sides));
     }
 }
 
@@ -74,33 +71,25 @@ enum End {
 
 pub(super) struct Responder {
     service: Arc<Service>,
-    stream: Arc<TcpStream>,
+    stream: Arc<Stream>,
     flags: Arc<Flags>,
     meter: CpuMeter,
     spinner: Spinner,
-    verbs: Vec<Verb>,
-    touches: Vec<(Address, u8)>,
+    access: Access,
+    plan: Plan,
     buffer: Vec<u8>,
 }
 
 impl Responder {
     pub(super) fn new(
         service: Arc<Service>,
-        stream: Arc<TcpStream>,
+        stream: Arc<Stream>,
         flags: Arc<Flags>,
         meter: CpuMeter,
+        access: Access,
     ) -> Self {
         let (spinner, buffer) = (Spinner::default(), vec![0; FIRST_BUFFER_BYTES]);
-        Self {
-            service,
-            stream,
-            flags,
-            meter,
-            spinner,
-            verbs: Vec::new(),
-            touches: Vec::new(),
-            buffer,
-        }
+        Self { service, stream, flags, meter, spinner, access, plan: Plan::default(), buffer }
     }
 
     /// Answers the opening, then serves batches until the lane ends.
@@ -108,13 +97,12 @@ impl Responder {
         let Err(end) = self.serve();
         tracing::debug!("a tcp lane ended: {end}");
         if let End::Refused(why) = end {
-            _ = socket::send(&self.stream, &[IoSlice::new(&Reply::Refused(why).encode())]);
+            _ = self.stream.send(&[IoSlice::new(&Reply::Refused(why).encode())]);
         }
         self.meter.report();
     }
 
     fn serve(&mut self) -> Result<std::convert::Infallible, End> {
-        self.stream.set_nodelay(true)?;
         control::answer(&self.stream, &Ok(()))?;
         loop {
             for _ in 0..REPORT_BATCHES {
@@ -133,10 +121,10 @@ impl Responder {
         loop {
             if !worth_a_try && !self.spinner.spin() {
                 self.meter.report();
-                wait::for_one(&*self.stream, PollFlags::IN, None)?;
+                self.stream.wait(PollFlags::IN, None)?;
             }
             let room = IoSliceMut::new(&mut self.buffer[filled..]);
-            let received = socket::receive(&self.stream, &mut [room]);
+            let received = self.stream.receive(&mut [room]);
             if self.flags.revoked.load(SeqCst) {
                 return Err(Refusal::Fenced.into());
             }
@@ -148,10 +136,7 @@ impl Responder {
             let Some(&header) = self.buffer[..filled].first_chunk() else { continue };
             let request = Request::decode(header);
             // A lane has one batch in flight, so nothing may follow a request.
-            if request.list_bytes as usize > MAX_LIST_BYTES
-                || request.data_bytes as usize > MAX_DATA_BYTES
-                || filled > request.data().end
-            {
+            if !Plan::admits(request) || filled > request.data().end {
                 return Err(Refusal::Malformed.into());
             }
             if filled == request.data().end {
@@ -163,55 +148,24 @@ impl Responder {
 
     /// Lists a request's verbs, starts its reply, and returns where in the buffer that is.
     fn parse(&mut self, request: Request) -> Option<Range<usize>> {
-        let data = request.data();
-        let first_result = (data.end + HEADER_BYTES).next_multiple_of(64);
-        let (mut written, mut results) = (data.start..data.start, first_result..first_result);
-        let mut list = &self.buffer[request.list()];
-        self.verbs.clear();
-        self.touches.clear();
-        while !list.is_empty() {
-            let take = |part: &mut Range<usize>, bytes| {
-                let span = Span { offset: part.end as u32, bytes };
-                part.end += padded(bytes);
-                span
-            };
-            self.verbs.push(match WireVerb::take(&mut list)? {
-                WireVerb::Read { address, bytes } => {
-                    Verb::Read { address, span: take(&mut results, bytes) }
-                }
-                WireVerb::Write { address, bytes } => {
-                    Verb::Write { address, span: take(&mut written, bytes) }
-                }
-                WireVerb::Cas { address, expected, new } => {
-                    Verb::Cas { address, span: take(&mut results, 8), expected, new }
-                }
-                WireVerb::Touch { address, byte } => {
-                    self.touches.push((address, byte));
-                    continue;
-                }
-            });
-            if self.verbs.len() > Batch::MAX_VERBS || written.len() + results.len() > MAX_DATA_BYTES
-            {
-                return None;
-            }
-        }
-        if written != data {
-            return None;
-        }
+        let results = self.plan.read(request, &self.buffer[request.list()])?;
         self.make_room(results.end);
-        let start = first_result - HEADER_BYTES;
-        self.buffer[start..first_result]
+        let start = results.start - HEADER_BYTES;
+        self.buffer[start..results.start]
             .copy_from_slice(&Reply::Done(results.len() as u32).encode());
         Some(start..results.end)
     }
 
     fn carry_out(&mut self) -> Result<(), End> {
         let Service { region, atomics, .. } = &*self.service;
-        region.check(&self.verbs).map_err(|_| Refusal::OutOfRange)?;
+        if self.access == Access::Read && !self.plan.only_reads() {
+            return Err(Refusal::ReadOnly.into());
+        }
+        region.check(&self.plan.verbs).map_err(|_| Refusal::OutOfRange)?;
         let prefetch = |verb: &Verb| region.prefetch(verb.target().0, verb.target().1.bytes);
-        let mut ahead = self.verbs.iter();
+        let mut ahead = self.plan.verbs.iter();
         ahead.by_ref().take(PREFETCH_VERBS).for_each(prefetch);
-        for verb in &self.verbs {
+        for verb in &self.plan.verbs {
             ahead.next().inspect(|verb| prefetch(verb));
             if let Verb::Cas { address, span, expected, new } = *verb {
                 let found = atomics.cas(address, expected, new)?;
@@ -220,24 +174,26 @@ impl Responder {
                 region.carry_out(&[*verb], &mut self.buffer).map_err(io::Error::other)?;
             }
         }
-        region.flush(&self.verbs);
-        self.touches.iter().for_each(|&(address, byte)| region.touch(address, byte));
+        region.flush(&self.plan.verbs);
+        self.plan.touches.iter().for_each(|&(address, byte)| region.touch(address, byte));
         Ok(())
     }
 
     fn send(&mut self, mut reply: Range<usize>) -> io::Result<()> {
         loop {
-            reply.start +=
-                socket::send(&self.stream, &[IoSlice::new(&self.buffer[reply.clone()])])?;
+            let sent = self.stream.send(&[IoSlice::new(&self.buffer[reply.clone()])])?;
+            reply.start += sent;
             if reply.is_empty() {
                 return Ok(());
+            } else if sent > 0 {
+                continue;
             }
             self.flags.sending.store(true, SeqCst);
             if self.flags.revoked.load(SeqCst) {
                 return Err(io::Error::other(Refusal::Fenced));
             }
             self.meter.report();
-            wait::for_one(&*self.stream, PollFlags::OUT, None)?;
+            self.stream.wait(PollFlags::OUT, None)?;
             self.flags.sending.store(false, SeqCst);
         }
     }

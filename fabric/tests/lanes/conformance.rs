@@ -295,3 +295,38 @@ pub fn a_host_counts_its_cpu_time_and_uses_none_while_idle(transport: Transport)
     node.fence(&client);
     eventually("the time is counted", || cpu_micros() > before);
 }
+
+pub fn a_reader_changes_nothing_whatever_it_claims(transport: Transport) {
+    use layouts::control::Access;
+    let serving =
+        fabric::Serving { transports: vec![transport], has_readers: true, ..Default::default() };
+    let node = Node::with("127.0.0.1:0", &serving).unwrap();
+    let (writer, reader) = (node.admit(), node.admit_to(Access::Read));
+    assert_eq!(swap(&mut writer.lane(), segment(1), 0, 7), Ok(0));
+    assert_eq!(read_word(&mut reader.lane(), segment(1)), Ok(7));
+
+    let mut with_the_writers_keys = reader.clone();
+    with_the_writers_keys.welcome.offers = writer.welcome.offers.clone();
+    let changes: [fn(&mut Batch); 3] = [
+        |batch| batch.write(segment(1), 8).fill(1),
+        |batch| _ = batch.cas(segment(1), 7, 1),
+        |batch| batch.touch((segment(1), 1)),
+    ];
+    for (client, change) in [&reader, &with_the_writers_keys]
+        .into_iter()
+        .flat_map(|it| changes.map(|change| (it, change)))
+    {
+        let mut batch = Batch::default();
+        change(&mut batch);
+        let was_run = client.try_lane().is_ok_and(|mut lane| run(&mut lane, &mut batch).is_ok());
+        assert!(!(was_run && batch.changes_region()) && node.word(segment(1)) == 7);
+    }
+    let mut lane = reader.lane();
+    if let Some(marks) = lane.mapping() {
+        let start = format!("{:x}-", marks.region().as_ptr().addr());
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(maps.lines().any(|it| it.starts_with(&start) && it.contains(" r--s ")), "{maps}");
+    }
+    assert_eq!(node.fence(&reader), []);
+    assert!(read_word(&mut lane, segment(1)).is_err());
+}

@@ -18,11 +18,14 @@ use std::{
 
 use fabric::{
     AnyLane, Batch, ConnectError, Connector, Deadline, FenceEvent, Host, HostError, Lane,
-    LaneError, Region, Transport,
+    LaneError, Region, Serving, Transport, control::Stream,
 };
 use layouts::{
     Address, ClientId, Epoch, Geometry, SegmentId, Shape,
-    control::{self, Admission, Greeting, MAX_OPENING_BYTES, Opening, Welcome},
+    control::{
+        self, Access, Admission, Answer, Challenge, Greeting, Hello, MAX_OPENING_BYTES, Opening,
+        Welcome,
+    },
 };
 use serde::de::DeserializeOwned;
 
@@ -77,8 +80,11 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 /// Exchanges greetings and reads the opening, as a node does.
 pub fn greet(stream: &mut TcpStream) -> Opening {
     stream.read_exact(&mut [0; Greeting::BYTES]).unwrap();
-    stream.write_all(&Greeting::ours()).unwrap();
-    read_frame(stream)
+    let mut says = Greeting::ours();
+    control::encode_frame(&Challenge::default(), &mut says);
+    control::encode_frame(&Answer::Ok(()), &mut says);
+    stream.write_all(&says).unwrap();
+    read_frame::<Hello>(stream).opening
 }
 
 pub fn read_frame<T: DeserializeOwned>(stream: &mut impl Read) -> T {
@@ -107,7 +113,14 @@ impl Client {
     }
 
     pub fn connect(&self) -> Result<Connector, ConnectError> {
-        Connector::new(self.node, &self.welcome, geometry(), self.transport, &mut patiently())
+        Connector::new(
+            &self.node.into(),
+            &self.welcome,
+            geometry(),
+            self.transport,
+            &Default::default(),
+            &mut patiently(),
+        )
     }
 
     pub fn try_lane(&self) -> Result<AnyLane, ConnectError> {
@@ -179,13 +192,17 @@ impl Node {
 
     /// Its clients use the best of the transports.
     pub fn serving(listen: &str, transports: &[Transport]) -> Result<Self, HostError> {
+        Self::with(listen, &Serving { transports: transports.to_vec(), ..Serving::default() })
+    }
+
+    pub fn with(listen: &str, serving: &Serving) -> Result<Self, HostError> {
         let region = Arc::new(Region::create(REGION_BYTES).unwrap());
         for (address, data) in layouts::region::format(&geometry()) {
             region.write(address, &data).unwrap();
         }
         let (waker, wakes) = mpsc::channel();
         let wake = Arc::new(move || _ = waker.send(()));
-        let host = Host::new(region.clone(), geometry(), transports, wake)?;
+        let host = Host::new(region.clone(), geometry(), serving, wake)?;
         let transport = host.transports()[0];
         let host = Arc::new(Mutex::new(host));
         let socket = TcpListener::bind(listen).unwrap();
@@ -193,7 +210,7 @@ impl Node {
         let listener = Some(thread::spawn(move || {
             for mut stream in socket.incoming().map(Result::unwrap) {
                 let Opening::Lane(ticket, request) = greet(&mut stream) else { return };
-                theirs.lock().unwrap().open_lane(ticket, request, stream);
+                theirs.lock().unwrap().open_lane(ticket, request, Stream::new(stream).unwrap());
             }
         }));
         Ok(Self { region, address, transport, host, wakes, clients: AtomicU64::new(1), listener })
@@ -204,8 +221,12 @@ impl Node {
     }
 
     pub fn admit(&self) -> Client {
+        self.admit_to(Access::Write)
+    }
+
+    pub fn admit_to(&self, access: Access) -> Client {
         let mut host = self.host();
-        let ticket = host.admit(ClientId(self.clients.fetch_add(1, Ordering::Relaxed)));
+        let ticket = host.admit(ClientId(self.clients.fetch_add(1, Ordering::Relaxed)), access);
         let shape = *geometry().shape();
         let admission = Admission {
             shape,
@@ -214,8 +235,9 @@ impl Node {
             now: layouts::Moment(0),
             lease_micros: 0,
             flushes: false,
+            access,
         };
-        let welcome = Welcome { ticket, offers: host.offers(), admission };
+        let welcome = Welcome { ticket, offers: host.offers(access), admission };
         Client { node: self.address, welcome, transport: self.transport }
     }
 
@@ -258,7 +280,7 @@ impl Node {
 impl Drop for Node {
     fn drop(&mut self) {
         // Any other opening than a lane's stops the listener.
-        _ = fabric::control::open::<()>(self.address, &Opening::Stats, &mut patiently());
+        _ = fabric::control::open::<()>(&self.address.into(), &Opening::Stats, &mut patiently());
         _ = self.listener.take().map(thread::JoinHandle::join);
     }
 }

@@ -23,6 +23,7 @@ macro_rules! conform {
             a_read_never_tears_a_word,
             a_swap_never_shows_before_the_write_that_it_follows,
             a_wrong_or_void_ticket_opens_no_lane,
+            a_reader_changes_nothing_whatever_it_claims,
             a_client_has_a_bounded_number_of_lanes,
             a_fenced_client_changes_and_reads_nothing_and_others_go_on,
             a_fence_amid_writes_lets_none_through_after_it,

@@ -131,7 +131,8 @@ fn a_request_that_makes_no_sense_is_refused() {
         let mut request = Request { from, to: addresses[0], limits, traffic_class: 0 };
         fault(&mut request);
         let opening = Opening::Lane(client.welcome.ticket, LaneRequest::Rdma(request));
-        let answer = fabric::control::open::<Endpoint>(client.node, &opening, &mut patiently());
+        let answer =
+            fabric::control::open::<Endpoint>(&client.node.into(), &opening, &mut patiently());
         assert!(answer.unwrap_err().to_string().contains("makes no sense"));
     }
     assert_eq!(read_word(&mut client.lane(), segment(1)), Ok(0));

@@ -174,7 +174,12 @@ fn a_client_is_told_why_it_cannot_use_a_transport() {
 #[test]
 fn a_host_serves_what_it_can_by_default_and_refuses_what_it_cannot() {
     let start = |region: std::io::Result<Region>, transports: &[Transport]| {
-        Host::new(Arc::new(region.unwrap()), geometry(), transports, Arc::new(|| ()))
+        Host::new(
+            Arc::new(region.unwrap()),
+            geometry(),
+            &fabric::Serving { transports: transports.to_vec(), ..Default::default() },
+            Arc::new(|| ()),
+        )
     };
     let both = start(Region::create(REGION_BYTES), &[Transport::Shm, Transport::Rdma]);
     assert!(matches!(both, Err(HostError::RdmaWithShm)));

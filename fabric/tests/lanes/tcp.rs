@@ -45,7 +45,10 @@ fn take_request(peer: &mut TcpStream) -> Vec<u8> {
 /// A lane to a real node on which the test sends what it likes.
 fn raw_lane(client: &Client) -> TcpStream {
     let opening = Opening::Lane(client.welcome.ticket, LaneRequest::Tcp);
-    let (stream, ()) = fabric::control::open(client.node, &opening, &mut patiently()).unwrap();
+    let (stream, ()) =
+        fabric::control::open(&client.node.into(), &opening, &mut patiently()).unwrap();
+    let stream = TcpStream::from(std::os::fd::AsFd::as_fd(&stream).try_clone_to_owned().unwrap());
+    stream.set_nonblocking(false).unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     stream
 }

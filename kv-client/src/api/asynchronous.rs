@@ -20,7 +20,6 @@ use super::{
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
     protocol::{Ending, Outcome, Sink},
-    runtime::block_on,
 };
 
 /// A value up to this size is written on the task's own thread, where that needs no waiting.
@@ -263,11 +262,8 @@ impl AsyncClient {
             (self.dispatcher.client(), Ending::PENDING, Vec::new());
         (call.value.len() <= AT_ONCE_BYTES).then_some(())?;
         client.runtime.without_waiting(|worker| {
-            _ = block_on(worker.perform(
-                &[call],
-                slice::from_mut(&mut ending),
-                Sink::new(&mut value),
-            ));
+            let (endings, sink) = (slice::from_mut(&mut ending), Sink::new(&mut value));
+            _ = client.perform_on(worker, &[call], endings, sink, &mut client.begin_timing());
         });
         match ending.outcome {
             Outcome::Pending | Outcome::Failed(Error::Full) => None,

@@ -2,14 +2,14 @@
 
 use std::{slice, sync::Arc, time::Duration};
 
-use fabric::{Registered, Transport};
-use layouts::{Version, control::NodeStats};
+use fabric::Registered;
+use layouts::Version;
 
 use super::call::micros;
 use crate::{
     Call, Conditional, Entry, Error, Metadata, Options, Replies,
     protocol::{Ending, Outcome, Sink, Stop, WINDOW},
-    runtime::{LaneWorker, Runtime, block_on},
+    runtime::{LaneWorker, Runtime},
 };
 
 /// A connection to one node. Clones share it, and any number of threads may use them.
@@ -28,7 +28,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects to the node at `HOST:PORT`, over the best transport that works.
+    /// Connects to the node at `HOST:PORT` or at the path of its socket, over the best transport that works.
     pub fn connect(address: &str) -> Result<Self, Error> {
         Self::connect_with(address, Options::default())
     }
@@ -61,24 +61,9 @@ impl Client {
     /// It stays registered when the client connects again. Other transports need no registering.
     /// Going over the memlock limit gives [`Error::NotApplied`].
     pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
-        let memory = self.runtime.areas.add(memory);
+        let memory = self.runtime.areas().add(memory);
         self.run(|it| it.conduit().register(&memory).map_err(Stop::Failed))?;
         Ok(memory)
-    }
-
-    /// The transport in use.
-    pub fn transport(&self) -> Transport {
-        self.runtime.choice().transport
-    }
-
-    /// Why that transport, and no better one.
-    pub fn transport_reason(&self) -> String {
-        self.runtime.choice().reason
-    }
-
-    /// What the node knows without reading the index. This is quick, unlike [`Client::stats`].
-    pub fn node_stats(&self) -> Result<NodeStats, Error> {
-        self.runtime.node_stats(self.timeout)
     }
 
     /// A key's value, if it is present. Round trips: 1 or 2, and 1 for an absent key.
@@ -214,6 +199,7 @@ impl Client {
             own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl_micros));
             self.perform(&own[..calls.len()], out, sink)
         });
+        windows.for_each(|(calls, out)| self.count_failed(calls, out, None));
         for Ending { outcome, .. } in endings {
             match (&*outcome, &result) {
                 (Outcome::Pending, Err(error)) => *outcome = Outcome::Failed(error.clone()),
@@ -251,22 +237,6 @@ impl Client {
             Outcome::Pending => window.map(|()| unreachable!("a window left a call pending")),
             outcome => Ok(outcome),
         }
-    }
-
-    pub(super) fn perform(
-        &self,
-        calls: &[Call<'_>],
-        endings: &mut [Ending],
-        Sink { values, buffers }: Sink<'_, '_>,
-    ) -> Result<(), Error> {
-        self.run(|worker| {
-            let result = block_on(worker.perform(calls, endings, Sink { values, buffers }));
-            // With nothing left to do, a new session can wait for the next call.
-            result.or_else(|stop| match endings.iter().any(|it| it.outcome.is_pending()) {
-                true => Err(stop),
-                false => Ok(()),
-            })
-        })
     }
 
     #[inline(always)]

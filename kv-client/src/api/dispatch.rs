@@ -57,7 +57,7 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> bool {
 
 impl Dispatcher {
     pub fn new(client: Client) -> Self {
-        let most_threads = client.runtime.lanes().max(THREADS);
+        let most_threads = client.runtime.options().lanes.max(THREADS);
         let (state, filled, alarm_changed) = Default::default();
         Self(Some(Arc::new(Shared { client, state, filled, alarm_changed, most_threads })))
     }

@@ -48,6 +48,13 @@ pub enum Error {
     /// What is stored fails its checks.
     #[error("corrupt: {0}")]
     Corrupt(Box<str>),
+    /// The node did not take this client's token, this client did not take the node's certificate,
+    /// or the call is a write and the token only allows reading.
+    #[error("denied: {0}")]
+    Denied(Box<str>),
+    /// An option, or a file or variable that stands for one, cannot be used.
+    #[error("{0}")]
+    Setting(Box<str>),
     /// The node speaks no version of the protocol that this build does, or is no node.
     #[error("incompatible version: {0}")]
     Incompatible(Box<str>),
@@ -63,6 +70,11 @@ impl Error {
     /// Whether the call may have changed the store.
     pub fn may_have_been_applied(&self) -> bool {
         matches!(self, Self::MaybeApplied(_))
+    }
+
+    #[cold]
+    pub(crate) fn read_only() -> Self {
+        Self::Denied("this client's token only allows reading".into())
     }
 
     #[cold]

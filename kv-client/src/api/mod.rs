@@ -7,6 +7,8 @@ mod cursor;
 mod dispatch;
 mod error;
 mod inspect;
+mod metering;
+mod node;
 mod options;
 mod queue;
 mod replies;

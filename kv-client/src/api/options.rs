@@ -1,8 +1,8 @@
 //! A client's settings.
 
-use std::time::Duration;
+use std::{path::PathBuf, time::Duration};
 
-use fabric::Transport;
+use fabric::{RdmaSettings, Transport, control::Token};
 
 /// The settings of a [`Client`](crate::Client). The defaults suit most uses.
 #[derive(Clone, Debug)]
@@ -12,6 +12,12 @@ pub struct Options {
     pub(crate) lanes: usize,
     pub(crate) cache_bytes: usize,
     pub(crate) as_card: bool,
+    pub(crate) token: Option<Token>,
+    pub(crate) token_file: Option<PathBuf>,
+    pub(crate) tls_ca: Option<PathBuf>,
+    pub(crate) rdma: RdmaSettings,
+    pub(crate) time_one_in: u32,
+    pub(crate) reads_environment: bool,
 }
 
 impl Default for Options {
@@ -22,6 +28,12 @@ impl Default for Options {
             lanes: 1,
             cache_bytes: 64 << 20,
             as_card: false,
+            token: None,
+            token_file: None,
+            tls_ca: None,
+            rdma: RdmaSettings::default(),
+            time_one_in: 64,
+            reads_environment: true,
         }
     }
 }
@@ -30,7 +42,8 @@ impl Options {
     /// The deadline of a call unless another is set.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
-    /// Uses this transport and no other. With `None`, the default, it takes the best that works.
+    /// Uses this transport and no other. With `None`, the default, it takes the best that works,
+    /// and goes on over `tcp` while the RDMA path is down.
     pub fn transport(mut self, transport: impl Into<Option<Transport>>) -> Self {
         self.transport = transport.into();
         self
@@ -54,6 +67,51 @@ impl Options {
     /// `tcp`. The default is 64 MiB, touched only as it fills. Zero turns it off.
     pub fn cache_bytes(mut self, bytes: usize) -> Self {
         self.cache_bytes = bytes;
+        self
+    }
+
+    /// Proves this token to the node. The default is `FARKV_TOKEN`, or else `FARKV_TOKEN_FILE`.
+    pub fn token(mut self, token: Token) -> Self {
+        (self.token, self.token_file) = (Some(token), None);
+        self
+    }
+
+    /// Proves the first token of this file, which is read anew for each session.
+    pub fn token_file(mut self, path: impl Into<PathBuf>) -> Self {
+        (self.token, self.token_file) = (None, Some(path.into()));
+        self
+    }
+
+    /// Insists on TLS, and on a certificate for the node's name from an authority in this PEM file.
+    /// The default is `FARKV_TLS_CA`. It needs the feature `tls`, and does not cover RDMA traffic.
+    pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.tls_ca = Some(path.into());
+        self
+    }
+
+    /// Considers only this RDMA device, such as `mlx5_1`. The default is `FARKV_RDMA_DEVICE`.
+    pub fn rdma_device(mut self, name: impl Into<String>) -> Self {
+        self.rdma.device = Some(name.into());
+        self
+    }
+
+    /// The traffic class of its RDMA lanes. The default is `FARKV_RDMA_TRAFFIC_CLASS`, or the node's.
+    pub fn rdma_traffic_class(mut self, class: u8) -> Self {
+        self.rdma.traffic_class = Some(class);
+        self
+    }
+
+    /// Times one call or window in this many for the [metrics](crate::Client::metrics), or with zero
+    /// none. The default is 64, since reading the clock can take as long as a call on `shm`.
+    pub fn time_one_in(mut self, calls: u32) -> Self {
+        self.time_one_in = calls;
+        self
+    }
+
+    /// For a node's own client: takes no token or authority from the environment.
+    #[doc(hidden)]
+    pub fn without_environment(mut self) -> Self {
+        self.reads_environment = false;
         self
     }
 

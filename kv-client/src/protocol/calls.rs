@@ -1,7 +1,7 @@
 //! A window of users' calls: checks them, keeps those on one key in order, and files their results.
 
 use fabric::{Batch, Cost};
-use layouts::{Address, Geometry, index::KeyHash, record::Size};
+use layouts::{Address, index::KeyHash, record::Size};
 
 use super::{
     Conduit, Ending, Outcome, Sink, Stop, WINDOW, Worker,
@@ -76,7 +76,7 @@ impl<C: Conduit> Worker<C> {
         for (index, ((call, ending), operation)) in
             calls.iter().zip(endings).zip(operations).enumerate()
         {
-            if let Err(error) = check(call, &self.cx.geometry) {
+            if let Err(error) = check(call, &self.cx) {
                 ending.outcome = Outcome::Failed(error);
                 *operation = Operation::BLANK;
                 continue;
@@ -91,8 +91,11 @@ impl<C: Conduit> Worker<C> {
 }
 
 #[inline(always)]
-fn check(call: &Call<'_>, geometry: &Geometry) -> Result<(), Error> {
-    let limit = geometry.max_key_bytes();
+fn check(call: &Call<'_>, cx: &Context) -> Result<(), Error> {
+    if !cx.may_write && call.kind.changes_key() {
+        return Err(Error::read_only());
+    }
+    let (geometry, limit) = (&cx.geometry, cx.geometry.max_key_bytes());
     match (call.key.len(), call.value.len()) {
         (0, _) => Err(Error::EmptyKey),
         (bytes, _) if bytes > limit => Err(Error::KeyTooLarge { bytes, limit }),

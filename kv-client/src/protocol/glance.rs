@@ -122,7 +122,7 @@ impl Scratch {
         for index in members(reading) {
             region.prefetch(self.records[index].0, self.records[index].1);
         }
-        if cx.geometry.shape().evicts {
+        if cx.signs {
             for index in members(reading).filter(|&index| machines.signs(index)) {
                 let (sign, byte) = cx.sign(self.records[index].0);
                 region.touch(sign, byte);

@@ -218,6 +218,7 @@ impl Operation {
             Sight::Damaged if word.is_live() && !matches!(call.kind, Kind::Put | Kind::Delete) => {
                 Err(Error::bad_record(word.address()))
             }
+            Sight::Damaged if !cx.may_write => Ok(Some(absent(call))),
             Sight::Damaged => {
                 self.change(Step::Kill);
                 Ok(None)
@@ -275,7 +276,7 @@ impl Operation {
         if let Kind::Increment(by) = call.kind {
             self.set_sum((by, Moment::NEVER), cx);
         }
-        if planted(Mistake::AnswerWithoutExpiring) && !needs(call).deleted_slot {
+        if !cx.may_write || planted(Mistake::AnswerWithoutExpiring) && !needs(call).deleted_slot {
             return Some(absent(call));
         }
         self.change(if needs(call).deleted_slot { Step::Swap } else { Step::Expire });

@@ -25,6 +25,10 @@ pub trait Conduit: Lane {
     /// Has [`Session::outgoing`] sent, without waiting.
     fn flush(&self);
 
+    /// Between calls, with nothing in flight: may put another lane of the session in its place.
+    #[inline(always)]
+    fn renew(&mut self, _deadline: &mut Deadline) {}
+
     /// Waits until `is_ready`, which can change only when the session receives something, begins
     /// to close or ends. False if the deadline passes first.
     fn wait_until(
@@ -107,6 +111,11 @@ impl<C: Conduit> Worker<C> {
         &self.conduit
     }
 
+    #[inline(always)]
+    pub(crate) fn conduit_mut(&mut self) -> &mut C {
+        &mut self.conduit
+    }
+
     /// For a worker that is in no call: does, without waiting, what the node may be waiting for.
     pub async fn tend(&mut self) {
         self.deadline = Deadline::after(Duration::ZERO);
@@ -120,6 +129,7 @@ impl<C: Conduit> Worker<C> {
         if self.is_unsettled {
             Box::pin(self.settle()).await?;
         }
+        self.conduit.renew(&mut self.deadline);
         self.cx.pin();
         if self.cx.session.has_ended() {
             self.cx.unpin();

@@ -1,19 +1,26 @@
 //! One session's control connection, and the lanes that belong to it.
 
 use std::{
-    io::{ErrorKind, Write},
-    net::{Shutdown, TcpStream},
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    io::IoSlice,
+    net::Shutdown,
+    sync::{
+        Arc, Condvar, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicU8, Ordering},
+    },
     time::Duration,
 };
 
-use fabric::{AnyLane, Batch, Connector, Deadline, Direct, Lane, LaneError, Marks};
-use layouts::{Address, control::encode_frame};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use fabric::{AnyLane, Connector, Deadline, Transport, control::Stream};
+use layouts::control::{Ticket, ToNode, Welcome, encode_frame};
+use rustix::event::PollFlags;
 
+use super::{
+    meters::Meters,
+    wired::{LaneWorker, Wired},
+};
 use crate::{
     Error,
-    protocol::{Conduit, Worker},
+    protocol::Worker,
     state::{Session, lock},
 };
 
@@ -21,17 +28,30 @@ use crate::{
 const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 
 /// How long a full socket is given to take more.
-const DRAIN_LIMIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+const DRAIN_LIMIT: Duration = Duration::from_millis(50);
 
-pub type LaneWorker = Worker<Wired>;
+#[derive(Clone, Debug)]
+pub struct Choice {
+    pub transport: Transport,
+    pub reason: String,
+}
 
 #[derive(Debug)]
 pub struct Connection {
     pub session: Arc<Session>,
-    /// It never blocks. The control thread reads it, and any thread writes.
-    pub socket: TcpStream,
+    /// The control thread reads it, and any thread writes.
+    pub stream: Stream,
+    pub ticket: Ticket,
+    /// What the node serves.
+    pub served: Vec<Transport>,
     /// Set while the session lasts. On `shm` it holds the mapping.
-    pub connector: Mutex<Option<Arc<Connector>>>,
+    connector: Mutex<Option<Arc<Connector>>>,
+    pub choice: Mutex<Choice>,
+    /// The number of that choice's transport, for lanes to compare with their own.
+    pub route: AtomicU8,
+    /// A card has failed to reach the node's.
+    pub has_lost_path: AtomicBool,
+    pub meters: Arc<Meters>,
     /// Why the cleaner could not start, if it last could not.
     pub cleaners_failure: Mutex<Option<Error>>,
     unsent: Mutex<Vec<u8>>,
@@ -39,14 +59,33 @@ pub struct Connection {
     /// it notifies.
     pub has_cleaner: Mutex<bool>,
     pub changed: Condvar,
-    as_card: bool,
+    pub as_card: bool,
 }
 
 impl Connection {
-    pub fn new(session: Session, socket: TcpStream, as_card: bool) -> Self {
+    pub fn new(
+        session: Session,
+        stream: Stream,
+        welcome: &Welcome,
+        meters: Arc<Meters>,
+        as_card: bool,
+    ) -> Self {
+        let offered =
+            [welcome.offers.rdma.is_some(), welcome.offers.shm.is_some(), welcome.offers.tcp];
         Self {
             session: Arc::new(session),
-            socket,
+            stream,
+            ticket: welcome.ticket,
+            served: Transport::ALL
+                .into_iter()
+                .zip(offered)
+                .filter(|it| it.1)
+                .map(|it| it.0)
+                .collect(),
+            choice: Choice { transport: Transport::Tcp, reason: String::new() }.into(),
+            route: AtomicU8::default(),
+            has_lost_path: AtomicBool::default(),
+            meters,
             connector: Mutex::default(),
             cleaners_failure: Mutex::default(),
             unsent: Mutex::default(),
@@ -56,9 +95,29 @@ impl Connection {
         }
     }
 
-    pub fn worker(self: &Arc<Self>, lane: AnyLane, deadline: Deadline) -> LaneWorker {
-        let wired = Wired { lane, as_card: self.as_card, connection: self.clone() };
-        Worker::new(self.session.clone(), wired, deadline)
+    /// Has lanes opened this way from now on.
+    pub fn set_route(&self, connector: Connector, choice: Choice) {
+        let mut current = lock(&self.connector);
+        *current = Some(Arc::new(connector)).filter(|_| !self.session.has_ended());
+        self.route.store(choice.transport as u8, Ordering::Relaxed);
+        *lock(&self.choice) = choice;
+        drop(current);
+        self.notify();
+    }
+
+    pub fn worker(self: &Arc<Self>, lane: (AnyLane, Transport), deadline: Deadline) -> LaneWorker {
+        Worker::new(self.session.clone(), Wired::new(lane, self.clone()), deadline)
+    }
+
+    /// Says whether the session has ended, once it has or that time has passed.
+    pub fn await_end(&self, time: Duration) -> bool {
+        self.wait(|_| self.session.has_ended(), &mut Deadline::after(time))
+    }
+
+    /// Has the node told what the client's calls have come to. Says whether there was any news.
+    pub fn report(&self) -> bool {
+        let news = (!self.session.has_ended()).then(|| self.meters.news()).flatten();
+        news.map(|it| self.session.send(ToNode::Report(it))).is_some()
     }
 
     /// A job can come before the session has chosen its transport.
@@ -67,11 +126,15 @@ impl Connection {
         self.wait(|_| lock(&self.connector).is_some() || is_over(), deadline);
     }
 
-    pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
+    pub fn open_lane(&self, deadline: &mut Deadline) -> Result<(AnyLane, Transport), Error> {
         let connector = lock(&self.connector).clone();
         let connector = connector.ok_or_else(|| Error::not_applied("the session has ended"))?;
         let failed = |error| Error::not_applied(format_args!("cannot open a lane: {error}"));
-        Ok(self.worker(connector.open(deadline).map_err(failed)?, *deadline))
+        Ok((connector.open(deadline).map_err(failed)?, connector.transport()))
+    }
+
+    pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
+        Ok(self.worker(self.open_lane(deadline)?, *deadline))
     }
 
     /// Sends what the session has to say, as far as the socket takes it. Says whether that was all.
@@ -83,23 +146,22 @@ impl Connection {
             encode_frame(&messages, &mut unsent);
         }
         while !unsent.is_empty() && !self.session.has_ended() {
-            match (&self.socket).write(&unsent) {
-                Ok(bytes) => _ = unsent.drain(..bytes),
+            match self.stream.send(&[IoSlice::new(&unsent)]) {
                 // A running node soon takes the rest. A stopped one pings when it wakes, and then the
                 // control thread sends it.
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    let mut writable = [PollFd::new(&self.socket, PollFlags::OUT)];
-                    if was_stuck || poll(&mut writable, Some(&DRAIN_LIMIT)) == Ok(0) {
-                        return false;
-                    }
+                Ok(0) if was_stuck => return false,
+                Ok(0)
+                    if self.stream.wait(PollFlags::OUT, Some(DRAIN_LIMIT)).is_ok_and(|it| !it) =>
+                {
+                    return false;
                 }
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Ok(bytes) => _ = unsent.drain(..bytes),
                 Err(error) => self.session.end(&format!("the control connection failed: {error}")),
             }
         }
         if self.session.has_ended() {
             // The node then fences this session at once, and the control thread wakes to end.
-            _ = self.socket.shutdown(Shutdown::Both);
+            self.stream.shut(Shutdown::Both);
         }
         true
     }
@@ -118,7 +180,7 @@ impl Connection {
     }
 
     /// `is_ready` is told whether the cleaner runs. False if the deadline passes first.
-    fn wait(&self, mut is_ready: impl FnMut(bool) -> bool, deadline: &mut Deadline) -> bool {
+    pub fn wait(&self, mut is_ready: impl FnMut(bool) -> bool, deadline: &mut Deadline) -> bool {
         let mut has_cleaner = lock(&self.has_cleaner);
         while !is_ready(*has_cleaner) {
             let Some(left) = deadline.remaining() else { return false };
@@ -134,69 +196,12 @@ impl Connection {
         self.notify();
         let is_idle = |has_cleaner: bool| !has_cleaner || self.session.has_ended();
         if self.wait(is_idle, &mut Deadline::after(limit)) {
+            self.report();
             self.session.say_goodbye();
             self.flush();
             // Closing with bytes unread would reset the connection, and could lose the goodbye.
-            self.wait(|_| self.session.has_ended(), &mut Deadline::after(GOODBYE_LIMIT.min(limit)));
+            self.await_end(GOODBYE_LIMIT.min(limit));
         }
         self.abort("the client was closed");
-    }
-}
-
-/// A real lane, with its session's connection.
-#[derive(Debug)]
-pub struct Wired {
-    lane: AnyLane,
-    as_card: bool,
-    connection: Arc<Connection>,
-}
-
-impl Wired {
-    pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
-        self.lane.register(bytes).map_err(Error::not_applied)
-    }
-}
-
-impl Lane for Wired {
-    #[inline(always)]
-    fn mapping(&self) -> Option<&Marks> {
-        self.lane.mapping().filter(|_| !self.as_card)
-    }
-
-    #[inline(always)]
-    fn run(
-        &mut self,
-        batch: &mut Batch,
-        deadline: &mut Deadline,
-    ) -> impl Future<Output = Result<(), LaneError>> {
-        self.lane.run(batch, deadline)
-    }
-
-    fn run_direct(
-        &mut self,
-        address: Address,
-        direct: Direct<'_, '_>,
-        meanwhile: &mut dyn FnMut(),
-        deadline: &mut Deadline,
-    ) -> Option<Result<(), LaneError>> {
-        self.lane.run_direct(address, direct, meanwhile, deadline)
-    }
-
-    fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {
-        self.lane.settle(deadline)
-    }
-}
-
-impl Conduit for Wired {
-    fn flush(&self) {
-        self.connection.flush();
-    }
-
-    async fn wait_until(
-        &mut self,
-        mut is_ready: impl FnMut() -> bool,
-        deadline: &mut Deadline,
-    ) -> bool {
-        self.connection.wait(|_| is_ready(), deadline)
     }
 }

@@ -1,18 +1,18 @@
 //! The control thread: it answers the node, looks after idle lanes, and starts the cleaner.
 //!
-//! It sleeps until the node speaks, unless it owes an answer that some call holds back.
+//! It sleeps until the node speaks or a report is due, unless it owes an answer that some call holds back.
 
 use std::{
     error::Error,
-    io::{self, ErrorKind, Read},
+    io::{self, IoSliceMut},
     sync::Arc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use fabric::Deadline;
 use layouts::control::{MAX_FRAME_BYTES, ToClient, take_frame};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 
 use super::{block_on, connection::Connection, pool::Pool};
 use crate::state::lock;
@@ -20,12 +20,11 @@ use crate::state::lock;
 /// How soon, and at last how often, it looks whether a call that holds an answer back has ended.
 const FIRST_LOOK: Duration = Duration::from_micros(100);
 const LAST_LOOK: Duration = Duration::from_millis(10);
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// Bounds each step of cleaning. It is no user's deadline, and long enough to outwait a lease.
 const CLEANING_STEP: Duration = Duration::from_secs(30);
 
 pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
-    connection.socket.set_nonblocking(true)?;
-
     thread::Builder::new().name("farkv-control".into()).spawn(move || {
         let Err(reason) = converse(&connection, &pool);
         connection.abort(&reason.to_string());
@@ -41,20 +40,20 @@ fn converse(
 ) -> Result<std::convert::Infallible, Box<dyn Error>> {
     let session = &connection.session;
     let (mut input, mut scratch) = (Vec::new(), vec![0; 16 << 10]);
-    let (mut look, mut is_flushed) = (None::<Duration>, true);
+    let (mut look, mut is_flushed, mut reported) = (None::<Duration>, true, Instant::now());
     loop {
         let events = if is_flushed { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
-        let timeout = look.map(Timespec::try_from).transpose()?;
-        let read = match poll(&mut [PollFd::new(&connection.socket, events)], timeout.as_ref()) {
-            Ok(0) => Err(ErrorKind::WouldBlock.into()),
-            Ok(_) => (&connection.socket).read(&mut scratch),
-            Err(error) => Err(error.into()),
-        };
-        match read {
-            Ok(0) => return Err("the node closed the session".into()),
-            Ok(bytes) => input.extend_from_slice(&scratch[..bytes]),
-            Err(it) if matches!(it.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-            Err(error) => return Err(format!("the control connection failed: {error}").into()),
+        if connection.stream.wait(events, Some(look.unwrap_or(REPORT_INTERVAL)))? {
+            match connection.stream.receive(&mut [IoSliceMut::new(&mut scratch)]) {
+                Ok(bytes) => input.extend_from_slice(&scratch[..bytes]),
+                Err(it) if it.kind() == io::ErrorKind::UnexpectedEof => {
+                    return Err("the node closed the session".into());
+                }
+                Err(error) => return Err(format!("the control connection failed: {error}").into()),
+            }
+        }
+        if is_flushed && reported.elapsed() >= REPORT_INTERVAL {
+            (reported, is_flushed) = (Instant::now(), !connection.report());
         }
         let mut tends = look.is_some();
         while let Some(messages) = take_frame::<Vec<ToClient>>(&mut input, MAX_FRAME_BYTES)? {

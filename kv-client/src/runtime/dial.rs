@@ -1,139 +1,189 @@
-//! Starts a session, and chooses its transport.
+//! Starts a session and chooses its transport, and brings one that fell back to `tcp` back.
 
 use std::{
-    io,
-    net::{SocketAddr, TcpStream, ToSocketAddrs},
-    sync::{Arc, mpsc},
+    sync::{Arc, atomic::Ordering::Relaxed},
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use fabric::{AnyLane, Areas, ConnectError, Connector, Deadline, Transport, control::OpenError};
-use layouts::control::{Opening, Welcome, WireError};
+use fabric::{
+    AnyLane, CardOptions, ConnectError, Connector, Deadline, Transport,
+    control::{self as wire, Peer, Stream},
+};
+use layouts::control::{Opening, Welcome};
 use serde::de::DeserializeOwned;
 
 use super::{
+    address::reach,
+    backoff::Backoff,
     block_on,
-    connection::{Connection, LaneWorker},
+    connection::{Choice, Connection},
     control,
+    meters::Meters,
     pool::Pool,
+    wired::LaneWorker,
 };
-use crate::{
-    Error, Options,
-    state::{Session, lock},
-};
+use crate::{Error, Options, state::Session};
 
-#[derive(Clone, Debug)]
-pub struct Choice {
-    pub transport: Transport,
-    pub reason: String,
+/// How often a session on `tcp` tries RDMA again, and for how long.
+const RETURN_PAUSES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
+const RETURN_LIMIT: Duration = Duration::from_secs(5);
+
+/// What all the sessions of a client share.
+#[derive(Debug)]
+pub struct Dialler {
+    pub address: String,
+    pub options: Options,
+    pub card: CardOptions,
+    pub pool: Arc<Pool>,
+    pub meters: Arc<Meters>,
 }
 
-/// Opens a connection to whichever of a name's addresses answers first in their order.
-pub fn open<T: DeserializeOwned>(
-    address: &str,
-    opening: &Opening,
-    deadline: &mut Deadline,
-) -> Result<(SocketAddr, TcpStream, T), Error> {
-    let unknown =
-        |why| Error::not_applied(format_args!("{address:?} is no HOST:PORT of a node: {why}"));
-    let nodes = resolve(address, deadline).map_err(unknown)?;
-    let mut failure = unknown(io::Error::other("it has no address"));
-    for (index, &node) in nodes.iter().enumerate() {
-        // One that drops packets must leave time for the next.
-        let left = deadline.remaining().unwrap_or_default();
-        let mut share = Deadline::after(left / (nodes.len() - index) as u32);
-        let deadline = if nodes.len() == 1 { &mut *deadline } else { &mut share };
-        failure = match fabric::control::open(node, opening, deadline) {
-            Ok((socket, answer)) => return Ok((node, socket, answer)),
-            Err(OpenError::Wire(error @ (WireError::Incompatible(_) | WireError::NotFarKv))) => {
-                return Err(Error::Incompatible(format!("at {address}, {error}").into()));
-            }
-            Err(error) => {
-                Error::not_applied(format_args!("cannot reach a node at {address}: {error}"))
-            }
-        };
-    }
-    Err(failure)
+/// What opens the lanes of one session.
+struct Invitation {
+    node: Peer,
+    welcome: Welcome,
+    card: CardOptions,
+    connection: Arc<Connection>,
 }
 
-/// The system's resolver has no time limit, so it runs on a thread that can be left behind.
-fn resolve(address: &str, deadline: &mut Deadline) -> io::Result<Vec<SocketAddr>> {
-    if let Ok(literal) = address.parse() {
-        return Ok(vec![literal]);
-    }
-    let (name, (sender, receiver)) = (address.to_owned(), mpsc::channel());
-    let look_up = move || _ = sender.send(name.to_socket_addrs().map(Vec::from_iter));
-    thread::Builder::new().name("farkv-resolver".into()).spawn(look_up)?;
-    let late = |_| Err(io::Error::other("its name was not resolved in time"));
-    receiver.recv_timeout(deadline.remaining().unwrap_or_default()).unwrap_or_else(late)
-}
-
-/// A new session, with its first lane.
-pub fn dial(
-    address: &str,
-    options: &Options,
-    areas: &Areas,
-    pool: &Arc<Pool>,
-    deadline: &mut Deadline,
-) -> Result<(Arc<Connection>, Choice, LaneWorker), Error> {
-    let (node, socket, welcome) = open::<Welcome>(address, &Opening::Session, deadline)?;
-    let start = Instant::now();
-    let ticks = Box::new(move || start.elapsed().as_micros() as u64);
-    let session = Session::new(&welcome.admission, options.cache_bytes, ticks, None)
-        .map_err(|error| Error::Incompatible(error.to_string().into()))?;
-    let connection = Arc::new(Connection::new(session, socket, options.as_card));
-    // The lease runs already, and opening a lane can take a while.
-    control::spawn(connection.clone(), pool.clone()).map_err(Error::not_applied)?;
-
-    let first_lane =
-        choose(node, &welcome, &connection, options, areas, deadline).and_then(|(choice, lane)| {
-            let mut worker = connection.worker(lane, *deadline);
-            block_on(worker.load_directory()).map_err(|_| {
-                let why = connection.session.ending().unwrap_or("it did not answer in time");
-                Error::not_applied(format_args!("cannot read from the node at {address}: {why}"))
-            })?;
-            Ok((connection.clone(), choice, worker))
-        });
-    first_lane.inspect_err(|_| connection.close(deadline.remaining().unwrap_or_default()))
-}
-
-fn choose(
-    node: SocketAddr,
-    welcome: &Welcome,
-    connection: &Connection,
-    options: &Options,
-    areas: &Areas,
-    deadline: &mut Deadline,
-) -> Result<(Choice, AnyLane), Error> {
-    let mut passed_over = Vec::new();
-    for transport in
-        Transport::ALL.into_iter().filter(|&it| options.transport.is_none_or(|only| only == it))
-    {
-        // One that hangs must leave time for the next.
-        let is_last = options.transport.is_some() || transport == Transport::Tcp;
-        let left = deadline.remaining().unwrap_or_default();
-        let mut share = Deadline::after(if is_last { left } else { left / 2 });
-        let mut attempt = || {
-            let connector =
-                Connector::new(node, welcome, connection.session.geometry, transport, &mut share)?
-                    .with_areas(areas.clone());
-            Ok::<_, ConnectError>((connector.open(&mut share)?, connector))
-        };
-        match attempt() {
-            Ok((lane, connector)) => {
-                *lock(&connection.connector) = Some(Arc::new(connector));
-                connection.notify();
-                let reason = match options.transport {
-                    Some(_) => "it was asked for".to_owned(),
-                    None if passed_over.is_empty() => "it is the best, and it works".to_owned(),
-                    None => passed_over.join("; "),
-                };
-                tracing::debug!("using {transport}: {reason}");
-                return Ok((Choice { transport, reason }, lane));
-            }
-            Err(error) => passed_over.push(format!("cannot use {transport}: {error}")),
+impl Dialler {
+    pub fn new(address: &str, options: Options) -> Self {
+        Self {
+            address: address.to_owned(),
+            card: CardOptions { settings: options.rdma.clone(), ..CardOptions::default() },
+            pool: Arc::new(Pool::new(options.lanes)),
+            meters: Arc::default(),
+            options,
         }
     }
-    Err(Error::not_applied(passed_over.join("; ")))
+
+    pub fn open<T: DeserializeOwned>(
+        &self,
+        opening: &Opening,
+        deadline: &mut Deadline,
+    ) -> Result<(Peer, (Stream, T)), Error> {
+        reach(&self.address, &self.options, deadline, |node, it| wire::open(node, opening, it))
+    }
+
+    /// A new session, with its first lane. The node first fences the one that it follows.
+    pub fn dial(
+        &self,
+        earlier: Option<&Connection>,
+        deadline: &mut Deadline,
+    ) -> Result<(Arc<Connection>, LaneWorker), Error> {
+        let opening = earlier.map_or(Opening::Session, |it| Opening::Successor(it.ticket));
+        let (node, (stream, welcome)) = self.open::<Welcome>(&opening, deadline)?;
+        let start = Instant::now();
+        let ticks = Box::new(move || start.elapsed().as_micros() as u64);
+        let session = Session::new(&welcome.admission, self.options.cache_bytes, ticks, None)
+            .map_err(|error| Error::Incompatible(error.to_string().into()))?;
+        let connection = Arc::new(Connection::new(
+            session,
+            stream,
+            &welcome,
+            self.meters.clone(),
+            self.options.as_card,
+        ));
+        // The lease runs already, and opening a lane can take a while.
+        control::spawn(connection.clone(), self.pool.clone()).map_err(Error::not_applied)?;
+
+        // Finding out again that the path is down would take as long as it did the first time.
+        let lost_path = earlier.filter(|it| it.has_lost_path.load(Relaxed) && welcome.offers.tcp);
+        let lost_path = lost_path
+            .and_then(|it| it.session.ending())
+            .filter(|_| self.options.transport.is_none());
+        let invitation =
+            Invitation { node, welcome, card: self.card.clone(), connection: connection.clone() };
+        let first_lane =
+            invitation.choose(self.options.transport, lost_path, deadline).and_then(|lane| {
+                let mut worker = connection.worker(lane, *deadline);
+                block_on(worker.load_directory()).map_err(|_| {
+                    let why = connection.session.ending().unwrap_or("it did not answer in time");
+                    Error::not_applied(format_args!(
+                        "cannot read from the node at {}: {why}",
+                        self.address
+                    ))
+                })?;
+                Ok((connection.clone(), worker))
+            });
+        first_lane.inspect_err(|_| connection.close(deadline.remaining().unwrap_or_default()))
+    }
+}
+
+impl Invitation {
+    fn attempt(
+        &self,
+        transport: Transport,
+        deadline: &mut Deadline,
+    ) -> Result<(AnyLane, Connector), ConnectError> {
+        let geometry = self.connection.session.geometry;
+        let connector =
+            Connector::new(&self.node, &self.welcome, geometry, transport, &self.card, deadline)?;
+        Ok((connector.open(deadline)?, connector))
+    }
+
+    fn choose(
+        self,
+        only: Option<Transport>,
+        lost_path: Option<&str>,
+        deadline: &mut Deadline,
+    ) -> Result<(AnyLane, Transport), Error> {
+        let (mut passed_over, mut may_return) = (Vec::new(), false);
+        for transport in Transport::ALL.into_iter().filter(|&it| only.is_none_or(|only| only == it))
+        {
+            // One that hangs must leave time for the next.
+            let (is_last, left) = (
+                only.is_some() || transport == Transport::Tcp,
+                deadline.remaining().unwrap_or_default(),
+            );
+            let attempt = match lost_path.filter(|_| transport == Transport::Rdma) {
+                Some(why) => Err(ConnectError::Unusable(why.to_owned())),
+                None => self.attempt(
+                    transport,
+                    &mut Deadline::after(if is_last { left } else { left / 2 }),
+                ),
+            };
+            match attempt {
+                Ok((lane, connector)) => {
+                    let reason = match only {
+                        Some(_) => "it was asked for".to_owned(),
+                        None if passed_over.is_empty() => "it is the best, and it works".to_owned(),
+                        None => passed_over.join("; "),
+                    };
+                    tracing::debug!("using {transport}: {reason}");
+                    self.connection.set_route(connector, Choice { transport, reason });
+                    if may_return {
+                        _ = thread::Builder::new()
+                            .name("farkv-return".into())
+                            .spawn(|| self.return_to_rdma());
+                    }
+                    return Ok((lane, transport));
+                }
+                Err(error) => {
+                    let is_hopeless =
+                        matches!(error, ConnectError::NotServed(_) | ConnectError::Absent(_));
+                    may_return |= transport == Transport::Rdma && !is_hopeless;
+                    passed_over.push(format!("cannot use {transport}: {error}"));
+                }
+            }
+        }
+        Err(Error::not_applied(passed_over.join("; ")))
+    }
+
+    /// The session goes on, and each lane changes over between two calls. So none is in doubt.
+    fn return_to_rdma(self) {
+        let mut pauses = RETURN_PAUSES;
+        while !self.connection.await_end(pauses.next()) {
+            match self.attempt(Transport::Rdma, &mut Deadline::after(RETURN_LIMIT)) {
+                Ok((_, connector)) => {
+                    let choice =
+                        Choice { transport: Transport::Rdma, reason: "it works again".to_owned() };
+                    self.connection.meters.note_switch(Transport::Tcp, &choice);
+                    return self.connection.set_route(connector, choice);
+                }
+                Err(error) => tracing::debug!("rdma does not work yet: {error}"),
+            }
+        }
+    }
 }

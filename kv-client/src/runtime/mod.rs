@@ -1,9 +1,13 @@
 //! Runs the protocol for blocking callers: lanes, the control thread, and reconnection.
 
+mod address;
+mod backoff;
 mod connection;
 mod control;
 mod dial;
+mod meters;
 mod pool;
+mod wired;
 
 use std::{
     pin::pin,
@@ -16,19 +20,23 @@ use std::{
     time::Duration,
 };
 
-use fabric::{Areas, Deadline, Lane};
-use layouts::control::{NodeStats, Opening};
+use fabric::{Areas, Deadline, Lane, Transport};
+use layouts::control::Opening;
+use serde::de::DeserializeOwned;
 
-pub use self::connection::LaneWorker;
+pub use self::{address::reach, meters::Meters, wired::LaneWorker};
 use self::{
-    connection::Connection,
-    dial::Choice,
-    pool::{Pool, try_lock},
+    backoff::Backoff,
+    connection::{Choice, Connection},
+    dial::Dialler,
+    pool::try_lock,
 };
 use crate::{Error, Options, protocol::Stop, state::lock};
 
-/// The pauses between attempts to reconnect grow up to this.
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+const RECONNECTION_PAUSES: Backoff =
+    Backoff::new(Duration::from_millis(2), Duration::from_millis(250));
+/// How soon to look whether another thread has reconnected.
+const GLANCE: Duration = Duration::from_millis(1);
 
 /// The result of a future that never suspends. The real lanes wait inside their calls.
 #[inline(always)]
@@ -41,12 +49,9 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 
 #[derive(Debug)]
 pub struct Runtime {
-    address: String,
-    options: Options,
-    pub areas: Areas,
-    pool: Arc<Pool>,
+    dialler: Dialler,
     /// The latest session, which may have ended.
-    current: Mutex<(Arc<Connection>, Choice)>,
+    current: Mutex<Arc<Connection>>,
     /// Held by the one thread that is reconnecting.
     dialling: Mutex<()>,
     /// Whether the latest session is over `shm`.
@@ -55,44 +60,55 @@ pub struct Runtime {
 
 impl Runtime {
     pub fn connect(address: &str, options: Options) -> Result<Self, Error> {
-        let pool = Arc::new(Pool::new(options.lanes));
-        let (areas, mut deadline) = (Areas::default(), Deadline::after(options.timeout));
-        let (connection, choice, first) =
-            dial::dial(address, &options, &areas, &pool, &mut deadline)?;
+        let (lanes, timeout, dialler) =
+            (options.lanes, options.timeout, Dialler::new(address, options));
+        let (connection, first) = dialler.dial(None, &mut Deadline::after(timeout))?;
         let is_mapped = first.conduit().mapping().is_some().into();
-        pool.add(first);
-        let current = Mutex::new((connection.clone(), choice));
+        dialler.pool.add(first);
         let this = Self {
-            address: address.to_owned(),
-            options,
-            areas,
-            pool,
-            current,
+            dialler,
+            current: connection.clone().into(),
             dialling: Mutex::new(()),
             is_mapped,
         };
-        for _ in 1..this.options.lanes {
-            this.pool.add(connection.open_worker(&mut Deadline::after(this.options.timeout))?);
+        for _ in 1..lanes {
+            this.dialler.pool.add(connection.open_worker(&mut Deadline::after(timeout))?);
         }
         Ok(this)
     }
 
     pub fn choice(&self) -> Choice {
-        lock(&self.current).1.clone()
+        lock(&self.connection().choice).clone()
+    }
+
+    pub fn served(&self) -> Vec<Transport> {
+        self.connection().served.clone()
     }
 
     fn connection(&self) -> Arc<Connection> {
-        lock(&self.current).0.clone()
+        lock(&self.current).clone()
     }
 
-    /// How many lanes were asked for.
-    pub fn lanes(&self) -> usize {
-        self.options.lanes
+    #[inline(always)]
+    pub fn options(&self) -> &Options {
+        &self.dialler.options
     }
 
-    pub fn node_stats(&self, timeout: Duration) -> Result<NodeStats, Error> {
-        let mut deadline = Deadline::after(timeout);
-        Ok(dial::open(&self.address, &Opening::Stats, &mut deadline)?.2)
+    pub fn areas(&self) -> &Areas {
+        &self.dialler.card.areas
+    }
+
+    pub fn meters(&self) -> &Meters {
+        &self.dialler.meters
+    }
+
+    /// Asks the node something on a connection of its own.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        opening: &Opening,
+        timeout: Duration,
+    ) -> Result<T, Error> {
+        Ok(self.dialler.open(opening, &mut Deadline::after(timeout))?.1.1)
     }
 
     /// Does some work on a lane within one deadline, and again in a new session if its own ends.
@@ -106,8 +122,8 @@ impl Runtime {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
         }
         let mut deadline = Deadline::after(timeout);
-        let contended = || self.pool.grow(self.connection(), self.options.timeout);
-        let Some(mut seat) = self.pool.take(&mut deadline, contended) else {
+        let contended = || self.dialler.pool.grow(self.connection(), self.options().timeout);
+        let Some(mut seat) = self.dialler.pool.take(&mut deadline, contended) else {
             return Err(self.too_late(timeout));
         };
         loop {
@@ -128,7 +144,7 @@ impl Runtime {
     /// Does some work with no time to wait, if a lane is idle and its verbs complete at once.
     pub fn without_waiting(&self, work: impl FnOnce(&mut LaneWorker)) {
         if self.is_mapped.load(Ordering::Relaxed)
-            && let Some(mut seat) = self.pool.take_idle()
+            && let Some(mut seat) = self.dialler.pool.take_idle()
             && let Some(worker) = seat.as_mut().filter(|it| it.conduit().mapping().is_some())
         {
             worker.deadline = Deadline::after(Duration::ZERO);
@@ -147,21 +163,24 @@ impl Runtime {
 
     #[cold]
     pub fn too_late(&self, timeout: Duration) -> Error {
-        let address = &self.address;
+        let address = &self.dialler.address;
         Error::not_applied(format_args!("the node at {address} did not answer within {timeout:?}"))
     }
 
     /// A lane of a live session. It keeps trying, so that calls ride out a restart of the node.
     #[cold]
     fn reopen(&self, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
-        let (mut pause, mut error) = (Duration::from_millis(1), self.too_late(deadline.limit()));
+        let (mut pauses, mut error) = (RECONNECTION_PAUSES, self.too_late(deadline.limit()));
         while deadline.remaining().is_some() {
-            match self.try_reopen(deadline) {
+            let pause = match self.try_reopen(deadline) {
                 Ok(Some(worker)) => return Ok(worker),
-                Ok(None) => {}
-                Err(fatal @ Error::Incompatible(_)) => return Err(fatal),
-                Err(other) => (error, pause) = (other, LONGEST_PAUSE.min(pause * 2)),
-            }
+                Ok(None) => GLANCE,
+                Err(other @ Error::NotApplied(_)) => {
+                    error = other;
+                    pauses.next()
+                }
+                Err(fatal) => return Err(fatal),
+            };
             thread::sleep(pause.min(deadline.remaining().unwrap_or_default()));
         }
         Err(error)
@@ -173,16 +192,26 @@ impl Runtime {
         let old = self.connection();
         let Some(why) = old.session.ending() else {
             drop(dialling);
-            return old.open_worker(deadline).map(Some);
+            // A lane that cannot be opened over `rdma` has lost its path as surely as one that fails.
+            return old.open_worker(deadline).map(Some).inspect_err(|error| {
+                if self.options().transport.is_none()
+                    && lock(&old.choice).transport == Transport::Rdma
+                {
+                    old.has_lost_path.store(true, Ordering::Relaxed);
+                    old.abort(&error.to_string());
+                }
+            });
         };
-        let (new, choice, worker) =
-            dial::dial(&self.address, &self.options, &self.areas, &self.pool, deadline)?;
+        let (new, worker) = self.dialler.dial(Some(&old), deadline)?;
+        let choice = lock(&new.choice).clone();
         tracing::info!(
             "connected to {} again over {}, after: {why}",
-            self.address,
+            self.dialler.address,
             choice.transport
         );
-        *lock(&self.current) = (new, choice);
+        self.meters().note_reconnection();
+        self.meters().note_switch(lock(&old.choice).transport, &choice);
+        *lock(&self.current) = new;
         self.is_mapped.store(worker.conduit().mapping().is_some(), Ordering::Relaxed);
         Ok(Some(worker))
     }
@@ -190,7 +219,7 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.pool.dismiss(|_| true);
-        self.connection().close(self.options.timeout);
+        self.dialler.pool.dismiss(|_| true);
+        self.connection().close(self.options().timeout);
     }
 }

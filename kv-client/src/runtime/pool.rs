@@ -13,7 +13,7 @@ use std::{
 
 use fabric::Deadline;
 
-use super::connection::{Connection, LaneWorker};
+use super::{connection::Connection, wired::LaneWorker};
 use crate::state::lock;
 
 /// Contention opens lanes up to this many.

@@ -35,6 +35,9 @@ pub struct Context {
     /// line and a second look costs little, it is nothing until a record has needed more.
     pub head_slack: usize,
     pub signed: Signed,
+    pub may_write: bool,
+    /// Whether its reads are signed.
+    pub signs: bool,
     /// What the node is to hear once the call has ended.
     reports: Vec<ToNode>,
     standing: Arc<Standing>,
@@ -57,6 +60,8 @@ impl Context {
             has_carried: false,
             head_slack: if is_mapped { 0 } else { record::OPTIONAL_BYTES },
             signed: Signed::default(),
+            may_write: session.may_write,
+            signs: session.may_write && geometry.shape().evicts,
             reports: Vec::new(),
             table: session.directory.table(),
             recalls_obeyed: standing.recalls.load(Ordering::Relaxed),
@@ -124,7 +129,7 @@ impl Context {
     /// Whether a read of a slot's record should be signed. The sign of a large value gets cleared.
     #[inline]
     pub fn needs_signing(&mut self, word: Slot) -> bool {
-        self.geometry.shape().evicts && word.is_live() && {
+        self.signs && word.is_live() && {
             let generation = self.session.generation_at(word.address()).unwrap_or_default();
             self.signed.insert(word.address(), generation) || word.is_large()
         }

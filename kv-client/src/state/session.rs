@@ -11,7 +11,7 @@ use std::sync::{
 use fabric::hooks::reached;
 use layouts::{
     Address, Epoch, Geometry, GeometryError, SegmentId,
-    control::{Admission, Extent, Job, ToClient, ToNode},
+    control::{Access, Admission, Extent, Job, ToClient, ToNode},
 };
 
 use super::{
@@ -55,6 +55,7 @@ pub struct Session {
     pub(crate) clock: Clock,
     pub(crate) lease_micros: u64,
     pub(crate) flushes: bool,
+    pub(crate) may_write: bool,
     epoch: AtomicU64,
     recalls: AtomicU64,
     ending: OnceLock<Box<str>>,
@@ -89,6 +90,7 @@ impl Session {
             clock: Clock::new(ticks, admission.now),
             lease_micros: admission.lease_micros,
             flushes: admission.flushes,
+            may_write: admission.access == Access::Write,
             epoch: AtomicU64::new(admission.epoch.0),
             recalls: AtomicU64::new(0),
             ending: OnceLock::new(),

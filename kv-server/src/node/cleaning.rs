@@ -72,7 +72,7 @@ impl Node {
     pub(super) fn offer_chores(&mut self) {
         self.has_chores |= self.large.has_suspects();
         if self.has_chores && self.cleaners() == 0 {
-            let present = self.members.iter().filter(|(_, member)| !member.is_leaving);
+            let present = self.members.iter().filter(|(_, it)| !it.is_leaving && !it.only_reads);
             if let Some((&client, _)) = present.min_by_key(|(_, member)| member.open.is_empty()) {
                 self.has_chores = self.offer_job(client);
             }

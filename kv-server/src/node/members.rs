@@ -8,7 +8,7 @@ use fabric::{
 };
 use layouts::{
     ClientId, Expiries, Moment, SegmentId,
-    control::{Admission, ToClient},
+    control::{Access, Admission, ToClient},
     index::page,
     record,
 };
@@ -30,6 +30,7 @@ pub struct Member {
     /// The fence is ordered but not yet in force. What the client owes, it still owes.
     pub is_leaving: bool,
     pub said_goodbye: bool,
+    pub only_reads: bool,
     pub open: BTreeSet<SegmentId>,
     pub job: Option<Assignment>,
 }
@@ -58,14 +59,26 @@ pub struct Straggler {
 
 impl Node {
     /// Starts a session.
-    pub fn admit(&mut self) -> (ClientId, Admission) {
+    pub fn admit(&mut self, access: Access) -> (ClientId, Admission) {
         self.admitted += 1;
         let client = ClientId(self.admitted);
-        self.members.insert(client, Member::default());
+        self.members
+            .insert(client, Member { only_reads: access == Access::Read, ..Member::default() });
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
         let (now, lease_micros) = (self.time, self.lease.as_micros() as u64);
-        (client, Admission { shape, epoch, generations, now, lease_micros, flushes: self.flushes })
+        (
+            client,
+            Admission {
+                shape,
+                epoch,
+                generations,
+                now,
+                lease_micros,
+                flushes: self.flushes,
+                access,
+            },
+        )
     }
 
     /// Orders a client's fence, because its connection has ended or for any other reason.
@@ -75,6 +88,11 @@ impl Node {
             self.supply.forget(client);
             self.actions.push(Action::Fence(client));
         }
+    }
+
+    /// Whether a client's fence is ordered and not yet in force.
+    pub fn is_fencing(&self, client: ClientId) -> bool {
+        self.members.get(&client).is_some_and(|member| member.is_leaving)
     }
 
     /// Takes the progress of a fence that [`Action::Fence`] ordered.
@@ -98,7 +116,7 @@ impl Node {
         let Some(member) = self.members.remove(&client) else { return };
         if !member.said_goodbye {
             self.totals.fenced_clients += 1;
-            self.segments.losses += 1;
+            self.segments.losses += u64::from(!member.only_reads);
         }
         pinned.retain(|id| id.0 < self.geometry.segments());
         if planted(Mistake::IgnoreStalledBatch) {

@@ -138,18 +138,19 @@ impl Node {
             ToNode::Recalled => member.discharge(Duty::Recall),
             ToNode::Acknowledge(epoch) if epoch < self.retirements.epoch => {}
             ToNode::Acknowledge(_) => member.discharge(Duty::Acknowledge),
+            ToNode::Report(_) => {}
+            _ if member.only_reads && message != ToNode::Goodbye => return Err("it may only read"),
             ToNode::Want(want) if want.bytes > self.geometry.segment_bytes() => {
                 return Err("it wants more than a segment");
             }
             ToNode::Want(want) => {
-                self.supply.request(client, want);
+                self.request(client, want, None);
                 self.volunteers.insert(client);
             }
             ToNode::WantWhole { number, segments, hash } => {
                 let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
                 is_possible.then_some(()).ok_or("it wants an impossible value")?;
-                let version = self.supply.request_whole(client, number, segments, &self.geometry);
-                self.large.announce(version, hash, client);
+                self.request_whole(client, number, segments, hash);
                 self.volunteers.insert(client);
             }
             ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),

@@ -7,8 +7,9 @@ use std::{mem::take, time::Duration};
 
 use fabric::hooks::reached;
 use layouts::{
-    ClientId, Geometry, SegmentId,
+    ClientId, SegmentId,
     control::{Contents, Grant, ToClient, Want, WholeGrant},
+    index::KeyHash,
     record,
 };
 
@@ -18,6 +19,8 @@ use super::{Action, Node, members::Duty};
 pub const SEGMENTS_PER_CLEANER: usize = 2;
 /// A large value is granted its segments only if these are left for records and pages.
 const LEFT_BY_WHOLE: usize = 1;
+/// The most segments and large values that one client may hold or wait for.
+const MOST_PER_CLIENT: usize = 2048;
 /// A recall wakes every client, so the pause between two grows with their number.
 const RECALL_PAUSE_PER_CLIENT: Duration = Duration::from_micros(200);
 
@@ -48,31 +51,6 @@ impl Supply {
         Self { next_version: first_version, ..Self::default() }
     }
 
-    pub fn request(&mut self, client: ClientId, want: Want) {
-        self.waiting.push(Waiting {
-            client,
-            want,
-            whole: None,
-            recalls_before: self.recalls_started,
-        });
-    }
-
-    /// Returns the version of the value that the segments are for.
-    pub fn request_whole(
-        &mut self,
-        client: ClientId,
-        number: u64,
-        segments: u32,
-        geometry: &Geometry,
-    ) -> u64 {
-        let (version, bytes) = (self.next_version, geometry.segment_bytes());
-        let want = Want { number, contents: Contents::Records, bytes, blocking: true };
-        let whole = Some((version, segments as usize));
-        self.waiting.push(Waiting { client, want, whole, recalls_before: self.recalls_started });
-        self.next_version += 1;
-        version
-    }
-
     /// How many segments the next large value waits for.
     pub fn whole_segments_wanted(&self) -> usize {
         self.waiting.iter().find_map(|it| it.whole).map_or(0, |(_, count)| count + LEFT_BY_WHOLE)
@@ -96,6 +74,31 @@ impl Supply {
 }
 
 impl Node {
+    pub(super) fn request(&mut self, client: ClientId, want: Want, whole: Option<(u64, usize)>) {
+        let waiting = Waiting { client, want, whole, recalls_before: self.supply.recalls_started };
+        let others = self.supply.waiting_clients().chain(self.large.writers());
+        match (self.members[&client].open.len() + others.filter(|&it| it == client).count(), whole)
+        {
+            (..MOST_PER_CLIENT, _) => self.supply.waiting.push(waiting),
+            (_, Some(_)) => self.answer_whole(&waiting, false),
+            (_, None) => self.answer(&waiting, None),
+        }
+    }
+
+    pub(super) fn request_whole(
+        &mut self,
+        client: ClientId,
+        number: u64,
+        segments: u32,
+        hash: KeyHash,
+    ) {
+        let (version, bytes) = (self.supply.next_version, self.geometry.segment_bytes());
+        self.supply.next_version += 1;
+        self.large.announce(version, hash, client);
+        let want = Want { number, contents: Contents::Records, bytes, blocking: true };
+        self.request(client, want, Some((version, segments as usize)));
+    }
+
     /// Grants what can be granted, oldest first, and refuses spares that cannot.
     pub(super) fn serve_wants(&mut self) {
         if self.supply.recalls_done < self.supply.recalls_started && !self.anyone_owes(Duty::Recall)

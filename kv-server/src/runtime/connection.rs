@@ -1,116 +1,165 @@
-//! One control connection's bytes, in both directions. Nothing here blocks.
+//! One connection's bytes, in both directions. Nothing here blocks.
 
 use std::{
-    io::{self, ErrorKind, Read, Write},
+    error::Error,
+    io::{self, IoSlice, IoSliceMut},
     time::Instant,
 };
 
+use fabric::control::{Identity, Stream};
 use layouts::{
     ClientId,
-    control::{self, Greeting, MAX_FRAME_BYTES, MAX_OPENING_BYTES, Opening, ToNode, WireError},
+    control::{
+        self, Access, Challenge, Greeting, Hello, MAX_FRAME_BYTES, MAX_OPENING_BYTES,
+        MAX_READERS_FRAME_BYTES, ToNode, WireError,
+    },
 };
-use mio::net::TcpStream;
 
-use super::doors::Door;
+use super::{doors::Door, http};
 
 /// The most that is read from one connection before the others get their turn.
-const TURN_BYTES: usize = 1 << 20;
+const TURN_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Greeting,
-    Opening,
-    Session(ClientId),
+    Hello,
+    /// It is to be a session, once the fence of this one is in force.
+    Succeeding(ClientId, Access),
+    Session(ClientId, Access),
+    Request,
     /// It has had its answer, and the peer is to close it.
     Answered,
 }
 
-/// How a turn of reading ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Flow {
-    Drained,
-    More,
-    Ended,
-}
-
 #[derive(Debug)]
 pub enum Arrival {
-    Opening(Opening),
+    Hello(Hello),
     Messages(ClientId, Vec<ToNode>),
+    Request(http::Request),
+}
+
+/// How far one turn of reading has got.
+#[derive(Debug)]
+pub struct Turn {
+    bytes: usize,
+    /// Whether a short read shows that nothing more has come. No later event would tell of an end.
+    trusts_short_read: bool,
+    pub is_drained: bool,
+}
+
+impl Turn {
+    pub fn new(peer_closed: bool) -> Self {
+        Self { bytes: 0, trusts_short_read: !peer_closed, is_drained: false }
+    }
 }
 
 #[derive(Debug)]
 pub struct Connection {
-    pub stream: TcpStream,
+    pub stream: Stream,
     pub door: Door,
     pub stage: Stage,
     pub accepted: Instant,
+    pub nonce: [u8; 16],
     pub output: Vec<u8>,
     input: Vec<u8>,
+    /// For TLS, which begins after the greeting.
+    identity: Option<Identity>,
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, door: Door) -> Self {
-        let (stage, accepted) = (Stage::Greeting, Instant::now());
-        Self { stream, door, stage, accepted, output: Greeting::ours(), input: Vec::new() }
-    }
-
-    /// Reads what has come. A short read saves the call that would find nothing, unless the peer
-    /// has closed, of which no later event would tell.
-    pub fn fill(&mut self, scratch: &mut [u8], peer_closed: bool) -> Flow {
-        for _ in 0..TURN_BYTES / scratch.len() {
-            match self.stream.read(scratch) {
-                Ok(0) => return Flow::Ended,
-                Ok(bytes) => {
-                    self.input.extend_from_slice(&scratch[..bytes]);
-                    if bytes < scratch.len() && !peer_closed {
-                        return Flow::Drained;
-                    }
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => return Flow::Drained,
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(_) => return Flow::Ended,
-            }
+    pub fn new(
+        stream: Stream,
+        door: Door,
+        identity: Option<Identity>,
+        pause: Option<&str>,
+    ) -> Self {
+        let (nonce, mut stage, mut output) = (fabric::control::nonce(), Stage::Request, Vec::new());
+        if door != Door::Web {
+            let challenge =
+                Challenge { nonce, tls: identity.is_some(), pause: pause.map(str::to_owned) };
+            (stage, output) = (Stage::Greeting, Greeting::ours());
+            control::encode_frame(&challenge, &mut output);
         }
-        Flow::More
+        Self {
+            stream,
+            door,
+            stage,
+            accepted: Instant::now(),
+            nonce,
+            output,
+            input: Vec::new(),
+            identity,
+        }
     }
 
-    /// The next whole thing that the peer has said.
-    pub fn arrival(&mut self) -> Result<Option<Arrival>, WireError> {
-        match self.stage {
+    /// The next whole thing that the peer has said, unless that is all or its turn is over.
+    pub fn arrival(
+        &mut self,
+        scratch: &mut [u8],
+        turn: &mut Turn,
+    ) -> Result<Option<Arrival>, Box<dyn Error>> {
+        loop {
+            if let Some(arrival) = self.parse()? {
+                return Ok(Some(arrival));
+            } else if turn.is_drained || turn.bytes >= TURN_BYTES {
+                if self.input.is_empty() {
+                    self.input.shrink_to(4096);
+                }
+                return Ok(None);
+            }
+            let room = if self.stage == Stage::Greeting {
+                Greeting::BYTES - self.input.len()
+            } else {
+                scratch.len()
+            };
+            let bytes = self.stream.receive(&mut [IoSliceMut::new(&mut scratch[..room])])?;
+            self.input.extend_from_slice(&scratch[..bytes]);
+            turn.bytes += bytes;
+            turn.is_drained =
+                bytes == 0 || bytes < room && turn.trusts_short_read && !self.stream.is_encrypted();
+        }
+    }
+
+    fn parse(&mut self) -> Result<Option<Arrival>, Box<dyn Error>> {
+        Ok(match self.stage {
             Stage::Greeting => {
                 let Some(greeting) = self.input.first_chunk() else { return Ok(None) };
                 Greeting::settle(greeting)?;
-                self.input.drain(..Greeting::BYTES);
-                self.stage = Stage::Opening;
-                self.arrival()
+                self.input.clear();
+                self.stage = Stage::Hello;
+                self.identity.take().map(|it| self.stream.accept_tls(&it)).transpose()?;
+                None
             }
-            Stage::Opening => {
-                Ok(control::take_frame(&mut self.input, MAX_OPENING_BYTES)?.map(Arrival::Opening))
+            Stage::Hello => {
+                control::take_frame(&mut self.input, MAX_OPENING_BYTES)?.map(Arrival::Hello)
             }
-            Stage::Session(client) => {
-                let messages = control::take_frame(&mut self.input, MAX_FRAME_BYTES)?;
-                Ok(messages.map(|messages| Arrival::Messages(client, messages)))
+            Stage::Session(client, access) => {
+                let limit =
+                    if access == Access::Read { MAX_READERS_FRAME_BYTES } else { MAX_FRAME_BYTES };
+                control::take_frame(&mut self.input, limit)?.map(|it| Arrival::Messages(client, it))
             }
-            Stage::Answered if self.input.is_empty() => Ok(None),
-            Stage::Answered => Err(WireError::Malformed),
-        }
+            Stage::Request => http::take_request(&mut self.input).map(Arrival::Request),
+            Stage::Succeeding(..) | Stage::Answered if self.input.is_empty() => None,
+            Stage::Succeeding(..) | Stage::Answered => return Err(WireError::Malformed.into()),
+        })
     }
 
     /// Writes as much as the socket takes.
     pub fn flush(&mut self) -> io::Result<()> {
         while !self.output.is_empty() {
-            match self.stream.write(&self.output) {
-                Ok(bytes) => _ = self.output.drain(..bytes),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
+            match self.stream.send(&[IoSlice::new(&self.output)])? {
+                0 => break,
+                bytes => _ = self.output.drain(..bytes),
             }
         }
         match self.output.len() {
             0 => self.output.shrink_to(4096),
             waiting if waiting > MAX_FRAME_BYTES => return Err(io::Error::other("it never reads")),
             _ => {}
+        }
+        if self.output.is_empty() && (self.door, self.stage) == (Door::Web, Stage::Answered) {
+            self.stream.shut(std::net::Shutdown::Write);
         }
         Ok(())
     }

@@ -1,24 +1,43 @@
 //! The sockets at which a node takes connections.
 
-use std::io::{self, ErrorKind};
-
-use mio::{
-    Interest, Registry, Token,
-    net::{TcpListener, TcpStream},
+use std::{
+    fs,
+    io::{self, ErrorKind},
+    net::{SocketAddr, TcpListener, ToSocketAddrs},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::{
+            fs::{FileTypeExt, PermissionsExt},
+            net::{UnixListener, UnixStream},
+        },
+    },
+    path::{Path, PathBuf},
 };
+
+use mio::{Interest, Registry, Token, unix::SourceFd};
 
 /// Who connects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Door {
-    /// Anyone, while the node is open.
-    Public,
-    /// The node's own client, which loads and saves its snapshot while it is not.
+    /// Clients, over TCP.
+    Network,
+    /// Clients, at the Unix socket.
+    Local,
+    /// The node's own client, which loads and saves its snapshot while others are kept out.
     Own,
+    /// Whoever wants the metrics, over HTTP.
+    Web,
+}
+
+#[derive(Debug)]
+enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener, PathBuf),
 }
 
 #[derive(Debug, Default)]
 pub struct Doors {
-    listeners: Vec<(Door, TcpListener)>,
+    listeners: Vec<(Door, Listener)>,
     /// Connections are queued that could not be accepted.
     pub is_backlogged: bool,
 }
@@ -26,39 +45,70 @@ pub struct Doors {
 impl Doors {
     pub const TOKEN: Token = Token(1);
 
-    pub fn add(
+    pub fn listen(
         &mut self,
         door: Door,
-        listener: std::net::TcpListener,
+        address: impl ToSocketAddrs,
         registry: &Registry,
-    ) -> io::Result<()> {
-        listener.set_nonblocking(true)?;
-        // Many clients start together. The kernel lowers this to its own limit.
-        rustix::net::listen(&listener, 4096)?;
-        let mut listener = TcpListener::from_std(listener);
-        registry.register(&mut listener, Self::TOKEN, Interest::READABLE)?;
-        self.listeners.push((door, listener));
-        Ok(())
+    ) -> io::Result<SocketAddr> {
+        let listener = TcpListener::bind(address)?;
+        let bound = listener.local_addr()?;
+        prepare(&listener, registry)?;
+        self.listeners.push((door, Listener::Tcp(listener)));
+        Ok(bound)
     }
 
-    /// Passes on every connection that waits.
-    pub fn accept(&mut self, mut take: impl FnMut(Door, TcpStream)) {
+    /// Takes the place of a socket that a dead node has left, and of nothing else. As on loopback,
+    /// any user may connect who can reach it.
+    pub fn listen_locally(&mut self, path: &Path, registry: &Registry) -> io::Result<()> {
+        let is_socket = fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
+        if is_socket
+            && UnixStream::connect(path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+        {
+            fs::remove_file(path)?;
+        }
+        let listener = UnixListener::bind(path)?;
+        let prepared = prepare(&listener, registry);
+        self.listeners.push((Door::Local, Listener::Unix(listener, std::path::absolute(path)?)));
+        prepared.and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o666)))
+    }
+
+    /// Passes on the connections that wait, or as many as leave the others their turn.
+    pub fn accept(&mut self, mut take: impl FnMut(Door, OwnedFd)) {
         let was_backlogged = std::mem::take(&mut self.is_backlogged);
         for (door, listener) in &self.listeners {
-            loop {
-                match listener.accept() {
-                    Ok((stream, _)) => take(*door, stream),
-                    Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                    Err(error) => {
+            let is_drained = (0..256).find_map(|_| {
+                let accepted = match listener {
+                    Listener::Tcp(it) => it.accept().map(|it| it.0.into()),
+                    Listener::Unix(it, _) => it.accept().map(|it| it.0.into()),
+                };
+                match accepted.map(|socket| take(*door, socket)).err()? {
+                    error if error.kind() == ErrorKind::ConnectionAborted => None,
+                    error if error.kind() == ErrorKind::WouldBlock => Some(true),
+                    error => {
                         if !was_backlogged {
-                            tracing::warn!("cannot accept connections for now: {error}");
+                            tracing::warn!("cannot accept connections for now: {error}; raise the limit on open files");
                         }
-                        self.is_backlogged = true;
-                        break;
+                        Some(false)
                     }
                 }
-            }
+            });
+            self.is_backlogged |= is_drained != Some(true);
+        }
+    }
+}
+
+fn prepare(listener: &(impl std::os::fd::AsFd + AsRawFd), registry: &Registry) -> io::Result<()> {
+    rustix::io::ioctl_fionbio(listener, true)?;
+    // Many clients start together. The kernel lowers this to its own limit.
+    rustix::net::listen(listener, 4096)?;
+    registry.register(&mut SourceFd(&listener.as_raw_fd()), Doors::TOKEN, Interest::READABLE)
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        if let Self::Unix(_, path) = self {
+            _ = fs::remove_file(path);
         }
     }
 }

@@ -3,10 +3,14 @@
 mod connection;
 mod doors;
 mod event_loop;
+mod gate;
+mod http;
+mod prometheus;
+mod reception;
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::{
         Arc,
@@ -16,12 +20,13 @@ use std::{
     time::SystemTime,
 };
 
-use fabric::{Host, HostError, Region, Transport};
+use fabric::{Host, HostError, Region, Serving, Transport};
 use mio::{Poll, Waker};
 
 use self::{
     doors::{Door, Doors},
     event_loop::{EventLoop, Order, WAKER},
+    gate::Gate,
 };
 use crate::{
     Config, Error, Origin,
@@ -33,6 +38,8 @@ use crate::{
 #[derive(Debug)]
 pub struct Server {
     address: SocketAddr,
+    advertised: String,
+    metrics_address: Option<SocketAddr>,
     transports: Vec<Transport>,
     origin: Origin,
     region: Arc<Region>,
@@ -48,21 +55,31 @@ impl Server {
     /// Makes or opens a store and serves it. Clients can connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
         config.check()?;
+        let (gate, addresses) = Gate::new(&config.network)?;
         config.snapshot.as_deref().map(Snapshots::check).transpose()?;
         // An earlier node of this region has let go of the address once it has of the file.
         let Opened { region, geometry, origin, file } = storage::open(&config)?;
-        let listener = TcpListener::bind(&config.listen)
-            .map_err(|cause| Error::Listen { address: config.listen.clone(), cause })?;
-        let (address, poll, mut doors) = (listener.local_addr()?, Poll::new()?, Doors::default());
-        doors.add(Door::Public, listener, poll.registry())?;
+        let (network, poll, mut doors) = (config.network, Poll::new()?, Doors::default());
+        let at = |address: &str| {
+            let address = address.to_owned();
+            |cause| Error::Listen { address, cause }
+        };
+        let address = doors
+            .listen(Door::Network, &addresses[..], poll.registry())
+            .map_err(at(&network.listen))?;
+        let web = |it: &String| doors.listen(Door::Web, it, poll.registry()).map_err(at(it));
+        let metrics_address = network.metrics.as_ref().map(web).transpose()?;
+        if let Some(path) = &network.socket {
+            doors.listen_locally(path, poll.registry()).map_err(at(&path.to_string_lossy()))?;
+        }
         let mut snapshots = None;
         if let Some(path) = config.snapshot {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-            snapshots = Some(Snapshots::new(path, listener.local_addr()?));
-            doors.add(Door::Own, listener, poll.registry())?;
+            let own = doors.listen(Door::Own, (Ipv4Addr::LOCALHOST, 0), poll.registry())?;
+            let options = kv_client::Options::default().token(gate.own.clone());
+            snapshots = Some(Snapshots::new(path, own, options));
         }
 
-        let mut transports = config.transports;
+        let mut transports = network.transports;
         if transports.is_empty() && file.as_ref().is_some_and(|it| !it.can_be_registered()) {
             tracing::info!("not serving rdma: that needs a region on tmpfs, hugetlbfs or devdax");
             transports = vec![Transport::Shm, Transport::Tcp];
@@ -71,13 +88,16 @@ impl Server {
         let hosts_waker = waker.clone();
         let wake = Arc::new(move || _ = hosts_waker.wake());
         let unusable = |error: HostError| Error::Transport(error.to_string());
-        let mut host = Host::new(region.clone(), geometry, &transports, wake).map_err(unusable)?;
+        let serving = Serving { transports, rdma: network.rdma, has_readers: gate.has_readers() };
+        let mut host = Host::new(region.clone(), geometry, &serving, wake).map_err(unusable)?;
         let pinned = host.fence_earlier().map_err(unusable)?;
         let node = Node::open(&region, geometry, config.lease, first_version(), pinned);
         let node = node.map_err(io::Error::other)?;
 
         let mut this = Self {
             address,
+            advertised: network.advertise.unwrap_or_else(|| address.to_string()),
+            metrics_address,
             transports: host.transports().to_vec(),
             origin,
             region: region.clone(),
@@ -90,7 +110,7 @@ impl Server {
         let was_loading = this.file.as_ref().is_some_and(|it| it.0.was_loading());
         this.with_file(|file, region| file.mark_in_use(region, was_loading))?;
         let (event_loop, (sender, orders)) =
-            (EventLoop::new(poll, doors, node, host, region), mpsc::channel());
+            (EventLoop::new(poll, doors, gate, node, host, region), mpsc::channel());
         let thread = thread::Builder::new().name("farkv-node".into());
         this.event_loop = Some((sender, thread.spawn(move || event_loop.run(&orders))?));
 
@@ -112,6 +132,16 @@ impl Server {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where others are to reach it.
+    pub fn advertised(&self) -> &str {
+        &self.advertised
+    }
+
+    /// Where it serves its metrics, if it does.
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics_address
     }
 
     /// What it serves, the best first.

@@ -30,7 +30,7 @@ impl StoreFile {
                 "flushing needs a devdax device, such as /dev/dax0.0, and an x86-64 CPU".into()
             );
         }
-        if file.medium() == Medium::Disk && config.transports.contains(&Transport::Rdma) {
+        if file.medium() == Medium::Disk && config.network.transports.contains(&Transport::Rdma) {
             return Err(
                 "a card cannot register a file on an ordinary disk; put the region on tmpfs, \
                 hugetlbfs or devdax, serve shm,tcp, or keep the store in memory with a snapshot"

@@ -26,6 +26,7 @@ pub struct Snapshots {
     path: PathBuf,
     /// Where the node takes its own client.
     node: SocketAddr,
+    options: Options,
 }
 
 impl Snapshots {
@@ -34,16 +35,16 @@ impl Snapshots {
         Replacement::create(path).map(drop).map_err(|cause| Error::snapshot(path, cause))
     }
 
-    pub fn new(path: PathBuf, node: SocketAddr) -> Self {
-        Self { path, node }
+    pub fn new(path: PathBuf, node: SocketAddr, options: Options) -> Self {
+        Self { path, node, options: options.without_environment().cache_bytes(0).timeout(PATIENCE) }
     }
 
     fn with_client<T>(
         &self,
         work: impl FnOnce(&Client) -> Result<T, snapshot::Error>,
     ) -> Result<T, Error> {
-        let options = Options::default().cache_bytes(0).timeout(PATIENCE);
-        let client = Client::connect_with(&self.node.to_string(), options).map_err(Into::into);
+        let client =
+            Client::connect_with(&self.node.to_string(), self.options.clone()).map_err(Into::into);
         client.and_then(|it| work(&it)).map_err(|cause| Error::snapshot(&self.path, cause))
     }
 

@@ -1,8 +1,9 @@
 //! What a client and a node say to each other, off the data path.
 //!
 //! Each side of a connection first sends a [`Greeting`]. Frames follow: a 32-bit length, then a
-//! postcard value. The client's first frame is an [`Opening`]. In a session, each later frame is a
-//! list of [`ToNode`] or of [`ToClient`].
+//! postcard value. The node sends a [`Challenge`], after which TLS may begin. The client sends a
+//! [`Hello`], and the node two [`Answer`]s: whether it may come in, and if so what it asked for. In a
+//! session, each later frame is a list of [`ToNode`] or of [`ToClient`].
 
 mod session;
 
@@ -20,7 +21,9 @@ use crate::{
 pub const PROTOCOL_VERSIONS: RangeInclusive<u16> = 1..=1;
 /// The longest frame of a session. It holds a number for each segment of the largest region.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
-/// The longest [`Opening`].
+/// The longest frame of a session that only reads. It holds a report.
+pub const MAX_READERS_FRAME_BYTES: usize = 256 << 10;
+/// The longest [`Challenge`] or [`Hello`].
 pub const MAX_OPENING_BYTES: usize = 4096;
 /// The size of the length that starts a frame.
 pub const FRAME_PREFIX_BYTES: usize = 4;
@@ -103,6 +106,35 @@ pub fn take_frame<T: DeserializeOwned>(
 /// The answer to an [`Opening`]: what it asked for, or why the node refuses.
 pub type Answer<T> = Result<T, String>;
 
+/// What a node says to anyone who connects.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Challenge {
+    /// Never the same twice.
+    pub nonce: [u8; 16],
+    /// Whether all that follows is in TLS.
+    pub tls: bool,
+    /// Why it is taking no clients for now, if it is not.
+    pub pause: Option<String>,
+}
+
+/// A client's first frame.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hello {
+    /// What it wants.
+    pub opening: Opening,
+    /// If it has a token: the HMAC-SHA-256, under that, of `FarKVkey` and the nonce.
+    pub proof: Option<[u8; 32]>,
+}
+
+/// What a client may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    /// It cannot change a byte of the region.
+    Read,
+    /// Anything.
+    Write,
+}
+
 /// What a connection is for.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Opening {
@@ -112,6 +144,10 @@ pub enum Opening {
     Lane(Ticket, LaneRequest),
     /// Answered with [`NodeStats`].
     Stats,
+    /// Answered with the clients' [`Metrics`](crate::metrics::Metrics).
+    Metrics,
+    /// A session that begins only once this one is fenced.
+    Successor(Ticket),
 }
 
 /// Proves that a lane belongs to a session.
@@ -138,6 +174,8 @@ pub struct Admission {
     pub lease_micros: u64,
     /// Whether every change must be flushed to persistent memory before it counts.
     pub flushes: bool,
+    /// What the client may do.
+    pub access: Access,
 }
 
 /// The start of a session.
@@ -185,6 +223,8 @@ pub struct NodeStats {
     pub moved_bytes: u64,
     /// Keys evicted since the start.
     pub evicted_keys: u64,
+    /// Connections that it has turned away for their tokens.
+    pub denied_connections: u64,
     /// The CPU time that the node has used, in microseconds.
     pub cpu_micros: u64,
 }

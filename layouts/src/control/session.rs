@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash};
+use crate::{Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics};
 
 /// What a segment is filled with. What cleaning moves is long-lived, so it is kept apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -163,6 +163,8 @@ pub enum ToNode {
     JobEnded { stuck: bool },
     /// The client has sent all its hints, and is about to close the connection.
     Goodbye,
+    /// What its calls have come to since it last said.
+    Report(Metrics),
 }
 
 /// What a node tells a client.

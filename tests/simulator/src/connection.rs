@@ -35,7 +35,7 @@ impl Connection {
     /// Starts a session and its control thread, unless `due` comes first.
     pub async fn open(client: &Rc<Client>, due: Time) -> Option<Rc<Self>> {
         let world = &client.world;
-        let link = world.host.connect(world);
+        let link = world.host.connect(client.plan.access, world);
         let admission = loop {
             match link.down.receive(world.now()) {
                 Some(Downward::Welcome(admission)) => break admission,

@@ -14,7 +14,7 @@ use fabric::{
 use kv_server::node::{Action, Node};
 use layouts::{
     ClientId, Geometry, Moment, SegmentId,
-    control::{Job, Keep, NodeStats, ToClient},
+    control::{Access, Job, Keep, NodeStats, ToClient},
 };
 
 use crate::{
@@ -112,11 +112,11 @@ impl Host {
     }
 
     /// Starts a control connection.
-    pub fn connect(&self, world: &World) -> Rc<Link> {
+    pub fn connect(&self, access: Access, world: &World) -> Rc<Link> {
         let link = Rc::new(Link::default());
         self.links.borrow_mut().push(link.clone());
         self.all_links.borrow_mut().push(Rc::downgrade(&link));
-        link.send_up(Upward::Open, world);
+        link.send_up(Upward::Open(access), world);
         link
     }
 
@@ -137,8 +137,8 @@ impl Host {
         self.links.borrow_mut().retain(|link| {
             while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
                 match (frame, link.client.get()) {
-                    (Upward::Open, _) => {
-                        let (client, admission) = node.admit();
+                    (Upward::Open(access), _) => {
+                        let (client, admission) = node.admit(access);
                         link.client.set(Some(client));
                         link.send_down(Downward::Welcome(admission), world);
                     }

@@ -6,7 +6,7 @@ use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
 
 use fabric::{Batch, Deadline, Lane, LaneError, Marks, Verb, hooks::reached};
 use kv_client::simulation::{Conduit, Worker};
-use layouts::SegmentId;
+use layouts::{SegmentId, control::Access};
 
 use crate::{
     connection::Connection,
@@ -213,6 +213,11 @@ impl Lane for SimulatedLane {
             return Err(self.finish(false, "the lane has ended"));
         }
         assert!(self.landing.is_none(), "a batch was posted before the last had settled");
+        let only_reads = !batch.changes_region() && batch.touches().is_empty();
+        assert!(
+            only_reads || self.connection.plan.access == Access::Write,
+            "a reader posted a change"
+        );
         for touch in batch.touches() {
             let (world, log) = (
                 &self.connection.world,

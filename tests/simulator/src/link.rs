@@ -7,7 +7,7 @@ use std::{
 
 use layouts::{
     ClientId,
-    control::{Admission, ToClient, ToNode},
+    control::{Access, Admission, ToClient, ToNode},
 };
 
 use crate::{
@@ -18,7 +18,7 @@ use crate::{
 
 #[derive(Debug)]
 pub enum Upward {
-    Open,
+    Open(Access),
     Messages(Vec<ToNode>),
     Closed,
 }

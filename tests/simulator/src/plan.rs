@@ -4,7 +4,7 @@
 //! corners which an even mix of everything almost never does.
 
 use fastrand::Rng;
-use layouts::{Geometry, SegmentId, Shape, record, region::Entry};
+use layouts::{Geometry, SegmentId, Shape, control::Access, record, region::Entry};
 
 use crate::executor::{MICROSECOND, Time};
 
@@ -26,6 +26,7 @@ pub struct Plan {
 
 #[derive(Clone, Copy, Debug)]
 pub struct ClientPlan {
+    pub access: Access,
     pub lanes: usize,
     /// Whether its lanes are `shm` lanes, and not queue pairs.
     pub is_mapped: bool,
@@ -131,6 +132,7 @@ impl Plan {
         let lease = pick(rng, &[2000, 2000, 5000, 20_000]) * MICROSECOND;
         let (mapped, lanes) = (pick(rng, &[0, 0, 50, 100]), pick(rng, &[1, 1, 2, MOST_LANES]));
         let clients = (0..rng.usize(2..=MOST_CLIENTS)).map(|_| ClientPlan {
+            access: Access::Write,
             lanes: rng.usize(1..=lanes),
             is_mapped: rng.u32(..100) < mapped,
             as_card: rng.u32(..3) == 0,
@@ -152,6 +154,10 @@ impl Plan {
         plan.faults.damage &= !shape.evicts;
         if churns {
             plan.churn_pages(rng);
+        }
+        // A reader cannot end a key that has expired, so it may see that sooner than others do.
+        if plan.load.expiring == Odds::default() && plan.clients.len() > 2 && rng.u32(..4) == 0 {
+            plan.clients[2].access = Access::Read;
         }
         plan.flushes = plan.faults.node_crash != Odds::default() && rng.bool();
         plan

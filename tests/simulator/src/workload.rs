@@ -2,10 +2,12 @@
 
 use std::{cell::Cell, rc::Rc};
 
+use fabric::hooks::reached;
 use kv_client::{
     Error,
     simulation::{Outcome, Stop},
 };
+use layouts::control::Access;
 
 use crate::{
     audit,
@@ -81,7 +83,13 @@ async fn storm(client: Rc<Client>, lane: usize) {
             return;
         }
         if !world.strikes(load.scan) {
-            client.perform(lane, &batch(world)).await;
+            let mut calls = batch(world);
+            for (_, request) in
+                calls.iter_mut().filter(|it| it.1.writes() && client.plan.access == Access::Read)
+            {
+                *request = Request::Get;
+            }
+            client.perform(lane, &calls).await;
             continue;
         }
         let choice = world.rng().u32(..4);
@@ -100,6 +108,11 @@ async fn storm(client: Rc<Client>, lane: usize) {
 async fn prove(client: Rc<Client>, lane: usize) {
     let world = &client.world;
     let key = world.history.borrow_mut().add_key(1);
+    if client.plan.access == Access::Read {
+        reached("a client only read");
+        let outcomes = client.perform(lane, &[(key, Request::Get)]).await;
+        return assert_eq!(outcomes, [Outcome::Missing], "after the faults");
+    }
     let requests = [Request::Put(Bytes(b"proof"[..].into())), Request::Get, Request::Delete];
     let refusals = audit::refusals_at_depth_cap();
     let outcomes = client.perform(lane, &requests.map(|it| (key.clone(), it))).await;

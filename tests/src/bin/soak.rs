@@ -10,7 +10,7 @@ use kv_client::Transport;
 /// FarKV's long runs. Each prints its figures, and exits with 1 if it misses its target.
 #[derive(Parser)]
 struct Arguments {
-    /// rdma, shm or tcp; guests and power-cut always use rdma
+    /// rdma, shm or tcp; those that boot guests always use rdma
     #[arg(long, global = true, default_value = "shm")]
     transport: Transport,
     #[command(subcommand)]
@@ -34,6 +34,8 @@ enum Scenario {
     Restarts(scenarios::Restarts),
     Reopen(scenarios::Reopen),
     PowerCut(scenarios::PowerCut),
+    Fallback(scenarios::Fallback),
+    Crowd(scenarios::Crowd),
 }
 
 fn main() -> ExitCode {
@@ -72,5 +74,7 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::Restarts(it) => it.run(transport),
         Scenario::Reopen(it) => it.run(transport),
         Scenario::PowerCut(it) => it.run(),
+        Scenario::Fallback(it) => it.run(),
+        Scenario::Crowd(it) => it.run(transport),
     }
 }

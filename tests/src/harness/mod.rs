@@ -1,5 +1,6 @@
 //! Starts nodes, clients and guests as processes, and ends them when they are dropped.
 
+mod guests;
 mod node;
 mod process;
 pub mod programs;
@@ -10,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+pub use guests::between_guests;
 pub use node::{Node, Target, field};
 pub use process::Process;
 

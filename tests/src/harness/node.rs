@@ -1,6 +1,6 @@
 //! A node in a process of its own, and the ways to reach one.
 
-use std::{path::Path, process::Command, time::Duration};
+use std::{net::SocketAddr, path::Path, process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -34,14 +34,20 @@ impl Target {
 
     /// Like [`Target::client`], with some options changed.
     pub fn client_with(&self, change: impl FnOnce(Options) -> Options) -> Result<Client> {
-        let options = Options::default().transport(self.transport).timeout(PATIENCE);
+        let options =
+            Options::default().without_environment().transport(self.transport).timeout(PATIENCE);
         Ok(Client::connect_with(&self.address, change(options))?)
     }
 
     /// The node's figures, without becoming its client.
     pub fn stats(&self) -> Result<NodeStats> {
         let deadline = &mut fabric::Deadline::after(PATIENCE);
-        Ok(fabric::control::open(self.address.parse()?, &Opening::Stats, deadline)?.1)
+        Ok(fabric::control::open(
+            &self.address.parse::<SocketAddr>()?.into(),
+            &Opening::Stats,
+            deadline,
+        )?
+        .1)
     }
 
     fn command(&self, program: &str, first: &[&str]) -> Command {
@@ -104,8 +110,7 @@ impl Node {
 
     /// Like [`Node::start`], for a store that evicts.
     pub fn evicting(transport: Transport, bytes: u64) -> Result<Self> {
-        let flags = ["--listen", "127.0.0.1:0", "--when-full", "evict"];
-        Self::with_flags(&flags, transport, bytes, 30 * PATIENCE)
+        Self::flagged(&["--when-full", "evict"], transport, bytes)
     }
 
     /// Like [`Node::with_lease`], with more flags. They must name an address.
@@ -122,10 +127,19 @@ impl Node {
         Self::run(flags, transport)
     }
 
+    /// Like [`Node::start`], with more flags.
+    pub fn flagged(flags: &[&str], transport: Transport, bytes: u64) -> Result<Self> {
+        Self::with_flags(
+            &[&["--listen", "127.0.0.1:0"], flags].concat(),
+            transport,
+            bytes,
+            30 * PATIENCE,
+        )
+    }
+
     /// Like [`Node::start`], with its store or its snapshot in a file.
     pub fn keeping(flag: &str, path: &Path, transport: Transport, bytes: u64) -> Result<Self> {
-        let flags = ["--listen", "127.0.0.1:0", flag, &path.to_string_lossy()];
-        Self::with_flags(&flags, transport, bytes, 30 * PATIENCE)
+        Self::flagged(&[flag, &path.to_string_lossy()], transport, bytes)
     }
 
     fn run(flags: Vec<String>, transport: Transport) -> Result<Self> {
@@ -153,9 +167,14 @@ impl Node {
         Ok(())
     }
 
+    /// A field of its ready line.
+    pub fn says(&self, name: &str) -> Result<&str> {
+        field(&self.ready, name)
+    }
+
     /// Where its store came from, as its ready line says.
     pub fn origin(&self) -> Result<&str> {
-        field(&self.ready, "store")
+        self.says("store")
     }
 }
 

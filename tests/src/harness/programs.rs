@@ -33,6 +33,11 @@ fn folder() -> PathBuf {
     folder.ancestors().find(|it| !it.ends_with("deps")).unwrap_or(folder).to_owned()
 }
 
+/// Runs a line of shell, which must succeed.
+pub fn shell(line: &str) -> Result<String> {
+    output_of(Command::new("bash").args(["-ec", line]))
+}
+
 /// `kv-server`.
 pub fn kv_server() -> Command {
     Command::new(kv_server_path())
@@ -41,7 +46,10 @@ pub fn kv_server() -> Command {
 /// `kv`, `ycsb` or `worker`.
 pub fn named(name: &str) -> Command {
     let mut command = Command::new(soak_path());
-    command.arg0(name).env_remove("FARKV_SERVER");
+    command.arg0(name);
+    for name in ["FARKV_SERVER", "FARKV_TOKEN", "FARKV_TOKEN_FILE", "FARKV_TLS_CA"] {
+        command.env_remove(name);
+    }
     command
 }
 

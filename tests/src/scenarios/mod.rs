@@ -3,7 +3,9 @@
 
 mod capacity;
 mod cpu;
+mod crowd;
 mod eviction;
+mod fallback;
 mod growth;
 mod restarts;
 mod signals;
@@ -11,7 +13,9 @@ mod workloads;
 
 pub use capacity::{Churn, Overwrite, Refill};
 pub use cpu::{IdleCpu, NodeShare, ServerCpu};
+pub use crowd::Crowd;
 pub use eviction::{Flood, HitRate};
+pub use fallback::Fallback;
 pub use growth::Grow;
 pub use restarts::{PowerCut, Reopen, Restarts};
 pub use signals::Signals;

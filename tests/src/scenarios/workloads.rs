@@ -1,13 +1,13 @@
 //! YCSB's workloads with every value checked, on one host and between two guests.
 
-use std::{fs, process::Command};
+use std::fs;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use kv_client::Transport;
 use ycsb::Report;
 
-use crate::harness::{Node, Process, Target, eventually, field, programs};
+use crate::harness::{Node, Target, between_guests, eventually, programs};
 
 /// Runs one phase of a built-in workload, in a process of its own and with two threads.
 pub(super) fn drive(
@@ -95,30 +95,10 @@ pub struct Guests {
 }
 
 impl Guests {
-    /// In the first guest, on the network that only the two have.
-    const NODE: &str = "192.0.2.1:7420";
-
     /// Runs it.
     pub fn run(&self) -> Result<()> {
-        let folder = tempfile::tempdir()?;
-        let guest = |number| {
-            let mut command = Command::new(programs::guest_script());
-            command.env("LINK", folder.path().join("link")).env("NODE", number).env("CPUS", "1");
-            command
-        };
-        let (records, size) = (self.records.to_string(), node_bytes(self.records).to_string());
-
-        // The link is down until both are there, so they boot together.
-        let (mut node, mut driver) = (guest("1"), guest("2"));
-        node.arg(programs::kv_server_path()).args(["--listen", Self::NODE, "--size", &size]);
-        let node = Process::start(node.args(["--lease", "1m", "--log", "error"]))?.ended_gently();
-        driver.arg(programs::soak_path()).args(["workloads", "--transport", "rdma"]);
-        let report =
-            programs::output_of(driver.args(["--records", &records, "--server", Self::NODE]));
-
-        let ready = node.line().context("the node did not start")?;
-        ensure!(field(&ready, "transports")? == "rdma,tcp", "by default it served: {ready}");
-        print!("{}", report?);
+        let words = ["workloads", "--transport", "rdma", "--records", &self.records.to_string()];
+        print!("{}", between_guests(node_bytes(self.records), &words)?);
         Ok(())
     }
 }

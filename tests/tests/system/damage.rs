@@ -1,7 +1,7 @@
 //! A region whose bytes have gone bad.
 
 use std::{
-    net::TcpStream,
+    net::SocketAddr,
     panic,
     pin::pin,
     sync::atomic::{AtomicBool, Ordering},
@@ -37,17 +37,24 @@ over!([shm, tcp, rdma]:
 struct Meddler {
     lane: AnyLane,
     bytes: Vec<u8>,
-    _session: TcpStream,
+    _session: fabric::control::Stream,
 }
 
 impl Meddler {
     fn open(target: &Target) -> Result<Self> {
-        let (node, deadline) = (target.address.parse()?, &mut Deadline::after(PATIENCE));
+        let (node, deadline) =
+            (&target.address.parse::<SocketAddr>()?.into(), &mut Deadline::after(PATIENCE));
         let (session, welcome) =
             fabric::control::open::<Welcome>(node, &Opening::Session, deadline)?;
         let shape = welcome.admission.shape;
-        let connector =
-            Connector::new(node, &welcome, Geometry::new(shape)?, target.transport, deadline)?;
+        let connector = Connector::new(
+            node,
+            &welcome,
+            Geometry::new(shape)?,
+            target.transport,
+            &Default::default(),
+            deadline,
+        )?;
         let mut this =
             Self { lane: connector.open(deadline)?, bytes: Vec::new(), _session: session };
         let mut batch = Batch::default();

@@ -15,9 +15,12 @@ macro_rules! over {
     };
 }
 
+mod access;
 mod allocations;
 mod api;
 mod asynchronous;
+#[cfg(feature = "rdma")]
+mod cards;
 mod cli;
 mod connecting;
 mod damage;
@@ -25,7 +28,9 @@ mod eviction;
 mod expiry;
 mod fencing;
 mod large;
+mod limits;
 mod memory;
+mod metrics;
 mod outages;
 mod races;
 #[cfg(target_os = "linux")]
@@ -34,6 +39,8 @@ mod round_trips;
 mod scenarios;
 mod server;
 mod snapshots;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::process::{Command, Output, Stdio};
 

@@ -79,3 +79,22 @@ fn histories_across_kills_of_the_node_are_linearizable(transport: Transport) -> 
 fn persistent_memory_outlasts_its_guests() -> Result<()> {
     farkv_tests::scenarios::PowerCut { keys: 2500, stage: None }.run()
 }
+
+#[test]
+#[cfg(feature = "rdma")]
+fn a_client_falls_back_and_returns_between_two_guests() -> Result<()> {
+    let within = farkv_tests::harness::PATIENCE.into();
+    farkv_tests::scenarios::Fallback { rounds: 1, within, lossy_calls: 1000, server: None }.run()
+}
+
+#[cfg(target_os = "linux")]
+over!([shm, tcp, rdma]: a_crowd_leaves_nothing_behind);
+
+#[cfg(target_os = "linux")]
+fn a_crowd_leaves_nothing_behind(transport: Transport) -> Result<()> {
+    farkv_tests::scenarios::Crowd {
+        clients: scaled(transport, 50, 10),
+        connections: scaled(transport, 200, 20),
+    }
+    .run(transport)
+}

@@ -12,7 +12,7 @@ use farkv_tests::{
     harness::{Node, PATIENCE, Process, Target, eventually, field, programs},
 };
 use kv_client::Transport;
-use layouts::control::{Greeting, Opening, encode_frame};
+use layouts::control::{Greeting, Hello, Opening, encode_frame};
 use rustix::process::Signal;
 
 use crate::{Ended, MIB};
@@ -77,7 +77,7 @@ fn garbage_on_its_port_harms_no_client(transport: Transport) -> Result<()> {
     let _silent = TcpStream::connect(&target.address)?;
 
     let mut session = Greeting::ours();
-    encode_frame(&Opening::Session, &mut session);
+    encode_frame(&Hello { opening: Opening::Session, proof: None }, &mut session);
     let mut rng = fastrand::Rng::with_seed(1);
     for start in [vec![], Greeting::ours(), session].iter().cycle().take(150) {
         // Small bytes make frames that are nearly messages.

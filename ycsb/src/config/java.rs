@@ -9,8 +9,11 @@ const BLANKS: [char; 3] = [' ', '\t', '\x0c'];
 
 /// One property, and the line on which it starts.
 pub struct Entry {
+    /// Counted from 1.
     pub line: usize,
+    /// With its escapes undone.
     pub name: String,
+    /// Likewise, and with its continued lines joined.
     pub value: String,
 }
 

@@ -1,7 +1,7 @@
 //! Turns flags and properties into a checked [`Plan`], before anything is started.
 
 mod builtin;
-mod java;
+pub mod java;
 mod properties;
 
 use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};

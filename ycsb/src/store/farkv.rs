@@ -29,6 +29,7 @@ impl FarKv {
             None => {
                 let size = options.size.unwrap_or_else(|| node_size(plan));
                 let config = Config::new(size.as_u64()).listen("127.0.0.1:0");
+                let config = options.rdma_device.iter().fold(config, Config::rdma_device);
                 let node = Server::start(config.transports(transport.as_slice()))
                     .with_context(|| format!("cannot start a node of {size} (see --size)"))?;
                 note(format_args!("node: {size} in this process, at {}", node.address()));
@@ -40,6 +41,16 @@ impl FarKv {
             .transport(transport)
             .lanes(plan.threads as usize)
             .like_a_card(options.as_card);
+        settings = options.token_file.iter().fold(settings, kv_client::Options::token_file);
+        settings = options.tls_ca.iter().fold(settings, kv_client::Options::tls_ca);
+        settings = options.rdma_device.iter().fold(settings, kv_client::Options::rdma_device);
+        settings = options
+            .rdma_traffic_class
+            .into_iter()
+            .fold(settings, kv_client::Options::rdma_traffic_class);
+        if node.is_some() {
+            settings = settings.without_environment();
+        }
         if let Some(timeout) = options.timeout {
             settings = settings.timeout(timeout);
         }

@@ -55,6 +55,18 @@ pub struct Options {
     /// How to reach the node
     #[arg(long, default_value = "auto", value_parser = ["auto", "rdma", "shm", "tcp"])]
     pub transport: String,
+    /// The token to prove [default: $FARKV_TOKEN, or the file that $FARKV_TOKEN_FILE names]
+    #[arg(long, value_name = "FILE", requires = "server")]
+    pub token_file: Option<std::path::PathBuf>,
+    /// Insist on TLS, and trust the authorities of this PEM file [default: $FARKV_TLS_CA]
+    #[arg(long, value_name = "FILE", requires = "server")]
+    pub tls_ca: Option<std::path::PathBuf>,
+    /// Consider only this RDMA device [default: $FARKV_RDMA_DEVICE, or the best]
+    #[arg(long, value_name = "NAME")]
+    pub rdma_device: Option<String>,
+    /// The traffic class over RDMA [default: $FARKV_RDMA_TRAFFIC_CLASS, or the node's]
+    #[arg(long, value_name = "CLASS")]
+    pub rdma_traffic_class: Option<u8>,
     /// The size of the node that is started without --server [default: twice the data]
     #[arg(long, conflicts_with = "server")]
     pub size: Option<bytesize::ByteSize>,

@@ -2,7 +2,9 @@
 
 use std::{ffi::CStr, io, mem, ptr::NonNull, slice, sync::Arc};
 
-use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_gid_entry, ibv_port_attr};
+use rdma_sys::{
+    ibv_context, ibv_device, ibv_device_attr, ibv_gid_entry, ibv_port_attr, ibv_transport_type,
+};
 
 use super::{Error, Handle, check, destroyed, library::Library};
 
@@ -67,6 +69,14 @@ impl Context {
     /// Such as `mlx5_0`.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Whether it carries its verbs over TCP.
+    pub fn is_iwarp(&self) -> bool {
+        // SAFETY: the context is open, and its device outlives it.
+        unsafe {
+            (*(*self.handle.raw()).device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP
+        }
     }
 
     /// What the device can do.

@@ -7,10 +7,26 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{Domain, Error, Handle, destroyed};
 
-/// Every one-sided verb. Relaxed ordering stays off, since a WRITE must land before a later CAS.
-pub(super) const REMOTE_ACCESS: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0
-    | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0
-    | ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0;
+/// What a peer may do. Each includes the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    Read,
+    Write,
+    Swap,
+}
+
+impl Rights {
+    /// Relaxed ordering stays off, since a WRITE must land before a later CAS.
+    pub(super) fn flags(self) -> u32 {
+        let all = [
+            ibv_access_flags::IBV_ACCESS_REMOTE_READ,
+            ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
+            ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC,
+        ];
+        all[..=self as usize].iter().map(|it| it.0).sum()
+    }
+}
+
 const LOCAL_ACCESS: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
 
 /// A registered range of memory.
@@ -24,11 +40,14 @@ impl Registration {
     /// Registers a buffer for this process's own requests. The card touches it only for those, so
     /// the registration may outlive the buffer.
     pub fn local(domain: &Arc<Domain>, buffer: NonNull<[u8]>) -> Result<Self, Error> {
-        // SAFETY: no peer gets access, and posting a request is itself unsafe.
-        unsafe { Self::new(domain, buffer.as_ptr().cast(), buffer.len(), LOCAL_ACCESS) }
+        // iWARP answers a READ with a WRITE.
+        let answers =
+            if domain.context.is_iwarp() { ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0 } else { 0 };
+        // SAFETY: only a READ tells a peer its key, and posting a request is itself unsafe.
+        unsafe { Self::new(domain, buffer.as_ptr().cast(), buffer.len(), LOCAL_ACCESS | answers) }
     }
 
-    /// Lets peers read and change a range.
+    /// Lets peers reach a range.
     ///
     /// # Safety
     /// Until this is dropped, the range must stay mapped, and no Rust reference may point into it.
@@ -36,9 +55,11 @@ impl Registration {
         domain: &Arc<Domain>,
         start: *mut u8,
         bytes: usize,
+        rights: Rights,
     ) -> Result<Self, Error> {
+        let local = if rights == Rights::Read { 0 } else { LOCAL_ACCESS };
         // SAFETY: the caller's promise.
-        unsafe { Self::new(domain, start, bytes, LOCAL_ACCESS | REMOTE_ACCESS) }
+        unsafe { Self::new(domain, start, bytes, local | rights.flags()) }
     }
 
     unsafe fn new(

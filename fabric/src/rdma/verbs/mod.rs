@@ -7,6 +7,7 @@ mod completions;
 mod context;
 mod domain;
 mod library;
+mod manager;
 mod memory;
 mod queue_pair;
 
@@ -15,7 +16,8 @@ use std::{fmt, io, ptr::NonNull};
 pub use completions::{Completion, CompletionQueue};
 pub use context::Context;
 pub use domain::Domain;
-pub use memory::Registration;
+pub use manager::Manager;
+pub use memory::{Registration, Rights};
 pub use queue_pair::{Path, QueuePair};
 
 use super::Error;

@@ -8,13 +8,13 @@ use rdma_sys::{
     ibv_qp_type, ibv_send_wr,
 };
 
-use super::{CompletionQueue, Domain, Error, Handle, check, destroyed, memory::REMOTE_ACCESS};
+use super::{CompletionQueue, Domain, Error, Handle, Rights, check, destroyed};
 use crate::rdma::choice::Gid;
 
 /// A packet is sent again after 4.096 µs times two to this power: 67 ms.
-const ACK_TIMEOUT: u8 = 14;
+pub(super) const ACK_TIMEOUT: u8 = 14;
 /// So a dead peer shows after half a second. Soft-RoCE takes 7 to mean for ever.
-const RETRIES: u8 = 6;
+pub(super) const RETRIES: u8 = 6;
 /// No device says how much it can inline, so these are tried in turn. With its headers, the first
 /// fills four 64-byte blocks of a ConnectX's send queue.
 const INLINE_BYTES: [u32; 4] = [220, 96, 32, 0];
@@ -87,7 +87,7 @@ impl QueuePair {
     }
 
     /// Joins it to its peer, which may then reach whatever the domain has registered for peers.
-    pub fn connect(&self, peer: Endpoint) -> Result<(), Error> {
+    pub fn connect(&self, peer: Endpoint, rights: Rights) -> Result<(), Error> {
         if peer.queue_pair | peer.first_packet > NUMBER_MASK {
             return Err(Error::Malformed("endpoint"));
         }
@@ -95,7 +95,7 @@ impl QueuePair {
         // SAFETY: it holds only integers.
         let mut to: ibv_qp_attr = unsafe { mem::zeroed() };
 
-        (to.port_num, to.qp_access_flags) = (port, REMOTE_ACCESS);
+        (to.port_num, to.qp_access_flags) = (port, rights.flags());
         let fields = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS;
         self.advance(state::IBV_QPS_INIT, &mut to, fields)?;
 
@@ -136,7 +136,11 @@ impl QueuePair {
 
     fn advance(&self, state: state::Type, to: &mut ibv_qp_attr, fields: mask) -> Result<(), Error> {
         to.qp_state = state;
-        let fields = (fields | mask::IBV_QP_STATE).0 as i32;
+        self.modify(to, fields | mask::IBV_QP_STATE)
+    }
+
+    pub(super) fn modify(&self, to: &mut ibv_qp_attr, fields: mask) -> Result<(), Error> {
+        let fields = fields.0 as i32;
         // SAFETY: the queue pair lives.
         let code =
             unsafe { (self.domain.context.library.ibv_modify_qp)(self.handle.raw(), to, fields) };
@@ -166,6 +170,11 @@ impl QueuePair {
     /// Where to register memory for its requests.
     pub fn domain(&self) -> &Arc<Domain> {
         &self.domain
+    }
+
+    /// The way to its peer.
+    pub fn path(&self) -> Path {
+        self.path
     }
 
     /// The most data that a request can carry in itself.

@@ -1,40 +1,9 @@
-//! Sending and receiving on a socket that never blocks, for both ends of a lane.
+//! How both ends of a lane wait for their socket.
 
 use std::{
-    io::{self, ErrorKind, IoSlice, IoSliceMut, Read},
-    net::TcpStream,
     thread,
     time::{Duration, Instant},
 };
-
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
-
-/// Apple has no such flag; there the standard library turns the signal off for the socket.
-#[cfg(target_vendor = "apple")]
-const NO_SIGNAL: SendFlags = SendFlags::empty();
-#[cfg(not(target_vendor = "apple"))]
-const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
-
-/// Sends what there is room for, which may be nothing.
-pub(super) fn send(stream: &TcpStream, data: &[IoSlice<'_>]) -> io::Result<usize> {
-    let sent = sendmsg(stream, data, &mut SendAncillaryBuffer::default(), NO_SIGNAL);
-    sent.map_err(io::Error::from).or_else(nothing_yet)
-}
-
-/// Receives what has arrived, which may be nothing. The end of the stream is an error.
-pub(super) fn receive(mut stream: &TcpStream, room: &mut [IoSliceMut<'_>]) -> io::Result<usize> {
-    match stream.read_vectored(room) {
-        Ok(0) => Err(io::Error::new(ErrorKind::UnexpectedEof, "the peer closed the connection")),
-        received => received.or_else(nothing_yet),
-    }
-}
-
-fn nothing_yet(error: io::Error) -> io::Result<usize> {
-    match error.kind() {
-        ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(0),
-        _ => Err(error),
-    }
-}
 
 /// Decides whether to try a socket again or to sleep on it.
 ///

@@ -1,10 +1,13 @@
 //! A node's settings.
 
+mod network;
+
 use std::{path::PathBuf, time::Duration};
 
-use fabric::Transport;
 use layouts::{Address, Geometry, Shape};
 
+pub use self::network::Atomics;
+pub(crate) use self::network::Network;
 use crate::Error;
 
 /// What a node does about a write for which cleaning finds too little room.
@@ -39,8 +42,7 @@ pub struct Config {
     pub(crate) region: Option<PathBuf>,
     pub(crate) snapshot: Option<PathBuf>,
     pub(crate) snapshot_every: Option<Duration>,
-    pub(crate) listen: String,
-    pub(crate) transports: Vec<Transport>,
+    pub(crate) network: Network,
     pub(crate) lease: Duration,
 }
 
@@ -54,16 +56,13 @@ impl Default for Config {
             region: None,
             snapshot: None,
             snapshot_every: None,
-            listen: Self::DEFAULT_LISTEN.to_owned(),
-            transports: Vec::new(),
+            network: Network::default(),
             lease: Self::DEFAULT_LEASE,
         }
     }
 }
 
 impl Config {
-    /// Where a node listens unless told otherwise.
-    pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
     /// The size of a new store unless another is set. On a devdax device it is all of that.
     pub const DEFAULT_SIZE: u64 = 1 << 30;
     /// The lease unless another is set.
@@ -99,18 +98,6 @@ impl Config {
     /// Rewrites the snapshot this often as well.
     pub fn snapshot_every(mut self, interval: Duration) -> Self {
         self.snapshot_every = Some(interval);
-        self
-    }
-
-    /// Listens at `HOST:PORT`. Port 0 picks a free one.
-    pub fn listen(mut self, address: impl Into<String>) -> Self {
-        self.listen = address.into();
-        self
-    }
-
-    /// Serves these transports. With none, `rdma,tcp` if there is a usable device, else `shm,tcp`.
-    pub fn transports(mut self, transports: &[Transport]) -> Self {
-        self.transports = transports.to_vec();
         self
     }
 
@@ -150,6 +137,10 @@ impl Config {
             "an interval for snapshots needs a file for them"
         } else if self.snapshot_every.is_some_and(|it| it.is_zero()) {
             "the interval between snapshots must be above zero"
+        } else if self.network.max_clients == 0 {
+            "a node must take at least one client"
+        } else if let Some(address) = self.network.advertise.as_ref().filter(|it| !is_address(it)) {
+            &format!("{address:?} is no HOST:PORT to advertise")
         } else {
             return Ok(());
         };
@@ -167,4 +158,13 @@ impl Config {
         Geometry::new(Shape { evicts: self.evicts().unwrap_or_default(), ..shape })
             .map_err(|error| Error::Setting(error.to_string()))
     }
+}
+
+fn is_address(text: &str) -> bool {
+    let is_host = |it: &str| {
+        !it.is_empty()
+            && it.bytes().all(|it| it.is_ascii_alphanumeric() || b".-_:[]%".contains(&it))
+    };
+    text.rsplit_once(':')
+        .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok_and(|it| it != 0))
 }

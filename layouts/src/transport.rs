@@ -28,17 +28,6 @@ impl Transport {
             Self::Tcp => "tcp",
         }
     }
-
-    /// Why a build that lacks this transport lacks it.
-    #[cfg(not(all(feature = "rdma", target_os = "linux")))]
-    pub(crate) fn why_absent(self) -> &'static str {
-        match self {
-            Self::Rdma if cfg!(target_os = "linux") => {
-                "this program was built without the `rdma` feature; build it with `--features rdma`"
-            }
-            _ => "this transport needs Linux",
-        }
-    }
 }
 
 impl fmt::Display for Transport {

@@ -1,0 +1,172 @@
+//! The blocking end of a connection to a node: the handshake, the opening and its answer.
+
+mod peer;
+mod stream;
+#[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
+mod tls;
+mod token;
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    time::Duration,
+};
+
+use layouts::control::{
+    self, Answer, Challenge, Greeting, Hello, MAX_FRAME_BYTES, MAX_OPENING_BYTES, Opening,
+    WireError,
+};
+use rustix::event::PollFlags;
+use serde::{Serialize, de::DeserializeOwned};
+
+#[cfg(target_os = "linux")]
+pub(crate) use self::stream::closed;
+pub use self::{
+    peer::{Peer, Place},
+    stream::Stream,
+    tls::{Identity, Trust},
+    token::{BadToken, Token},
+};
+use crate::Deadline;
+
+/// Why a connection could not be opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// The network failed, or the deadline passed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The peer is no node that this build can talk to.
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    /// The node said no, for now.
+    #[error("the node refused: {0}")]
+    Refused(String),
+    /// One side does not trust the other, and trying again will not help.
+    #[error("{0}")]
+    Denied(String),
+}
+
+impl OpenError {
+    pub(crate) fn refused(why: String) -> Self {
+        Self::Refused(printable(why))
+    }
+}
+
+/// A peer's text may end up on a terminal.
+fn printable(text: String) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Bytes that nobody can guess.
+pub fn nonce() -> [u8; 16] {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has a source of random bytes");
+    bytes
+}
+
+/// Connects to a node, and fails unless it is taking clients. This needs no token.
+pub fn greet(node: &Peer, deadline: &mut Deadline) -> Result<(Stream, Challenge), OpenError> {
+    let stream = node.connect(deadline)?;
+    // A node that has already said no may have closed.
+    _ = send_all(&stream, &Greeting::ours(), deadline);
+    let mut greeting = [0; Greeting::BYTES];
+    read_exact(&stream, &mut greeting, deadline)?;
+    Greeting::settle(&greeting)?;
+    match read_frame(&stream, MAX_OPENING_BYTES, deadline)? {
+        Challenge { pause: Some(why), .. } => Err(OpenError::refused(why)),
+        challenge => Ok((stream, challenge)),
+    }
+}
+
+/// Connects to a node, says what for, and is let in.
+pub(crate) fn enter(
+    node: &Peer,
+    opening: &Opening,
+    deadline: &mut Deadline,
+) -> Result<Stream, OpenError> {
+    let (mut stream, Challenge { nonce, tls, .. }) = greet(node, deadline)?;
+    let denied = |why: &str| Err(OpenError::Denied(why.to_owned()));
+    match (&node.tls, &node.place) {
+        (None, _) if tls => {
+            return denied("the node speaks TLS; name its authority with --tls-ca or FARKV_TLS_CA");
+        }
+        (Some(_), Place::Tcp(_)) if !tls => {
+            return denied("the node does not speak TLS; give it --tls-cert and --tls-key");
+        }
+        (Some((trust, name)), _) if tls => match stream.connect_tls(trust, name, deadline) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                return denied(&printable(error.to_string()));
+            }
+            result => result?,
+        },
+        _ => {}
+    }
+    let proof = node.token.as_ref().map(|token| token.prove(&nonce));
+    send_all(&stream, &frame(&Hello { opening: opening.clone(), proof }), deadline)?;
+    let verdict: Answer<()> = read_frame(&stream, MAX_OPENING_BYTES, deadline)?;
+    verdict.map(|()| stream).map_err(|why| OpenError::Denied(printable(why)))
+}
+
+/// Connects to a node, says what for, and reads its answer and not a byte more.
+pub fn open<T: DeserializeOwned>(
+    node: &Peer,
+    opening: &Opening,
+    deadline: &mut Deadline,
+) -> Result<(Stream, T), OpenError> {
+    let stream = enter(node, opening, deadline)?;
+    let answer: Answer<T> = read_frame(&stream, MAX_FRAME_BYTES, deadline)?;
+    Ok((stream, answer.map_err(OpenError::refused)?))
+}
+
+/// The node's side: answers an opening without waiting. So little has been sent on its connection
+/// that the socket has room.
+pub(crate) fn answer<T: Serialize>(stream: &Stream, answer: &Answer<T>) -> io::Result<()> {
+    send_all(stream, &frame(answer), &mut Deadline::after(Duration::ZERO))
+}
+
+pub(crate) fn frame<T: Serialize>(message: &T) -> Vec<u8> {
+    let mut frame = Vec::new();
+    control::encode_frame(message, &mut frame);
+    frame
+}
+
+fn send_all(stream: &Stream, mut bytes: &[u8], deadline: &mut Deadline) -> io::Result<()> {
+    loop {
+        bytes = &bytes[stream.send(&[IoSlice::new(bytes)])?..];
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        stream.wait(PollFlags::OUT, Some(time_left(deadline)?))?;
+    }
+}
+
+fn read_frame<T: DeserializeOwned>(
+    stream: &Stream,
+    limit: usize,
+    deadline: &mut Deadline,
+) -> Result<T, OpenError> {
+    let mut input = Vec::new();
+    loop {
+        let had = input.len();
+        input.resize(control::frame_bytes(&input, limit)?, 0);
+        read_exact(stream, &mut input[had..], deadline)?;
+        if let Some(message) = control::take_frame(&mut input, limit)? {
+            return Ok(message);
+        }
+    }
+}
+
+fn read_exact(stream: &Stream, mut out: &mut [u8], deadline: &mut Deadline) -> io::Result<()> {
+    while !out.is_empty() {
+        match stream.receive(&mut [IoSliceMut::new(out)])? {
+            0 => _ = stream.wait(PollFlags::IN, Some(time_left(deadline)?))?,
+            bytes => out = &mut out[bytes..],
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn time_left(deadline: &mut Deadline) -> io::Result<Duration> {
+    let limit = deadline.limit();
+    let late = || io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {limit:?}"));
+    deadline.remaining().ok_or_else(late)
+}

@@ -1,0 +1,77 @@
+//! Where a node is, and what a client needs to be let in.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream},
+    path::PathBuf,
+    time::Duration,
+};
+
+use rustix::{
+    io::{FdFlags, fcntl_setfd},
+    net::{self, AddressFamily, SocketAddrUnix, SocketType, sockopt},
+};
+
+use super::{Stream, Token, Trust, time_left};
+use crate::Deadline;
+
+/// A socket at which a node listens.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Place {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+/// A node, as a client knows it.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// Where it listens.
+    pub place: Place,
+    /// What to prove to it.
+    pub token: Option<Token>,
+    /// If it must speak TLS: who may vouch for it, and under which name.
+    pub tls: Option<(Trust, String)>,
+}
+
+impl From<SocketAddr> for Peer {
+    fn from(address: SocketAddr) -> Self {
+        Self { place: Place::Tcp(address), token: None, tls: None }
+    }
+}
+
+impl Peer {
+    /// Its IP address, as far as that is known.
+    pub fn ip(&self) -> IpAddr {
+        if let Place::Tcp(address) = self.place { address.ip() } else { Ipv4Addr::LOCALHOST.into() }
+    }
+
+    pub(super) fn connect(&self, deadline: &mut Deadline) -> io::Result<Stream> {
+        match &self.place {
+            Place::Tcp(address) => {
+                let socket = TcpStream::connect_timeout(address, time_left(deadline)?)?;
+                keep_alive(&socket).and_then(|()| Stream::new(socket))
+            }
+            Place::Unix(path) => {
+                let stream =
+                    Stream::new(net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?)?;
+                fcntl_setfd(&stream, FdFlags::CLOEXEC)?;
+                net::connect(&stream, &SocketAddrUnix::new(path)?)?;
+                Ok(stream)
+            }
+        }
+    }
+}
+
+/// A client may have nothing to send, and would then never learn that the node's host has vanished.
+/// The kernel of a node that is merely stopped goes on answering these probes.
+fn keep_alive(socket: &TcpStream) -> io::Result<()> {
+    sockopt::set_socket_keepalive(socket, true)?;
+    sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
+    sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;
+    sockopt::set_tcp_keepcnt(socket, 5)?;
+    // No probe is sent while data is unacknowledged.
+    #[cfg(target_os = "linux")]
+    sockopt::set_tcp_user_timeout(socket, 10_000)?;
+    Ok(())
+}

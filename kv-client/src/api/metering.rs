@@ -1,0 +1,125 @@
+//! Carries out a window of calls, and counts and times it for the metrics.
+
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
+
+use layouts::{
+    Transport,
+    metrics::{self, Labels, Operation},
+};
+
+use super::Kind;
+use crate::{
+    Call, Client, Error,
+    protocol::{Ending, Outcome, Sink, Stop},
+    runtime::{LaneWorker, block_on},
+};
+
+thread_local! {
+    /// How many windows this thread has run since it last timed one.
+    static UNTIMED: Cell<u32> = const { Cell::new(u32::MAX - 1) };
+}
+
+/// None for a call that is to be made again, alone.
+#[inline(always)]
+fn labels(call: &Call<'_>, transport: Transport, ending: &Ending) -> Option<Labels> {
+    let operation = match call.kind {
+        Kind::GetPlain if matches!(ending.outcome, Outcome::Present(_)) => return None,
+        Kind::Get | Kind::GetPlain | Kind::GetInto(_) => Operation::Get,
+        Kind::Contains => Operation::Contains,
+        Kind::Metadata => Operation::Metadata,
+        Kind::Put => Operation::Put,
+        Kind::PutIfAbsent => Operation::PutIfAbsent,
+        Kind::CompareAndSwap(_) => Operation::CompareAndSwap,
+        Kind::Delete | Kind::DeleteVersion(_) => Operation::Delete,
+        Kind::Increment(_) => Operation::Increment,
+        Kind::Expire => Operation::Expire,
+    };
+    let outcome = match ending.outcome {
+        Outcome::Missing => metrics::Outcome::Miss,
+        Outcome::Rejected(_) => metrics::Outcome::Rejected,
+        Outcome::Failed(Error::MaybeApplied(_)) => metrics::Outcome::InDoubt,
+        Outcome::Failed(_) | Outcome::Pending => metrics::Outcome::Failed,
+        _ => metrics::Outcome::Ok,
+    };
+    Some((operation, transport, outcome))
+}
+
+/// A window that is being timed: when it began, and how long it has waited for verbs.
+pub(super) type Timing = Option<(Instant, Duration)>;
+
+impl Client {
+    #[inline(always)]
+    pub(super) fn begin_timing(&self) -> Timing {
+        let (count, due) = (UNTIMED.get().saturating_add(1), self.runtime.options().time_one_in);
+        let is_due = count >= due && due != 0;
+        UNTIMED.set(if is_due { 0 } else { count });
+        is_due.then(|| (Instant::now(), Duration::ZERO))
+    }
+
+    pub(super) fn perform(
+        &self,
+        calls: &[Call<'_>],
+        endings: &mut [Ending],
+        Sink { values, buffers }: Sink<'_, '_>,
+    ) -> Result<(), Error> {
+        let mut timing = self.begin_timing();
+        let result = self
+            .run(|it| self.perform_on(it, calls, endings, Sink { values, buffers }, &mut timing));
+        result.inspect_err(|_| self.count_failed(calls, endings, timing))
+    }
+
+    /// After an error some calls are pending, and none is counted.
+    #[inline(always)]
+    pub(super) fn perform_on(
+        &self,
+        worker: &mut LaneWorker,
+        calls: &[Call<'_>],
+        endings: &mut [Ending],
+        sink: Sink<'_, '_>,
+        timing: &mut Timing,
+    ) -> Result<(), Stop> {
+        worker.conduit_mut().on_wire = timing.map(|it| it.1);
+        let result = block_on(worker.perform(calls, endings, sink));
+        let lane = worker.conduit_mut();
+        if let (Some((_, sum)), Some(on_wire)) = (timing.as_mut(), lane.on_wire.take()) {
+            *sum = on_wire;
+        }
+        // With nothing left to do, a new session can wait for the next call.
+        if result.is_err() && endings.iter().any(|it| it.outcome.is_pending()) {
+            return result;
+        }
+        for (call, ending) in calls.iter().zip(&*endings) {
+            labels(call, lane.transport, ending).inspect(|&it| lane.counts.add(it));
+        }
+        if let Some(timing) = *timing {
+            self.time(calls, endings, lane.transport, timing);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn count_failed(&self, calls: &[Call<'_>], endings: &[Ending], timing: Timing) {
+        let transport = self.transport();
+        let all = calls.iter().zip(endings).filter_map(|(call, it)| labels(call, transport, it));
+        all.for_each(|it| self.runtime.meters().add(it));
+        timing.inspect(|&it| self.time(calls, endings, transport, it));
+    }
+
+    #[cold]
+    fn time(
+        &self,
+        calls: &[Call<'_>],
+        endings: &[Ending],
+        transport: Transport,
+        (began, on_wire): (Instant, Duration),
+    ) {
+        let (total, all) = (
+            began.elapsed(),
+            calls.iter().zip(endings).filter_map(|(call, it)| labels(call, transport, it)),
+        );
+        all.for_each(|it| self.runtime.meters().time(it, total, on_wire));
+    }
+}

@@ -1,0 +1,96 @@
+//! From a node's address and the client's options to a connection.
+
+use std::{
+    env, io,
+    net::{SocketAddr, ToSocketAddrs},
+    path::{Path, PathBuf},
+    sync::mpsc,
+    thread,
+};
+
+use fabric::{
+    Deadline,
+    control::{OpenError, Peer, Place, Token, Trust},
+};
+use layouts::control::WireError;
+
+use crate::{Error, Options};
+
+/// Does something with whichever of a name's addresses answers first in their order.
+pub fn reach<T>(
+    address: &str,
+    options: &Options,
+    deadline: &mut Deadline,
+    open: impl Fn(&Peer, &mut Deadline) -> Result<T, OpenError>,
+) -> Result<(Peer, T), Error> {
+    let unknown =
+        |why| Error::not_applied(format_args!("{address:?} is no HOST:PORT of a node: {why}"));
+    let (token, trust) = (token(options)?, trust(options)?);
+    let host = address.rsplit_once(':').map_or(address, |it| it.0).trim_matches(['[', ']']);
+    let places = resolve(address, deadline).map_err(unknown)?;
+    let mut failure = unknown(io::Error::other("it has no address"));
+    for (left, place) in (1..=places.len() as u32).rev().zip(places) {
+        // One that drops packets must leave time for the next.
+        let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / left);
+        let peer = Peer {
+            place,
+            token: token.clone(),
+            tls: trust.clone().map(|it| (it, host.to_owned())),
+        };
+        failure = match open(&peer, if left == 1 { &mut *deadline } else { &mut share }) {
+            Ok(opened) => return Ok((peer, opened)),
+            Err(OpenError::Wire(error @ (WireError::Incompatible(_) | WireError::NotFarKv))) => {
+                return Err(Error::Incompatible(format!("at {address}, {error}").into()));
+            }
+            Err(OpenError::Denied(why)) => {
+                return Err(Error::Denied(format!("at {address}, {why}").into()));
+            }
+            Err(error) => {
+                Error::not_applied(format_args!("cannot reach a node at {address}: {error}"))
+            }
+        };
+    }
+    Err(failure)
+}
+
+fn variable(options: &Options, name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|it| options.reads_environment && !it.is_empty()).map(PathBuf::from)
+}
+
+fn token(options: &Options) -> Result<Option<Token>, Error> {
+    let read = |path: &Path| match Token::read_all(path) {
+        Ok(mut tokens) => Ok(Some(tokens.swap_remove(0))),
+        Err(why) => Err(Error::Setting(format!("cannot read a token from {path:?}: {why}").into())),
+    };
+    match (&options.token, &options.token_file, variable(options, "FARKV_TOKEN")) {
+        (Some(token), ..) => Ok(Some(token.clone())),
+        (_, Some(path), _) => read(path),
+        (_, _, Some(text)) => (text.to_string_lossy().parse().map(Some))
+            .map_err(|why| Error::Setting(format!("FARKV_TOKEN cannot be used: {why}").into())),
+        _ => variable(options, "FARKV_TOKEN_FILE").map_or(Ok(None), |path| read(&path)),
+    }
+}
+
+fn trust(options: &Options) -> Result<Option<Trust>, Error> {
+    let path = options.tls_ca.clone().or_else(|| variable(options, "FARKV_TLS_CA"));
+    path.map(|it| Trust::read(&it))
+        .transpose()
+        .map_err(|why| Error::Setting(why.to_string().into()))
+}
+
+/// The system's resolver has no time limit, so it runs on a thread that can be left behind.
+fn resolve(address: &str, deadline: &mut Deadline) -> io::Result<Vec<Place>> {
+    if let Some(path) =
+        address.strip_prefix("unix:").or(address.starts_with(['/', '.']).then_some(address))
+    {
+        return Ok(vec![Place::Unix(std::path::absolute(path)?)]);
+    } else if let Ok(literal) = address.parse::<SocketAddr>() {
+        return Ok(vec![Place::Tcp(literal)]);
+    }
+    let (name, (sender, receiver)) = (address.to_owned(), mpsc::channel());
+    let look_up =
+        move || _ = sender.send(name.to_socket_addrs().map(|all| all.map(Place::Tcp).collect()));
+    thread::Builder::new().name("farkv-resolver".into()).spawn(look_up)?;
+    let late = |_| Err(io::Error::other("its name was not resolved in time"));
+    receiver.recv_timeout(deadline.remaining().unwrap_or_default()).unwrap_or_else(late)
+}

@@ -1,0 +1,121 @@
+//! The flags of `kv-server`.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::Parser;
+use kv_server::{Atomics, Config, Durability, Transport, WhenFull};
+use tracing::level_filters::LevelFilter;
+
+/// A FarKV memory node. It prints one line when it is ready, and stops on SIGTERM or SIGINT.
+#[derive(Parser)]
+#[command(name = "kv-server", version)]
+pub struct Arguments {
+    /// The memory for index and log together, such as 4GiB [default: 1GiB, or the region's]
+    #[arg(long)]
+    size: Option<ByteSize>,
+    /// Where clients connect; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", default_value = Config::DEFAULT_LISTEN)]
+    listen: String,
+    /// The address by which others reach it, where that is not --listen
+    #[arg(long, value_name = "HOST:PORT")]
+    advertise: Option<String>,
+    /// Listen at this Unix socket too, by which shm reaches other containers
+    #[arg(long, value_name = "PATH")]
+    socket: Option<PathBuf>,
+    /// Serve /metrics for Prometheus, and /ready, here
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<String>,
+    /// Let in only clients that hold one of this file's tokens, one to a line
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Likewise, for clients that may only read
+    #[arg(long, value_name = "FILE")]
+    read_token_file: Option<PathBuf>,
+    /// Listen beyond loopback with no token, so that anyone can read or damage the store
+    #[arg(long)]
+    insecure: bool,
+    /// Put clients' TCP connections in TLS, with this chain of certificates in PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The private key of that certificate
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+    /// Refuse clients beyond this many
+    #[arg(long, value_name = "COUNT", default_value_t = Config::DEFAULT_MAX_CLIENTS)]
+    max_clients: usize,
+    /// Consider only this RDMA device, such as mlx5_1 [default: $FARKV_RDMA_DEVICE, or the best]
+    #[arg(long, value_name = "NAME")]
+    rdma_device: Option<String>,
+    /// For lossless Ethernet, often 106 [default: $FARKV_RDMA_TRAFFIC_CLASS, or 0]
+    #[arg(long, value_name = "CLASS")]
+    rdma_traffic_class: Option<u8>,
+    /// What carries out compare-and-swap over rdma
+    #[arg(long, value_name = "AGENT", default_value = "auto")]
+    atomics: Atomics,
+    /// Treat the card as iWARP, whatever it is
+    #[arg(long, hide = true)]
+    like_iwarp: bool,
+    /// What to serve: some of rdma, shm and tcp. auto is rdma,tcp with a usable device, else shm,tcp
+    #[arg(long, value_name = "LIST", default_value = "auto", value_parser = transports)]
+    transport: std::vec::Vec<Transport>,
+    /// What a write does when there is no room [default: refuse, or the region's]
+    #[arg(long, value_name = "POLICY")]
+    when_full: Option<WhenFull>,
+    /// Keep the store in this file or devdax device, and open the one that is there
+    #[arg(long, value_name = "PATH")]
+    region: Option<PathBuf>,
+    /// What a write has outlasted by the time that it is acknowledged
+    #[arg(long, value_name = "MODE", default_value = "none")]
+    durability: Durability,
+    /// Load this snapshot into an empty store at the start, and rewrite it at a clean stop
+    #[arg(long, value_name = "FILE")]
+    snapshot: Option<PathBuf>,
+    /// Rewrite the snapshot this often as well, such as 5m
+    #[arg(long, value_name = "TIME", requires = "snapshot")]
+    snapshot_every: Option<humantime::Duration>,
+    /// How long a client may fail to answer before it is fenced
+    #[arg(long, default_value_t = Config::DEFAULT_LEASE.into())]
+    lease: humantime::Duration,
+    /// What to log on standard error: off, error, warn, info or debug
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log: LevelFilter,
+}
+
+impl Arguments {
+    pub fn config(self) -> Config {
+        fn given<T>(config: Config, value: Option<T>, set: fn(Config, T) -> Config) -> Config {
+            value.into_iter().fold(config, set)
+        }
+        let config = self.size.map_or_else(Config::default, |size| Config::new(size.0));
+        let config = given(config, self.when_full, Config::when_full);
+        let config = given(config, self.region, Config::region);
+        let config = given(config, self.snapshot, Config::snapshot);
+        let config = given(config, self.snapshot_every.map(Into::into), Config::snapshot_every);
+        let config = given(config, self.advertise, Config::advertise);
+        let config = given(config, self.socket, Config::socket);
+        let config = given(config, self.metrics, Config::metrics);
+        let config = given(config, self.token_file, Config::token_file);
+        let config = given(config, self.read_token_file, Config::read_token_file);
+        let config =
+            given(config, self.tls_cert.zip(self.tls_key), |it, (cert, key)| it.tls(cert, key));
+        let config = given(config, self.rdma_device, Config::rdma_device);
+        let config = given(config, self.rdma_traffic_class, Config::rdma_traffic_class);
+        config
+            .listen(self.listen)
+            .transports(&self.transport)
+            .lease(*self.lease)
+            .durability(self.durability)
+            .insecure(self.insecure)
+            .max_clients(self.max_clients)
+            .atomics(self.atomics)
+            .like_iwarp(self.like_iwarp)
+    }
+}
+
+fn transports(list: &str) -> Result<Vec<Transport>, fabric::UnknownTransport> {
+    match list {
+        "auto" => Ok(Vec::new()),
+        _ => list.split(',').map(|name| name.trim().parse()).collect(),
+    }
+}

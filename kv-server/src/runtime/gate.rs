@@ -1,0 +1,82 @@
+//! Decides who is let in.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use fabric::control::{Identity, Token};
+use layouts::control::Access;
+
+use super::doors::Door;
+use crate::{Error, config::Network};
+
+#[derive(Debug)]
+pub struct Gate {
+    tokens: Vec<(Access, Token)>,
+    /// The only one that opens [`Door::Own`].
+    pub own: Token,
+    pub identity: Option<Identity>,
+    pub max_clients: usize,
+}
+
+impl Gate {
+    /// Reads the secrets. Returns also the addresses that it may listen at.
+    pub fn new(network: &Network) -> Result<(Self, Vec<SocketAddr>), Error> {
+        let mut tokens = network.tokens.clone();
+        for (access, path) in &network.token_files {
+            let unreadable =
+                |why| Error::Setting(format!("cannot read tokens from {path:?}: {why}"));
+            tokens.extend(
+                Token::read_all(path).map_err(unreadable)?.into_iter().map(|it| (*access, it)),
+            );
+        }
+        let proofs =
+            |kind| tokens.iter().filter(move |it| it.0 == kind).map(|it| it.1.prove(&[0; 16]));
+        let writers: std::collections::HashSet<_> = proofs(Access::Write).collect();
+        if proofs(Access::Read).any(|it| writers.contains(&it)) {
+            return Err(Error::Setting(
+                "a token for reading is also one for writing; make another".into(),
+            ));
+        }
+        let addresses = network.listen.to_socket_addrs();
+        let addresses = Vec::from_iter(
+            addresses.map_err(|cause| Error::Listen { address: network.listen.clone(), cause })?,
+        );
+        if tokens.is_empty()
+            && !network.is_insecure
+            && addresses.iter().any(|it| !it.ip().to_canonical().is_loopback())
+        {
+            return Err(Error::Setting(format!(
+                "at {:?} anyone on the network could read or damage the store; give --token-file, or --insecure",
+                network.listen
+            )));
+        }
+        let identity =
+            network.tls.as_ref().map(|(chain, key)| Identity::read(chain, key)).transpose();
+        let identity = identity.map_err(|why| Error::Setting(why.to_string()))?;
+        Ok((
+            Self { tokens, own: Token::random(), identity, max_clients: network.max_clients },
+            addresses,
+        ))
+    }
+
+    pub fn has_readers(&self) -> bool {
+        self.tokens.iter().any(|it| it.0 == Access::Read)
+    }
+
+    pub fn judge(
+        &self,
+        door: Door,
+        nonce: &[u8; 16],
+        proof: Option<[u8; 32]>,
+    ) -> Result<Access, &'static str> {
+        if door != Door::Own && self.tokens.is_empty() {
+            return Ok(Access::Write);
+        }
+        let proof = proof.ok_or("the node needs a token; give --token-file, or set FARKV_TOKEN")?;
+        let access = match door {
+            Door::Own => self.own.is_proved(nonce, &proof).then_some(Access::Write),
+            _ => self.tokens.iter().find(|it| it.1.is_proved(nonce, &proof)).map(|it| it.0),
+        };
+        access
+            .ok_or("the token is wrong; use one from the node's --token-file or --read-token-file")
+    }
+}

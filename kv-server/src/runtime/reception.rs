@@ -1,0 +1,212 @@
+//! Takes connections, and answers what they ask for.
+
+use std::{
+    error::Error,
+    os::fd::{AsFd, AsRawFd},
+    time::{Duration, Instant},
+};
+
+use fabric::control::Stream;
+use layouts::control::{self, Access, Answer, Hello, NodeStats, Opening, ToNode, Welcome};
+use mio::{Interest, Token, unix::SourceFd};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{
+    connection::{Arrival, Connection, Stage, Turn},
+    doors::Door,
+    event_loop::EventLoop,
+    http::{self, Request},
+    prometheus::Page,
+};
+
+const BOTH_WAYS: Interest = Interest::READABLE.add(Interest::WRITABLE);
+/// How long a connection may stay without becoming a session or a lane.
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// How many may be doing that. One more displaces the oldest.
+const MOST_HANDSHAKES: usize = 4096;
+/// Wrong tokens are logged no more often than this.
+const DENIAL_PAUSE: Duration = Duration::from_secs(10);
+
+impl EventLoop {
+    pub(super) fn accept(&mut self) {
+        self.doors.accept(|door, socket| {
+            self.last_token.0 += 1;
+            let (registry, token) = (self.poll.registry(), self.last_token);
+            let registered =
+                registry.register(&mut SourceFd(&socket.as_raw_fd()), token, BOTH_WAYS);
+            match registered.and_then(|()| Stream::new(socket)) {
+                Ok(stream) => {
+                    let identity = self.gate.identity.clone().filter(|_| door == Door::Network);
+                    let pause = self.pause.filter(|_| door != Door::Own);
+                    self.connections.insert(token, Connection::new(stream, door, identity, pause));
+                    self.handshakes.insert(token);
+                }
+                Err(error) => tracing::debug!("dropping a new connection: {error}"),
+            }
+        });
+    }
+
+    /// Drops the handshakes that are too old or too many. Returns how soon to come back.
+    pub(super) fn limit_handshakes(&mut self, now: Instant) -> Duration {
+        while let Some(&oldest) = self.handshakes.first() {
+            let left = (self.connections[&oldest].accepted + HANDSHAKE_LIMIT).duration_since(now);
+            if !left.is_zero() && self.handshakes.len() <= MOST_HANDSHAKES {
+                return left;
+            }
+            self.handshakes.remove(&oldest);
+            self.connections.remove(&oldest);
+        }
+        Duration::MAX
+    }
+
+    pub(super) fn serve(&mut self, token: Token, peer_closed: bool) {
+        let Some(mut connection) = self.connections.remove(&token) else { return };
+        match self.converse(token, &mut connection, peer_closed) {
+            Ok(None) => return drop(self.connections.insert(token, connection)),
+            Ok(Some(Opening::Lane(ticket, request))) => {
+                let socket = connection.stream.as_fd().as_raw_fd();
+                if self.poll.registry().deregister(&mut SourceFd(&socket)).is_ok() {
+                    self.host.open_lane(ticket, request, connection.stream);
+                }
+            }
+            ending => {
+                tracing::debug!("a connection ends: {:?}", ending.err());
+                if let Stage::Session(client, _) = connection.stage {
+                    self.node.dismiss(client);
+                }
+            }
+        }
+        self.handshakes.remove(&token);
+    }
+
+    /// Reads and answers. Returns an opening that a transport must answer instead.
+    fn converse(
+        &mut self,
+        token: Token,
+        connection: &mut Connection,
+        peer_closed: bool,
+    ) -> Result<Option<Opening>, Box<dyn Error>> {
+        // The greeting goes first, so that a peer of another version learns why it is dropped.
+        let (flushed, mut turn) = (connection.flush(), Turn::new(peer_closed));
+        if let Stage::Succeeding(earlier, access) = connection.stage
+            && !self.node.is_fencing(earlier)
+        {
+            self.admit(token, connection, access);
+        }
+        while let Some(arrival) = connection.arrival(&mut self.scratch, &mut turn)? {
+            match arrival {
+                Arrival::Messages(client, messages) => {
+                    for message in messages {
+                        match message {
+                            ToNode::Report(news) => self.metrics.add(&news),
+                            message => self.node.receive(client, message),
+                        }
+                    }
+                    continue;
+                }
+                Arrival::Request(request) => {
+                    (connection.output, connection.stage) = (self.respond(request), Stage::Answered)
+                }
+                Arrival::Hello(hello) => {
+                    if let Some(lane) = self.answer(token, connection, hello) {
+                        return Ok(connection.flush().map(|()| Some(lane))?);
+                    }
+                }
+            }
+            connection.flush()?;
+        }
+        flushed.and_then(|()| connection.flush())?;
+        self.unfinished.extend((!turn.is_drained).then_some((token, peer_closed)));
+        Ok(None)
+    }
+
+    fn answer(
+        &mut self,
+        token: Token,
+        connection: &mut Connection,
+        Hello { opening, proof }: Hello,
+    ) -> Option<Opening> {
+        let verdict = self.gate.judge(connection.door, &connection.nonce, proof);
+        let out = &mut connection.output;
+        control::encode_frame(&verdict.map(drop), out);
+        connection.stage = Stage::Answered;
+        let access = verdict.inspect_err(|why| self.note_denial(why)).ok()?;
+        match opening {
+            Opening::Stats => control::encode_frame(&Answer::Ok(self.stats()), out),
+            Opening::Metrics => control::encode_frame(&Answer::Ok(&self.metrics), out),
+            Opening::Session => self.admit(token, connection, access),
+            Opening::Successor(ticket) => {
+                if self.host.honours(&ticket) {
+                    self.node.dismiss(ticket.client);
+                }
+                connection.stage = Stage::Succeeding(ticket.client, access);
+                self.successors.push(token);
+            }
+            lane @ Opening::Lane(..) => return Some(lane),
+        }
+        None
+    }
+
+    /// Has the connections served whose earlier sessions have been fenced.
+    pub(super) fn wake_successors(&mut self) {
+        self.successors.retain(|token| match self.connections.get(token).map(|it| it.stage) {
+            Some(Stage::Succeeding(earlier, _)) if self.node.is_fencing(earlier) => true,
+            _ => {
+                self.unfinished.push((*token, false));
+                false
+            }
+        });
+    }
+
+    fn admit(&mut self, token: Token, connection: &mut Connection, access: Access) {
+        let most = self.gate.max_clients;
+        let crowded = (self.sessions.len() >= most)
+            .then(|| format!("it has {most} clients, which is its --max-clients"));
+        if let Some(why) =
+            self.pause.map(str::to_owned).or(crowded).filter(|_| connection.door != Door::Own)
+        {
+            connection.stage = Stage::Answered;
+            return control::encode_frame(&Answer::<()>::Err(why), &mut connection.output);
+        }
+        self.tell_time();
+        let (client, admission) = self.node.admit(access);
+        let (ticket, offers) = (self.host.admit(client, access), self.host.offers(access));
+        control::encode_frame(
+            &Answer::Ok(Welcome { ticket, offers, admission }),
+            &mut connection.output,
+        );
+        connection.stage = Stage::Session(client, access);
+        self.sessions.insert(client, token);
+        self.handshakes.remove(&token);
+    }
+
+    fn respond(&self, request: Request) -> Vec<u8> {
+        match (request, self.pause) {
+            (Request::Metrics, _) => {
+                http::response("200 OK", &Page(self.stats(), &self.metrics).to_string())
+            }
+            (Request::Ready, None) => http::response("200 OK", "ready\n"),
+            (Request::Ready, Some(why)) => http::response("503 Service Unavailable", why),
+            (Request::Wrong(status), _) => {
+                http::response(status, "try GET /metrics or GET /ready\n")
+            }
+        }
+    }
+
+    fn note_denial(&mut self, why: &str) {
+        self.denials.0 += 1;
+        if self.denials.1.is_none_or(|it| it.elapsed() >= DENIAL_PAUSE) {
+            self.denials.1 = Some(Instant::now());
+            tracing::warn!(so_far = self.denials.0, "turned a client away: {why}");
+        }
+    }
+
+    fn stats(&self) -> NodeStats {
+        let own = clock_gettime(ClockId::ThreadCPUTime);
+        let own_micros = own.tv_sec as u64 * 1_000_000 + own.tv_nsec as u64 / 1000;
+        let mut stats = self.node.stats();
+        (stats.cpu_micros, stats.denied_connections) =
+            (own_micros + self.host.cpu_micros(), self.denials.0);
+        stats
+    }
+}

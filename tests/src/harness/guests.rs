@@ -1,0 +1,36 @@
+//! A node in one guest, and a scenario in another.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Process, field, programs};
+
+/// In the first guest, on the network that only the two have.
+const NODE: &str = "192.0.2.1:7420";
+
+/// Boots both, runs `soak` with these words and the node's address, and returns what it printed.
+pub fn between_guests(node_bytes: u64, words: &[&str]) -> Result<String> {
+    let folder = tempfile::tempdir()?;
+    let guest = |number| {
+        let mut command = Command::new(programs::guest_script());
+        command.env("LINK", folder.path().join("link")).env("NODE", number).env("CPUS", "1");
+        command
+    };
+    // The link is down until both are there, so they boot together.
+    let (mut node, mut driver) = (guest("1"), guest("2"));
+    node.arg(programs::kv_server_path()).args([
+        "--listen",
+        NODE,
+        "--size",
+        &node_bytes.to_string(),
+    ]);
+    let node = Process::start(node.args(["--insecure", "--lease", "1m", "--log", "error"]))?
+        .ended_gently();
+    let report =
+        programs::output_of(driver.arg(programs::soak_path()).args(words).args(["--server", NODE]));
+
+    let ready = node.line().context("the node did not start")?;
+    ensure!(field(&ready, "transports")? == "rdma,tcp", "by default it served: {ready}");
+    report
+}
