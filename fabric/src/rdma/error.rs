@@ -59,6 +59,11 @@ pub enum Error {
          be in host byte order, so update their firmware or start the node with --atomics node"
     )]
     WrongProbe(u64),
+    #[error(
+        "flushing needs the card to do the atomics, or a READ could see one that is not yet \
+         saved; leave out --atomics node, or serve shm,tcp"
+    )]
+    CannotFlush,
     #[error("the peer's RDMA {0} makes no sense; run the same version on both hosts")]
     Malformed(&'static str),
     #[error("{name} is {value:?}, but must be {expected}")]

@@ -79,6 +79,9 @@ impl RdmaHost {
         let started = Card::new(region.clone(), settings, has_readers, u64::MAX)
             .map(Arc::new)
             .and_then(|card| {
+                if region.flushes() && !card.offer.has_atomics {
+                    return Err(Error::CannotFlush);
+                }
                 let loopback =
                     card.offer.has_atomics.then(|| Loopback::new(card.clone()).map(Arc::new));
                 Ok((loopback.transpose()?, card))

@@ -20,6 +20,9 @@ use layouts::{
 
 use crate::{Marks, Region, tickets::check_lane_count};
 
+/// The kernel walks every lock to test one, so a request tests no more than this many.
+const MOST_PROBES: usize = 512;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Loan {
     /// To be revoked with this client, unless it has let go.
@@ -72,13 +75,16 @@ impl Lender {
         let claim = self.reopen(access)?;
         let kind = if access == Access::Read { libc::F_RDLCK } else { libc::F_WRLCK };
         let total = self.loans.len() as u32;
-        let lane = (self.next..total)
-            .chain(0..self.next)
-            .filter(|&lane| self.loans[lane as usize] != Loan::Stalled && !self.is_held(lane))
-            .find(|&lane| self.lock(claim.as_raw_fd(), libc::F_OFD_SETLK, kind as _, lane).is_ok())
-            .ok_or_else(|| {
-                format!("all of its {total} shm lanes are in use; close some, or use tcp")
-            })?;
+        let all = (self.next..total).chain(0..self.next);
+        let over = all.clone().filter(|&lane| self.loans[lane as usize] == Loan::Over);
+        let live = all.filter(|&lane| matches!(self.loans[lane as usize], Loan::Live(_)));
+        let found = (over.chain(live).take(MOST_PROBES))
+            .filter(|&lane| !self.is_held(lane))
+            .find(|&lane| self.lock(claim.as_raw_fd(), libc::F_OFD_SETLK, kind as _, lane).is_ok());
+        let Some(lane) = found else {
+            self.next = (self.next + MOST_PROBES as u32) % total;
+            return Err(format!("all of its {total} shm lanes are in use; close some, or use tcp"));
+        };
         if let Loan::Live(earlier) = self.loans[lane as usize] {
             self.keep(earlier, |_, other| other != lane);
         }

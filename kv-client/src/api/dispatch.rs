@@ -6,7 +6,7 @@
 use std::{
     mem::take,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Condvar, Mutex, PoisonError},
+    sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -104,19 +104,7 @@ impl Dispatcher {
         } else if state.queue.alarm != alarm {
             shared.alarm_changed.notify_one();
         }
-        // A thread that is about to wake takes a whole window.
-        if state.queue.demand() <= state.wakeups {
-            return;
-        }
-        if state.sleeping > 0 {
-            (state.sleeping, state.wakeups) = (state.sleeping - 1, state.wakeups + 1);
-            drop(state);
-            shared.filled.notify_one();
-        } else if state.threads < shared.most_threads {
-            let (own, number) = (shared.clone(), state.threads);
-            state.threads += usize::from(spawn("farkv-async", move || own.serve(number)));
-            assert!(state.threads > 0, "cannot start a thread");
-        }
+        shared.summon(state);
     }
 }
 
@@ -132,7 +120,24 @@ impl Drop for Dispatcher {
 }
 
 impl Shared {
-    fn serve(&self, number: usize) {
+    /// Wakes or starts a thread, if the queue needs one more.
+    fn summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
+        // A thread that is about to wake takes a whole window.
+        if state.queue.demand() <= state.wakeups {
+            return;
+        }
+        if state.sleeping > 0 {
+            (state.sleeping, state.wakeups) = (state.sleeping - 1, state.wakeups + 1);
+            drop(state);
+            self.filled.notify_one();
+        } else if state.threads < self.most_threads {
+            let (own, number) = (self.clone(), state.threads);
+            state.threads += usize::from(spawn("farkv-async", move || own.serve(number)));
+            assert!(state.threads > 0, "cannot start a thread");
+        }
+    }
+
+    fn serve(self: &Arc<Self>, number: usize) {
         let (mut calls, mut waiters, mut state) = (Vec::new(), Vec::new(), lock(&self.state));
         loop {
             if state.working + 1 < self.most_threads
@@ -144,7 +149,7 @@ impl Shared {
                 state = lock(&self.state);
                 state.working -= 1;
             } else if let Some(timeout) = state.queue.take_window(number, &mut calls) {
-                drop(state);
+                self.summon(state);
                 // A panic drops the senders, and so reaches the tasks that wait.
                 let answers = catch_unwind(AssertUnwindSafe(|| self.perform(&calls, timeout)));
                 calls.clear();

@@ -68,20 +68,33 @@ impl Queue {
     }
 
     /// Gives a thread the next window of calls, if any wait. Returns the longest time that one has.
+    ///
+    /// No window outlasts one of its writes, or it could post that long after its caller was answered.
     pub fn take_window(&mut self, thread: usize, calls: &mut Vec<OwnedCall>) -> Option<Duration> {
         self.running.resize_with(self.running.len().max(thread + 1), Vec::new);
-        let mut latest = None;
-        while let Some((call, mut waiter)) =
-            (calls.len() < WINDOW).then(|| self.requests.pop_front()).flatten()
+        let (mut latest, mut limit, mut left_out) = (None, None::<Instant>, Vec::new());
+        while calls.len() < WINDOW
+            && left_out.len() < WINDOW
+            && let Some((call, mut waiter)) = self.requests.pop_front()
         {
-            if !waiter.answer.is_canceled() {
-                latest = latest.max(Some(waiter.due));
-                waiter.due += waiter.timeout.min(LONGEST) / GRACE;
-                waiter.may_be_applied = call.call().kind.changes_key();
-                self.running[thread].push(Some(waiter));
-                calls.push(call);
+            if waiter.answer.is_canceled() {
+                continue;
             }
+            let (writes, last) =
+                (call.call().kind.changes_key(), waiter.due + waiter.timeout.min(LONGEST) / GRACE);
+            let (end, bound) = (
+                latest.max(Some(waiter.due)),
+                limit.into_iter().chain(writes.then_some(last)).min(),
+            );
+            if bound.is_some() && end > bound {
+                left_out.push((call, waiter));
+                continue;
+            }
+            (latest, limit, waiter.due, waiter.may_be_applied) = (end, bound, last, writes);
+            self.running[thread].push(Some(waiter));
+            calls.push(call);
         }
+        left_out.into_iter().rev().for_each(|it| self.requests.push_front(it));
         latest.map(|it| it.saturating_duration_since(Instant::now()))
     }
 
@@ -108,4 +121,27 @@ fn extract<T>(queue: &mut VecDeque<T>, test: impl Fn(&T) -> bool) -> impl Iterat
     let taken: Vec<_> = all.extract_if(.., |it| test(it)).collect();
     *queue = all.into();
     taken.into_iter()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Call;
+
+    #[test]
+    fn a_hasty_write_shares_no_window_with_a_patient_call() {
+        let (mut queue, mut receivers) = (Queue::default(), Vec::new());
+        let (put, get) = (Call::put(b"key", b""), Call::get(b"key"));
+        for (call, hours) in [(put, 1), (get, 9), (get, 1), (put, 9), (put, 1)] {
+            let (answer, receiver) = futures_channel::oneshot::channel();
+            queue.add_request(OwnedCall::new(&call), Duration::from_secs(hours * 3600), answer);
+            receivers.push(receiver);
+        }
+        let windows = [0, 1].map(|thread| {
+            let mut calls = Vec::new();
+            let time = queue.take_window(thread, &mut calls).unwrap();
+            (calls.len(), time.as_secs().div_ceil(3600))
+        });
+        assert_eq!(windows, [(3, 1), (2, 9)]);
+    }
 }

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use fabric::{AnyLane, Connector, Deadline, Transport, control::Stream};
+use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::Stream};
 use layouts::control::{Ticket, ToNode, Welcome, encode_frame};
 use rustix::event::PollFlags;
 
@@ -129,8 +129,17 @@ impl Connection {
     pub fn open_lane(&self, deadline: &mut Deadline) -> Result<(AnyLane, Transport), Error> {
         let connector = lock(&self.connector).clone();
         let connector = connector.ok_or_else(|| Error::not_applied("the session has ended"))?;
-        let failed = |error| Error::not_applied(format_args!("cannot open a lane: {error}"));
-        Ok((connector.open(deadline).map_err(failed)?, connector.transport()))
+        let lane = connector.open(deadline).map_err(|error| {
+            // Neither the node's silence nor the caller's haste says anything of the path.
+            if connector.transport() == Transport::Rdma
+                && !matches!(error, ConnectError::Open(_))
+                && deadline.remaining().is_some()
+            {
+                self.has_lost_path.store(true, Ordering::Relaxed);
+            }
+            Error::not_applied(format_args!("cannot open a lane: {error}"))
+        })?;
+        Ok((lane, connector.transport()))
     }
 
     pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {

@@ -194,10 +194,7 @@ impl Runtime {
             drop(dialling);
             // A lane that cannot be opened over `rdma` has lost its path as surely as one that fails.
             return old.open_worker(deadline).map(Some).inspect_err(|error| {
-                if self.options().transport.is_none()
-                    && lock(&old.choice).transport == Transport::Rdma
-                {
-                    old.has_lost_path.store(true, Ordering::Relaxed);
+                if self.options().transport.is_none() && old.has_lost_path.load(Ordering::Relaxed) {
                     old.abort(&error.to_string());
                 }
             });

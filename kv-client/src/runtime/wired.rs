@@ -14,14 +14,17 @@ use crate::{
     protocol::{Conduit, Worker},
 };
 
+/// How long a lane that could not change its transport waits to try again.
+const CHANGE_PAUSE: Duration = Duration::from_secs(5);
+
 pub type LaneWorker = Worker<Wired>;
 
 #[derive(Debug)]
 pub struct Wired {
     lane: AnyLane,
     pub transport: Transport,
-    /// The route of its session when it last looked.
-    route: u8,
+    /// When it last failed to follow its session to another transport.
+    missed_change: Option<Instant>,
     as_card: bool,
     connection: Arc<Connection>,
     pub counts: Arc<Counts>,
@@ -32,7 +35,7 @@ pub struct Wired {
 impl Wired {
     pub fn new((lane, transport): (AnyLane, Transport), connection: Arc<Connection>) -> Self {
         let (as_card, counts) = (connection.as_card, connection.meters.enrol());
-        Self { lane, transport, route: transport as u8, as_card, connection, counts, on_wire: None }
+        Self { lane, transport, missed_change: None, as_card, connection, counts, on_wire: None }
     }
 
     pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
@@ -59,11 +62,16 @@ impl Wired {
     /// If the new way fails already, the old one still works.
     #[cold]
     fn change_over(&mut self, deadline: &mut Deadline) {
-        self.route = self.connection.route.load(Relaxed);
+        if self.missed_change.is_some_and(|it| it.elapsed() < CHANGE_PAUSE) {
+            return;
+        }
         let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 2);
         match self.connection.open_lane(&mut share) {
             Ok(new) => (self.lane, self.transport) = new,
-            Err(error) => tracing::debug!("a lane stays on {}: {error}", self.transport),
+            Err(error) => {
+                tracing::debug!("a lane stays on {} for now: {error}", self.transport);
+                self.missed_change = Some(Instant::now());
+            }
         }
     }
 }
@@ -108,7 +116,7 @@ impl Conduit for Wired {
 
     #[inline(always)]
     fn renew(&mut self, deadline: &mut Deadline) {
-        if self.route != self.connection.route.load(Relaxed) {
+        if self.transport as u8 != self.connection.route.load(Relaxed) {
             self.change_over(deadline);
         }
     }

@@ -18,7 +18,7 @@ pub struct Hints {
 
 impl Hints {
     pub fn new(geometry: &Geometry) -> Self {
-        let segments = (geometry.segments() / 128).clamp(1, 16);
+        let segments = (geometry.segments() / 64).clamp(1, 16);
         Self {
             counters: Vec::new(),
             pushed_out: Vec::new(),

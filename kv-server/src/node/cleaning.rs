@@ -89,6 +89,9 @@ impl Node {
 
     fn assign_victims(&mut self, client: ClientId, need: Need) -> bool {
         let victims = self.policy.choose(&self.segments, need, self.now);
+        if victims.is_empty() || !self.has_chores && self.policy.defers(&victims, need, self.now) {
+            return false;
+        }
         self.assign_clean(client, victims, Keep::All)
     }
 

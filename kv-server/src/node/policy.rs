@@ -8,6 +8,8 @@ use super::segments::{Segment, Segments, State};
 
 /// Outside a shortage, one choice looks at no more segments than this, in rotation.
 const SAMPLE: usize = 4096;
+/// Each job wakes the node several times, so one with few victims waits this long after the last.
+const SMALL_JOB_PAUSE: Duration = Duration::from_millis(50);
 /// What eviction has kept lives this much longer than what is fresh. More suits skewed keys, and
 /// less suits prefix caches that have room for most of a conversation's pauses.
 const KEPT_LIFE: f32 = 1.5;
@@ -79,6 +81,7 @@ pub struct Policy {
     draws: u32,
     size: u32,
     cursor: usize,
+    next_small_job: Duration,
 }
 
 impl Policy {
@@ -92,6 +95,7 @@ impl Policy {
             draws: 0,
             size: geometry.segment_bytes(),
             cursor: 0,
+            next_small_job: Duration::ZERO,
         }
     }
 
@@ -109,6 +113,17 @@ impl Policy {
             (it.interrupted || gain >= least).then(|| merit(it, gain, segments.seals))
         });
         best.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// Whether these victims can wait for more to join them. If not, they are taken to be a job.
+    pub fn defers(&mut self, victims: &[SegmentId], need: Need, now: Duration) -> bool {
+        let defers = matches!(need, Need::Spare(spare) if spare > self.headroom / 4)
+            && victims.len() < self.headroom / 2
+            && now < self.next_small_job;
+        if !defers {
+            self.next_small_job = now + SMALL_JOB_PAUSE;
+        }
+        defers
     }
 
     /// None if evicting more must wait until a writer does, since it has only been copying.

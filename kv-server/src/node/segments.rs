@@ -166,10 +166,6 @@ impl Segments {
         &self.table
     }
 
-    pub fn get_mut(&mut self, id: SegmentId) -> Option<&mut Segment> {
-        (id.index() < self.table.len()).then(|| &mut self[id])
-    }
-
     pub fn free_count(&self) -> usize {
         self.free.len()
     }
@@ -292,13 +288,17 @@ impl Segments {
         self.free.push(id);
     }
 
+    /// Hints come by the hundred, so the region's table hears only of each eighth of a segment.
     pub fn note_dead(&mut self, hint: DeadBytes) {
-        let size = self.size;
-        if let Some(segment) = self.get_mut(hint.segment)
+        if let Some(segment) = self.table.get_mut(hint.segment.index())
             && segment.generation == hint.generation
             && segment.state != State::Free
         {
-            segment.dead = segment.dead.saturating_add(hint.bytes).min(size);
+            let (before, step) = (segment.dead, self.size / 8);
+            segment.dead = before.saturating_add(hint.bytes).min(self.size);
+            if before / step != segment.dead / step {
+                self.note_change(hint.segment);
+            }
         }
     }
 }

@@ -19,6 +19,8 @@ use super::{doors::Door, http};
 
 /// The most that is read from one connection before the others get their turn.
 const TURN_BYTES: usize = 256 << 10;
+/// What a frame counts for beyond its size, so that tiny ones end a turn too.
+const FRAME_BYTES: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -100,9 +102,13 @@ impl Connection {
         turn: &mut Turn,
     ) -> Result<Option<Arrival>, Box<dyn Error>> {
         loop {
-            if let Some(arrival) = self.parse()? {
+            if turn.bytes >= TURN_BYTES {
+                turn.is_drained = false;
+                return Ok(None);
+            } else if let Some(arrival) = self.parse()? {
+                turn.bytes += FRAME_BYTES;
                 return Ok(Some(arrival));
-            } else if turn.is_drained || turn.bytes >= TURN_BYTES {
+            } else if turn.is_drained {
                 if self.input.is_empty() {
                     self.input.shrink_to(4096);
                 }

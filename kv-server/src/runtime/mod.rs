@@ -114,8 +114,12 @@ impl Server {
         let thread = thread::Builder::new().name("farkv-node".into());
         this.event_loop = Some((sender, thread.spawn(move || event_loop.run(&orders))?));
 
+        // A store that clients have emptied must not get their keys back.
+        let is_current = !was_loading
+            && this.origin == Origin::Reopened
+            && this.file.as_ref().is_some_and(|it| it.0.is_past_snapshot());
         if let Some(snapshots) = snapshots {
-            if let Some(snapshot) = snapshots.due_to_load(was_loading)? {
+            if !is_current && let Some(snapshot) = snapshots.due_to_load(was_loading)? {
                 this.with_file(|file, region| file.mark_in_use(region, true))?;
                 snapshots.load(snapshot)?;
                 this.with_file(|file, region| file.mark_in_use(region, false))?;
@@ -125,6 +129,8 @@ impl Server {
                 config.snapshot_every.map(|it| snapshots.clone().repeat(it)).transpose()?;
             this.snapshots = Some(snapshots);
         }
+        let has_snapshots = this.snapshots.is_some();
+        this.with_file(|file, region| file.mark_past_snapshot(region, has_snapshots))?;
         this.order(Order::Open)?;
         Ok(this)
     }
@@ -197,7 +203,9 @@ impl Server {
         let saved = self.snapshots.take().map_or(Ok(()), |snapshots| {
             let (sender, closed) = mpsc::channel();
             self.order(Order::Close(sender))?;
-            closed.recv().map_or(Ok(()), |()| snapshots.save(|| true))
+            let Ok(()) = closed.recv() else { return Ok(()) };
+            snapshots.save(|| true)?;
+            self.with_file(|file, region| file.mark_past_snapshot(region, false))
         });
         let Some((sender, thread)) = self.event_loop.take() else { return saved };
         drop(sender);

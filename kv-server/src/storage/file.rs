@@ -62,6 +62,19 @@ impl StoreFile {
         self.status.is_loading
     }
 
+    /// Whether its last node ended with the snapshot out of date.
+    pub fn is_past_snapshot(&self) -> bool {
+        self.status.is_past_snapshot
+    }
+
+    pub fn mark_past_snapshot(
+        &mut self,
+        region: &Region,
+        is_past_snapshot: bool,
+    ) -> io::Result<()> {
+        self.store(region, Status { is_past_snapshot, ..self.status })
+    }
+
     /// Before it is served or loaded.
     pub fn mark_in_use(&mut self, region: &Region, is_loading: bool) -> io::Result<()> {
         let (boot, process, flushes) = (identity::boot(), identity::process(), region.flushes());
@@ -79,7 +92,7 @@ impl StoreFile {
     /// Saves all of it. If a stopped client may yet change it, it stays marked as in use.
     pub fn close(&mut self, region: &Region, is_quiet: bool) -> io::Result<()> {
         self.file.sync(region)?;
-        self.store(region, Status { is_in_use: !is_quiet, ..self.status })
+        self.store(region, Status { is_in_use: !is_quiet, process: (0, 0), ..self.status })
     }
 
     fn store(&mut self, region: &Region, status: Status) -> io::Result<()> {

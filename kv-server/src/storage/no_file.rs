@@ -23,6 +23,14 @@ impl StoreFile {
         match *self {}
     }
 
+    pub fn is_past_snapshot(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn mark_past_snapshot(&mut self, _: &Region, _: bool) -> io::Result<()> {
+        match *self {}
+    }
+
     pub fn mark_in_use(&mut self, _: &Region, _: bool) -> io::Result<()> {
         match *self {}
     }

@@ -57,7 +57,11 @@ impl Snapshots {
                 }
                 file => file?,
             };
-            if !was_loading && (file.metadata()?.len() == 0 || client.scan("").next().is_some()) {
+            let has_keys = || match client.scan("").next().transpose() {
+                Err(kv_client::Error::Corrupt(_)) => Ok(true),
+                first => first.map(|it| it.is_some()),
+            };
+            if !was_loading && (file.metadata()?.len() == 0 || has_keys()?) {
                 return Ok(None);
             }
             snapshot::verify(File::open(&self.path)?).map(|_| Some(file))

@@ -95,6 +95,8 @@ pub struct Status {
     pub is_loading: bool,
     /// The region was put on huge pages.
     pub has_huge_pages: bool,
+    /// It kept a snapshot, and has served since it loaded or wrote that.
+    pub is_past_snapshot: bool,
     /// The kernel's name for the boot of its host.
     pub boot: u128,
     /// Its process id, and when in that boot the process started.
@@ -107,7 +109,8 @@ impl Status {
 
     /// Its bytes.
     pub fn encode(self) -> Vec<u8> {
-        let flags = [self.is_in_use, self.flushes, self.is_loading, self.has_huge_pages];
+        let Self { is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot, .. } = self;
+        let flags = [is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot];
         let flags = (0..).zip(flags).map(|(bit, it)| u64::from(it) << bit).sum();
         let words =
             [flags, self.boot as u64, (self.boot >> 64) as u64, self.process.0, self.process.1];
@@ -115,10 +118,18 @@ impl Status {
     }
 
     fn from_words([flags, low, high, id, start]: [u64; 5]) -> Self {
-        let [is_in_use, flushes, is_loading, has_huge_pages] =
-            [1, 2, 4, 8].map(|it| flags & it != 0);
+        let [is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot] =
+            [1, 2, 4, 8, 16].map(|it| flags & it != 0);
         let boot = u128::from(low) | u128::from(high) << 64;
-        Self { is_in_use, flushes, is_loading, has_huge_pages, boot, process: (id, start) }
+        Self {
+            is_in_use,
+            flushes,
+            is_loading,
+            has_huge_pages,
+            is_past_snapshot,
+            boot,
+            process: (id, start),
+        }
     }
 }
 

@@ -85,7 +85,7 @@ impl Entry {
         }
     }
 
-    /// Stores it by two writes, in such an order that either may be the last.
+    /// Stores it by a few writes, in such an order that any may be the last.
     pub fn write(&self, address: Address, write: &mut impl FnMut(Address, &[u8])) {
         let mut words = [0; Self::BYTES / 8];
         let usage = match self.usage {
@@ -111,12 +111,13 @@ impl Entry {
             words[6 + TIMERS + index / 2] |= u64::from(bytes) << (index % 2 * 32);
         }
         let bytes = words.map(u64::to_le_bytes);
-        let mut parts = [(address + 8, bytes[1..].as_flattened()), (address, &bytes[0])];
         // A segment gives up its use before the words that it needed, and takes one after them.
+        // Until it has its new generation it is not free.
         if matches!(self.usage, Use::Free | Use::Retired) {
-            parts.reverse();
+            write(address, &(words[0] & !0xff | 3).to_le_bytes());
         }
-        parts.into_iter().for_each(|(address, bytes)| write(address, bytes));
+        write(address + 8, bytes[1..].as_flattened());
+        write(address, &bytes[0]);
     }
 
     /// The generation in an entry, whatever the rest of it is.
@@ -186,7 +187,8 @@ mod tests {
             };
             let mut bytes = [0xff; Entry::BYTES];
             entry.write(Address(0), &mut |at, it| {
-                bytes[at.0 as usize..][..it.len()].copy_from_slice(it)
+                bytes[at.0 as usize..][..it.len()].copy_from_slice(it);
+                assert!(bytes[0] != 0 || Entry::generation(&bytes) == Some(entry.generation));
             });
             assert_eq!(Entry::parse(&bytes, &geometry), Some(entry));
         }

@@ -81,11 +81,18 @@ impl Grow {
             // With no cache, since its share of hits must fall as the keys outgrow it.
             // No key comes twice, or the batch would answer some reads for nothing while keys are few.
             let (bare, samples) = (target.client_with(|it| it.cache_bytes(0))?, to.min(100_000));
-            let sample = (0..samples).map(|index| index * to / samples);
-            let cost = data::verify(&bare, sample, data::sized(VALUE_BYTES))?;
-            let get = cost.round_trips as f64 / samples as f64;
+            let trips = || {
+                let sample = (0..samples).map(|index| index * to / samples);
+                let cost = data::verify(&bare, sample, data::sized(VALUE_BYTES))?;
+                anyhow::Ok(cost.round_trips as f64 / samples as f64)
+            };
+            // A new client pays once for each page, to learn where it is.
+            let (new, get) = (trips()?, trips()?);
 
-            println!("{to} keys: {put:.3} round trips an insert, {get:.3} an uncached get");
+            println!(
+                "{to} keys: {put:.3} round trips an insert, {get:.3} an uncached get \
+                 ({new:.3} in a new client's first {samples})"
+            );
             let (first_put, first_get) = *at_first.get_or_insert((put, get));
             ensure!(put <= first_put * FLAT && get <= first_get * FLAT, "round trips have grown");
             if !self.no_memory {

@@ -21,10 +21,19 @@ over!([shm, tcp, rdma]:
 fn a_full_store_refuses_writes_but_reads_deletes_and_recovers(transport: Transport) -> Result<()> {
     let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     let (client, value) = (target.client()?, data::sized(scaled(transport, 500, 2000)));
+    let pads = ["pad 1", "pad 2", "pad 3"];
+    pads.iter().try_for_each(|pad| client.put(pad, "").map(drop))?;
     let mut stored = data::fill(&client, 0, value)?;
     assert!(client.stats()?.live_bytes > 3 * MIB);
 
+    // If it was the index that found no room, the last segment of records may still have some.
     let large = "x".repeat(30_000);
+    let before = client.stats()?; //T
+    let padded = pads.map(|pad| client.put(pad, &large).map(drop));
+    if padded[0].is_ok() {
+        eprintln!("PADDED {padded:?} {} {before:?}", stored.len());
+    } //T
+    assert_eq!(padded[2], Err(Error::Full));
     assert_eq!(client.put("new", &large), Err(Error::Full));
     assert_eq!(client.put(data::key(stored[0]), &large), Err(Error::Full));
     Ended::of(target.kv().args(["put", "new", &large])).failed_with("full");

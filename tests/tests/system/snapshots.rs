@@ -120,6 +120,20 @@ fn a_node_rewrites_its_snapshot_on_the_interval() -> Result<()> {
     data::verify(&node.target.client()?, 0..100, data::sized(100)).map(drop)
 }
 
+#[test]
+fn a_region_that_clients_have_emptied_does_not_get_their_keys_back() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [region, snapshot] = ["region", "snapshot"].map(|it| folder.path().join(it));
+    let flags = ["--region", region.to_str().unwrap(), "--snapshot", snapshot.to_str().unwrap()];
+    let mut node = Node::flagged(&flags, Transport::Tcp, 4 * MIB)?;
+    node.target.client()?.put("lock", "held")?;
+    node.restart(Signal::TERM)?;
+    assert!(node.target.client()?.delete("lock")?);
+    node.restart(Signal::KILL)?;
+    assert_eq!((node.origin()?, node.target.client()?.contains("lock")?), ("reopened", false));
+    Ok(())
+}
+
 /// Three blocks and a part.
 fn sample() -> Result<(Node, Vec<u8>)> {
     let (node, mut bytes) = (Node::start(Transport::Tcp, 16 * MIB)?, Vec::new());
