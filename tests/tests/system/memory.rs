@@ -28,11 +28,7 @@ fn a_full_store_refuses_writes_but_reads_deletes_and_recovers(transport: Transpo
 
     // If it was the index that found no room, the last segment of records may still have some.
     let large = "x".repeat(30_000);
-    let before = client.stats()?; //T
     let padded = pads.map(|pad| client.put(pad, &large).map(drop));
-    if padded[0].is_ok() {
-        eprintln!("PADDED {padded:?} {} {before:?}", stored.len());
-    } //T
     assert_eq!(padded[2], Err(Error::Full));
     assert_eq!(client.put("new", &large), Err(Error::Full));
     assert_eq!(client.put(data::key(stored[0]), &large), Err(Error::Full));
