@@ -72,6 +72,7 @@ impl TcpHost {
             self.cpu.meter(),
             access,
         );
+        let responder = responder.map_err(|why| format!("it has no memory for a lane: {why}"))?;
         let thread = thread::Builder::new().name("farkv-tcp".into()).stack_size(STACK_BYTES);
         let thread = thread.spawn(|| responder.run());
         let thread = thread.map_err(|why| format!("it cannot start one more thread: {why}"))?;

@@ -17,6 +17,7 @@ use layouts::{
     control::Access,
     tcp::{HEADER_BYTES, Refusal, Reply, Request},
 };
+use memmap2::MmapMut;
 use rustix::event::PollFlags;
 
 use super::{Atomics, Plan, spinner::Spinner};
@@ -77,7 +78,8 @@ pub(super) struct Responder {
     spinner: Spinner,
     access: Access,
     plan: Plan,
-    buffer: Vec<u8>,
+    /// Mapped, so that it goes back to the kernel when the lane ends, which a heap need not do.
+    buffer: MmapMut,
 }
 
 impl Responder {
@@ -87,9 +89,9 @@ impl Responder {
         flags: Arc<Flags>,
         meter: CpuMeter,
         access: Access,
-    ) -> Self {
-        let (spinner, buffer) = (Spinner::default(), vec![0; FIRST_BUFFER_BYTES]);
-        Self { service, stream, flags, meter, spinner, access, plan: Plan::default(), buffer }
+    ) -> io::Result<Self> {
+        let (spinner, buffer) = (Spinner::default(), MmapMut::map_anon(FIRST_BUFFER_BYTES)?);
+        Ok(Self { service, stream, flags, meter, spinner, access, plan: Plan::default(), buffer })
     }
 
     /// Answers the opening, then serves batches until the lane ends.
@@ -107,7 +109,7 @@ impl Responder {
         loop {
             for _ in 0..REPORT_BATCHES {
                 let request = self.receive()?;
-                let reply = self.parse(request).ok_or(Refusal::Malformed)?;
+                let reply = self.parse(request)?;
                 self.carry_out()?;
                 self.send(reply)?;
             }
@@ -142,18 +144,19 @@ impl Responder {
             if filled == request.data().end {
                 return Ok(request);
             }
-            self.make_room(request.data().end.min(2 * filled));
+            self.make_room(request.data().end.min(2 * filled))?;
         }
     }
 
     /// Lists a request's verbs, starts its reply, and returns where in the buffer that is.
-    fn parse(&mut self, request: Request) -> Option<Range<usize>> {
-        let results = self.plan.read(request, &self.buffer[request.list()])?;
-        self.make_room(results.end);
+    fn parse(&mut self, request: Request) -> Result<Range<usize>, End> {
+        let results =
+            self.plan.read(request, &self.buffer[request.list()]).ok_or(Refusal::Malformed)?;
+        self.make_room(results.end)?;
         let start = results.start - HEADER_BYTES;
         self.buffer[start..results.start]
             .copy_from_slice(&Reply::Done(results.len() as u32).encode());
-        Some(start..results.end)
+        Ok(start..results.end)
     }
 
     fn carry_out(&mut self) -> Result<(), End> {
@@ -198,10 +201,13 @@ impl Responder {
         }
     }
 
-    fn make_room(&mut self, bytes: usize) {
+    fn make_room(&mut self, bytes: usize) -> io::Result<()> {
         if self.buffer.len() < bytes {
-            self.buffer.resize(bytes, 0);
+            let mut larger = MmapMut::map_anon(bytes.next_power_of_two())?;
+            larger[..self.buffer.len()].copy_from_slice(&self.buffer);
+            self.buffer = larger;
         }
+        Ok(())
     }
 }
 

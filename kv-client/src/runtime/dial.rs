@@ -39,6 +39,9 @@ pub struct Dialler {
     pub meters: Arc<Meters>,
 }
 
+/// How long the control thread is given to learn that its session has ended.
+const FENCE_NOTICE: Duration = Duration::from_millis(100);
+
 /// What opens the lanes of one session.
 struct Invitation {
     node: Peer,
@@ -72,6 +75,29 @@ impl Dialler {
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
     ) -> Result<(Arc<Connection>, LaneWorker), Error> {
+        loop {
+            let (began, invitation) = (Instant::now(), self.begin_session(earlier, deadline)?);
+            let connection = invitation.connection.clone();
+            let error = match self.first_lane(invitation, earlier, deadline) {
+                Ok(worker) => return Ok((connection, worker)),
+                Err(error) => error,
+            };
+            // A process that was held up for a lease has been fenced, which a new session mends.
+            let lease = Duration::from_micros(connection.session.lease_micros);
+            let was_fenced = began.elapsed() >= lease
+                && connection.await_end(FENCE_NOTICE.min(deadline.remaining().unwrap_or_default()));
+            connection.close(deadline.remaining().unwrap_or_default());
+            if !was_fenced || deadline.remaining().is_none() {
+                return Err(error);
+            }
+        }
+    }
+
+    fn begin_session(
+        &self,
+        earlier: Option<&Connection>,
+        deadline: &mut Deadline,
+    ) -> Result<Invitation, Error> {
         let opening = earlier.map_or(Opening::Session, |it| Opening::Successor(it.ticket));
         let (node, (stream, welcome)) = self.open::<Welcome>(&opening, deadline)?;
         let start = Instant::now();
@@ -87,27 +113,28 @@ impl Dialler {
         ));
         // The lease runs already, and opening a lane can take a while.
         control::spawn(connection.clone(), self.pool.clone()).map_err(Error::not_applied)?;
+        Ok(Invitation { node, welcome, card: self.card.clone(), connection })
+    }
 
+    fn first_lane(
+        &self,
+        invitation: Invitation,
+        earlier: Option<&Connection>,
+        deadline: &mut Deadline,
+    ) -> Result<LaneWorker, Error> {
         // Finding out again that the path is down would take as long as it did the first time.
-        let lost_path = earlier.filter(|it| it.has_lost_path.load(Relaxed) && welcome.offers.tcp);
-        let lost_path = lost_path
+        let lost_path = earlier
+            .filter(|it| it.has_lost_path.load(Relaxed) && invitation.welcome.offers.tcp)
             .and_then(|it| it.session.ending())
             .filter(|_| self.options.transport.is_none());
-        let invitation =
-            Invitation { node, welcome, card: self.card.clone(), connection: connection.clone() };
-        let first_lane =
-            invitation.choose(self.options.transport, lost_path, deadline).and_then(|lane| {
-                let mut worker = connection.worker(lane, *deadline);
-                block_on(worker.load_directory()).map_err(|_| {
-                    let why = connection.session.ending().unwrap_or("it did not answer in time");
-                    Error::not_applied(format_args!(
-                        "cannot read from the node at {}: {why}",
-                        self.address
-                    ))
-                })?;
-                Ok((connection.clone(), worker))
-            });
-        first_lane.inspect_err(|_| connection.close(deadline.remaining().unwrap_or_default()))
+        let connection = invitation.connection.clone();
+        let lane = invitation.choose(self.options.transport, lost_path, deadline)?;
+        let mut worker = connection.worker(lane, *deadline);
+        block_on(worker.load_directory()).map_err(|_| {
+            let why = connection.session.ending().unwrap_or("it did not answer in time");
+            Error::not_applied(format_args!("cannot read from the node at {}: {why}", self.address))
+        })?;
+        Ok(worker)
     }
 }
 

@@ -340,6 +340,17 @@ pub fn operation(
 
 /// Has porcupine judge one key's history.
 pub fn judge(history: &mut Vec<Operation<Register>>) -> CheckResult {
+    let result = search(history);
+    if result != CheckResult::Unknown {
+        return result;
+    }
+    // The search tries unanswered writes first, in every order, though none need have been applied.
+    let mut answered = history.clone();
+    answered.retain(|it| it.return_time != i64::MAX);
+    if search(&mut answered) == CheckResult::Ok { CheckResult::Ok } else { result }
+}
+
+fn search(history: &mut Vec<Operation<Register>>) -> CheckResult {
     history.push(operation(i64::MAX - 2, i64::MAX - 1, (0, 0), Event::End));
     STEPS_LEFT.set(SEARCH_LIMIT);
     let is_linearizable = porcupine_rs::check_operations(history);

@@ -18,8 +18,8 @@ use crate::harness::Node;
 /// A workload that runs for a set time on a loaded node.
 #[derive(Args, Debug)]
 pub struct Timed {
-    /// How many records to load
-    #[arg(long, default_value_t = 100_000)]
+    /// How many records to load; the node gets 2,400 bytes for each
+    #[arg(long, default_value_t = 500_000)]
     records: u64,
     /// How long to measure
     #[arg(long, default_value_t = 10, value_parser = clap::value_parser!(u64).range(1..))]
