@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Address, Epoch, SegmentId, Stamp,
-    index::{KeyHash, MAX_BUCKET_SLOTS, Node, Slot},
+    index::{MAX_BUCKET_SLOTS, Node, Slot},
     record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
     region::{Entry, HEADER_BYTES, LANE_MARK_BYTES},
 };
@@ -66,7 +66,6 @@ pub struct Geometry {
     shape: Shape,
     directory: Address,
     signs: Address,
-    ghosts: Address,
     log: Address,
     segments: u32,
     segment_shift: u32,
@@ -77,8 +76,6 @@ impl Geometry {
     const MIN_SEGMENTS: u64 = 12;
     /// The log has one sign for this many bytes: a byte that says that a record there was read.
     pub const BYTES_PER_SIGN: u32 = 64;
-    /// The region has one ghost for this many bytes: a byte that recalls a key which was evicted.
-    pub const BYTES_PER_GHOST: u32 = 1024;
 
     /// Checks a shape, which may have come from a peer.
     pub fn new(shape: Shape) -> Result<Self, GeometryError> {
@@ -93,11 +90,9 @@ impl Geometry {
         require(shape.segment_bytes <= SizeClass::MAX_BYTES, "a segment is larger than 4 MiB")?;
 
         let directory = HEADER_BYTES + u64::from(shape.lanes) * LANE_MARK_BYTES;
-        let table =
-            |per: u32| if shape.evicts { shape.region_bytes / u64::from(per) + 8 } else { 0 };
         let signs = directory + (16 << shape.depth_cap);
-        let ghosts = signs + table(Self::BYTES_PER_SIGN);
-        let log = (ghosts + table(Self::BYTES_PER_GHOST)).next_multiple_of(4096);
+        let sign_bytes = shape.region_bytes / u64::from(Self::BYTES_PER_SIGN) + 8;
+        let log = (signs + if shape.evicts { sign_bytes } else { 0 }).next_multiple_of(4096);
         let each = u64::from(shape.segment_bytes) + Entry::BYTES as u64;
         let segments = shape.region_bytes.saturating_sub(log) / each;
         require(segments >= Self::MIN_SEGMENTS, "it has too few segments")?;
@@ -106,7 +101,6 @@ impl Geometry {
             shape,
             directory: Address(directory),
             signs: Address(signs),
-            ghosts: Address(ghosts),
             log: Address(log),
             segments: segments as u32,
             segment_shift: shape.segment_bytes.ilog2(),
@@ -156,14 +150,6 @@ impl Geometry {
     pub fn sign(&self, record: Address, generation: Epoch) -> (Address, u8) {
         let number = record.0.saturating_sub(self.log.0) / u64::from(Self::BYTES_PER_SIGN);
         (Address(self.signs.0 + number), (generation.0 % 255) as u8 + 1)
-    }
-
-    /// In a store that evicts: a key's ghost, and the byte that it holds once the key was evicted.
-    #[inline]
-    pub fn ghost(&self, hash: KeyHash) -> (Address, u8) {
-        let ghosts = self.shape.region_bytes / u64::from(Self::BYTES_PER_GHOST);
-        let number = ((u128::from(hash.0) * u128::from(ghosts)) >> 64) as u64;
-        (Address(self.ghosts.0 + number), (hash.0 as u8).max(1))
     }
 
     /// The first byte of a segment.

@@ -3,7 +3,7 @@
 use fabric::hooks::reached;
 use layouts::{
     Address, Epoch,
-    control::{Contents, Extent, Keep},
+    control::{Extent, Keep},
     index::{Leaf, page},
 };
 
@@ -94,7 +94,7 @@ impl<C: Conduit> Worker<C> {
         let geometry = self.cx.geometry;
         let start = geometry.segment_start(victim.segment);
         let generation = self.cx.session.generation(victim.segment);
-        let mut moves = Moves::new(generation, keep, victim.contents == Contents::Records);
+        let mut moves = Moves::new(generation, keep);
         let chunk_bytes = CHUNK_BYTES.min(geometry.segment_bytes() / 2);
         let (mut has_gap, mut offset, mut next_bytes) = (false, 0, chunk_bytes);
         while offset < victim.used {

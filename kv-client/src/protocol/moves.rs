@@ -24,8 +24,6 @@ use crate::{Error, state::Context};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
-    /// Reads its key's ghost.
-    Recall,
     Look,
     Swap,
     /// Reads the end of a bulk record, which the chunk does not hold.
@@ -73,9 +71,7 @@ impl Move {
 
     fn start_over(&mut self) {
         self.probe = Probe::new(self.probe.hash);
-        if self.step != Step::Recall {
-            self.step = Step::Look;
-        }
+        self.step = Step::Look;
     }
 
     #[inline]
@@ -125,13 +121,11 @@ pub struct Moves {
     pub failure: Option<Error>,
     generation: Epoch,
     keep: Keep,
-    /// Whether none of the records has been kept before.
-    is_fresh: bool,
     all: Vec<Move>,
 }
 
 impl Moves {
-    pub fn new(generation: Epoch, keep: Keep, is_fresh: bool) -> Self {
+    pub fn new(generation: Epoch, keep: Keep) -> Self {
         Self {
             start: Address(0),
             chunk: Vec::new(),
@@ -141,7 +135,6 @@ impl Moves {
             failure: None,
             generation,
             keep,
-            is_fresh,
             all: vec![Move::BLANK; WINDOW],
         }
     }
@@ -177,13 +170,6 @@ impl Moves {
         *it = Move::BLANK;
         (it.offset, it.room, it.probe.hash, it.expiry, it.verdict) =
             (offset, room, hash, expiry, verdict);
-        if verdict == Verdict::Evicted
-            && self.is_fresh
-            && self.keep == Keep::Read
-            && has_ghost(room, geometry)
-        {
-            it.step = Step::Recall;
-        }
         Some(Ok(room))
     }
 
@@ -192,17 +178,14 @@ impl Moves {
         self.signs.0.get(sign.0.wrapping_sub(self.signs.1.0) as usize) == Some(&byte)
     }
 
-    /// An evicted key leaves its ghost, and a large value takes its sign along.
+    /// A large value takes its sign along.
     fn post_touches(&self, index: usize, batch: &mut Batch, cx: &Context) {
         let it = &self.all[index];
-        match it.copy {
-            Some(copy) if it.word.is_large() && self.was_read(it.offset, &cx.geometry) => {
-                batch.touch(cx.sign(copy));
-            }
-            None if it.verdict == Verdict::Evicted && has_ghost(it.room, &cx.geometry) => {
-                batch.touch(cx.geometry.ghost(it.probe.hash));
-            }
-            _ => {}
+        if let Some(copy) = it.copy
+            && it.word.is_large()
+            && self.was_read(it.offset, &cx.geometry)
+        {
+            batch.touch(cx.sign(copy));
         }
     }
 
@@ -227,16 +210,10 @@ impl Moves {
     }
 }
 
-/// Smaller records are too many for the ghosts, and too cheap to be worth two more verbs.
-fn has_ghost(room: u32, geometry: &Geometry) -> bool {
-    room >= Geometry::BYTES_PER_GHOST.min(geometry.segment_bytes() / 4)
-}
-
 impl Glancing for Moves {
     #[inline(always)]
     fn aim(&mut self, index: usize, cx: &mut Context) -> Option<[Address; 2]> {
-        let it = &mut self.all[index];
-        if it.step == Step::Recall { None } else { it.probe.aim(cx) }
+        self.all[index].probe.aim(cx)
     }
 
     #[inline(always)]
@@ -258,9 +235,6 @@ impl Machines for Moves {
         let copies = it.word.is_live() && it.verdict == Verdict::Kept && it.copy.is_none();
         let end = (it.offset + it.room) as usize;
         match it.step {
-            Step::Recall => {
-                it.swap = batch.read(Address(cx.geometry.ghost(it.probe.hash).0.0 & !7), 8)
-            }
             Step::Look => it.probe.post(batch, cx),
             Step::Rebuild => {
                 reached("the cleaner met a frozen slot");
@@ -300,15 +274,6 @@ impl Machines for Moves {
                 self.failure = Some(error);
                 true
             })
-        } else if it.step == Step::Recall {
-            // A key that came back after its eviction is likely to be wanted again.
-            let (ghost, byte) = cx.geometry.ghost(it.probe.hash);
-            if batch.data(it.swap)[ghost.0 as usize % 8] == byte {
-                reached("a ghost saved a key");
-                it.verdict = Verdict::Kept;
-            }
-            it.step = Step::Look;
-            false
         } else if it.step == Step::Complete {
             reached("the end of a bulk record was read");
             self.chunk.extend_from_slice(batch.data(it.swap));
