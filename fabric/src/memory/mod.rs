@@ -5,6 +5,7 @@
 mod copy;
 #[cfg(target_os = "linux")]
 mod file;
+mod heap;
 #[cfg(target_os = "linux")]
 mod linux;
 mod write_back;
@@ -19,6 +20,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 #[cfg(target_os = "linux")]
 pub use self::file::{Medium, RegionFile};
+pub use self::heap::trim_heap;
 use crate::{Batch, Verb};
 
 /// A range that a verb cannot act on.

@@ -32,6 +32,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(25);
 /// Measuring a crashed client's segments takes milliseconds, and many may crash together.
 const FENCES_PER_TURN: usize = 4;
 
+/// The heap is trimmed once this many clients have left, and seven in eight.
+const CROWD: usize = 64;
+
 /// What the loop's owner tells it. It ends when the sender is dropped.
 #[derive(Debug)]
 pub enum Order {
@@ -107,7 +110,7 @@ impl EventLoop {
     /// Says at its end whether nothing can change the region any more.
     pub fn run(mut self, orders: &Receiver<Order>) -> io::Result<bool> {
         let mut events = Events::with_capacity(1024);
-        let mut stepped = Instant::now();
+        let (mut stepped, mut most_sessions) = (Instant::now(), 0);
         while self.obey(orders) {
             let now = Instant::now();
             self.tell_time();
@@ -115,7 +118,12 @@ impl EventLoop {
             stepped = now;
             if self.fencing.0 == 0 {
                 self.fencing.1.take().map(|waiter| waiter.send(()));
+                if most_sessions >= CROWD + 8 * self.sessions.len() {
+                    most_sessions = 0;
+                    fabric::trim_heap();
+                }
             }
+            most_sessions = most_sessions.max(self.sessions.len());
             self.wake_successors();
             sleep = sleep.min(self.limit_handshakes(now));
             if !self.unfinished.is_empty() {
