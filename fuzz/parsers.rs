@@ -21,4 +21,6 @@ fn write_samples() {
     }
 }
 
-libfuzzer_sys::fuzz_target!(init: write_samples(), |bytes: &[u8]| _ = (PARSER.feed)(bytes));
+libfuzzer_sys::fuzz_target!(init: write_samples(), |bytes: &[u8]| {
+    _ = (PARSER.feed)(bytes);
+});
