@@ -16,9 +16,9 @@ type Owner = dyn AsMut<[u8]> + Send;
 pub(crate) struct Area {
     #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(dead_code))]
     pub(crate) bytes: NonNull<[u8]>,
-    /// With the card of the latest session that has used it.
+    /// With the card of each session that has used it, and may yet.
     #[cfg(all(feature = "rdma", target_os = "linux"))]
-    pub(crate) registration: Mutex<Option<Arc<crate::rdma::Registration>>>,
+    pub(crate) registration: Mutex<Vec<(Weak<()>, Arc<crate::rdma::Registration>)>>,
     /// A box that nothing touches until it is dropped, so that its bytes stay borrowed.
     owner: NonNull<Owner>,
 }
@@ -31,7 +31,7 @@ unsafe impl Sync for Area {}
 impl Drop for Area {
     fn drop(&mut self) {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
-        drop(lock(&self.registration).take());
+        lock(&self.registration).clear();
         // SAFETY: it came from a box, and no `Registered` is left to use its bytes.
         drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
@@ -39,9 +39,19 @@ impl Drop for Area {
 
 /// One client's areas, by their first byte.
 #[derive(Clone, Debug, Default)]
-pub struct Areas(Arc<Mutex<BTreeMap<usize, Weak<Area>>>>);
+pub struct Areas {
+    all: Arc<Mutex<BTreeMap<usize, Weak<Area>>>>,
+    /// Lives as long as the lanes of one session.
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    pub(crate) session: Arc<()>,
+}
 
 impl Areas {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    pub(crate) fn for_new_session(&self) -> Self {
+        Self { all: self.all.clone(), session: Arc::default() }
+    }
+
     /// Takes some memory. It is known here until all of what this returns has been dropped.
     pub fn add(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Registered {
         let mut owner = NonNull::from(Box::leak(Box::new(memory) as Box<Owner>));
@@ -53,7 +63,7 @@ impl Areas {
             registration: Mutex::default(),
             owner,
         });
-        let mut areas = lock(&self.0);
+        let mut areas = lock(&self.all);
         areas.retain(|_, area| area.strong_count() > 0);
         areas.insert(bytes.addr().get(), Arc::downgrade(&area));
         Registered { _area: area, bytes }
@@ -63,7 +73,7 @@ impl Areas {
     #[cfg(all(feature = "rdma", target_os = "linux"))]
     pub(crate) fn holding(&self, bytes: &[u8]) -> Option<Arc<Area>> {
         let first = bytes.as_ptr().addr();
-        let area = lock(&self.0).range(..=first).rev().find_map(|(_, area)| area.upgrade())?;
+        let area = lock(&self.all).range(..=first).rev().find_map(|(_, area)| area.upgrade())?;
         (first + bytes.len() <= area.bytes.addr().get() + area.bytes.len()).then_some(area)
     }
 }

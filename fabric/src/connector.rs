@@ -1,6 +1,6 @@
 //! The client's end: one transport's state for a session, and the lanes that it opens.
 
-use std::future::ready;
+use std::{future::ready, task::Poll};
 
 use layouts::{
     Address, Geometry,
@@ -82,7 +82,7 @@ impl Connector {
                     welcome,
                     offer,
                     &_card.settings,
-                    _card.areas.clone(),
+                    _card.areas.for_new_session(),
                 )?))
             }
             #[cfg(target_os = "linux")]
@@ -147,6 +147,45 @@ impl AnyLane {
         false
     }
 
+    /// Like [`Lane::run`], but where it can, it leaves the batch in flight for [`Self::resume`].
+    pub fn post(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Poll<Result<(), LaneError>> {
+        let posted = match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => None,
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.post(batch),
+            Kind::Tcp(lane) => Some(lane.post(batch)),
+        };
+        match posted {
+            Some(Err(LaneError::TimedOut)) => Poll::Pending,
+            Some(result) => Poll::Ready(result),
+            None => Poll::Ready(self.run_now(batch, deadline)),
+        }
+    }
+
+    /// Waits for the batch that was posted, which must not have been touched since. After
+    /// [`LaneError::TimedOut`] it can be resumed again, or settled.
+    pub fn resume(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => Ok(()),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.card.resume(batch, deadline),
+            Kind::Tcp(lane) => lane.resume(batch, deadline),
+        }
+    }
+
+    #[inline(always)]
+    fn run_now(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(lane) => lane.run(batch),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.run(batch, deadline),
+            Kind::Tcp(lane) => lane.run(batch, deadline),
+        }
+    }
+
     /// Readies the card, if there is one, for direct copies to and from an area's bytes.
     pub fn register(&self, _bytes: &[u8]) -> Result<(), ConnectError> {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
@@ -173,13 +212,7 @@ impl Lane for AnyLane {
         batch: &mut Batch,
         deadline: &mut Deadline,
     ) -> impl Future<Output = Result<(), LaneError>> {
-        ready(match &mut self.0 {
-            #[cfg(target_os = "linux")]
-            Kind::Shm(lane) => lane.run(batch),
-            #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane) => lane.run(batch, deadline),
-            Kind::Tcp(lane) => lane.run(batch, deadline),
-        })
+        ready(self.run_now(batch, deadline))
     }
 
     #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(unused_variables))]

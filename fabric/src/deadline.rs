@@ -28,6 +28,16 @@ impl Deadline {
         self.limit.checked_sub(spent).filter(|left| !left.is_zero())
     }
 
+    /// Has it start now, unless it has. Copies that are made afterwards pass together.
+    pub fn start(&mut self) {
+        self.start.get_or_insert_with(Instant::now);
+    }
+
+    /// Of two copies that have started, the one that passes last.
+    pub fn later(self, other: Self) -> Self {
+        if other.start > self.start { other } else { self }
+    }
+
     /// Allows the whole time again.
     #[inline]
     pub fn renew(&mut self) {

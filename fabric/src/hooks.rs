@@ -56,6 +56,20 @@ pub enum Mistake {
     RepeatVersions,
     /// A node that restarts takes a segment that was open as ending where it did when granted.
     LeaveOpenUnmeasured,
+    /// A read trusts the backups alone after its lease on the map has ended.
+    PeekWithoutLease,
+    /// A helper copies what it saw on the head no later than it saw the backups.
+    CopyWithoutRecheck,
+    /// A helper copies into an empty slot of a backup, and not into one that it has claimed.
+    CopyWithoutClaim,
+    /// A write counts as done though its head has been replaced.
+    TrustOldHead,
+    /// A node admits a session of a new map while those of the last go on.
+    AdmitBeforeFence,
+    /// A new map takes effect while leases on the last may run.
+    SkipNotice,
+    /// A node that comes back keeps the keys that only it has.
+    KeepStaleKeys,
 }
 
 /// Whether the simulator has planted this mistake on this thread.

@@ -81,6 +81,8 @@ pub struct Serving {
     pub rdma: RdmaSettings,
     /// Whether any client may only read. A card then pins the region twice.
     pub has_readers: bool,
+    /// With none listed, it leaves `shm` out.
+    pub shuns_shm: bool,
 }
 
 /// Serves a region. Dropping it ends every lane and stops its threads.
@@ -137,7 +139,8 @@ impl Host {
         };
         for transport in Transport::ALL {
             let named = transports.contains(&transport);
-            let by_default = transport == Transport::Tcp || host.transports.is_empty();
+            let by_default = transport == Transport::Tcp
+                || host.transports.is_empty() && !(transport == Transport::Shm && serving.shuns_shm);
             if named || (transports.is_empty() && by_default) {
                 match host.start(transport, &region, serving, &wake) {
                     Ok(()) => host.transports.push(transport),

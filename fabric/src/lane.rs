@@ -97,7 +97,7 @@ pub enum LaneError {
 
 impl LaneError {
     /// The end of a lane in the middle of a batch. One that only reads has changed nothing.
-    pub(crate) fn midway(changes_region: bool, why: impl Into<Box<str>>) -> Self {
+    pub fn midway(changes_region: bool, why: impl Into<Box<str>>) -> Self {
         if changes_region { Self::Broken(why.into()) } else { Self::Refused(why.into()) }
     }
 }

@@ -22,7 +22,7 @@ pub struct Arguments {
 
 #[derive(Args)]
 pub struct Node {
-    /// The node's address, or the path of its socket [default: 127.0.0.1:7420]
+    /// A node's address, the path of its socket, or etcd://HOST:PORT/NAME [default: 127.0.0.1:7420]
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "HOST:PORT", env = "FARKV_SERVER")]
     pub server: Option<String>,
@@ -51,7 +51,9 @@ pub struct Node {
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "TIME", value_parser = timeout)]
     #[arg(default_value_t = Options::DEFAULT_TIMEOUT.into())]
-    timeout: humantime::Duration,
+    pub timeout: humantime::Duration,
+    #[command(flatten)]
+    pub etcd: membership::Credentials,
 }
 
 impl Node {
@@ -62,7 +64,7 @@ impl Node {
     pub fn options(&self) -> Options {
         // No command looks a key up twice, so an address cache would save nothing.
         let options =
-            Options::default().cache_bytes(0).timeout(*self.timeout).transport(self.transport);
+            Options::default().cache_bytes(0).timeout(*self.timeout).transport(self.transport).etcd(self.etcd.clone());
         let options = self.token_file.iter().fold(options, Options::token_file);
         let options = self.tls_ca.iter().fold(options, Options::tls_ca);
         let options = self.rdma_device.iter().fold(options, Options::rdma_device);
@@ -172,6 +174,36 @@ pub enum Command {
         /// Stop after this many
         #[arg(long)]
         count: Option<u64>,
+    },
+    /// Manage the cluster that --server names
+    #[command(subcommand)]
+    Cluster(Cluster),
+}
+
+#[derive(Subcommand)]
+pub enum Cluster {
+    /// Make it in etcd; its nodes may start before or after
+    Create {
+        /// How many copies to keep of each key
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=3))]
+        replicas: u8,
+    },
+    /// Print its nodes and partitions; exit with 1 if some keys lack a copy
+    Status {
+        /// As one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Move a node's keys to the others, and wait until it can be stopped
+    Drain {
+        /// Its address or its id, as status prints them
+        node: String,
+        /// It is gone for good: give up the keys that only it has
+        #[arg(long)]
+        discard: bool,
+        /// Return as soon as it is marked
+        #[arg(long)]
+        no_wait: bool,
     },
 }
 

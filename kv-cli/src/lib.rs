@@ -1,6 +1,7 @@
 //! The `kv` command line.
 
 mod arguments;
+mod cluster;
 mod doctor;
 mod escape;
 mod keys;
@@ -58,6 +59,7 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
         Command::Check => store::check(node, out),
         Command::Stats { json } => store::stats(node, *json, out),
         Command::Transport => store::transport(node, out),
+        Command::Cluster(command) => cluster::run(node, command, out),
         Command::Ready => doctor::ready(node),
         Command::Doctor { size } => doctor::examine(node, *size, out),
         Command::Top { interval, count } => top::show(node, **interval, *count, out),

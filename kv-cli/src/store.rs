@@ -39,14 +39,15 @@ pub fn scan(node: &Node, scan: &Scan, out: &mut impl Write) -> Result<Status> {
 }
 
 pub fn check(node: &Node, out: &mut impl Write) -> Result<Status> {
-    let CheckReport { keys, faults, damage, .. } = node.connect()?.check()?;
+    let CheckReport { keys, faults, damage, unfinished, .. } = node.connect()?.check()?;
     let mut print = || {
         damage.iter().try_for_each(|damage| writeln!(out, "{damage}"))?;
         if faults > damage.len() as u64 {
             writeln!(out, "and {} more", faults - damage.len() as u64)?;
         }
         let verdict = if faults == 0 { "sound" } else { "damaged" };
-        writeln!(out, "{verdict}: keys={keys} faults={faults}")
+        let replicas = unfinished.map(|it| format!(" unfinished={it}")).unwrap_or_default();
+        writeln!(out, "{verdict}: keys={keys} faults={faults}{replicas}")
     };
     unless_closed(print())?;
     Ok(if faults == 0 { Status::Done } else { Status::No })

@@ -16,6 +16,8 @@
 //! ```
 
 mod api;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod protocol;
 mod runtime;
 pub mod snapshot;
@@ -30,12 +32,15 @@ pub use fabric::{
     control::{BadToken, Token},
 };
 pub use layouts::{Version, control::NodeStats, metrics};
+#[cfg(feature = "cluster")]
+pub use membership::Credentials as EtcdCredentials;
 pub use protocol::Damage;
 
 /// The protocol without its runtime, for the simulator to drive.
 #[cfg(feature = "simulation")]
 pub mod simulation {
     pub use crate::{
+        cluster::{Fleet, Listing, compare, perform, reconcile},
         protocol::{Conduit, Ending, Outcome, Sink, Stop, Survey, WINDOW, Worker},
         state::Session,
     };

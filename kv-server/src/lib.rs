@@ -8,6 +8,8 @@
 //! # Ok::<(), kv_server::Error>(())
 //! ```
 
+#[cfg(feature = "cluster")]
+mod cluster;
 mod config;
 mod error;
 #[cfg(feature = "simulation")]

@@ -16,6 +16,7 @@ from farkv.errors import (
     NotAppliedError,
     NumberError,
     SizeError,
+    UnavailableError,
 )
 
 __all__ = [
@@ -37,4 +38,5 @@ __all__ = [
     "NumberError",
     "Registration",
     "SizeError",
+    "UnavailableError",
 ]

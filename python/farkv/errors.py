@@ -9,6 +9,10 @@ class NotAppliedError(FarKVError):
     """The node could not be reached, or the deadline passed. It is safe to try again."""
 
 
+class UnavailableError(NotAppliedError):
+    """Every node of the cluster that has the key is down."""
+
+
 class MaybeAppliedError(FarKVError):
     """The lane failed with the write in flight. Read the key to find out what happened."""
 

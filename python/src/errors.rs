@@ -13,6 +13,7 @@ pub fn raise<'py>(py: Python<'py>, class: &str, arguments: impl PyCallArgs<'py>)
 pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     let class = match *error {
         Error::NotApplied(_) => "NotAppliedError",
+        Error::Unavailable(_) => "UnavailableError",
         Error::MaybeApplied(_) => "MaybeAppliedError",
         Error::Full => "FullError",
         Error::EmptyKey | Error::KeyTooLarge { .. } | Error::ValueTooLarge { .. } => "SizeError",

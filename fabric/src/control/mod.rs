@@ -20,6 +20,9 @@ use serde::{Serialize, de::DeserializeOwned};
 
 #[cfg(target_os = "linux")]
 pub(crate) use self::stream::closed;
+#[cfg(feature = "tls")]
+pub use tls::pem;
+pub use token::read_text;
 pub use self::{
     peer::{Peer, Place},
     stream::Stream,

@@ -17,7 +17,8 @@ use super::{
     token::read_text,
 };
 
-fn pem<T: PemObject>(path: &Path, what: &str) -> io::Result<Vec<T>> {
+/// All of one kind in a PEM file, however it was saved, and never none.
+pub fn pem<T: PemObject>(path: &Path, what: &str) -> io::Result<Vec<T>> {
     let failed = |why| io::Error::other(format!("cannot read {what} from {path:?}: {why}"));
     let text = read_text(path).map_err(|error| failed(error.to_string()))?;
     let text: String = text.lines().flat_map(|line| [line.trim(), "\n"]).collect();

@@ -83,7 +83,7 @@ impl fmt::Debug for Token {
 }
 
 /// A small file in UTF-8 or, with a byte order mark, UTF-16.
-pub(super) fn read_text(path: &Path) -> io::Result<String> {
+pub fn read_text(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other("it has over 1 MiB"));

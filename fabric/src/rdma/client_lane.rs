@@ -21,6 +21,11 @@ impl ClientLane {
         }
     }
 
+    /// None if the batch cannot be left in flight.
+    pub fn post(&mut self, batch: &mut Batch) -> Option<Result<(), LaneError>> {
+        (self.swaps.is_none() || !batch.changes_region()).then(|| self.card.post(batch))
+    }
+
     pub fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
         self.card.settle(deadline)?;
         self.swaps.as_mut().map_or(Ok(()), |node| node.settle(deadline))

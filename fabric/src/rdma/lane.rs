@@ -5,6 +5,7 @@
 
 use std::{
     fmt, hint, mem,
+    ops::Range,
     os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
@@ -85,7 +86,8 @@ impl HalfLane {
         let found =
             if swaps { probe.cas(PROBE_ADDRESS, 0, 0) } else { probe.read(PROBE_ADDRESS, 8) };
         // Declared after the probe, so that a failure drops it first.
-        let mut link = Link { queue_pair, _manager, lifeline, requests, depth, registered: None };
+        let mut link =
+            Link { queue_pair, _manager, lifeline, requests, depth, unposted: 0..0, registered: None };
         match link.run(&mut probe, deadline) {
             Ok(()) if probe.word(found) == PROBE_VALUE => {
                 Ok(RdmaLane { link: Ok(link), timed_out: None, has_lost_path: false })
@@ -129,6 +131,8 @@ struct Link {
     lifeline: Option<Stream>,
     requests: Requests,
     depth: usize,
+    /// Those of the requests that the card has yet to be given.
+    unposted: Range<usize>,
     registered: Option<Registered>,
 }
 
@@ -142,9 +146,17 @@ impl Link {
     /// After an error, the batch's buffer must be left alone until `wait` succeeds or this is dropped.
     #[inline]
     fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), Stop> {
+        let count = self.prepare(batch)?;
+        // SAFETY: every span lies in the buffer, which the caller keeps as said above.
+        unsafe { self.post(count, || {}, deadline) }
+    }
+
+    /// Makes the requests of a batch, and counts them.
+    #[inline(always)]
+    fn prepare(&mut self, batch: &mut Batch) -> Result<usize, Stop> {
         let key = match &self.registered {
             Some(known) if known.buffer_id == batch.buffer_id() => known.key,
-            _ if batch.cost().verbs == 0 => return Ok(()),
+            _ if batch.cost().verbs == 0 => return Ok(0),
             _ => self.register(batch)?,
         };
         let (verbs, buffer) = batch.parts();
@@ -152,12 +164,10 @@ impl Link {
         self.requests.prepare(verbs, buffer).map_err(|verb| {
             Stop::Invalid(format!("{verb:?} is misaligned or outside the region").into())
         })?;
-        let count = self.requests.add_touches(batch.touches(), buffer);
-        // SAFETY: every span lies in the buffer, which the caller keeps as said above.
-        unsafe { self.post(count, || {}, deadline) }
+        Ok(self.requests.add_touches(batch.touches(), buffer))
     }
 
-    /// Carries out the requests that were prepared, and calls `meanwhile` with the last in flight.
+    /// Carries out the requests that were prepared, and calls `meanwhile` with the first in flight.
     ///
     /// # Safety
     /// Their memory must be left alone until this or `wait` succeeds, or the link is dropped.
@@ -168,19 +178,43 @@ impl Link {
         meanwhile: impl FnOnce(),
         deadline: &mut Deadline,
     ) -> Result<(), Stop> {
-        let mut posted = 0;
-        while posted < count {
-            if posted > 0 {
-                self.wait(deadline)?;
-            }
-            let end = count.min(posted + self.depth);
-            // SAFETY: the caller's promise.
-            unsafe { self.queue_pair.post(self.requests.chain(posted..end)) }
-                .map_err(Stop::failed)?;
-            posted = end;
-        }
+        self.unposted = 0..count;
+        // SAFETY: the caller's promise.
+        let is_in_flight = unsafe { self.post_chain() }?;
         meanwhile();
-        if count == 0 { Ok(()) } else { self.wait(deadline) }
+        // SAFETY: likewise.
+        if is_in_flight { unsafe { self.complete(deadline) } } else { Ok(()) }
+    }
+
+    /// Gives the card as many more requests as it has room for. Says whether there were any.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    unsafe fn post_chain(&mut self) -> Result<bool, Stop> {
+        let Range { start, end } = self.unposted;
+        if start < end {
+            self.unposted.start = end.min(start + self.depth);
+            let chain = self.requests.chain(start..self.unposted.start);
+            // SAFETY: the caller's promise.
+            unsafe { self.queue_pair.post(chain) }.map_err(Stop::failed)?;
+        }
+        Ok(start < end)
+    }
+
+    /// Waits for the chain in flight, and carries out the rest.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    unsafe fn complete(&mut self, deadline: &mut Deadline) -> Result<(), Stop> {
+        loop {
+            self.wait(deadline)?;
+            // SAFETY: the caller's promise.
+            if !unsafe { self.post_chain() }? {
+                return Ok(());
+            }
+        }
     }
 
     #[cold]
@@ -262,8 +296,33 @@ impl RdmaLane {
     /// See [`Lane::run`](crate::Lane::run).
     #[inline]
     pub fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        self.drive(batch, |link, batch| link.run(batch, deadline))
+    }
+
+    /// See [`AnyLane::post`](crate::AnyLane::post).
+    pub fn post(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        self.drive(batch, |link, batch| {
+            link.unposted = 0..link.prepare(batch)?;
+            // SAFETY: every span lies in the buffer, which the lane takes if any is in flight.
+            if unsafe { link.post_chain() }? { Err(Stop::Late) } else { Ok(()) }
+        })
+    }
+
+    /// See [`AnyLane::resume`](crate::AnyLane::resume).
+    pub fn resume(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        *batch = self.timed_out.take().expect("a batch is in flight");
+        // SAFETY: the requests are those of that batch, which the lane takes again if it is late.
+        self.drive(batch, |link, _| unsafe { link.complete(deadline) })
+    }
+
+    #[inline(always)]
+    fn drive(
+        &mut self,
+        batch: &mut Batch,
+        work: impl FnOnce(&mut Link, &mut Batch) -> Result<(), Stop>,
+    ) -> Result<(), LaneError> {
         let outcome = match &mut self.link {
-            Ok(link) if self.timed_out.is_none() => link.run(batch, deadline),
+            Ok(link) if self.timed_out.is_none() => work(link, batch),
             Ok(_) => Err(Stop::Invalid("a batch that timed out was never settled".into())),
             Err(why) => return Err(LaneError::Refused(why.clone())),
         };
@@ -289,10 +348,13 @@ impl RdmaLane {
     ) -> Option<Result<Arc<Registration>, Error>> {
         let (domain, area) = (self.link.as_ref().ok()?.queue_pair.domain(), areas.holding(bytes)?);
         let mut known = lock(&area.registration);
+        if let Some((_, own)) = known.iter().find(|it| it.1.is_in(domain)) {
+            return Some(Ok(own.clone()));
+        }
         // An earlier session's pages count against the memlock limit, so they go first.
-        let own = known.take().filter(|it| it.is_in(domain));
-        let own = own.map_or_else(|| Registration::local(domain, area.bytes).map(Arc::new), Ok);
-        Some(own.inspect(|it| *known = Some(it.clone())))
+        known.retain(|(session, _)| session.strong_count() > 0);
+        let own = Registration::local(domain, area.bytes).map(Arc::new);
+        Some(own.inspect(|it| known.push((Arc::downgrade(&areas.session), it.clone()))))
     }
 
     /// See [`Lane::run_direct`](crate::Lane::run_direct).

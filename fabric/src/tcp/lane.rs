@@ -5,6 +5,7 @@ use std::{
     iter,
     net::Shutdown,
     ops::Range,
+    time::Duration,
 };
 
 use layouts::{
@@ -118,6 +119,20 @@ impl TcpLane {
         batch: &mut Batch,
         deadline: &mut Deadline,
     ) -> Result<(), LaneError> {
+        self.prepare(batch, deadline)?;
+        self.resume(batch, deadline)
+    }
+
+    /// Sends as much of a batch as the socket takes at once. [`Self::resume`] does the rest.
+    pub(crate) fn post(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        let at_once = &mut Deadline::after(Duration::ZERO);
+        self.prepare(batch, at_once)?;
+        let buffer = batch.parts().1;
+        let outcome = self.send(buffer, at_once).and(Err(LaneError::TimedOut));
+        self.keep_unsent(buffer, outcome)
+    }
+
+    fn prepare(&mut self, batch: &Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
         self.settle(deadline).map_err(|error| match error {
             LaneError::Broken(why) => LaneError::Refused(why),
             other => other,
@@ -129,9 +144,26 @@ impl TcpLane {
             return self.note(Err(LaneError::Refused(why.into())));
         }
         self.encode(batch);
+        Ok(())
+    }
+
+    /// Goes on with the batch in hand, which must be as it was left.
+    pub(crate) fn resume(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> Result<(), LaneError> {
         let buffer = batch.parts().1;
         let outcome =
             self.send(buffer, deadline).and_then(|()| self.receive(Some(buffer), deadline));
+        self.keep_unsent(buffer, outcome)
+    }
+
+    fn keep_unsent(
+        &mut self,
+        buffer: &[u8],
+        outcome: Result<(), LaneError>,
+    ) -> Result<(), LaneError> {
         if outcome == Err(LaneError::TimedOut) {
             for range in self.writes.left() {
                 self.head.extend_from_slice(&buffer[range.clone()]);

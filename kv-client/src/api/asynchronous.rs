@@ -261,7 +261,7 @@ impl AsyncClient {
         let (client, mut ending, mut value) =
             (self.dispatcher.client(), Ending::PENDING, Vec::new());
         (call.value.len() <= AT_ONCE_BYTES).then_some(())?;
-        client.runtime.without_waiting(|worker| {
+        client.store.node()?.without_waiting(|worker| {
             let (endings, sink) = (slice::from_mut(&mut ending), Sink::new(&mut value));
             _ = client.perform_on(worker, &[call], endings, sink, &mut client.begin_timing());
         });

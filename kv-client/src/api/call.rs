@@ -15,6 +15,7 @@ impl Buffers {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
 pub(crate) enum Kind {
     Get,
     /// Answers a bulk value as `Contains` would, so that it holds up no other call of its window.
@@ -29,22 +30,44 @@ pub(crate) enum Kind {
     CompareAndSwap(Version),
     Increment(i64),
     Expire,
+    /// The kinds from here on are for keeping replicas in step. This one is `Metadata` that may
+    /// also sign the record, or kill a slot whose record is damaged.
+    Probe { signs: bool, mends: bool },
+    /// Stores a value at the place of the call's terms, if that has not changed.
+    Store,
+    /// Likewise gives the key a slot, as a deleted key has.
+    Claim,
+    /// Likewise makes the slot dead.
+    Remove,
+    /// Makes a key's replicas equal, and is rejected if they were not. No one node can.
+    Reconcile { compares: bool },
 }
 
 impl Kind {
+    #[inline]
+    pub(crate) fn has_place(self) -> bool {
+        matches!(self, Self::Store | Self::Claim | Self::Remove)
+    }
+
+    /// Whether it stores something in a key that is absent.
+    #[inline]
+    pub(crate) fn creates_key(self) -> bool {
+        matches!(self, Self::Put | Self::PutIfAbsent | Self::Increment(_))
+    }
+
     #[inline]
     pub(crate) fn reads_value(self) -> bool {
         matches!(self, Self::Get | Self::GetPlain | Self::GetInto(_))
     }
 
     pub(crate) fn changes_key(self) -> bool {
-        self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_))
+        self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_) | Self::Remove)
     }
 
     #[inline]
     pub(crate) fn writes_record(self) -> bool {
         use Kind::*;
-        matches!(self, Put | PutIfAbsent | CompareAndSwap(_) | Increment(_) | Expire)
+        matches!(self, Put | PutIfAbsent | CompareAndSwap(_) | Increment(_) | Expire | Store | Claim)
     }
 }
 
@@ -91,7 +114,7 @@ impl<'a> Call<'a> {
     }
 
     #[inline(always)]
-    fn new(kind: Kind, key: &'a [u8], value: &'a [u8]) -> Self {
+    pub(crate) fn new(kind: Kind, key: &'a [u8], value: &'a [u8]) -> Self {
         Self { kind, key, value: Value::Whole(value), ttl_micros: Self::NO_TTL }
     }
 

@@ -1,18 +1,18 @@
 //! The handle, and the calls on keys.
 
-use std::{slice, sync::Arc, time::Duration};
+use std::{slice, time::Duration};
 
 use fabric::Registered;
 use layouts::Version;
 
-use super::call::micros;
+use super::{call::micros, store::Store};
 use crate::{
     Call, Conditional, Entry, Error, Metadata, Options, Replies,
     protocol::{Ending, Outcome, Sink, Stop, WINDOW},
-    runtime::{LaneWorker, Runtime},
+    runtime::LaneWorker,
 };
 
-/// A connection to one node. Clones share it, and any number of threads may use them.
+/// A connection to one node, or to a cluster. Clones share it, and any number of threads may use them.
 ///
 /// Every call is linearizable, and ends by its [deadline](Options::timeout). A key is any 1 to
 /// 4,096 bytes. A value is any bytes up to 512 MiB, or about three quarters of a smaller node.
@@ -22,13 +22,14 @@ use crate::{
 /// finishes the segment that the client is cleaning, and gives back those that it holds.
 #[derive(Clone, Debug)]
 pub struct Client {
-    pub(super) runtime: Arc<Runtime>,
+    pub(super) store: Store,
     pub(super) ttl_micros: u64,
     pub(super) timeout: Duration,
 }
 
 impl Client {
-    /// Connects to the node at `HOST:PORT` or at the path of its socket, over the best transport that works.
+    /// Connects to the node at `HOST:PORT` or at the path of its socket, over the best transport
+    /// that works. With the feature `cluster`, `etcd://HOST:PORT/NAME` names a cluster.
     pub fn connect(address: &str) -> Result<Self, Error> {
         Self::connect_with(address, Options::default())
     }
@@ -36,8 +37,7 @@ impl Client {
     /// Connects with settings.
     pub fn connect_with(address: &str, options: Options) -> Result<Self, Error> {
         let timeout = options.timeout;
-        let runtime = Arc::new(Runtime::connect(address, options)?);
-        Ok(Self { runtime, ttl_micros: Call::NO_TTL, timeout })
+        Ok(Self { store: Store::connect(address, options)?, ttl_micros: Call::NO_TTL, timeout })
     }
 
     /// A clone whose writes give their keys this time to live: `client.with_ttl(ttl).put(..)`.
@@ -61,7 +61,7 @@ impl Client {
     /// It stays registered when the client connects again. Other transports need no registering.
     /// Going over the memlock limit gives [`Error::NotApplied`].
     pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
-        let memory = self.runtime.areas().add(memory);
+        let memory = self.store.shared().card.areas.add(memory);
         self.run(|it| it.conduit().register(&memory).map_err(Stop::Failed))?;
         Ok(memory)
     }
@@ -199,12 +199,12 @@ impl Client {
             own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl_micros));
             self.perform(&own[..calls.len()], out, sink)
         });
-        windows.for_each(|(calls, out)| self.count_failed(calls, out, None));
+        windows.for_each(|(calls, out)| self.count(calls, out, None));
         for Ending { outcome, .. } in endings {
             match (&*outcome, &result) {
                 (Outcome::Pending, Err(error)) => *outcome = Outcome::Failed(error.clone()),
                 (Outcome::Failed(Error::Full), _) => {
-                    *outcome = Outcome::Failed(self.runtime.explain_full())
+                    *outcome = Outcome::Failed(self.store.explain_full())
                 }
                 _ => {}
             }
@@ -232,7 +232,7 @@ impl Client {
         window: Result<(), Error>,
     ) -> Result<Outcome, Error> {
         match outcome {
-            Outcome::Failed(Error::Full) => Err(self.runtime.explain_full()),
+            Outcome::Failed(Error::Full) => Err(self.store.explain_full()),
             Outcome::Failed(error) => Err(error),
             Outcome::Pending => window.map(|()| unreachable!("a window left a call pending")),
             outcome => Ok(outcome),
@@ -244,6 +244,6 @@ impl Client {
         &self,
         work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Error> {
-        self.runtime.run(self.timeout, work)
+        self.store.run(self.timeout, work)
     }
 }

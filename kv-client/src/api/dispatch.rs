@@ -57,7 +57,7 @@ fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> bool {
 
 impl Dispatcher {
     pub fn new(client: Client) -> Self {
-        let most_threads = client.runtime.options().lanes.max(THREADS);
+        let most_threads = client.store.shared().options.lanes.max(THREADS);
         let (state, filled, alarm_changed) = Default::default();
         Self(Some(Arc::new(Shared { client, state, filled, alarm_changed, most_threads })))
     }
@@ -202,7 +202,7 @@ impl Shared {
             for waiter in waiters {
                 _ = waiter.answer.send(Err(match waiter.may_be_applied {
                     true => Error::MaybeApplied("the node did not answer in time".into()),
-                    false => self.client.runtime.too_late(waiter.timeout),
+                    false => self.client.store.shared().too_late(waiter.timeout),
                 }));
             }
             // With no time left its calls fail at once, but it is the user's code, and may block.

@@ -13,6 +13,9 @@ pub enum Error {
     /// has fenced the lane. It is never sent twice.
     #[error("the write may have been applied: {0}")]
     MaybeApplied(Box<str>),
+    /// Every node of a cluster that has the key is down. Nothing has changed.
+    #[error("unavailable: {0}")]
+    Unavailable(Box<str>),
     /// There is no memory for the write, and cleaning would free too little.
     #[error("the store is full; delete some keys, or start the node with a larger --size")]
     Full,

@@ -28,9 +28,7 @@ impl Iterator for Scan {
     fn next(&mut self) -> Option<Self::Item> {
         while !self.has_in_hand() {
             let Self { client, prefix, cursor, found } = self;
-            if let Err(error) =
-                cursor.step(client, |it, hash| block_on(it.scan_page(hash, prefix, found)))
-            {
+            if let Err(error) = cursor.list(client, prefix, found) {
                 return Some(Err(error));
             }
         }
@@ -38,8 +36,9 @@ impl Iterator for Scan {
     }
 }
 
-/// A store's figures. While clients write they are approximate.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+/// A store's figures. While clients write they are approximate. A cluster counts each key once, and
+/// the bytes of every copy.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// Keys in the index. One that has expired counts until a call or the cleaner meets it.
@@ -60,7 +59,7 @@ pub struct Stats {
 }
 
 /// What [`Client::check`] found.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CheckReport {
     /// Keys that are present.
@@ -69,10 +68,20 @@ pub struct CheckReport {
     pub faults: u64,
     /// The first thousand of them.
     pub damage: Vec<Damage>,
+    /// In a cluster, how often a key's replicas differed. A write that is under way, or whose client
+    /// died, leaves them so, and a check that may write finishes it.
+    pub unfinished: Option<u64>,
 }
 
 impl CheckReport {
     const MOST_LISTED: usize = 1000;
+
+    pub(super) fn note(&mut self, damage: Damage) {
+        self.faults += 1;
+        if self.damage.len() < Self::MOST_LISTED {
+            self.damage.push(damage);
+        }
+    }
 }
 
 impl Client {
@@ -89,6 +98,10 @@ impl Client {
 
     /// Counts keys and bytes. It reads the whole index, about 12 bytes a key, and no record.
     pub fn stats(&self) -> Result<Stats, Error> {
+        #[cfg(feature = "cluster")]
+        if let super::store::Store::Cluster(cluster) = &self.store {
+            return self.stats_of(cluster);
+        }
         let Survey { keys, live_bytes, index_bytes, slots, .. } = self.survey(false, |_| {})?;
         let node = self.node_stats()?;
         let live_bytes = live_bytes + node.large_bytes;
@@ -100,19 +113,18 @@ impl Client {
     }
 
     /// Audits the store while others use it: every slot names a sound record, no key has two
-    /// slots, and no segment is lost. It reads every record.
+    /// slots, and no segment is lost. It reads every record. In a cluster it audits each node, and
+    /// compares the versions and values of each key's replicas.
     pub fn check(&self) -> Result<CheckReport, Error> {
-        let mut report = CheckReport { keys: 0, faults: 0, damage: Vec::new() };
-        let mut note = |damage| {
-            report.faults += 1;
-            if report.damage.len() < CheckReport::MOST_LISTED {
-                report.damage.push(damage);
-            }
-        };
-        let keys = self.survey(true, &mut note)?.keys;
+        #[cfg(feature = "cluster")]
+        if let super::store::Store::Cluster(cluster) = &self.store {
+            return self.check_of(cluster);
+        }
+        let mut report = CheckReport::default();
+        let keys = self.survey(true, |it| report.note(it))?.keys;
         match self.node_stats()?.lost_segments {
             0 => {}
-            lost => note(Damage::LostSegments(lost)),
+            lost => report.note(Damage::LostSegments(lost)),
         }
         Ok(CheckReport { keys, ..report })
     }

@@ -10,7 +10,7 @@ use layouts::{
     metrics::{self, Labels, Operation},
 };
 
-use super::Kind;
+use super::{Kind, store::Store};
 use crate::{
     Call, Client, Error,
     protocol::{Ending, Outcome, Sink, Stop},
@@ -36,6 +36,7 @@ fn labels(call: &Call<'_>, transport: Transport, ending: &Ending) -> Option<Labe
         Kind::Delete | Kind::DeleteVersion(_) => Operation::Delete,
         Kind::Increment(_) => Operation::Increment,
         Kind::Expire => Operation::Expire,
+        Kind::Probe { .. } | Kind::Store | Kind::Claim | Kind::Remove | Kind::Reconcile { .. } => return None,
     };
     let outcome = match ending.outcome {
         Outcome::Missing => metrics::Outcome::Miss,
@@ -53,7 +54,7 @@ pub(super) type Timing = Option<(Instant, Duration)>;
 impl Client {
     #[inline(always)]
     pub(super) fn begin_timing(&self) -> Timing {
-        let (count, due) = (UNTIMED.get().saturating_add(1), self.runtime.options().time_one_in);
+        let (count, due) = (UNTIMED.get().saturating_add(1), self.store.shared().options.time_one_in);
         let is_due = count >= due && due != 0;
         UNTIMED.set(if is_due { 0 } else { count });
         is_due.then(|| (Instant::now(), Duration::ZERO))
@@ -66,9 +67,18 @@ impl Client {
         Sink { values, buffers }: Sink<'_, '_>,
     ) -> Result<(), Error> {
         let mut timing = self.begin_timing();
-        let result = self
-            .run(|it| self.perform_on(it, calls, endings, Sink { values, buffers }, &mut timing));
-        result.inspect_err(|_| self.count_failed(calls, endings, timing))
+        let result = match &self.store {
+            Store::Node(runtime) => runtime.run(self.timeout, |it| {
+                self.perform_on(it, calls, endings, Sink { values, buffers }, &mut timing)
+            }),
+            #[cfg(feature = "cluster")]
+            Store::Cluster(cluster) => {
+                let result = self.perform_in(cluster, calls, endings, Sink { values, buffers });
+                self.count(calls, endings, timing);
+                return result;
+            }
+        };
+        result.inspect_err(|_| self.count(calls, endings, timing))
     }
 
     /// After an error some calls are pending, and none is counted.
@@ -100,11 +110,12 @@ impl Client {
         Ok(())
     }
 
+    /// Counts calls that no one lane has finished.
     #[cold]
-    pub(super) fn count_failed(&self, calls: &[Call<'_>], endings: &[Ending], timing: Timing) {
+    pub(super) fn count(&self, calls: &[Call<'_>], endings: &[Ending], timing: Timing) {
         let transport = self.transport();
         let all = calls.iter().zip(endings).filter_map(|(call, it)| labels(call, transport, it));
-        all.for_each(|it| self.runtime.meters().add(it));
+        all.for_each(|it| self.store.shared().meters.add(it));
         timing.inspect(|&it| self.time(calls, endings, transport, it));
     }
 
@@ -120,6 +131,6 @@ impl Client {
             began.elapsed(),
             calls.iter().zip(endings).filter_map(|(call, it)| labels(call, transport, it)),
         );
-        all.for_each(|it| self.runtime.meters().time(it, total, on_wire));
+        all.for_each(|it| self.store.shared().meters.time(it, total, on_wire));
     }
 }

@@ -3,6 +3,8 @@
 mod asynchronous;
 mod call;
 mod client;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod cursor;
 mod dispatch;
 mod error;
@@ -13,6 +15,7 @@ mod options;
 mod queue;
 mod replies;
 mod results;
+mod store;
 
 pub use asynchronous::{AsyncClient, AsyncScan};
 pub use call::Call;

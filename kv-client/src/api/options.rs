@@ -18,6 +18,8 @@ pub struct Options {
     pub(crate) rdma: RdmaSettings,
     pub(crate) time_one_in: u32,
     pub(crate) reads_environment: bool,
+    #[cfg(feature = "cluster")]
+    pub(crate) etcd: membership::Credentials,
 }
 
 impl Default for Options {
@@ -34,6 +36,8 @@ impl Default for Options {
             rdma: RdmaSettings::default(),
             time_one_in: 64,
             reads_environment: true,
+            #[cfg(feature = "cluster")]
+            etcd: membership::Credentials::default(),
         }
     }
 }
@@ -64,7 +68,8 @@ impl Options {
     }
 
     /// Bounds the address cache, which takes 32 bytes a key and saves round trips on `rdma` and
-    /// `tcp`. The default is 64 MiB, touched only as it fills. Zero turns it off.
+    /// `tcp`. The default is 64 MiB, touched only as it fills, and a cluster's nodes share it. Zero
+    /// turns it off.
     pub fn cache_bytes(mut self, bytes: usize) -> Self {
         self.cache_bytes = bytes;
         self
@@ -86,6 +91,13 @@ impl Options {
     /// The default is `FARKV_TLS_CA`. It needs the feature `tls`, and does not cover RDMA traffic.
     pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
         self.tls_ca = Some(path.into());
+        self
+    }
+
+    /// What a cluster's etcd asks of its clients. The default is the `FARKV_ETCD_*` variables.
+    #[cfg(feature = "cluster")]
+    pub fn etcd(mut self, credentials: crate::EtcdCredentials) -> Self {
+        self.etcd = credentials;
         self
     }
 

@@ -29,6 +29,12 @@ pub enum Damage {
     Page(u64),
     /// The node cannot account for this many segments.
     LostSegments(u64),
+    /// The node of a cluster at this address has this fault.
+    OnNode(String, Box<Damage>),
+    /// This key's replicas are not equal, and cannot be made so.
+    Replicas(Vec<u8>),
+    /// This many of a cluster's partitions have no node that is up.
+    LostPartitions(u64),
 }
 
 impl fmt::Display for Damage {
@@ -43,6 +49,9 @@ impl fmt::Display for Damage {
             Self::DuplicateKey(key) => write!(f, "\"{}\" has two slots", key.escape_ascii()),
             Self::Page(address) => write!(f, "the index page at {address:#x} has a bad header"),
             Self::LostSegments(count) => write!(f, "{count} segments are lost"),
+            Self::OnNode(address, damage) => write!(f, "on {address}, {damage}"),
+            Self::Replicas(key) => write!(f, "the replicas of \"{}\" differ", key.escape_ascii()),
+            Self::LostPartitions(count) => write!(f, "{count} partitions have no node that is up"),
         }
     }
 }

@@ -83,7 +83,7 @@ impl<C: Conduit> Worker<C> {
             }
             // On mapped memory the buckets are as near as any cache.
             let id = if is_mapped { None } else { self.cx.identify(call.key) };
-            operation.reset(KeyHash::of(call.key, &self.cx.geometry), id);
+            operation.reset(KeyHash::of(call.key, &self.cx.geometry), id, is_mapped);
             active |= u64::from(ending.outcome.is_pending()) << index;
         }
         active
@@ -91,7 +91,7 @@ impl<C: Conduit> Worker<C> {
 }
 
 #[inline(always)]
-fn check(call: &Call<'_>, cx: &Context) -> Result<(), Error> {
+pub fn check(call: &Call<'_>, cx: &Context) -> Result<(), Error> {
     if !cx.may_write && call.kind.changes_key() {
         return Err(Error::read_only());
     }
@@ -138,30 +138,30 @@ impl Calls<'_, '_, '_> {
         }
     }
 
-    /// What a read finds if it takes effect just after an earlier call on its key, where that
-    /// call's outcome tells.
-    fn read_after(&mut self, earlier: usize, kind: Kind) -> Option<Outcome> {
-        let Call { kind: before, ttl_micros, .. } = self.calls[earlier];
-        match self.endings[earlier].outcome {
-            // The key may have expired since.
-            _ if ttl_micros != Call::NO_TTL && before.writes_record() => None,
-            Outcome::Value(_, it) | Outcome::Present(it) | Outcome::Written(it)
-                if kind == Kind::Contains =>
-            {
-                Some(Outcome::Present(it))
-            }
-            ref value @ Outcome::Value(..) => Some(value.clone()),
-            Outcome::Written(it) => match self.calls[earlier].value {
-                Value::Whole(value) => Some(self.sink.append(value, it)),
-                Value::Parts(_) => None,
-            },
-            Outcome::Missing | Outcome::Deleted | Outcome::Rejected(None) => Some(Outcome::Missing),
-            _ => None,
-        }
-    }
-
     fn finish(&mut self, index: usize, result: Result<Outcome, Error>, cx: &mut Context) {
         file(result.map(Some), &mut self.operations[index], &mut self.endings[index], cx);
+    }
+}
+
+/// What a read finds if it takes effect just after an earlier call on its key, where that call's
+/// outcome tells.
+pub fn read_after(earlier: &Call<'_>, outcome: &Outcome, kind: Kind, sink: &mut Sink<'_, '_>) -> Option<Outcome> {
+    match *outcome {
+        _ if !matches!(kind, Kind::Get | Kind::GetPlain | Kind::Contains) => None,
+        // The key may have expired since.
+        _ if earlier.ttl_micros != Call::NO_TTL && earlier.kind.writes_record() => None,
+        Outcome::Value(_, it) | Outcome::Present(it) | Outcome::Written(it)
+            if kind == Kind::Contains =>
+        {
+            Some(Outcome::Present(it))
+        }
+        Outcome::Value(..) => Some(outcome.clone()),
+        Outcome::Written(it) => match earlier.value {
+            Value::Whole(value) => Some(sink.append(value, it)),
+            Value::Parts(_) => None,
+        },
+        Outcome::Missing | Outcome::Deleted | Outcome::Rejected(None) => Some(Outcome::Missing),
+        _ => None,
     }
 }
 
@@ -232,9 +232,8 @@ impl Machines for Calls<'_, '_, '_> {
                 return Posted::Nothing;
             }
             self.operations[index].earlier = None;
-            if let kind @ (Kind::Get | Kind::GetPlain | Kind::Contains) = self.calls[index].kind
-                && let Some(outcome) = self.read_after(earlier, kind)
-            {
+            let (outcome, kind) = (&self.endings[earlier].outcome, self.calls[index].kind);
+            if let Some(outcome) = read_after(&self.calls[earlier], outcome, kind, &mut self.sink) {
                 self.finish(index, Ok(outcome), cx);
                 return Posted::Finished;
             }

@@ -31,7 +31,7 @@ impl Export {
         (self.count, self.damaged) = (0, 0);
     }
 
-    fn add(&mut self, key: &[u8], value: &[u8], expiry: Moment) {
+    pub fn add(&mut self, key: &[u8], value: &[u8], expiry: Moment) {
         let head = EntryHead { key_bytes: key.len(), value_bytes: value.len(), expiry };
         [&head.encode(), key, value].iter().for_each(|it| self.entries.extend_from_slice(it));
         self.count += 1;

@@ -100,10 +100,10 @@ impl Lookup {
         self.probe.hash
     }
 
-    /// After [`Sight::Absent`], whether there is an empty slot to take.
+    /// Whether it has the key's slot or an empty one to take, in a page that is not going.
     #[inline]
-    pub fn has_vacancy(&self) -> bool {
-        !self.vacancy.is_empty()
+    pub fn can_be_swapped(&self) -> bool {
+        (self.word != Slot::EMPTY || !self.vacancy.is_empty()) && !self.is_frozen
     }
 
     pub fn start_over(&mut self) {
@@ -201,7 +201,7 @@ impl Lookup {
         needs: Needs,
         cx: &Context,
     ) -> Sight<'static> {
-        self.choose(buckets, needs);
+        self.choose(buckets, needs.deleted_slot | cx.is_replica);
         if buckets.look_frozen() {
             self.probe.confirm();
             return Sight::Nothing;
@@ -222,10 +222,10 @@ impl Lookup {
     }
 
     #[inline(always)]
-    fn choose(&mut self, buckets: &Buckets<'_>, needs: Needs) {
+    fn choose(&mut self, buckets: &Buckets<'_>, takes_deleted: bool) {
         let matching = buckets.survey.matching.without(self.others);
         (self.candidate, self.word) =
-            buckets.find(matching, |word| needs.deleted_slot || word.is_live());
+            buckets.find(matching, |word| takes_deleted || word.is_live());
         self.slot = self.probe.slot_address(self.candidate);
         self.has_more_candidates = matching != self.candidate;
         self.vacancy = buckets.survey.empty;

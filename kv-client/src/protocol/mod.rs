@@ -19,6 +19,7 @@ mod outcome;
 mod path;
 mod probe;
 mod rebuild;
+mod replica;
 mod scan;
 mod stream;
 mod swap;
@@ -33,3 +34,10 @@ pub use export::Export;
 pub use outcome::{Ending, Outcome, Sink};
 pub use window::WINDOW;
 pub use worker::{Conduit, Stop, Worker};
+#[cfg(feature = "cluster")]
+pub(crate) use {
+    calls::read_after,
+    operation::{absent, add},
+    replica::{Place, Sighting, Terms},
+    window::members,
+};

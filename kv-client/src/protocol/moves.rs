@@ -205,7 +205,7 @@ impl Moves {
         if let Some(header) =
             Header::read(&self.chunk[it.offset as usize..]).filter(|_| it.word.is_large())
         {
-            cx.report(header.version(), Fate::Dead);
+            cx.report(header.owner(), Fate::Dead);
         }
     }
 }

@@ -18,6 +18,7 @@ use super::{
     glance::Next,
     lookup::{Lookup, Needs, Sight, Source},
     rebuild::Cause,
+    replica::Terms,
     window::{Obstacle, Posted},
 };
 use crate::{
@@ -60,6 +61,9 @@ pub struct Operation {
     /// The head of the record that the CAS replaces, if it is read along with it.
     pub replaced: Span,
     pub bulk: Option<Box<Bulk>>,
+    /// On a replica: what it was told, and the header that it last read or wrote.
+    pub terms: Terms,
+    pub header: Header,
 }
 
 impl Operation {
@@ -75,16 +79,18 @@ impl Operation {
         swap: Span::NONE,
         replaced: Span::NONE,
         bulk: None,
+        terms: Terms::NONE,
+        header: Header::NONE,
     };
 
     /// Readies it for a call, in place: a copy of fresh fields would stall on their stores. The
     /// other fields are set before they are read.
     #[inline(always)]
-    pub fn reset(&mut self, hash: KeyHash, id: Option<KeyId>) {
+    pub fn reset(&mut self, hash: KeyHash, id: Option<KeyId>, is_mapped: bool) {
         self.lookup = Self::BLANK.lookup;
         self.lookup.probe.hash = hash;
         (self.id, self.earlier, self.written) = (id, None, Slot::EMPTY);
-        self.step = if id.is_some() { Step::Start } else { Step::Look };
+        self.step = if is_mapped { Step::Look } else { Step::Start };
     }
 
     #[inline]
@@ -115,7 +121,9 @@ impl Operation {
     pub fn post(&mut self, call: &Call<'_>, batch: &mut Batch, cx: &mut Context) -> Posted {
         if self.step == Step::Start {
             self.step = Step::Look;
-            if let Some((slot, word)) = cx.cached(self.id) {
+            if call.kind.has_place() {
+                self.go_to_place(cx);
+            } else if let Some((slot, word, _)) = cx.cached(self.id) {
                 (self.lookup.slot, self.lookup.word, self.lookup.source) =
                     (slot, word, Source::Cached);
                 self.swap_if_word_is_enough(call, cx);
@@ -155,6 +163,9 @@ impl Operation {
         let learned = source == Source::Candidate && self.lookup.source == Source::Seen;
         if learned || source == Source::Cached && word != before {
             cx.cache(self.id, slot, word);
+        }
+        if call.kind.has_place() {
+            return Ok(self.decide_displaced(&sight));
         }
         self.decide(call, sight, sink, cx)
     }
@@ -215,7 +226,7 @@ impl Operation {
                 self.decide_present(call, header, body, sink, cx)
             }
             Sight::Record(..) | Sight::Word | Sight::Absent => Ok(self.decide_by_word(call, cx)),
-            Sight::Damaged if word.is_live() && !matches!(call.kind, Kind::Put | Kind::Delete) => {
+            Sight::Damaged if word.is_live() && !(mends(call) && cx.may_write) => {
                 Err(Error::bad_record(word.address()))
             }
             Sight::Damaged if !cx.may_write => Ok(Some(absent(call))),
@@ -237,6 +248,9 @@ impl Operation {
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
         let version = header.version();
+        if cx.is_replica {
+            self.header = header;
+        }
         match call.kind {
             Kind::Get | Kind::GetPlain if header.size().is_none() => {
                 return Ok(Some(sink.append(body, version)));
@@ -250,7 +264,12 @@ impl Operation {
                 return Ok(None);
             }
             Kind::Contains | Kind::GetPlain => return Ok(Some(Outcome::Present(version))),
-            Kind::Metadata => return Ok(Some(Outcome::Described(describe(header, cx)))),
+            Kind::Metadata | Kind::Probe { .. } => {
+                return Ok(Some(Outcome::Described(describe(header, || cx.now()))));
+            }
+            Kind::Store | Kind::Claim | Kind::Remove | Kind::Reconcile { .. } => {
+                unreachable!("no record decides such a call")
+            }
             Kind::Put | Kind::Delete => {}
             Kind::CompareAndSwap(it) | Kind::DeleteVersion(it) if it == version => {}
             Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) | Kind::PutIfAbsent => {
@@ -259,9 +278,8 @@ impl Operation {
             Kind::Expire if header.is_possible(&cx.geometry) => self.hold(header, body, cx),
             Kind::Expire => return Err(Error::bad_record(self.lookup.word.address())),
             Kind::Increment(by) => {
-                let text = str::from_utf8(body).ok().filter(|_| header.size().is_none());
-                let number: i64 = text.and_then(|it| it.parse().ok()).ok_or(Error::NotANumber)?;
-                self.set_sum((number.checked_add(by).ok_or(Error::Overflow)?, header.expiry()), cx);
+                let sum = add(Some(body).filter(|_| header.size().is_none()), by)?;
+                self.set_sum((sum, header.expiry()), cx);
             }
         }
         self.is_unexpired = true;
@@ -307,8 +325,7 @@ impl Operation {
 
     #[inline]
     fn change(&mut self, step: Step) {
-        let has_slot = self.lookup.word != Slot::EMPTY || self.lookup.has_vacancy();
-        self.step = if has_slot && !self.lookup.is_frozen { step } else { Step::Rebuild };
+        self.step = if self.lookup.can_be_swapped() { step } else { Step::Rebuild };
     }
 
     fn set_sum(&mut self, sum: (i64, Moment), cx: &mut Context) {
@@ -326,9 +343,20 @@ pub fn absent(call: &Call<'_>) -> Outcome {
     }
 }
 
-fn describe(header: Header, cx: &mut Context) -> Metadata {
+/// The sum of a number and a value, which is none if it is bulk.
+pub fn add(value: Option<&[u8]>, by: i64) -> Result<i64, Error> {
+    let number = value.and_then(|it| str::from_utf8(it).ok()?.parse::<i64>().ok());
+    number.ok_or(Error::NotANumber)?.checked_add(by).ok_or(Error::Overflow)
+}
+
+/// Whether a call gets rid of a damaged record.
+fn mends(call: &Call<'_>) -> bool {
+    matches!(call.kind, Kind::Put | Kind::Delete | Kind::Probe { mends: true, .. })
+}
+
+pub fn describe(header: Header, now: impl FnOnce() -> Moment) -> Metadata {
     let expiry = header.expiry();
-    let seen = if expiry == Moment::NEVER { expiry } else { cx.now() };
+    let seen = if expiry == Moment::NEVER { expiry } else { now() };
     Metadata { version: header.version(), bytes: header.value_bytes() as u32, expiry, seen }
 }
 
@@ -337,7 +365,7 @@ fn needs(call: &Call<'_>) -> Needs {
     Needs {
         value: call.kind.reads_value() || matches!(call.kind, Kind::Increment(_) | Kind::Expire),
         whole: matches!(call.kind, Kind::Expire),
-        sign: call.kind.reads_value(),
-        deleted_slot: matches!(call.kind, Kind::Put | Kind::PutIfAbsent | Kind::Increment(_)),
+        sign: call.kind.reads_value() || matches!(call.kind, Kind::Probe { signs: true, .. }),
+        deleted_slot: call.kind.creates_key(),
     }
 }

@@ -67,13 +67,13 @@ impl<'a, 'b> Sink<'a, 'b> {
     }
 
     #[inline(always)]
-    pub(super) fn append(&mut self, value: &[u8], version: Version) -> Outcome {
+    pub(crate) fn append(&mut self, value: &[u8], version: Version) -> Outcome {
         let start = self.values.len();
         self.values.extend_from_slice(value);
         Outcome::Value(start..self.values.len(), version)
     }
 
-    pub(super) fn fill(
+    pub(crate) fn fill(
         &mut self,
         own: Buffers,
         value: &[u8],

@@ -121,6 +121,9 @@ impl Operation {
         let word = Slot::new(room.address, class, self.hash().fingerprint(&cx.geometry));
         self.written = word.large(header.size().is_some_and(|size| size.segments > 0));
         self.version = version.unwrap_or(room.version);
+        if cx.is_replica {
+            (self.version, self.header) = (self.terms.version, header);
+        }
         if let Some(bulk) = &mut self.bulk {
             bulk.expiry = header.expiry();
         }
@@ -131,6 +134,8 @@ impl Operation {
     fn new_word(&self, call: &Call<'_>) -> Slot {
         match call.kind {
             Kind::Put => self.written.blind(),
+            Kind::Claim => self.written.deleted(),
+            Kind::Remove => Slot::DEAD,
             _ if self.step == Step::Expire || !call.kind.writes_record() => {
                 self.lookup.word.deleted()
             }
@@ -154,20 +159,24 @@ impl Operation {
         if expected.is_live() {
             cx.note_dead(expected.address(), expected.class().bytes());
         }
-        cx.cache(self.id, slot, self.new_word(call));
+        let new = self.new_word(call);
+        cx.cache(self.id, slot, new);
         let had_expired = self.replaced != Span::NONE && self.absorb_replaced(call, batch, cx);
+        self.lookup.word = new;
         if self.step == Step::Expire {
             return Some(absent(call));
         }
-        if std::mem::take(&mut self.written).is_large()
+        // The record of a claim stays in hand, to be counted as dead like any deleted one.
+        if new.is_live()
+            && std::mem::take(&mut self.written).is_large()
             && let Some(bulk) = &mut self.bulk
         {
-            bulk.grant = None;
-            cx.report(self.version, Fate::Live(bulk.expiry));
+            let owner = bulk.grant.take().map_or(self.version, |it| it.version);
+            cx.report(owner, Fate::Live(bulk.expiry));
         }
         Some(match call.kind {
             Kind::Delete if had_expired => Outcome::Missing,
-            Kind::Delete | Kind::DeleteVersion(_) => Outcome::Deleted,
+            Kind::Delete | Kind::DeleteVersion(_) | Kind::Remove => Outcome::Deleted,
             Kind::Increment(_) => Outcome::Counted(self.sum.0, self.version),
             Kind::Expire => Outcome::Present(self.version),
             _ => Outcome::Written(self.version),
@@ -183,7 +192,7 @@ impl Operation {
         let lives_on = call.kind == Kind::Expire && self.step == Step::Swap;
         if word.is_large() && (!lives_on || planted(Mistake::FreeLargeOnNewExpiry)) {
             match header.filter(|_| stamp.is_some()) {
-                Some(header) => cx.report(header.version(), Fate::Dead),
+                Some(header) => cx.report(header.owner(), Fate::Dead),
                 None => cx.report_lost_hints(),
             }
         }
@@ -192,6 +201,9 @@ impl Operation {
 
     fn absorb_loss(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
         let Lookup { slot, word: expected, source, .. } = self.lookup;
+        if call.kind.has_place() {
+            return self.lose_place(found);
+        }
         let mut was_seen = source == Source::Seen || planted(Mistake::DoneFromCachedWord);
         if expected == Slot::EMPTY {
             // Damage has left stray bits in a slot that looks empty. A new page has none.

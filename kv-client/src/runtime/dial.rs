@@ -10,7 +10,7 @@ use fabric::{
     AnyLane, CardOptions, ConnectError, Connector, Deadline, Transport,
     control::{self as wire, Peer, Stream},
 };
-use layouts::control::{Opening, Welcome};
+use layouts::control::{Membership, Opening, Welcome};
 use serde::de::DeserializeOwned;
 
 use super::{
@@ -37,6 +37,8 @@ pub struct Dialler {
     pub card: CardOptions,
     pub pool: Arc<Pool>,
     pub meters: Arc<Meters>,
+    /// What the node is to be, if it is one of a cluster.
+    pub membership: Option<Membership>,
 }
 
 /// How long the control thread is given to learn that its session has ended.
@@ -57,8 +59,17 @@ impl Dialler {
             card: CardOptions { settings: options.rdma.clone(), ..CardOptions::default() },
             pool: Arc::new(Pool::new(options.lanes)),
             meters: Arc::default(),
+            membership: None,
             options,
         }
+    }
+
+    /// One with no lanes, which shares its meters and its registered memory.
+    #[cfg(feature = "cluster")]
+    pub fn anew(&self) -> Self {
+        let (address, options) = (self.address.clone(), self.options.clone());
+        let (card, meters) = (self.card.clone(), self.meters.clone());
+        Self { pool: Arc::new(Pool::new(options.lanes)), address, options, card, meters, ..*self }
     }
 
     pub fn open<T: DeserializeOwned>(
@@ -67,6 +78,12 @@ impl Dialler {
         deadline: &mut Deadline,
     ) -> Result<(Peer, (Stream, T)), Error> {
         reach(&self.address, &self.options, deadline, |node, it| wire::open(node, opening, it))
+    }
+
+    #[cold]
+    pub fn too_late(&self, timeout: Duration) -> Error {
+        let address = &self.address;
+        Error::not_applied(format_args!("the node at {address} did not answer within {timeout:?}"))
     }
 
     /// A new session, with its first lane. The node first fences the one that it follows.
@@ -98,7 +115,10 @@ impl Dialler {
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
     ) -> Result<Invitation, Error> {
-        let opening = earlier.map_or(Opening::Session, |it| Opening::Successor(it.ticket));
+        let opening = match (self.membership, earlier.map(|it| it.ticket)) {
+            (Some(membership), earlier) => Opening::Member(membership, earlier),
+            (None, earlier) => earlier.map_or(Opening::Session, Opening::Successor),
+        };
         let (node, (stream, welcome)) = self.open::<Welcome>(&opening, deadline)?;
         let start = Instant::now();
         let ticks = Box::new(move || start.elapsed().as_micros() as u64);

@@ -20,17 +20,12 @@ use std::{
     time::Duration,
 };
 
-use fabric::{Areas, Deadline, Lane, Transport};
-use layouts::control::Opening;
-use serde::de::DeserializeOwned;
+use fabric::{Deadline, Lane, Transport};
 
-pub use self::{address::reach, meters::Meters, wired::LaneWorker};
-use self::{
-    backoff::Backoff,
-    connection::{Choice, Connection},
-    dial::Dialler,
-    pool::try_lock,
-};
+pub use self::{address::reach, backoff::Backoff, connection::Choice, dial::Dialler, wired::LaneWorker};
+#[cfg(feature = "cluster")]
+pub use self::{pool::Taken, wired::Wired};
+use self::{connection::Connection, pool::try_lock};
 use crate::{Error, Options, protocol::Stop, state::lock};
 
 const RECONNECTION_PAUSES: Backoff =
@@ -38,18 +33,21 @@ const RECONNECTION_PAUSES: Backoff =
 /// How soon to look whether another thread has reconnected.
 const GLANCE: Duration = Duration::from_millis(1);
 
-/// The result of a future that never suspends. The real lanes wait inside their calls.
+/// The result of a future whose lanes wait inside their calls. A cluster's suspend now and then, but
+/// need no waking.
 #[inline(always)]
 pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    match pin!(future).poll(&mut Context::from_waker(Waker::noop())) {
-        Poll::Ready(output) => output,
-        Poll::Pending => unreachable!("a blocking lane suspended"),
+    let mut future = pin!(future);
+    loop {
+        if let Poll::Ready(output) = future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            return output;
+        }
     }
 }
 
 #[derive(Debug)]
 pub struct Runtime {
-    dialler: Dialler,
+    pub dialler: Dialler,
     /// The latest session, which may have ended.
     current: Mutex<Arc<Connection>>,
     /// Held by the one thread that is reconnecting.
@@ -59,9 +57,8 @@ pub struct Runtime {
 }
 
 impl Runtime {
-    pub fn connect(address: &str, options: Options) -> Result<Self, Error> {
-        let (lanes, timeout, dialler) =
-            (options.lanes, options.timeout, Dialler::new(address, options));
+    pub fn start(dialler: Dialler) -> Result<Self, Error> {
+        let Options { lanes, timeout, .. } = dialler.options;
         let (connection, first) = dialler.dial(None, &mut Deadline::after(timeout))?;
         let is_mapped = first.conduit().mapping().is_some().into();
         dialler.pool.add(first);
@@ -94,23 +91,6 @@ impl Runtime {
         &self.dialler.options
     }
 
-    pub fn areas(&self) -> &Areas {
-        &self.dialler.card.areas
-    }
-
-    pub fn meters(&self) -> &Meters {
-        &self.dialler.meters
-    }
-
-    /// Asks the node something on a connection of its own.
-    pub fn ask<T: DeserializeOwned>(
-        &self,
-        opening: &Opening,
-        timeout: Duration,
-    ) -> Result<T, Error> {
-        Ok(self.dialler.open(opening, &mut Deadline::after(timeout))?.1.1)
-    }
-
     /// Does some work on a lane within one deadline, and again in a new session if its own ends.
     #[inline]
     pub fn run<T>(
@@ -124,7 +104,7 @@ impl Runtime {
         let mut deadline = Deadline::after(timeout);
         let contended = || self.dialler.pool.grow(self.connection(), self.options().timeout);
         let Some(mut seat) = self.dialler.pool.take(&mut deadline, contended) else {
-            return Err(self.too_late(timeout));
+            return Err(self.dialler.too_late(timeout));
         };
         loop {
             if let Some(worker) = &mut *seat {
@@ -133,7 +113,7 @@ impl Runtime {
                     Ok(output) => return Ok(output),
                     Err(Stop::Failed(error)) => return Err(error),
                     Err(Stop::Disconnected) => deadline = worker.deadline,
-                    Err(Stop::TimedOut | Stop::Starved(..)) => return Err(self.too_late(timeout)),
+                    Err(Stop::TimedOut | Stop::Starved(..)) => return Err(self.dialler.too_late(timeout)),
                 }
             }
             *seat = None;
@@ -161,16 +141,10 @@ impl Runtime {
         }
     }
 
-    #[cold]
-    pub fn too_late(&self, timeout: Duration) -> Error {
-        let address = &self.dialler.address;
-        Error::not_applied(format_args!("the node at {address} did not answer within {timeout:?}"))
-    }
-
     /// A lane of a live session. It keeps trying, so that calls ride out a restart of the node.
     #[cold]
     fn reopen(&self, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
-        let (mut pauses, mut error) = (RECONNECTION_PAUSES, self.too_late(deadline.limit()));
+        let (mut pauses, mut error) = (RECONNECTION_PAUSES, self.dialler.too_late(deadline.limit()));
         while deadline.remaining().is_some() {
             let pause = match self.try_reopen(deadline) {
                 Ok(Some(worker)) => return Ok(worker),
@@ -206,11 +180,44 @@ impl Runtime {
             self.dialler.address,
             choice.transport
         );
-        self.meters().note_reconnection();
-        self.meters().note_switch(lock(&old.choice).transport, &choice);
+        self.dialler.meters.note_reconnection();
+        self.dialler.meters.note_switch(lock(&old.choice).transport, &choice);
         *lock(&self.current) = new;
         self.is_mapped.store(worker.conduit().mapping().is_some(), Ordering::Relaxed);
         Ok(Some(worker))
+    }
+}
+
+/// A cluster's calls go to several nodes, and so must never wait long for one.
+#[cfg(feature = "cluster")]
+impl Runtime {
+    pub fn take_briefly(&self) -> Option<Taken<'_>> {
+        let contended = || self.dialler.pool.grow(self.connection(), self.options().timeout);
+        self.dialler.pool.take(&mut Deadline::after(GLANCE), contended)
+    }
+
+    /// Gives a lane of a live session to each idle seat that has none.
+    pub fn refill(&self) -> Result<(), Error> {
+        let vacant = || {
+            let is_vacant = |it: &Taken<'_>| it.as_ref().is_none_or(|it| it.session().has_ended());
+            self.dialler.pool.idle().find(is_vacant)
+        };
+        while vacant().map(|mut seat| seat.take()).is_some() {
+            let worker = self.try_reopen(&mut Deadline::after(self.options().timeout))?;
+            // Calls take a vacant seat only for as long as it takes to see that it is.
+            if let Some(mut seat) = (0..100).find_map(|_| vacant().or_else(|| {
+                thread::sleep(GLANCE / 10);
+                None
+            })) {
+                *seat = worker;
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the session, and so every wait on its lanes.
+    pub fn abort(&self, reason: &str) {
+        self.connection().abort(reason);
     }
 }
 

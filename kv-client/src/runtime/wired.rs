@@ -1,6 +1,8 @@
 //! A real lane, with its session's connection.
 
 use std::{
+    future::poll_fn,
+    task::Poll,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -17,6 +19,9 @@ use crate::{
 /// How long a lane that could not change its transport waits to try again.
 const CHANGE_PAUSE: Duration = Duration::from_secs(5);
 
+/// How long a lane that overlaps with others waits before they get their turn.
+const SLICE: Duration = Duration::from_millis(2);
+
 pub type LaneWorker = Worker<Wired>;
 
 #[derive(Debug)]
@@ -30,12 +35,14 @@ pub struct Wired {
     pub counts: Arc<Counts>,
     /// In a call that is being timed, how long it has waited for verbs.
     pub on_wire: Option<Duration>,
+    /// Whether it shares its thread with lanes to other nodes, and so suspends where it would wait.
+    pub overlaps: bool,
 }
 
 impl Wired {
     pub fn new((lane, transport): (AnyLane, Transport), connection: Arc<Connection>) -> Self {
         let (as_card, counts) = (connection.as_card, connection.meters.enrol());
-        Self { lane, transport, missed_change: None, as_card, connection, counts, on_wire: None }
+        Self { lane, transport, missed_change: None, as_card, connection, counts, on_wire: None, overlaps: false }
     }
 
     pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
@@ -57,6 +64,34 @@ impl Wired {
             self.connection.has_lost_path.store(true, Relaxed);
         }
         result
+    }
+
+    /// Waits for one slice of time. The end of the session ends the wait, though not the batch.
+    fn wait_briefly(
+        &mut self,
+        deadline: &mut Deadline,
+        changes_region: bool,
+        wait: impl FnOnce(&mut AnyLane, &mut Deadline) -> Result<(), LaneError>,
+    ) -> Poll<Result<(), LaneError>> {
+        let left = deadline.remaining();
+        let slice = &mut Deadline::after(left.unwrap_or_default().min(SLICE));
+        match (self.watch(|lane| wait(lane, slice), Result::is_err), self.connection.session.ending()) {
+            (Err(LaneError::TimedOut), Some(why)) => Poll::Ready(Err(LaneError::midway(changes_region, why))),
+            (Err(LaneError::TimedOut), None) if left.is_some() => Poll::Pending,
+            (result, _) => Poll::Ready(result),
+        }
+    }
+
+    /// `posted` is whether the batch changes the region, once it is in flight.
+    #[inline(never)]
+    fn advance(&mut self, batch: &mut Batch, deadline: &mut Deadline, posted: &mut Option<bool>) -> Poll<Result<(), LaneError>> {
+        match *posted {
+            Some(changes) => self.wait_briefly(deadline, changes, |lane, slice| lane.resume(batch, slice)),
+            None => {
+                *posted = Some(batch.changes_region());
+                self.watch(|lane| lane.post(batch, deadline), |it| matches!(it, Poll::Ready(Err(_))))
+            }
+        }
     }
 
     /// If the new way fails already, the old one still works.
@@ -88,7 +123,11 @@ impl Lane for Wired {
         batch: &mut Batch,
         deadline: &mut Deadline,
     ) -> impl Future<Output = Result<(), LaneError>> {
-        std::future::ready(self.watch(|lane| block_on(lane.run(batch, deadline)), Result::is_err))
+        let mut posted = None;
+        poll_fn(move |_| match cfg!(feature = "cluster") && self.overlaps {
+            false => Poll::Ready(self.watch(|lane| block_on(lane.run(batch, deadline)), Result::is_err)),
+            true => self.advance(batch, deadline, &mut posted),
+        })
     }
 
     fn run_direct(
@@ -105,6 +144,9 @@ impl Lane for Wired {
     }
 
     async fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
+        if self.overlaps {
+            return poll_fn(|_| self.wait_briefly(deadline, true, |lane, slice| block_on(lane.settle(slice)))).await;
+        }
         self.watch(|lane| block_on(lane.settle(deadline)), Result::is_err)
     }
 }
@@ -126,6 +168,15 @@ impl Conduit for Wired {
         mut is_ready: impl FnMut() -> bool,
         deadline: &mut Deadline,
     ) -> bool {
-        self.connection.wait(|_| is_ready(), deadline)
+        if !self.overlaps {
+            return self.connection.wait(|_| is_ready(), deadline);
+        }
+        poll_fn(|_| {
+            let left = deadline.remaining();
+            let slice = &mut Deadline::after(left.unwrap_or_default().min(SLICE));
+            let has_come = self.connection.wait(|_| is_ready(), slice);
+            if has_come || left.is_none() { Poll::Ready(has_come) } else { Poll::Pending }
+        })
+        .await
     }
 }

@@ -5,7 +5,7 @@ use std::{io::Write, ops::ControlFlow};
 use layouts::{Moment, snapshot::EntryHead};
 
 use super::{Error, Summary, blocks::Writer};
-use crate::{Client, api::Cursor, protocol::Export, runtime::block_on};
+use crate::{Client, api::Cursor, protocol::Export};
 
 impl Client {
     /// Writes a snapshot while others go on. To replace a file safely, pass a
@@ -24,7 +24,7 @@ impl Client {
         while !cursor.has_ended() {
             let mut check =
                 |at: &Cursor| progress(at.progress()).continue_value().ok_or(Error::Cancelled);
-            cursor.step(self, |it, hash| block_on(it.export_page(hash, &mut page)))?;
+            cursor.export(self, &mut page)?;
             out.add(&page.entries)?;
             summary.keys += page.count;
             summary.corrupt_keys += page.damaged;

@@ -36,6 +36,8 @@ pub struct Context {
     pub head_slack: usize,
     pub signed: Signed,
     pub may_write: bool,
+    /// Whether its calls find the places of absent keys too, and are given their versions.
+    pub is_replica: bool,
     /// Whether its reads are signed.
     pub signs: bool,
     /// What the node is to hear once the call has ended.
@@ -61,6 +63,7 @@ impl Context {
             head_slack: if is_mapped { 0 } else { record::OPTIONAL_BYTES },
             signed: Signed::default(),
             may_write: session.may_write,
+            is_replica: session.is_replica,
             signs: session.may_write && geometry.shape().evicts,
             reports: Vec::new(),
             table: session.directory.table(),
@@ -185,16 +188,22 @@ impl Context {
         Some(cache.identify(key)).inspect(|&id| cache.prefetch(id))
     }
 
-    /// A key's cached slot, and the word last seen in it.
+    /// A key's cached slot, the word last seen in it, and the epoch of the call that saw that.
     #[inline]
-    pub fn cached(&self, id: Option<KeyId>) -> Option<(Address, Slot)> {
+    pub fn cached(&self, id: Option<KeyId>) -> Option<(Address, Slot, Epoch)> {
         let Entry { slot, word, tag } = self.session.addresses.as_ref()?.get(id?)?;
-        let stands = |address| self.session.generation_at(address).is_some_and(|it| it <= tag);
-        if stands(slot) && stands(word.address()) {
-            return Some((slot, word));
+        if self.stands(slot, word, tag) {
+            return Some((slot, word, tag));
         }
         reached("a retirement voided a cache entry");
         None
+    }
+
+    /// Whether a slot and its word mean what they did to a call that began at `tag`.
+    #[inline(always)]
+    pub fn stands(&self, slot: Address, word: Slot, tag: Epoch) -> bool {
+        let stands = |address| self.session.generation_at(address).is_some_and(|it| it <= tag);
+        stands(slot) && (word == Slot::EMPTY || stands(word.address()))
     }
 
     #[inline(always)]

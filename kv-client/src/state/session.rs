@@ -5,7 +5,7 @@
 
 use std::sync::{
     Arc, Mutex, OnceLock, Weak,
-    atomic::{AtomicU64, Ordering},
+    atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
 use fabric::hooks::reached;
@@ -24,6 +24,8 @@ use super::{
 
 /// The pin of a lane that is in no call.
 pub const IDLE: u64 = u64::MAX;
+
+static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
 
 /// What the session must know of a lane to answer for it.
 #[derive(Debug)]
@@ -56,6 +58,11 @@ pub struct Session {
     pub(crate) lease_micros: u64,
     pub(crate) flushes: bool,
     pub(crate) may_write: bool,
+    pub(crate) is_replica: bool,
+    /// No other session of this process has it.
+    pub(crate) number: u64,
+    /// Whether the node has a newer map of its cluster.
+    pub(crate) is_outdated: AtomicBool,
     epoch: AtomicU64,
     recalls: AtomicU64,
     ending: OnceLock<Box<str>>,
@@ -91,6 +98,9 @@ impl Session {
             lease_micros: admission.lease_micros,
             flushes: admission.flushes,
             may_write: admission.access == Access::Write,
+            is_replica: admission.is_replica,
+            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
+            is_outdated: AtomicBool::new(false),
             epoch: AtomicU64::new(admission.epoch.0),
             recalls: AtomicU64::new(0),
             ending: OnceLock::new(),
@@ -129,6 +139,10 @@ impl Session {
             ToClient::Recall => {
                 supply.give_back_spares(outbox);
                 self.recalls.fetch_add(1, Ordering::Release);
+                true
+            }
+            ToClient::Outdated => {
+                self.is_outdated.store(true, Ordering::Relaxed);
                 true
             }
             // The goodbye has given it back.

@@ -44,6 +44,10 @@ pub struct Config {
     pub(crate) snapshot_every: Option<Duration>,
     pub(crate) network: Network,
     pub(crate) lease: Duration,
+    /// The endpoints of etcd, and the name of the cluster.
+    pub(crate) cluster: Option<(String, String)>,
+    #[cfg(feature = "cluster")]
+    pub(crate) etcd: kv_client::EtcdCredentials,
 }
 
 impl Default for Config {
@@ -58,6 +62,9 @@ impl Default for Config {
             snapshot_every: None,
             network: Network::default(),
             lease: Self::DEFAULT_LEASE,
+            cluster: None,
+            #[cfg(feature = "cluster")]
+            etcd: kv_client::EtcdCredentials::default(),
         }
     }
 }
@@ -113,6 +120,22 @@ impl Config {
         self
     }
 
+    /// Makes it a node of the cluster of this name in an etcd, whose endpoints have commas between
+    /// them. It serves `rdma` and `tcp`, and counts as down once etcd has not heard from it for a
+    /// [lease](Self::lease). A client that names the node itself can only read.
+    #[cfg(feature = "cluster")]
+    pub fn cluster(mut self, endpoints: impl Into<String>, name: impl Into<String>) -> Self {
+        self.cluster = Some((endpoints.into(), name.into()));
+        self
+    }
+
+    /// What that etcd asks of its clients. The default is the `FARKV_ETCD_*` variables.
+    #[cfg(feature = "cluster")]
+    pub fn etcd(mut self, credentials: kv_client::EtcdCredentials) -> Self {
+        self.etcd = credentials;
+        self
+    }
+
     /// For tests: lays the region out exactly so, whatever the size says.
     #[doc(hidden)]
     pub fn shape(mut self, shape: Shape) -> Self {
@@ -137,6 +160,10 @@ impl Config {
             "an interval for snapshots needs a file for them"
         } else if self.snapshot_every.is_some_and(|it| it.is_zero()) {
             "the interval between snapshots must be above zero"
+        } else if self.cluster.is_some() && self.snapshot.is_some() {
+            "a node of a cluster keeps no snapshot of its own; use `kv dump` on the cluster"
+        } else if self.cluster.is_some() && self.network.transports.contains(&fabric::Transport::Shm) {
+            "a node of a cluster serves rdma and tcp, not shm, whose fence lets a write land late"
         } else if self.network.max_clients == 0 {
             "a node must take at least one client"
         } else if let Some(address) = self.network.advertise.as_ref().filter(|it| !is_address(it)) {

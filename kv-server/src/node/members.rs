@@ -31,6 +31,8 @@ pub struct Member {
     pub is_leaving: bool,
     pub said_goodbye: bool,
     pub only_reads: bool,
+    /// The number of its map, if it is a client of a cluster.
+    pub map: Option<u64>,
     pub open: BTreeSet<SegmentId>,
     pub job: Option<Assignment>,
 }
@@ -59,11 +61,11 @@ pub struct Straggler {
 
 impl Node {
     /// Starts a session.
-    pub fn admit(&mut self, access: Access) -> (ClientId, Admission) {
+    pub fn admit(&mut self, access: Access, map: Option<u64>) -> (ClientId, Admission) {
         self.admitted += 1;
         let client = ClientId(self.admitted);
         self.members
-            .insert(client, Member { only_reads: access == Access::Read, ..Member::default() });
+            .insert(client, Member { only_reads: access == Access::Read, map, ..Member::default() });
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
         let (now, lease_micros) = (self.time, self.lease.as_micros() as u64);
@@ -76,6 +78,7 @@ impl Node {
                 now,
                 lease_micros,
                 flushes: self.flushes,
+                is_replica: map.is_some(),
                 access,
             },
         )

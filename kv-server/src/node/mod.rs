@@ -6,6 +6,7 @@
 mod census;
 mod cleaning;
 mod large;
+mod maps;
 mod members;
 mod policy;
 mod retirements;
@@ -30,6 +31,7 @@ use self::{
     census::Census,
     cleaning::Ending,
     large::LargeValues,
+    maps::Maps,
     members::{Duty, Member, Straggler},
     policy::Policy,
     retirements::Retirements,
@@ -69,6 +71,7 @@ pub struct Node {
     census: Option<Census>,
     admitted: u64,
     members: BTreeMap<ClientId, Member>,
+    maps: Maps,
     stragglers: BTreeMap<ClientId, Straggler>,
     /// Clients that have asked for memory, or finished a job, since the last step.
     volunteers: BTreeSet<ClientId>,
@@ -98,6 +101,7 @@ impl Node {
             census: None,
             admitted: 0,
             members: BTreeMap::new(),
+            maps: Maps::default(),
             stragglers: BTreeMap::new(),
             volunteers: BTreeSet::new(),
             segments: Segments::new(&geometry),
@@ -227,6 +231,7 @@ impl Node {
         let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
         let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));
         let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX)).min(expiry);
+        let sleep = sleep.min(self.enforce_map());
         self.due = self.now + sleep;
         sleep
     }

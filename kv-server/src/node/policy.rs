@@ -210,11 +210,10 @@ impl Policy {
     }
 
     /// Unwritten room is no gain as a rule, for moving the records would only move it. But the
-    /// sparse segments that many writers left can be merged, once, as that makes them long-lived.
+    /// sparse segments that many writers left can be merged.
     fn gain(&self, segments: &Segments, id: SegmentId, need: Need) -> u32 {
         let segment = &segments[id];
         let merges = matches!(need, Need::LastResort(_))
-            && !segment.contents.is_moved()
             && segment.used <= self.size / 2
             && segments.fits_elsewhere(id);
         segment.garbage() + if merges { self.size - segment.used } else { 0 }

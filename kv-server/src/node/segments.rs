@@ -191,10 +191,12 @@ impl Segments {
         roomy.map(|&(_, id)| id).next()
     }
 
-    /// Whether some other sealed segment has room for all that this one holds.
+    /// Whether some other sealed segment has room for all that this one holds. What has been moved
+    /// before must fit where the next move is sure to go, or merging might never end.
     pub fn fits_elsewhere(&self, id: SegmentId) -> bool {
         let Segment { contents, used, .. } = self[id];
         let kinds = [contents, contents.counterpart()].map(|it| &self.partial[it as usize]);
+        let kinds = &kinds[..if contents.is_moved() { 1 } else { 2 }];
         kinds.iter().flat_map(|it| it.range((used, SegmentId(0))..)).any(|&(_, other)| other != id)
     }
 

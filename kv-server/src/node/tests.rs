@@ -79,7 +79,7 @@ fn want(blocking: bool) -> ToNode {
 #[test]
 fn a_silent_client_is_fenced_after_the_lease_but_not_for_the_nodes_own_stop() {
     let mut bench = Bench::new();
-    let (client, _) = bench.node.admit(Access::Write);
+    let (client, _) = bench.node.admit(Access::Write, None);
     bench.node.step(Duration::ZERO);
     let mut sleep = bench.node.step(Duration::from_secs(3600));
     let mut silent = Duration::ZERO;
@@ -94,7 +94,7 @@ fn a_silent_client_is_fenced_after_the_lease_but_not_for_the_nodes_own_stop() {
 fn a_retired_segment_waits_for_every_client_and_for_a_stalled_batch() {
     let mut bench = Bench::new();
     let ((writer, _), (reader, _)) =
-        (bench.node.admit(Access::Write), bench.node.admit(Access::Write));
+        (bench.node.admit(Access::Write, None), bench.node.admit(Access::Write, None));
     let segment = bench.make_victim(writer);
     bench.tell(writer, [ToNode::Cleaned { segment, moved_bytes: 0, evicted_keys: 0 }]);
     bench.tell(writer, [ToNode::Acknowledge(Epoch(1))]);
@@ -116,7 +116,7 @@ fn a_retired_segment_waits_for_every_client_and_for_a_stalled_batch() {
 #[test]
 fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
     let mut bench = Bench::new();
-    let (client, _) = bench.node.admit(Access::Write);
+    let (client, _) = bench.node.admit(Access::Write, None);
     while let Some(Grant { extent, .. }) = bench.take_segment(client) {
         bench.tell(
             client,
@@ -155,7 +155,7 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
     ];
     for lie in lies {
         let mut bench = Bench::new();
-        let (client, _) = bench.node.admit(Access::Write);
+        let (client, _) = bench.node.admit(Access::Write, None);
         assert_eq!(bench.take_segment(client).unwrap().extent.segment, SegmentId(61));
         assert_eq!(bench.tell(client, [lie]), [Action::Fence(client)]);
     }
@@ -179,7 +179,7 @@ fn keys_that_are_read_are_evicted_only_when_random_victims_have_all_been_hot() {
 #[test]
 fn a_large_value_is_looked_up_at_the_earlier_of_two_expiries_that_crossed() {
     let mut bench = Bench::new();
-    let (client, _) = bench.node.admit(Access::Write);
+    let (client, _) = bench.node.admit(Access::Write, None);
     bench.tell(client, [ToNode::WantWhole { number: 1, segments: 2, hash: KeyHash(1) }]);
     let report = |expiry| ToNode::Large(1.into(), Fate::Live(expiry));
     assert_eq!(bench.tell(client, [report(Moment(5)), report(Moment::NEVER)]), []);
@@ -191,7 +191,7 @@ fn a_large_value_is_looked_up_at_the_earlier_of_two_expiries_that_crossed() {
 #[test]
 fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicted() {
     let mut bench = Bench::evicting();
-    let (client, _) = bench.node.admit(Access::Write);
+    let (client, _) = bench.node.admit(Access::Write, None);
     for _ in 0..20 {
         let want = Want { number: 1, contents: Contents::Pages, bytes: SEGMENT, blocking: true };
         let actions = bench.tell(client, [ToNode::Want(want)]);
@@ -210,7 +210,7 @@ fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicte
 fn a_reader_that_asks_for_memory_is_fenced_and_a_writer_that_asks_for_too_much_is_refused() {
     let mut bench = Bench::new();
     let ((reader, _), (writer, _)) =
-        (bench.node.admit(Access::Read), bench.node.admit(Access::Write));
+        (bench.node.admit(Access::Read, None), bench.node.admit(Access::Write, None));
     assert_eq!(bench.tell(reader, [want(true)]), [Action::Fence(reader)]);
     let refusal = Action::Send(writer, ToClient::Answer { want: 1, grant: None });
     let actions = bench.tell(writer, std::iter::repeat_n(want(true), 2050));

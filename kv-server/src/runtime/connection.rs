@@ -11,7 +11,7 @@ use layouts::{
     ClientId,
     control::{
         self, Access, Challenge, Greeting, Hello, MAX_FRAME_BYTES, MAX_OPENING_BYTES,
-        MAX_READERS_FRAME_BYTES, ToNode, WireError,
+        MAX_READERS_FRAME_BYTES, Membership, ToNode, WireError,
     },
 };
 
@@ -27,7 +27,7 @@ pub enum Stage {
     Greeting,
     Hello,
     /// It is to be a session, once the fence of this one is in force.
-    Succeeding(ClientId, Access),
+    Succeeding(ClientId, Access, Option<Membership>),
     Session(ClientId, Access),
     Request,
     /// It has had its answer, and the peer is to close it.

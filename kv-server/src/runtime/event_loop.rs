@@ -39,6 +39,9 @@ const CROWD: usize = 64;
 #[derive(Debug)]
 pub enum Order {
     Open,
+    /// The cluster has a map of this number.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    Map(u64),
     /// Fence all but the node's own client, and then answer.
     Close(Sender<()>),
 }
@@ -161,6 +164,7 @@ impl EventLoop {
         loop {
             match orders.try_recv() {
                 Ok(Order::Open) => self.pause = None,
+                Ok(Order::Map(number)) => self.node.learn_map(number),
                 Ok(Order::Close(waiter)) => {
                     (self.pause, self.fencing.1) = (Some("it is stopping"), Some(waiter));
                     for connection in self.connections.values().filter(|it| it.door != Door::Own) {

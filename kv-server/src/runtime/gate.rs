@@ -15,6 +15,8 @@ pub struct Gate {
     pub own: Token,
     pub identity: Option<Identity>,
     pub max_clients: usize,
+    /// The identity of the store, if it is part of a cluster.
+    pub member: Option<u64>,
 }
 
 impl Gate {
@@ -53,9 +55,15 @@ impl Gate {
             network.tls.as_ref().map(|(chain, key)| Identity::read(chain, key)).transpose();
         let identity = identity.map_err(|why| Error::Setting(why.to_string()))?;
         Ok((
-            Self { tokens, own: Token::random(), identity, max_clients: network.max_clients },
+            Self { tokens, own: Token::random(), identity, max_clients: network.max_clients, member: None },
             addresses,
         ))
+    }
+
+    /// What the node's own client proves to the other nodes of its cluster.
+    #[cfg(feature = "cluster")]
+    pub fn write_token(&self) -> Option<Token> {
+        self.tokens.iter().find(|it| it.0 == Access::Write).map(|it| it.1.clone())
     }
 
     pub fn has_readers(&self) -> bool {

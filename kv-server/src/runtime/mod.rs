@@ -47,6 +47,8 @@ pub struct Server {
     /// Set once the store holds all that the snapshot does, and may replace it.
     snapshots: Option<Snapshots>,
     saver: Option<(Sender<()>, JoinHandle<()>)>,
+    #[cfg(feature = "cluster")]
+    membership: Option<crate::cluster::Membership>,
     waker: Arc<Waker>,
     event_loop: Option<(Sender<Order>, JoinHandle<io::Result<bool>>)>,
 }
@@ -55,10 +57,24 @@ impl Server {
     /// Makes or opens a store and serves it. Clients can connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
         config.check()?;
-        let (gate, addresses) = Gate::new(&config.network)?;
+        let (mut gate, addresses) = Gate::new(&config.network)?;
+        if config.cluster.is_some() && config.network.advertise.is_none() && addresses.iter().any(|it| it.ip().is_unspecified()) {
+            return Err(Error::Setting("a node of a cluster that listens at every address needs --advertise".into()));
+        }
+        #[cfg(feature = "cluster")]
+        let joining = {
+            let options = gate.write_token().into_iter().fold(kv_client::Options::default(), kv_client::Options::token);
+            let options = config.network.rdma.device.iter().fold(options, kv_client::Options::rdma_device);
+            crate::cluster::Joining::new(&config, options)?
+        };
+        #[cfg(feature = "cluster")]
+        let mark = joining.as_ref().map_or(0, |it| it.location.mark());
+        #[cfg(not(feature = "cluster"))]
+        let mark = 0;
         config.snapshot.as_deref().map(Snapshots::check).transpose()?;
         // An earlier node of this region has let go of the address once it has of the file.
-        let Opened { region, geometry, origin, file } = storage::open(&config)?;
+        let Opened { region, geometry, origin, file, identity } = storage::open(&config, mark)?;
+        gate.member = (mark != 0).then_some(identity);
         let (network, poll, mut doors) = (config.network, Poll::new()?, Doors::default());
         let at = |address: &str| {
             let address = address.to_owned();
@@ -83,12 +99,13 @@ impl Server {
         if transports.is_empty() && file.as_ref().is_some_and(|it| !it.can_be_registered()) {
             tracing::info!("not serving rdma: that needs a region on tmpfs, hugetlbfs or devdax");
             transports = vec![Transport::Shm, Transport::Tcp];
+            transports.retain(|&it| mark == 0 || it != Transport::Shm);
         }
         let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
         let hosts_waker = waker.clone();
         let wake = Arc::new(move || _ = hosts_waker.wake());
         let unusable = |error: HostError| Error::Transport(error.to_string());
-        let serving = Serving { transports, rdma: network.rdma, has_readers: gate.has_readers() };
+        let serving = Serving { transports, rdma: network.rdma, has_readers: gate.has_readers(), shuns_shm: mark != 0 };
         let mut host = Host::new(region.clone(), geometry, &serving, wake).map_err(unusable)?;
         let pinned = host.fence_earlier().map_err(unusable)?;
         let node = Node::open(&region, geometry, config.lease, first_version(), pinned);
@@ -104,6 +121,8 @@ impl Server {
             file: file.zip(config.region),
             snapshots: None,
             saver: None,
+            #[cfg(feature = "cluster")]
+            membership: None,
             waker,
             event_loop: None,
         };
@@ -132,6 +151,12 @@ impl Server {
         let has_snapshots = this.snapshots.is_some();
         this.with_file(|file, region| file.mark_past_snapshot(region, has_snapshots))?;
         this.order(Order::Open)?;
+        #[cfg(feature = "cluster")]
+        if let (Some(joining), Some((sender, _))) = (joining, &this.event_loop) {
+            let (sender, waker) = (sender.clone(), this.waker.clone());
+            let tell_node = move |map| _ = sender.send(Order::Map(map)).map(|()| waker.wake());
+            this.membership = Some(joining.start(identity, &this.advertised, geometry.shape(), tell_node)?);
+        }
         Ok(this)
     }
 
@@ -196,6 +221,8 @@ impl Server {
     }
 
     fn finish(&mut self) -> Result<(), Error> {
+        #[cfg(feature = "cluster")]
+        drop(self.membership.take());
         if let Some((sender, thread)) = self.saver.take() {
             drop(sender);
             _ = thread.join();

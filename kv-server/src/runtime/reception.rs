@@ -7,7 +7,7 @@ use std::{
 };
 
 use fabric::control::Stream;
-use layouts::control::{self, Access, Answer, Hello, NodeStats, Opening, ToNode, Welcome};
+use layouts::control::{self, Access, Answer, Hello, Membership, NodeStats, Opening, ToNode, Welcome};
 use mio::{Interest, Token, unix::SourceFd};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -88,10 +88,10 @@ impl EventLoop {
     ) -> Result<Option<Opening>, Box<dyn Error>> {
         // The greeting goes first, so that a peer of another version learns why it is dropped.
         let (flushed, mut turn) = (connection.flush(), Turn::new(peer_closed));
-        if let Stage::Succeeding(earlier, access) = connection.stage
+        if let Stage::Succeeding(earlier, access, membership) = connection.stage
             && !self.node.is_fencing(earlier)
         {
-            self.admit(token, connection, access);
+            self.admit(token, connection, access, membership);
         }
         while let Some(arrival) = connection.arrival(&mut self.scratch, &mut turn)? {
             match arrival {
@@ -134,12 +134,14 @@ impl EventLoop {
         match opening {
             Opening::Stats => control::encode_frame(&Answer::Ok(self.stats()), out),
             Opening::Metrics => control::encode_frame(&Answer::Ok(&self.metrics), out),
-            Opening::Session => self.admit(token, connection, access),
-            Opening::Successor(ticket) => {
+            Opening::Session => self.admit(token, connection, access, None),
+            Opening::Member(it, None) => self.admit(token, connection, access, Some(it)),
+            Opening::Successor(ticket) | Opening::Member(_, Some(ticket)) => {
                 if self.host.honours(&ticket) {
                     self.node.dismiss(ticket.client);
                 }
-                connection.stage = Stage::Succeeding(ticket.client, access);
+                let membership = if let Opening::Member(it, _) = opening { Some(it) } else { None };
+                connection.stage = Stage::Succeeding(ticket.client, access, membership);
                 self.successors.push(token);
             }
             lane @ Opening::Lane(..) => return Some(lane),
@@ -150,7 +152,7 @@ impl EventLoop {
     /// Has the connections served whose earlier sessions have been fenced.
     pub(super) fn wake_successors(&mut self) {
         self.successors.retain(|token| match self.connections.get(token).map(|it| it.stage) {
-            Some(Stage::Succeeding(earlier, _)) if self.node.is_fencing(earlier) => true,
+            Some(Stage::Succeeding(earlier, ..)) if self.node.is_fencing(earlier) => true,
             _ => {
                 self.unfinished.push((*token, false));
                 false
@@ -158,18 +160,25 @@ impl EventLoop {
         });
     }
 
-    fn admit(&mut self, token: Token, connection: &mut Connection, access: Access) {
+    fn admit(&mut self, token: Token, connection: &mut Connection, access: Access, membership: Option<Membership>) {
         let most = self.gate.max_clients;
         let crowded = (self.sessions.len() >= most)
             .then(|| format!("it has {most} clients, which is its --max-clients"));
+        let mismatch = match (membership, self.gate.member) {
+            (Some(it), Some(own)) if it.node == own => self.node.check_map(it.map, access).err(),
+            (Some(_), _) => Some("it is not the node that the cluster's map has at this address"),
+            (None, _) => None,
+        };
         if let Some(why) =
-            self.pause.map(str::to_owned).or(crowded).filter(|_| connection.door != Door::Own)
+            self.pause.or(mismatch).map(str::to_owned).or(crowded).filter(|_| connection.door != Door::Own)
         {
             connection.stage = Stage::Answered;
             return control::encode_frame(&Answer::<()>::Err(why), &mut connection.output);
         }
         self.tell_time();
-        let (client, admission) = self.node.admit(access);
+        // A write to one replica alone would be undone, or taken for the cluster's.
+        let allowed = if self.gate.member.is_some() && membership.is_none() { Access::Read } else { access };
+        let (client, admission) = self.node.admit(allowed, membership.map(|it| it.map));
         let (ticket, offers) = (self.host.admit(client, access), self.host.offers(access));
         control::encode_frame(
             &Answer::Ok(Welcome { ticket, offers, admission }),

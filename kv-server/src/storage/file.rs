@@ -22,7 +22,7 @@ pub struct StoreFile {
 
 impl StoreFile {
     /// Changes nothing unless every check has passed.
-    pub fn open(path: &Path, config: &Config, seed: u64) -> Result<Opened, Refusal> {
+    pub fn open(path: &Path, config: &Config, seed: u64, cluster: u64) -> Result<Opened, Refusal> {
         let file = RegionFile::open(path)?;
         let is_dax = matches!(file.medium(), Medium::Dax(_));
         if config.flushes() && !(is_dax && Region::CAN_FLUSH) {
@@ -42,15 +42,22 @@ impl StoreFile {
             || header.starts_with(&Header::UNFINISHED)
             || is_dax && header.iter().all(|&it| it == 0);
         let (region, geometry, status, origin) = match Header::parse(&header) {
-            _ if is_blank => create(&file, config, seed)?,
-            Ok(header) => reopen(&file, config, header)?,
+            _ if is_blank => create(&file, config, seed, cluster)?,
+            Ok(Header { status, .. }) if status.cluster != cluster => {
+                return Err(match (status.cluster, cluster) {
+                    (0, _) => "it is the store of a single node; join with a new region, and move its keys with `kv dump` and `kv restore`",
+                    (_, 0) => "it is part of a cluster; give that with --etcd and --cluster",
+                    _ => "it is part of a cluster of another name",
+                }.into());
+            }
+            Ok(header) => reopen(&file, config, header, seed)?,
             Err(error) if is_dax => {
                 return Err(format!("{error}; to start afresh, zero its first 4 KiB, as `daxio -z -l 4096 -o DEVICE` does").into());
             }
             Err(error) => return Err(error.into()),
         };
         let file = Some(Self { file, status });
-        Ok(Opened { region, geometry, origin, file })
+        Ok(Opened { region, geometry, origin, file, identity: status.identity })
     }
 
     pub fn can_be_registered(&self) -> bool {
@@ -104,7 +111,7 @@ impl StoreFile {
 
 type Parts = (Arc<Region>, Geometry, Status, Origin);
 
-fn create(file: &RegionFile, config: &Config, seed: u64) -> Result<Parts, Refusal> {
+fn create(file: &RegionFile, config: &Config, seed: u64, cluster: u64) -> Result<Parts, Refusal> {
     let usual = if let Medium::Dax(bytes) = file.medium() { bytes } else { Config::DEFAULT_SIZE };
     let geometry = config.geometry(usual, seed)?;
     let region = file.create(geometry.shape().region_bytes, &Header::UNFINISHED)?;
@@ -119,9 +126,10 @@ fn create(file: &RegionFile, config: &Config, seed: u64) -> Result<Parts, Refusa
     for (address, bytes) in writes {
         region.write(address, &bytes)?;
     }
+    let status = Status { has_huge_pages: region.huge_pages(), cluster, identity: seed, ..Status::default() };
+    region.write(Status::ADDRESS, &status.encode())?;
     file.sync(&region)?;
     magic.map(|(address, bytes)| region.write(address, &bytes)).transpose()?;
-    let status = Status { has_huge_pages: region.huge_pages(), ..Status::default() };
     Ok((region, geometry, status, Origin::New))
 }
 
@@ -129,6 +137,7 @@ fn reopen(
     file: &RegionFile,
     config: &Config,
     Header { geometry, status }: Header,
+    new_identity: u64,
 ) -> Result<Parts, Refusal> {
     let (bytes, needed) =
         (geometry.shape().region_bytes, file.bytes_for(geometry.shape().region_bytes));
@@ -167,6 +176,7 @@ fn reopen(
         return Ok((region, geometry, status, Origin::Reopened));
     }
     tracing::warn!("the region was not saved whole, so it is audited first");
+    let status = Status { identity: new_identity, ..status };
     let now = Moment(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64);
     region.write(
         Status::ADDRESS,

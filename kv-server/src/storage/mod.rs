@@ -35,17 +35,20 @@ pub struct Opened {
     pub geometry: Geometry,
     pub origin: Origin,
     pub file: Option<StoreFile>,
+    /// What a cluster knows the store by.
+    pub identity: u64,
 }
 
-pub fn open(config: &Config) -> Result<Opened, Error> {
+/// `cluster` is the mark of the one that the node is to join, or zero.
+pub fn open(config: &Config, cluster: u64) -> Result<Opened, Error> {
     let seed = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     if let Some(path) = &config.region {
-        return StoreFile::open(path, config, seed).map_err(|why| Error::region(path, why));
+        return StoreFile::open(path, config, seed, cluster).map_err(|why| Error::region(path, why));
     }
     let geometry = config.geometry(Config::DEFAULT_SIZE, seed)?;
     let region = Arc::new(Region::create(geometry.shape().region_bytes).map_err(Error::Memory)?);
     for (address, bytes) in layouts::region::format(&geometry) {
         region.write(address, &bytes).map_err(io::Error::other)?;
     }
-    Ok(Opened { region, geometry, origin: Origin::New, file: None })
+    Ok(Opened { region, geometry, origin: Origin::New, file: None, identity: seed })
 }

@@ -11,7 +11,7 @@ use crate::Config;
 pub enum StoreFile {}
 
 impl StoreFile {
-    pub fn open(_: &Path, _: &Config, _: u64) -> Result<Opened, &'static str> {
+    pub fn open(_: &Path, _: &Config, _: u64, _: u64) -> Result<Opened, &'static str> {
         Err("a region in a file needs Linux")
     }
 

@@ -198,7 +198,7 @@ impl Salvage<'_> {
         }
         for id in whole {
             let (entry, size) = (&mut self.table[id.index()], self.geometry.segment_bytes());
-            entry.usage = Use::Whole(Owner { version: header.version(), hash, is_settled: true });
+            entry.usage = Use::Whole(Owner { version: header.owner(), hash, is_settled: true });
             (entry.used, entry.dead) = (size, size);
         }
         Some(())

@@ -148,6 +148,17 @@ pub enum Opening {
     Metrics,
     /// A session that begins only once this one is fenced.
     Successor(Ticket),
+    /// A session with a node of a cluster, which may be a successor too.
+    Member(Membership, Option<Ticket>),
+}
+
+/// What a client of a cluster takes a node to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    /// The identity of its store.
+    pub node: u64,
+    /// The number of the client's map. The node first fences every session of an earlier one.
+    pub map: u64,
 }
 
 /// Proves that a lane belongs to a session.
@@ -174,6 +185,8 @@ pub struct Admission {
     pub lease_micros: u64,
     /// Whether every change must be flushed to persistent memory before it counts.
     pub flushes: bool,
+    /// Whether the client keeps this store in step with others.
+    pub is_replica: bool,
     /// What the client may do.
     pub access: Access,
 }
@@ -227,6 +240,25 @@ pub struct NodeStats {
     pub denied_connections: u64,
     /// The CPU time that the node has used, in microseconds.
     pub cpu_micros: u64,
+}
+
+impl std::ops::AddAssign<&Self> for NodeStats {
+    /// Counts two nodes as one, whose segments have the mean size.
+    fn add_assign(&mut self, other: &Self) {
+        let bytes = [&*self, other].map(|it| it.segments.saturating_mul(it.segment_bytes));
+        macro_rules! add {
+            ($($field:ident),*) => {
+                let Self { segment_bytes: _, $($field),* } = other;
+                $(self.$field = self.$field.saturating_add(*$field);)*
+            };
+        }
+        add!(
+            region_bytes, segments, free_segments, open_segments, cleaning_segments,
+            retired_segments, lost_segments, used_bytes, large_bytes, clients, fenced_clients,
+            cleaned_segments, moved_bytes, evicted_keys, denied_connections, cpu_micros
+        );
+        self.segment_bytes = bytes[0].saturating_add(bytes[1]) / self.segments.max(1);
+    }
 }
 
 #[cfg(test)]

@@ -184,4 +184,6 @@ pub enum ToClient {
     Recall,
     /// Work to do in the background.
     Job(Job),
+    /// The cluster has a newer map. Begin no write: the session is about to be fenced.
+    Outdated,
 }

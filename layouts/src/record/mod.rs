@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! 0          8         16                 18       21
-//! | checksum | version | key length - 1,  | body   | expiry? | size? | key | body | padding
+//! | checksum | version | key length - 1,  | body   | expiry? | size? | owner? | key | body | padding
 //! |          |         | 4 bits of flags  | length |
 //! ```
 //!
@@ -26,8 +26,8 @@ use crate::{Geometry, Moment, Stamp, Version, stamp::mix};
 
 /// The size of the header, without its optional words.
 pub const HEADER_BYTES: usize = 21;
-/// The size of both optional words.
-pub const OPTIONAL_BYTES: usize = 16;
+/// The size of all the optional words.
+pub const OPTIONAL_BYTES: usize = 24;
 /// The longest key.
 pub const MAX_KEY_BYTES: usize = 4096;
 /// The least room that a record takes.
@@ -36,6 +36,7 @@ const HEAD_CHECK: u64 = 0xffff;
 const FLAGS: u64 = 0xf000;
 const EXPIRES: u64 = 0x1000;
 const BULK: u64 = 0x2000;
+const OWNED: u64 = 0x4000;
 
 /// Beyond 240 bytes xxh3 uses vectors, and only `twox_hash` picks the widest at run time.
 #[inline(always)]
@@ -70,15 +71,25 @@ pub struct Header {
     lengths: u64,
     expiry: Moment,
     size: u64,
+    owner: u64,
 }
 
 impl Header {
+    /// The header of no record.
+    pub const NONE: Self =
+        Self { checksum: 0, version: 0, lengths: 0, expiry: Moment::NEVER, size: 0, owner: 0 };
+
     /// The header of a record that has a [`SizeClass`] and a valid key.
     #[inline]
     pub fn new(key_bytes: usize, body_bytes: usize, expiry: Moment, size: Option<Size>) -> Self {
         let flags = if expiry == Moment::NEVER { 0 } else { EXPIRES } | size.map_or(0, |_| BULK);
         let lengths = (key_bytes as u64 - 1) | flags | (body_bytes as u64) << 16;
-        Self { checksum: 0, version: 0, lengths, expiry, size: size.map_or(0, Size::to_word) }
+        Self { lengths, expiry, size: size.map_or(0, Size::to_word), ..Self::NONE }
+    }
+
+    /// For a large value whose version is not the one under which its segments were granted.
+    pub fn owned_by(self, owner: Version) -> Self {
+        Self { lengths: self.lengths | OWNED, owner: owner.into(), ..self }
     }
 
     /// Reads the header at the start of `bytes`, if they hold three words and all of it.
@@ -89,8 +100,7 @@ impl Header {
             checksum: u64::from_le_bytes(checksum),
             version: u64::from_le_bytes(version),
             lengths: u64::from_le_bytes(lengths) & ((1 << 40) - 1),
-            expiry: Moment::NEVER,
-            size: 0,
+            ..Self::NONE
         };
         if header.lengths & FLAGS != 0 {
             let mut words = bytes[HEADER_BYTES..].as_chunks().0.iter().copied();
@@ -100,6 +110,9 @@ impl Header {
             if header.lengths & BULK != 0 {
                 header.size = u64::from_le_bytes(words.next()?);
             }
+            if header.lengths & OWNED != 0 {
+                header.owner = u64::from_le_bytes(words.next()?);
+            }
         }
         Some(header)
     }
@@ -108,6 +121,11 @@ impl Header {
     #[inline]
     pub fn version(&self) -> Version {
         self.version.into()
+    }
+
+    /// The version by which the node knows its whole segments.
+    pub fn owner(&self) -> Version {
+        if self.lengths & OWNED == 0 { self.version } else { self.owner }.into()
     }
 
     /// When the key ends.
@@ -131,7 +149,8 @@ impl Header {
     /// Where the key starts.
     #[inline]
     pub fn key_start(&self) -> usize {
-        HEADER_BYTES + ((self.lengths >> 9 & 8) + (self.lengths >> 10 & 8)) as usize
+        // Each nibble of the constant is the count of the bits in its own number.
+        HEADER_BYTES + (0x3221_2110 >> (self.lengths >> 10 & 28) & 3) * 8
     }
 
     /// Where the key ends and the body starts.
@@ -169,7 +188,7 @@ impl Header {
     #[inline(always)]
     pub fn is_sound(&self, stamp: Stamp) -> bool {
         (self.checksum ^ stamp.0 ^ self.check()) & HEAD_CHECK == 0
-            && self.lengths & FLAGS & !(EXPIRES | BULK) == 0
+            && self.lengths & FLAGS & !(EXPIRES | BULK | OWNED) == 0
     }
 
     /// Whether a client could have written a record with these lengths.
@@ -189,13 +208,14 @@ impl Header {
         out[last_word..].fill(0);
         out[8..16].copy_from_slice(&self.version.to_le_bytes());
         out[16..24].copy_from_slice(&self.lengths.to_le_bytes());
-        if self.lengths & EXPIRES != 0 {
-            out[HEADER_BYTES..][..8].copy_from_slice(&self.expiry.0.to_le_bytes());
+        if self.lengths & FLAGS != 0 {
+            let words = [(EXPIRES, self.expiry.0), (BULK, self.size), (OWNED, self.owner)];
+            let present = words.into_iter().filter(|&(flag, _)| self.lengths & flag != 0);
+            for (place, (_, word)) in out[HEADER_BYTES..].chunks_exact_mut(8).zip(present) {
+                place.copy_from_slice(&word.to_le_bytes());
+            }
         }
         let (key_start, key_end) = (self.key_start(), self.key_end());
-        if self.lengths & BULK != 0 {
-            out[key_start - 8..key_start].copy_from_slice(&self.size.to_le_bytes());
-        }
         out[key_start..key_end].copy_from_slice(key);
         out[key_end..][..body.len()].copy_from_slice(body);
         let checksum = xxh3(&out[8..self.covered_end()]) & !HEAD_CHECK | self.check() & HEAD_CHECK;
@@ -215,7 +235,10 @@ impl Header {
     #[inline(always)]
     fn check(&self) -> u64 {
         let fixed = mix(self.version, self.lengths);
-        if self.lengths & FLAGS == 0 { fixed } else { mix(mix(fixed, self.expiry.0), self.size) }
+        match self.lengths & FLAGS {
+            0 => fixed,
+            _ => [self.expiry.0, self.size, self.owner].into_iter().fold(fixed, mix),
+        }
     }
 }
 
@@ -309,6 +332,21 @@ mod tests {
                 assert_eq!(Record::parse(&damaged, stamp(0, 0)), None, "bit {bit}");
                 let is_sound = Header::read(&damaged).is_some_and(|it| it.is_sound(stamp(0, 0)));
                 assert!(!is_sound || !header.contains(&(bit / 8)), "bit {bit}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_large_value_has_an_owner_apart_from_its_version_only_if_it_is_given_one() {
+        let size = Size { value_bytes: 1 << 20, segments: 1 };
+        for expiry in [Moment::NEVER, Moment(5)] {
+            let plain = Header::new(3, size.manifest_bytes(3), expiry, Some(size));
+            for (header, owner) in [(plain, 9), (plain.owned_by(4.into()), 4)] {
+                let (mut out, manifest) = (vec![0; header.end()], vec![7; size.manifest_bytes(3)]);
+                header.encode(&mut out, b"key", &manifest, 9.into(), stamp(0, 0));
+                let Record { header, key, .. } = Record::parse(&out, stamp(0, 0)).unwrap();
+                assert_eq!((header.version(), header.owner()), (9.into(), owner.into()));
+                assert_eq!((header.expiry(), header.size(), key), (expiry, Some(size), &b"key"[..]));
             }
         }
     }

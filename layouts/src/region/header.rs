@@ -1,7 +1,7 @@
 //! What a region says of itself.
 //!
 //! ```text
-//! 0       8         12      48     64       104
+//! 0       8         12      48     64       120
 //! | magic | version | shape | xxh3 | status |
 //! ```
 
@@ -43,7 +43,7 @@ impl Header {
     /// Reads the first bytes of a region.
     pub fn parse(bytes: &[u8]) -> Result<Self, HeaderError> {
         bytes.starts_with(&MAGIC).then_some(()).ok_or(HeaderError::NotARegion)?;
-        let words: &[[u8; 8]; 13] =
+        let words: &[[u8; 8]; 15] =
             bytes.as_chunks().0.first_chunk().ok_or(HeaderError::Damaged)?;
         let [_, first, region_bytes, seed, sizes, evicts, sum, _, status @ ..] =
             words.map(u64::from_le_bytes);
@@ -101,6 +101,10 @@ pub struct Status {
     pub boot: u128,
     /// Its process id, and when in that boot the process started.
     pub process: (u64, u64),
+    /// A hash of the name of the cluster that the store was made for, or zero.
+    pub cluster: u64,
+    /// What that cluster knows the store by. It changes whenever a write may have been lost.
+    pub identity: u64,
 }
 
 impl Status {
@@ -112,12 +116,12 @@ impl Status {
         let Self { is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot, .. } = self;
         let flags = [is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot];
         let flags = (0..).zip(flags).map(|(bit, it)| u64::from(it) << bit).sum();
-        let words =
-            [flags, self.boot as u64, (self.boot >> 64) as u64, self.process.0, self.process.1];
+        let Self { boot, process: (id, start), cluster, identity, .. } = self;
+        let words = [flags, boot as u64, (boot >> 64) as u64, id, start, cluster, identity];
         words.map(u64::to_le_bytes).concat()
     }
 
-    fn from_words([flags, low, high, id, start]: [u64; 5]) -> Self {
+    fn from_words([flags, low, high, id, start, cluster, identity]: [u64; 7]) -> Self {
         let [is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot] =
             [1, 2, 4, 8, 16].map(|it| flags & it != 0);
         let boot = u128::from(low) | u128::from(high) << 64;
@@ -129,6 +133,8 @@ impl Status {
             is_past_snapshot,
             boot,
             process: (id, start),
+            cluster,
+            identity,
         }
     }
 }
@@ -139,10 +145,10 @@ mod tests {
 
     #[test]
     fn a_header_comes_back_and_no_flipped_bit_of_its_shape_passes() {
-        let (shape, mut bytes) = (Shape { evicts: true, ..Shape::new(1 << 30, 7) }, [0; 104]);
+        let (shape, mut bytes) = (Shape { evicts: true, ..Shape::new(1 << 30, 7) }, [0; 120]);
         write(&shape, &mut |at, data| bytes[at.0 as usize..][..data.len()].copy_from_slice(data));
         let status =
-            Status { flushes: true, boot: u128::MAX - 1, process: (3, 4), ..Status::default() };
+            Status { flushes: true, boot: u128::MAX - 1, process: (3, 4), cluster: 5, identity: 6, ..Status::default() };
         bytes[64..].copy_from_slice(&status.encode());
         let header = Header::parse(&bytes).unwrap();
         assert_eq!((*header.geometry.shape(), header.status), (shape, status));
@@ -151,6 +157,6 @@ mod tests {
             damaged[bit / 8] ^= 1 << (bit % 8);
             assert!(Header::parse(&damaged).is_err(), "bit {bit}");
         }
-        assert!((0..104).all(|cut| Header::parse(&bytes[..cut]).is_err()));
+        assert!((0..120).all(|cut| Header::parse(&bytes[..cut]).is_err()));
     }
 }

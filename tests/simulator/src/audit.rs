@@ -183,11 +183,12 @@ async fn fill_and_let_expire(auditor: &Rc<Client>) -> Verdict {
     Ok(())
 }
 
-/// Gives a store that evicts twice its size. No write may fail, and no large value be left.
+/// Gives a store that evicts twice its size, and more while a large value is left: a sign that is
+/// wrong gives one another life. No write may fail.
 async fn overfill(auditor: &Rc<Client>) -> Verdict {
     let (world, segment) = (&auditor.world, auditor.world.geometry.segment_bytes() as usize);
     let rounds = 2 * world.geometry.segments();
-    for round in 0..rounds {
+    for round in (0..3 * rounds).take_while(|&it| it < rounds || world.host.stats().large_bytes > 0) {
         let room = if round < 3 { 3 * segment / 2 } else { segment };
         if !put_new(auditor, room, None).await? {
             let survey = survey(auditor, usize::MAX).await?;

@@ -8,8 +8,8 @@ use std::{
 
 use fabric::Deadline;
 use kv_client::{
-    Damage, Error,
-    simulation::{Ending, Outcome, Session, Sink, Stop, Survey},
+    Damage,
+    simulation::{Outcome, Session, Sink, Stop, Survey},
 };
 use layouts::index::KeyHash;
 
@@ -21,6 +21,7 @@ use crate::{
     lane::{LaneWorker, REAL_LIMIT},
     model::Request,
     plan::{ClientPlan, MOST_LANES},
+    record,
     world::World,
 };
 
@@ -37,6 +38,8 @@ pub struct Client {
     pub process: Process,
     /// Which of the plan's clients it is, or one more for the auditor.
     pub place: usize,
+    /// The number of its map, if the node is one of a cluster.
+    pub map: Option<u64>,
     seats: Vec<Seat>,
     current: RefCell<Option<Rc<Connection>>>,
     is_dialling: Cell<bool>,
@@ -44,12 +47,17 @@ pub struct Client {
 
 impl Client {
     pub fn new(world: &Rc<World>, place: usize, plan: ClientPlan, process: Process) -> Rc<Self> {
+        Self::under(None, world, place, plan, process)
+    }
+
+    pub fn under(map: Option<u64>, world: &Rc<World>, place: usize, plan: ClientPlan, process: Process) -> Rc<Self> {
         world.host.neighbours.borrow_mut().extend(plan.is_mapped.then_some(process));
         Rc::new(Self {
             world: world.clone(),
             plan,
             process,
             place,
+            map,
             seats: (0..plan.lanes).map(|_| Seat::default()).collect(),
             current: RefCell::new(None),
             is_dialling: Cell::new(false),
@@ -58,49 +66,25 @@ impl Client {
 
     /// Carries out a batch, and records it even if the process dies meanwhile.
     pub async fn perform(self: &Rc<Self>, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
-        let mut record = Record {
-            world: &self.world,
-            lane: self.place * MOST_LANES + lane,
-            began: self.world.history.borrow_mut().begin(calls),
-            since: self.world.now(),
-            calls,
-            endings: vec![Ending::default(); calls.len()],
-            values: Vec::new(),
-            has_returned: false,
-        };
-        let calls: Vec<_> = calls.iter().map(|(key, request)| request.call(&key.name)).collect();
-        let Record { endings, values, .. } = &mut record;
-        let result =
-            self.run(lane, async |it| it.perform(&calls, endings, Sink::new(values)).await).await;
-        if let Err(Stop::Failed(error)) = result {
-            let pending = record.endings.iter_mut().filter(|it| it.outcome.is_pending());
-            pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
-        }
-        record.has_returned = true;
-        // `get_into` hands the whole buffer to its caller.
-        let is_returned = |at| {
-            let mut outcomes = record.endings.iter().map(|ending| &ending.outcome);
-            outcomes.any(|it| matches!(it, Outcome::Value(range, _) if range.contains(&at)))
-        };
-        if !(0..record.values.len()).all(is_returned) {
-            self.world.fail("the values hold bytes that no call returned".to_owned());
-        }
-        record.endings.iter().map(|ending| ending.outcome.clone()).collect()
+        record::batch(&self.world, self.place * MOST_LANES + lane, calls, async |calls, endings, sink| {
+            match self.run(lane, async |it| it.perform(calls, endings, Sink::new(sink.values)).await).await {
+                Err(Stop::Failed(error)) => Err(error),
+                _ => Ok(()),
+            }
+        })
+        .await
     }
 
     /// Scans the store, and records which keys came.
     pub async fn scan(self: &Rc<Self>, lane: usize, prefix: &[u8]) -> Result<(), Stop> {
-        let (began, since) = (self.world.history.borrow_mut().begin(&[]), self.world.now());
-        let (mut cursor, mut found) = (Some(KeyHash(0)), Vec::new());
-        while let Some(hash) = cursor {
-            cursor =
-                self.run(lane, async |it| it.scan_page(hash, prefix, &mut found).await).await?;
-        }
-        let keys = found.into_iter().collect::<Result<_, Error>>()?;
-        let verdict =
-            self.world.history.borrow_mut().scanned(began, (since, self.world.now()), prefix, keys);
-        verdict.unwrap_or_else(|why| self.world.fail(why));
-        Ok(())
+        record::scan(&self.world, prefix, async |found| {
+            let mut cursor = Some(KeyHash(0));
+            while let Some(hash) = cursor {
+                cursor = self.run(lane, async |it| it.scan_page(hash, prefix, found).await).await?;
+            }
+            Ok(())
+        })
+        .await
     }
 
     /// Checks every page. Any damage but the injected fails the run.
@@ -144,6 +128,31 @@ impl Client {
             seat.worker.replace(Some(worker));
             return result;
         }
+    }
+
+    /// Does some work once, if it has a lane or gets one within a part of the lease.
+    pub async fn attempt<T>(
+        self: &Rc<Self>,
+        lane: usize,
+        due: Time,
+        work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>,
+    ) -> Result<T, Stop> {
+        let seat = &self.seats[lane];
+        seat.due.set(due.min(self.world.now() + self.world.plan.lease / 4));
+        let mut worker = match seat.worker.take().filter(|it| !it.session().has_ended()) {
+            Some(worker) => worker,
+            None => self.reopen(seat).await.ok_or(Stop::TimedOut)?,
+        };
+        seat.due.set(due);
+        worker.deadline = Deadline::after(REAL_LIMIT);
+        let result = work(&mut worker).await;
+        seat.worker.replace(Some(worker).filter(|it| !it.session().has_ended()));
+        result
+    }
+
+    /// Ends its session at once.
+    pub fn abort(&self) {
+        self.current.borrow().as_ref().inspect(|it| it.abort("its node has left the cluster"));
     }
 
     async fn reopen(self: &Rc<Self>, seat: &Seat) -> Option<LaneWorker> {
@@ -205,33 +214,3 @@ impl Client {
     }
 }
 
-/// A batch in progress. Dropping it puts what is known of it in the history.
-struct Record<'a> {
-    world: &'a World,
-    lane: usize,
-    began: i64,
-    since: Time,
-    calls: &'a [(Key, Request)],
-    endings: Vec<Ending>,
-    values: Vec<u8>,
-    has_returned: bool,
-}
-
-impl Drop for Record<'_> {
-    fn drop(&mut self) {
-        for ((key, request), Ending { outcome, .. }) in self.calls.iter().zip(&mut self.endings) {
-            // A read counts only once its call has looked for the fence, and so has returned.
-            let has_written =
-                matches!(outcome, Outcome::Written(_) | Outcome::Deleted | Outcome::Counted(..));
-            if !self.has_returned && !has_written {
-                *outcome = Outcome::Failed(Error::MaybeApplied("its process died".into()));
-            }
-            self.world.trace(format_args!("lane {}: {key} {request:?}: {outcome:?}", self.lane));
-        }
-        let mut history = self.world.history.borrow_mut();
-        let span = (self.since, self.world.now());
-        let verdict =
-            history.end(self.lane, self.began, span, self.calls, &self.endings, &self.values);
-        verdict.unwrap_or_else(|why| self.world.fail(why));
-    }
-}

@@ -35,7 +35,7 @@ impl Connection {
     /// Starts a session and its control thread, unless `due` comes first.
     pub async fn open(client: &Rc<Client>, due: Time) -> Option<Rc<Self>> {
         let world = &client.world;
-        let link = world.host.connect(client.plan.access, world);
+        let link = world.host.connect(client.plan.access, client.map, world);
         let admission = loop {
             match link.down.receive(world.now()) {
                 Some(Downward::Welcome(admission)) => break admission,
@@ -99,7 +99,7 @@ impl Connection {
                 executor.stop(process, until);
             }
         }
-        if world.strikes(faults.node_crash) {
+        if world.strikes(faults.node_crash) && !world.host.is_gone.get() {
             restart::crash(world);
         }
         if world.strikes(faults.reset) {
@@ -137,7 +137,7 @@ impl Connection {
         self.abort("the client was closed");
     }
 
-    fn abort(&self, reason: &str) {
+    pub fn abort(&self, reason: &str) {
         self.session.end(reason);
         self.flush();
         self.world.executor.notify(&self.changed);

@@ -126,8 +126,12 @@ impl Executor {
         if is_next {
             self.advance(until);
         } else {
-            self.wake(self.this_wait(), until);
-            suspend().await;
+            // A task that waits for several things at once is woken for each.
+            while {
+                self.wake(self.this_wait(), until);
+                suspend().await;
+                self.now() < until
+            } {}
         }
     }
 

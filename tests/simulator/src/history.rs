@@ -24,6 +24,8 @@ use crate::{
 /// The search is exponential in the calls that overlap on one key, so the workload keeps to these.
 const MOST_IN_FLIGHT: usize = 8;
 const MOST_UNANSWERED: usize = 6;
+/// Where keys vanish, each unanswered write may count twice. This bounds them with those in flight.
+const MOST_OPEN: usize = 12;
 
 #[derive(Clone, Debug)]
 pub struct Key {
@@ -53,14 +55,15 @@ pub struct History {
     clock: i64,
     pub calls: u32,
     keys_vanish: bool,
+    is_cluster: bool,
     /// For each version that a call stored, its key.
     stored: BTreeMap<u64, usize>,
 }
 
 impl History {
-    pub fn new(Plan { load, shape, .. }: &Plan, rng: &mut Rng) -> Self {
+    pub fn new(Plan { load, shape, cluster, .. }: &Plan, rng: &mut Rng) -> Self {
         let keys_vanish = shape.evicts || load.expiring != Odds::default();
-        let mut this = Self { keys_vanish, ..Self::default() };
+        let mut this = Self { keys_vanish, is_cluster: cluster.is_some(), ..Self::default() };
         (0..load.keys).for_each(|_| _ = this.add_key(rng.usize(1..=load.longest_key)));
         this
     }
@@ -90,7 +93,8 @@ impl History {
     /// Whether the key's history stays easy to judge with this many more calls in flight.
     pub fn has_room(&self, key: &Key, calls: usize, writes: bool) -> bool {
         let it = &self.keys[key.number];
-        it.in_flight + calls <= MOST_IN_FLIGHT && (!writes || it.unanswered < MOST_UNANSWERED)
+        let open = it.unanswered + (it.in_flight + calls) * (1 + usize::from(self.keys_vanish));
+        it.in_flight + calls <= MOST_IN_FLIGHT && (!writes || it.unanswered < MOST_UNANSWERED && open <= MOST_OPEN)
     }
 
     /// Notes the start of a batch or a scan, and returns its time.
@@ -149,6 +153,7 @@ impl History {
                     ));
                     continue;
                 }
+                Outcome::Failed(Error::NotApplied(_) | Error::Unavailable(_)) if self.is_cluster => continue,
                 Outcome::Pending | Outcome::Failed(Error::Full | Error::MaybeApplied(_)) => {
                     continue;
                 }
@@ -189,7 +194,11 @@ impl History {
         for it in self.keys.iter_mut().filter(|it| it.key.name.starts_with(prefix)) {
             let place = found.iter().position(|name| **name == *it.key.name);
             let came = place.map(|place| found.swap_remove(place)).is_some();
-            it.operations.push(operation(began, ended, span, Event::Scanned { came }));
+            // A cluster's scan may leave out a key that is gone from one replica, and outlives that.
+            let may_return = self.is_cluster && (self.keys_vanish || it.unanswered + it.in_flight > 0);
+            if came || !may_return {
+                it.operations.push(operation(began, ended, span, Event::Scanned { came }));
+            }
         }
         match found.iter().find(|name| *name != DAMAGED_KEY) {
             Some(name) => Err(format!("a scan gave \"{}\" once too often", name.escape_ascii())),

@@ -18,7 +18,7 @@ use layouts::{
 };
 
 use crate::{
-    executor::{MICROSECOND, NEVER, Process, Signal, Time},
+    executor::{MICROSECOND, Process, Signal, Time},
     link::{Downward, Link, Upward},
     restart,
     world::World,
@@ -33,8 +33,12 @@ pub struct Host {
     pub neighbours: RefCell<Vec<Process>>,
     /// Wakes the node.
     pub arrived: Signal,
-    /// When a client was first told to evict.
-    pub first_eviction: Cell<Time>,
+    /// Whether no node will start on it again.
+    pub is_gone: Cell<bool>,
+    /// Notified when a node has started.
+    pub started: Signal,
+    /// The process of the node that last did.
+    pub running: Cell<Option<Process>>,
     node: RefCell<Option<Node>>,
     links: RefCell<Vec<Rc<Link>>>,
     /// Also those whose fences are under way.
@@ -52,7 +56,9 @@ impl Host {
             process: process.into(),
             neighbours: RefCell::default(),
             arrived: Signal::default(),
-            first_eviction: Cell::new(NEVER),
+            is_gone: Cell::new(false),
+            started: Signal::default(),
+            running: Cell::new(None),
             node: RefCell::default(),
             all_links: RefCell::default(),
             links: RefCell::default(),
@@ -66,7 +72,7 @@ impl Host {
         self.node().stats()
     }
 
-    fn node(&self) -> RefMut<'_, Node> {
+    pub fn node(&self) -> RefMut<'_, Node> {
         RefMut::map(self.node.borrow_mut(), |it| it.as_mut().expect("a node has started"))
     }
 
@@ -112,11 +118,11 @@ impl Host {
     }
 
     /// Starts a control connection.
-    pub fn connect(&self, access: Access, world: &World) -> Rc<Link> {
+    pub fn connect(&self, access: Access, map: Option<u64>, world: &World) -> Rc<Link> {
         let link = Rc::new(Link::default());
         self.links.borrow_mut().push(link.clone());
         self.all_links.borrow_mut().push(Rc::downgrade(&link));
-        link.send_up(Upward::Open(access), world);
+        link.send_up(Upward::Open(access, map), world);
         link
     }
 
@@ -133,12 +139,16 @@ impl Host {
 
     fn take_input(&self, world: &World) {
         let mut node = self.node();
-        node.set_time(Moment(world.now() / MICROSECOND));
+        node.set_time(Moment(world.now().saturating_sub(world.skew) / MICROSECOND));
         self.links.borrow_mut().retain(|link| {
             while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
                 match (frame, link.client.get()) {
-                    (Upward::Open(access), _) => {
-                        let (client, admission) = node.admit(access);
+                    (Upward::Open(access, Some(map)), _) if node.check_map(map, access).is_err() => {
+                        link.is_void.set(true);
+                        link.send_down(Downward::Closed, world);
+                    }
+                    (Upward::Open(access, map), _) => {
+                        let (client, admission) = node.admit(access, map);
                         link.client.set(Some(client));
                         link.send_down(Downward::Welcome(admission), world);
                     }
@@ -169,7 +179,7 @@ impl Host {
                 action
                 && *keep != Keep::All
             {
-                self.first_eviction.set(self.first_eviction.get().min(world.now()));
+                world.note_eviction();
             }
             match action {
                 Action::Send(_, ToClient::Job(Job::Clean(extents, _))) => {

@@ -112,7 +112,7 @@ impl SimulatedLane {
         let Connection { world, link, .. } = &*connection;
         let faults = &world.plan.faults;
         self.flight.launch(0..batch.verbs().len(), world);
-        let mut pause = Some(world.delay(2 * MICROSECOND, self.stalls(batch)[0]));
+        let mut pause = Some(world.travel(2 * MICROSECOND, self.stalls(batch)[0]));
         loop {
             if let Some(time) = pause {
                 if world.strikes(faults.breakage) {

@@ -5,6 +5,7 @@
 
 mod audit;
 mod client;
+mod cluster;
 mod connection;
 mod executor;
 mod flight;
@@ -15,10 +16,11 @@ mod link;
 mod model;
 mod plan;
 mod power;
+mod record;
 mod restart;
 mod run;
 mod workload;
 mod world;
 
 pub use fabric::hooks::Mistake;
-pub use run::{Failure, MISTAKES, Report, Run};
+pub use run::{CLUSTER_MISTAKES, Failure, MISTAKES, Report, Run};

@@ -18,7 +18,8 @@ use crate::{
 
 #[derive(Debug)]
 pub enum Upward {
-    Open(Access),
+    /// With the number of the client's map, if it has one.
+    Open(Access, Option<u64>),
     Messages(Vec<ToNode>),
     Closed,
 }
@@ -41,7 +42,7 @@ impl<T> Default for Pipe<T> {
 
 impl<T> Pipe<T> {
     fn send(&self, frame: T, reader: &Signal, world: &World) {
-        let delay = world.delay(10 * MICROSECOND, world.plan.faults.stall_message);
+        let delay = world.travel(10 * MICROSECOND, world.plan.faults.stall_message);
         self.0.borrow_mut().push_back((world.now() + delay, frame));
         world.executor.notify_at(reader, self.next_arrival());
     }

@@ -6,7 +6,7 @@
 use fastrand::Rng;
 use layouts::{Geometry, SegmentId, Shape, control::Access, record, region::Entry};
 
-use crate::executor::{MICROSECOND, Time};
+use crate::{cluster::ClusterPlan, executor::{MICROSECOND, Time}};
 
 pub const MOST_CLIENTS: usize = 5;
 pub const MOST_LANES: usize = 3;
@@ -22,6 +22,7 @@ pub struct Plan {
     pub clients: Vec<ClientPlan>,
     pub load: Load,
     pub faults: Faults,
+    pub cluster: Option<ClusterPlan>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,7 +121,7 @@ pub fn spread(rng: &mut Rng, low: u64, high: u64) -> u64 {
     rng.u64(floor..=high.min(2 * floor - 1))
 }
 
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.u32(..choices.len() as u32) as usize]
 }
 
@@ -150,6 +151,7 @@ impl Plan {
             clients,
             load: load(rng, &shape),
             faults: faults(rng, lease),
+            cluster: None,
         };
         plan.faults.damage &= !shape.evicts;
         if churns {
@@ -198,8 +200,8 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
     let segments = pick(rng, &[12, 13, 16, 20, 24, 32, 48][..if is_smallest { 3 } else { 7 }]);
     // The index must be able to name enough records to fill the store.
     let pages = u32::div_ceil(2 * segments, u32::from(buckets * bucket_slots));
-    let mut shape = Shape {
-        region_bytes: 1 << 20,
+    let shape = Shape {
+        region_bytes: 0,
         seed: rng.u64(..),
         segment_bytes,
         lanes: 64,
@@ -209,6 +211,12 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
         depth_cap: pages.next_power_of_two().ilog2() as u8 + pick(rng, &[0, 0, 2, 5]),
         evicts: !is_smallest && rng.u32(..5) == 0,
     };
+    with_segments(shape, segments)
+}
+
+/// A shape with a region that has just so many segments.
+pub fn with_segments(mut shape: Shape, segments: u32) -> Shape {
+    shape.region_bytes = 1 << 20;
     // The signs shrink with the region, and the log then starts sooner.
     for _ in 0..3 {
         let roomy = Geometry::new(shape).expect("a plan's shape is possible");
@@ -218,7 +226,7 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
     shape
 }
 
-fn load(rng: &mut Rng, shape: &Shape) -> Load {
+pub fn load(rng: &mut Rng, shape: &Shape) -> Load {
     let keys = spread(rng, 2, 160) as usize;
     let room = shape.segment_bytes as usize - record::HEADER_BYTES - 8;
     let longest_key = pick(rng, &[4, 4, 4, 24, 120]).min(room - 44);
@@ -242,7 +250,7 @@ fn load(rng: &mut Rng, shape: &Shape) -> Load {
     }
 }
 
-fn faults(rng: &mut Rng, lease: Time) -> Faults {
+pub fn faults(rng: &mut Rng, lease: Time) -> Faults {
     Faults {
         scatter: Odds::in_some_runs(rng, 70, 1, 4),
         stall_before_batch: Odds::in_some_runs(rng, 50, 6, 100),

@@ -7,7 +7,7 @@ use kv_server::node::Node;
 use layouts::ClientId;
 
 use crate::{
-    executor::MICROSECOND,
+    executor::{MICROSECOND, Time},
     host::{self, await_release, revoke},
     link::Downward,
     world::World,
@@ -15,6 +15,11 @@ use crate::{
 
 /// Its sockets and queue pairs end with it. The mappings of `shm` clients end only with the host.
 pub fn crash(world: &Rc<World>) {
+    kill(world);
+    revive(world, world.plan.lease);
+}
+
+pub fn kill(world: &Rc<World>) {
     let (host, executor) = (&world.host, &world.executor);
     world.trace(format_args!("node: crashes"));
     executor.kill(host.process.replace(executor.new_process()));
@@ -29,8 +34,12 @@ pub fn crash(world: &Rc<World>) {
         executor.notify(&world.changed);
         world.durable.cut(&world.region, &mut world.rng());
     }
-    let (downtime, own) = (world.outage(MICROSECOND, world.plan.lease), world.clone());
-    executor.spawn(host.process.get(), async move {
+}
+
+/// Starts another node on the same region, within some time.
+pub fn revive(world: &Rc<World>, longest: Time) {
+    let (downtime, own) = (world.outage(MICROSECOND, longest), world.clone());
+    world.executor.spawn(world.host.process.get(), async move {
         own.executor.sleep(downtime).await;
         start(own).await;
     });
@@ -46,6 +55,8 @@ pub async fn start(world: Rc<World>) {
         Ok(node) => world.host.install(node),
         Err(error) => return world.fail(error),
     }
+    world.host.running.set(Some(world.host.process.get()));
+    world.executor.notify(&world.host.started);
     let release = await_release(world.clone(), ClientId::EARLIER, stalled);
     world.executor.spawn(world.host.process.get(), release);
     host::serve(world).await;

@@ -14,22 +14,26 @@ use fabric::hooks::{
 };
 
 use crate::{
-    audit,
+    audit, cluster,
     executor::Process,
     restart, workload,
-    world::{Phase, World},
+    world::{Phase, Stage, World},
 };
 
 /// Lists the variants, and does not compile if one is left out.
 macro_rules! every_mistake {
-    ($($name:ident),*) => {{
-        let ($(Mistake::$name)|*) = Mistake::EmptyFence;
-        &[$(Mistake::$name),*]
+    ($($name:ident),*; $($other:ident),*) => {{
+        let ($(Mistake::$name)|* | $(Mistake::$other)|*) = Mistake::EmptyFence;
+        (&[$(Mistake::$name),*], &[$(Mistake::$other),*])
     }};
 }
 
-/// Every mistake that can be planted.
-pub const MISTAKES: &[Mistake] = every_mistake![
+/// Every mistake that can be planted on one node.
+pub const MISTAKES: &[Mistake] = ALL_MISTAKES.0;
+/// Those that only a cluster shows.
+pub const CLUSTER_MISTAKES: &[Mistake] = ALL_MISTAKES.1;
+
+const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     RetryAfterLosingEmptySlot,
     DoneAfterLosingEmptySlot,
     DoneAgainstMove,
@@ -54,7 +58,14 @@ pub const MISTAKES: &[Mistake] = every_mistake![
     SwapBeforeFlush,
     LeaveSwapUnflushed,
     RepeatVersions,
-    LeaveOpenUnmeasured
+    LeaveOpenUnmeasured;
+    PeekWithoutLease,
+    CopyWithoutRecheck,
+    CopyWithoutClaim,
+    TrustOldHead,
+    AdmitBeforeFence,
+    SkipNotice,
+    KeepStaleKeys
 ];
 
 /// All that decides a run.
@@ -62,6 +73,8 @@ pub const MISTAKES: &[Mistake] = every_mistake![
 pub struct Run {
     /// Picks the configuration, the workload, the schedule and the faults.
     pub seed: u64,
+    /// Whether it has a cluster, and not one node.
+    pub is_cluster: bool,
     /// A mistake for the client or the node to make.
     pub mistake: Option<Mistake>,
     /// Prints the plan, and every verb, message and result.
@@ -92,10 +105,10 @@ pub struct Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Run { seed, mistake, .. } = self.run;
+        let Run { seed, mistake, is_cluster, .. } = self.run;
         writeln!(f, "seed {seed} failed: {}", self.reason)?;
         write!(f, "replay: cargo run --release -p farkv-simulator --features simulation --")?;
-        write!(f, " --seeds {seed} --trace")?;
+        write!(f, " --seeds {seed} --trace{}", if is_cluster { " --cluster" } else { "" })?;
         mistake.map_or(Ok(()), |mistake| write!(f, " --mistake {mistake:?}"))
     }
 }
@@ -112,7 +125,7 @@ impl Run {
     pub fn simulate(self) -> Result<Report, Failure> {
         PLANTED.set(self.mistake);
         REACHED.take();
-        let world = Rc::new(World::new(self.seed, self.traces));
+        let world = Rc::new(Stage::new(self.seed, self.is_cluster, self.traces));
         let verdict = catch_unwind(AssertUnwindSafe(|| play(&world))).unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             Err(format!("a panic: {}", text.or(panic.downcast_ref().copied()).unwrap_or("?")))
@@ -123,13 +136,18 @@ impl Run {
     }
 }
 
-fn play(world: &Rc<World>) -> Result<Report, String> {
+fn play(world: &Rc<Stage>) -> Result<Report, String> {
     let executor = &world.executor;
     world.trace(format_args!("{:#?}", world.plan));
-    executor.spawn(world.host.process.get(), restart::start(world.clone()));
-    executor.spawn(Process::OUTSIDE, audit::conduct(world.clone()));
-    for place in 0..world.plan.clients.len() {
-        executor.spawn(Process::OUTSIDE, workload::supervise(world.clone(), place));
+    if world.plan.cluster.is_some() {
+        cluster::begin(world);
+    } else {
+        let world = World::new(world, world.plan.shape, 0);
+        executor.spawn(world.host.process.get(), restart::start(world.clone()));
+        executor.spawn(Process::OUTSIDE, audit::conduct(world.clone()));
+        for place in 0..world.plan.clients.len() {
+            executor.spawn(Process::OUTSIDE, workload::supervise(world.clone(), place));
+        }
     }
     executor.run();
     if let Some(reason) = world.failure.take() {
@@ -140,8 +158,8 @@ fn play(world: &Rc<World>) -> Result<Report, String> {
     }
     let (mut history, mut digest) = (world.history.borrow_mut(), DefaultHasher::new());
     history.judge(
-        world.lag.get() + world.now() / 4096,
-        world.host.first_eviction.get(),
+        world.lag.get() + world.plan.cluster.map_or(0, |it| it.skew) + world.now() / 4096,
+        world.first_eviction.get(),
         &mut digest,
     )?;
     world.now().hash(&mut digest);

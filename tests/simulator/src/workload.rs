@@ -12,11 +12,11 @@ use layouts::control::Access;
 use crate::{
     audit,
     client::Client,
-    executor::{MICROSECOND, Time},
+    executor::{MICROSECOND, Process, Time},
     history::Key,
     model::{Bytes, Request},
-    plan::{Load, Odds, spread},
-    world::{Phase, World},
+    plan::{ClientPlan, Load, Odds, spread},
+    world::{Phase, Stage, World},
 };
 
 /// A time to live that no run reaches. Any other is at most two leases.
@@ -59,37 +59,41 @@ async fn on_every_lane<F: Future<Output = ()> + 'static>(
     client: &Rc<Client>,
     work: impl Fn(Rc<Client>, usize) -> F,
 ) {
-    let running = Rc::new(Cell::new(client.plan.lanes));
-    for lane in 0..client.plan.lanes {
-        let (work, running, world) =
-            (work(client.clone(), lane), running.clone(), client.world.clone());
-        client.world.executor.spawn(client.process, async move {
+    let all = (0..client.plan.lanes).map(|lane| work(client.clone(), lane));
+    in_threads(&client.world.stage, client.process, all).await;
+}
+
+/// Runs each as a task of a process, and waits for them all.
+pub async fn in_threads(stage: &Rc<Stage>, process: Process, all: impl ExactSizeIterator<Item = impl Future<Output = ()> + 'static>) {
+    let running = Rc::new(Cell::new(all.len()));
+    for work in all {
+        let (running, world) = (running.clone(), stage.clone());
+        stage.executor.spawn(process, async move {
             work.await;
             running.set(running.get() - 1);
             world.executor.notify(&world.changed);
         });
     }
-    client.world.until(|| running.get() == 0).await;
+    stage.until(|| running.get() == 0).await;
+}
+
+/// Pauses between two batches. Says whether the storm goes on.
+pub async fn think(world: &Stage, plan: &ClientPlan) -> bool {
+    world.executor.sleep(world.delay(plan.think, Odds::default())).await;
+    if world.phase() == Phase::Storm && world.history.borrow().calls >= world.plan.load.calls {
+        world.enter(Phase::Calm);
+    }
+    world.phase() == Phase::Storm
 }
 
 async fn storm(client: Rc<Client>, lane: usize) {
     let (world, load) = (&client.world, &client.world.plan.load);
     for _ in 0..client.plan.lifetime.unwrap_or(u32::MAX) {
-        world.executor.sleep(world.delay(client.plan.think, Odds::default())).await;
-        if world.phase() == Phase::Storm && world.history.borrow().calls >= load.calls {
-            world.enter(Phase::Calm);
-        }
-        if world.phase() > Phase::Storm {
+        if !think(world, &client.plan).await {
             return;
         }
         if !world.strikes(load.scan) {
-            let mut calls = batch(world);
-            for (_, request) in
-                calls.iter_mut().filter(|it| it.1.writes() && client.plan.access == Access::Read)
-            {
-                *request = Request::Get;
-            }
-            client.perform(lane, &calls).await;
+            client.perform(lane, &batch(world, client.plan.access)).await;
             continue;
         }
         let choice = world.rng().u32(..4);
@@ -126,13 +130,14 @@ async fn prove(client: Rc<Client>, lane: usize) {
     }
 }
 
-fn batch(world: &World) -> Vec<(Key, Request)> {
+pub fn batch(world: &Stage, access: Access) -> Vec<(Key, Request)> {
     let (load, history) = (&world.plan.load, world.history.borrow());
     let size = world.rng().usize(1..=load.longest_batch);
     let mut calls: Vec<(Key, Request)> = Vec::new();
     for _ in 0..size {
         let key = history.key(key_number(load, history.calls, world));
         let request = request(&key, u64::from(history.calls) + calls.len() as u64, world);
+        let request = if access == Access::Read && request.writes() { Request::Get } else { request };
         let same = calls.iter().filter(|(other, _)| other.number == key.number).count();
         if history.has_room(&key, same + 1, request.writes()) {
             calls.push((key, request));
@@ -141,7 +146,7 @@ fn batch(world: &World) -> Vec<(Key, Request)> {
     calls
 }
 
-fn key_number(load: &Load, calls: u32, world: &World) -> usize {
+fn key_number(load: &Load, calls: u32, world: &Stage) -> usize {
     let mut rng = world.rng();
     if load.hot.hit(&mut rng) {
         return rng.usize(..load.hot_keys);
@@ -151,12 +156,12 @@ fn key_number(load: &Load, calls: u32, world: &World) -> usize {
 }
 
 /// `serial` makes the value differ from every other.
-fn request(key: &Key, serial: u64, world: &World) -> Request {
+fn request(key: &Key, serial: u64, world: &Stage) -> Request {
     let (load, mut rng) = (&world.plan.load, world.rng());
     let version = world.history.borrow().recent_versions(key)[usize::from(rng.u32(..4) == 0)];
     let (mut width, mut style) = (rng.usize(..=load.longest_value), rng.u32(..32));
     if load.large.hit(&mut rng) {
-        let segment = world.geometry.segment_bytes() as usize;
+        let segment = world.plan.shape.segment_bytes as usize;
         (width, style) = (rng.usize(segment - 40..=3 * segment), 1);
     }
     let value = || {

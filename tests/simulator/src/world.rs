@@ -1,14 +1,16 @@
-//! All that the parts of one run share, and the dice that decide its delays.
+//! All that the parts of one run share, the dice that decide its delays, and one node in it.
 
 use std::{
     cell::{Cell, RefCell, RefMut},
     fmt::{Arguments, Display},
+    ops::Deref,
+    rc::Rc,
     sync::Arc,
 };
 
 use fabric::Region;
 use fastrand::Rng;
-use layouts::Geometry;
+use layouts::{Geometry, Shape};
 
 use crate::{
     executor::{Executor, MICROSECOND, NEVER, Signal, Time},
@@ -34,13 +36,24 @@ pub enum Phase {
     Over,
 }
 
+/// A run as it looks from one node.
 pub struct World {
-    pub plan: Plan,
+    pub stage: Rc<Stage>,
     pub geometry: Geometry,
     pub region: Arc<Region>,
     pub durable: Durable,
-    pub executor: Executor,
     pub host: Host,
+    /// Until then, nothing reaches the node or leaves it.
+    pub cut_until: Cell<Time>,
+    /// How far its clock is behind.
+    pub skew: Time,
+}
+
+pub struct Stage {
+    pub plan: Plan,
+    pub executor: Executor,
+    /// When a key may first have been evicted.
+    pub first_eviction: Cell<Time>,
     pub history: RefCell<History>,
     /// How many clients have done what the phase asks of them.
     pub finished: Cell<usize>,
@@ -56,23 +69,46 @@ pub struct World {
     traces: bool,
 }
 
+impl Deref for World {
+    type Target = Stage;
+
+    fn deref(&self) -> &Stage {
+        &self.stage
+    }
+}
+
 impl World {
-    pub fn new(seed: u64, traces: bool) -> Self {
-        let mut rng = Rng::with_seed(seed);
-        let plan = Plan::new(&mut rng);
-        let geometry = Geometry::new(plan.shape).expect("a plan's shape is possible");
-        let region = Region::private(plan.shape.region_bytes).expect("a small region can be had");
-        let region = region.flushing(plan.flushes);
+    pub fn new(stage: &Rc<Stage>, shape: Shape, skew: Time) -> Rc<Self> {
+        let geometry = Geometry::new(shape).expect("a plan's shape is possible");
+        let region = Region::private(shape.region_bytes).expect("a small region can be had");
+        let region = region.flushing(stage.plan.flushes);
         for (address, bytes) in layouts::region::format(&geometry) {
             region.write(address, &bytes).expect("the format fits the region");
         }
-        let executor = Executor::new(STEP_LIMIT);
-        Self {
+        Rc::new(Self {
+            stage: stage.clone(),
             geometry,
             durable: Durable::new(&region),
             region: Arc::new(region),
-            host: Host::new(geometry, executor.new_process()),
-            executor,
+            host: Host::new(geometry, stage.executor.new_process()),
+            cut_until: Cell::new(0),
+            skew,
+        })
+    }
+
+    /// Like [`Stage::delay`], for something that must reach the node or come from it.
+    pub fn travel(&self, usual: Time, stall: Odds) -> Time {
+        self.delay(usual, stall) + self.cut_until.get().saturating_sub(self.now())
+    }
+}
+
+impl Stage {
+    pub fn new(seed: u64, is_cluster: bool, traces: bool) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let plan = if is_cluster { Plan::for_cluster(&mut rng) } else { Plan::new(&mut rng) };
+        Self {
+            executor: Executor::new(STEP_LIMIT),
+            first_eviction: Cell::new(NEVER),
             history: RefCell::new(History::new(&plan, &mut rng)),
             finished: Cell::new(0),
             faults_end: Cell::new(0),
@@ -107,6 +143,11 @@ impl World {
     /// Waits for something that [`Self::changed`] announces.
     pub async fn until(&self, is_ready: impl FnMut() -> bool) {
         self.executor.wait_for(&self.changed, NEVER, is_ready).await;
+    }
+
+    /// Notes that keys may vanish from now on.
+    pub fn note_eviction(&self) {
+        self.first_eviction.set(self.first_eviction.get().min(self.now()));
     }
 
     /// When a wait that starts now times out, if it has `limit` while faults strike.

@@ -2,9 +2,10 @@
 
 use std::{collections::BTreeSet, fs, ops::Range, path::Path, process::Command};
 
-use farkv_simulator::{MISTAKES, Run};
+use farkv_simulator::{CLUSTER_MISTAKES, MISTAKES, Run};
 
-const SEEDS: Range<u64> = 0..5000;
+const SEEDS: Range<u64> = 0..4000;
+const CLUSTER_SEEDS: Range<u64> = 0..2000;
 /// The rarest mistakes fail about one seed in a thousand, and any change reshuffles which.
 const SEEDS_FOR_A_MISTAKE: Range<u64> = 0..20_000;
 
@@ -22,16 +23,20 @@ fn marked_branches(directory: &Path, names: &mut BTreeSet<String>) {
     }
 }
 
+fn in_cluster(seed: u64) -> Run {
+    Run { is_cluster: true, ..Run::new(seed) }
+}
+
 #[test]
 fn the_fixed_seeds_pass_and_reach_every_rare_branch() {
     let mut unreached = BTreeSet::new();
-    for source in ["src", "../../kv-client/src", "../../kv-server/src"] {
+    for source in ["src", "../../kv-client/src", "../../kv-server/src", "../../membership/src"] {
         let before = unreached.len();
         marked_branches(&Path::new(env!("CARGO_MANIFEST_DIR")).join(source), &mut unreached);
         assert!(unreached.len() > before, "no mark was found in {source}");
     }
-    for seed in SEEDS {
-        let report = Run::new(seed).simulate().unwrap_or_else(|failure| panic!("{failure}"));
+    for run in SEEDS.map(Run::new).chain(CLUSTER_SEEDS.map(in_cluster)) {
+        let report = run.simulate().unwrap_or_else(|failure| panic!("{failure}"));
         unreached.retain(|branch| !report.reached.contains_key(branch.as_str()));
     }
     assert!(unreached.is_empty(), "never reached: {unreached:?}");
@@ -39,21 +44,23 @@ fn the_fixed_seeds_pass_and_reach_every_rare_branch() {
 
 #[test]
 fn every_mistake_is_caught_within_the_budget() {
-    for &mistake in MISTAKES {
-        let run = |seed| Run { mistake: Some(mistake), ..Run::new(seed) }.simulate().err();
+    for &mistake in MISTAKES.iter().chain(CLUSTER_MISTAKES) {
+        let is_cluster = CLUSTER_MISTAKES.contains(&mistake);
+        let run = |seed| Run { mistake: Some(mistake), is_cluster, ..Run::new(seed) }.simulate().err();
         // A search that gives up has caught nothing.
         let failure =
             SEEDS_FOR_A_MISTAKE.filter_map(run).find(|it| !it.reason.contains("too hard to judge"));
         let failure = failure.unwrap_or_else(|| panic!("{mistake:?} went unnoticed"));
-        assert!(Run::new(failure.run.seed).simulate().is_ok(), "{failure}");
+        assert!(Run { mistake: None, ..failure.run }.simulate().is_ok(), "{failure}");
     }
 }
 
 #[test]
 fn a_seed_gives_the_same_run_whatever_ran_before() {
-    let forwards: Vec<_> = (0..100).map(|seed| Run::new(seed).simulate().unwrap()).collect();
+    let run = |seed| Run { is_cluster: seed % 2 == 1, ..Run::new(seed) }.simulate().unwrap();
+    let forwards: Vec<_> = (0..100).map(run).collect();
     for seed in (0..100).rev() {
-        assert_eq!(Run::new(seed).simulate().unwrap(), forwards[seed as usize], "seed {seed}");
+        assert_eq!(run(seed), forwards[seed as usize], "seed {seed}");
     }
     assert_eq!(forwards.iter().map(|it| it.digest).collect::<BTreeSet<_>>().len(), 100);
 }

@@ -49,7 +49,7 @@ pub struct Options {
     /// The store to measure
     #[arg(long, value_enum, default_value = "farkv")]
     pub db: Db,
-    /// The node to use [default: start one in this process, which `run` loads first]
+    /// The node to use, or a cluster as etcd://HOST:PORT/NAME [default: start one in this process, which `run` loads first]
     #[arg(long, value_name = "HOST:PORT")]
     pub server: Option<String>,
     /// How to reach the node

@@ -80,6 +80,17 @@ pub struct Arguments {
     /// What to log on standard error: off, error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log: LevelFilter,
+    /// Join a cluster in the etcd at these endpoints, with commas between them
+    #[cfg(feature = "cluster")]
+    #[arg(long, value_name = "URLS", requires = "cluster", help_heading = "etcd")]
+    etcd: Option<String>,
+    /// The name of that cluster
+    #[cfg(feature = "cluster")]
+    #[arg(long, value_name = "NAME", requires = "etcd", help_heading = "etcd")]
+    cluster: Option<String>,
+    #[cfg(feature = "cluster")]
+    #[command(flatten)]
+    credentials: kv_client::EtcdCredentials,
 }
 
 impl Arguments {
@@ -101,6 +112,8 @@ impl Arguments {
             given(config, self.tls_cert.zip(self.tls_key), |it, (cert, key)| it.tls(cert, key));
         let config = given(config, self.rdma_device, Config::rdma_device);
         let config = given(config, self.rdma_traffic_class, Config::rdma_traffic_class);
+        #[cfg(feature = "cluster")]
+        let config = given(config, self.etcd.zip(self.cluster), |it, (etcd, name)| it.cluster(etcd, name)).etcd(self.credentials);
         config
             .listen(self.listen)
             .transports(&self.transport)

@@ -11,7 +11,7 @@ use std::{
 };
 
 use clap::Parser;
-use farkv_simulator::{MISTAKES, Mistake, Run};
+use farkv_simulator::{CLUSTER_MISTAKES, MISTAKES, Mistake, Run};
 
 /// Runs FarKV's client and node on a simulated fabric, with faults.
 #[derive(Parser)]
@@ -19,6 +19,9 @@ struct Arguments {
     /// One seed, or the seeds from A up to but not including B
     #[arg(long, value_name = "A[..B]", default_value = "0..1000", value_parser = seeds)]
     seeds: Range<u64>,
+    /// Simulate a cluster, and not one node
+    #[arg(long)]
+    cluster: bool,
     /// How many seeds to run at once
     #[arg(long, default_value = "1")]
     threads: NonZeroUsize,
@@ -43,12 +46,12 @@ fn seeds(text: &str) -> Result<Range<u64>, String> {
 }
 
 fn mistake(name: &str) -> Result<Mistake, String> {
-    let found = MISTAKES.iter().find(|it| format!("{it:?}") == name);
-    found.copied().ok_or_else(|| format!("choose one of {MISTAKES:?}"))
+    let found = MISTAKES.iter().chain(CLUSTER_MISTAKES).find(|it| format!("{it:?}") == name);
+    found.copied().ok_or_else(|| format!("choose one of {MISTAKES:?}, or for a cluster {CLUSTER_MISTAKES:?}"))
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, threads, mistake, keep_going, trace } = Arguments::parse();
+    let Arguments { seeds, cluster, threads, mistake, keep_going, trace } = Arguments::parse();
     let (seeds, started) = (Mutex::new(seeds), Instant::now());
     let next_seed = || seeds.lock().ok()?.next();
     let (mut passed, mut failed, mut calls, mut steps) = (0, 0, 0, 0);
@@ -57,7 +60,7 @@ fn main() -> ExitCode {
         let (sender, verdicts) = mpsc::sync_channel(0);
         for sender in vec![sender; threads.get()] {
             let runs =
-                std::iter::from_fn(next_seed).map(|seed| Run { seed, mistake, traces: trace });
+                std::iter::from_fn(next_seed).map(|seed| Run { seed, is_cluster: cluster, mistake, traces: trace });
             scope.spawn(move || runs.map(Run::simulate).try_for_each(|it| sender.send(it).ok()));
         }
         for verdict in verdicts {

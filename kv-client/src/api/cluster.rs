@@ -1,0 +1,134 @@
+//! The client's calls, where a cluster takes the place of a node.
+
+use membership::{Location, NodeId, Registry};
+
+use super::{CheckReport, Kind, Stats, store::Store};
+use crate::{
+    Call, Client, Damage, Error, Options, Replies, Reply,
+    cluster::{self, Cluster, Fleet},
+    protocol::{Ending, Export, Outcome, Sink, WINDOW},
+    runtime::block_on,
+};
+
+pub fn check_ready(location: &Location, options: &Options) -> Result<(), Error> {
+    let (_, map) = Registry::new(location, &options.etcd, options.timeout)?.map()?;
+    match map.placements.iter().filter(|it| it.members == 0 || map.is_lost(it)).count() {
+        0 => Ok(()),
+        count => Err(Error::not_applied(format_args!("{count} of {} partitions have no node that is up", map.placements.len()))),
+    }
+}
+
+impl Client {
+    #[inline(never)]
+    pub(super) fn perform_in(&self, cluster: &Cluster, calls: &[Call<'_>], endings: &mut [Ending], sink: Sink<'_, '_>) -> Result<(), Error> {
+        let fleet = &mut cluster.fleet(self.timeout);
+        if fleet.is_late() {
+            return Err(Error::not_applied("the deadline passed before the call could begin"));
+        }
+        block_on(cluster::perform(fleet, calls, endings, sink)).map_err(|it| cluster.explain(it))
+    }
+
+    /// For a node of a cluster: its pass through its own keys, if the map has this number.
+    #[doc(hidden)]
+    pub fn reconcile(&self, node: NodeId, map: u64) -> Result<(), Error> {
+        match &self.store {
+            Store::Cluster(cluster) => {
+                let fleet = &mut cluster.fleet(self.timeout);
+                (fleet.map().number == map).then_some(()).ok_or_else(|| Error::not_applied("the cluster's map has changed"))?;
+                block_on(cluster::reconcile(fleet, node))
+            }
+            Store::Node(_) => Err(Error::Setting("only a cluster has replicas".into())),
+        }
+    }
+
+    /// For the same: ends that pass at once, and the client with it.
+    #[doc(hidden)]
+    pub fn interrupt(&self) {
+        if let Store::Cluster(cluster) = &self.store {
+            cluster.interrupt();
+        }
+    }
+
+    /// A client of each node alone. No change of map disturbs it, and it can only read.
+    fn each_node(&self) -> impl Iterator<Item = Result<(String, Self), Error>> {
+        let options = self.store.shared().options.clone().lanes(1).cache_bytes(0).timeout(self.timeout);
+        self.nodes().into_iter().map(move |it| Ok((it.clone(), Self::connect_with(&it, options.clone())?)))
+    }
+
+    pub(super) fn stats_of(&self, cluster: &Cluster) -> Result<Stats, Error> {
+        let (map, mut sum) = (cluster.map(), Stats::default());
+        for node in self.each_node() {
+            let mut it = node?.1.stats()?;
+            it.node.clients = it.node.clients.saturating_sub(1);
+            sum.index_load += it.index_load * it.index_bytes as f64;
+            sum.keys += it.keys;
+            sum.live_bytes += it.live_bytes;
+            sum.index_bytes += it.index_bytes;
+            sum.dead_bytes += it.dead_bytes;
+            sum.free_bytes += it.free_bytes;
+            sum.node += &it.node;
+        }
+        let served = || map.placements.iter().filter(|it| !map.is_lost(it));
+        let copies = served().map(|it| u64::from(it.members)).sum::<u64>().max(1);
+        sum.keys = (u128::from(sum.keys) * served().count() as u128 / u128::from(copies)) as u64;
+        Ok(Stats { index_load: sum.index_load / sum.index_bytes.max(1) as f64, ..sum })
+    }
+
+    pub(super) fn check_of(&self, cluster: &Cluster) -> Result<CheckReport, Error> {
+        loop {
+            let number = cluster.map().number;
+            match self.check_under_one_map(cluster) {
+                Err(Error::NotApplied(_)) if cluster.map().number != number => {}
+                result => return result,
+            }
+        }
+    }
+
+    fn check_under_one_map(&self, cluster: &Cluster) -> Result<CheckReport, Error> {
+        let (map, mut report) = (cluster.map(), CheckReport { unfinished: Some(0), ..CheckReport::default() });
+        for node in self.each_node() {
+            let (address, client) = node?;
+            let own = client.check()?;
+            report.faults += own.faults - own.damage.len() as u64;
+            own.damage.into_iter().for_each(|it| report.note(Damage::OnNode(address.clone(), it.into())));
+        }
+        let mut failure = None;
+        for node in map.nodes.iter().filter(|it| it.is_up) {
+            let visit = |key, is_head, outcome| {
+                report.keys += u64::from(is_head && outcome != Outcome::Missing);
+                match outcome {
+                    Outcome::Rejected(_) => report.unfinished = report.unfinished.map(|it| it + 1),
+                    Outcome::Failed(Error::Corrupt(_) | Error::Full) if is_head => report.note(Damage::Replicas(key)),
+                    Outcome::Failed(Error::Corrupt(_) | Error::Full) => {}
+                    Outcome::Failed(error) => failure = Some(error),
+                    _ => {}
+                }
+            };
+            block_on(cluster::compare(&mut cluster.fleet(self.timeout), node.id, visit))?;
+        }
+        match map.placements.iter().filter(|it| map.is_lost(it)).count() {
+            0 => {}
+            lost => report.note(Damage::LostPartitions(lost as u64)),
+        }
+        let changed = (cluster.map().number != map.number).then(|| Error::not_applied("the cluster's map has changed"));
+        failure.or(changed).map_or(Ok(report), Err)
+    }
+
+    /// Reads the small values of some keys, and leaves the rest to be read one by one.
+    pub(super) fn export(&self, keys: Vec<Result<Vec<u8>, Error>>, out: &mut Export) {
+        let (count, mut replies) = (keys.len(), Replies::default());
+        let keys: Vec<_> = keys.into_iter().flatten().collect();
+        out.clear();
+        out.damaged = (count - keys.len()) as u64;
+        for keys in keys.chunks(WINDOW / 2) {
+            let calls = keys.iter().flat_map(|key| [Call::metadata(key), Call::new(Kind::GetPlain, key, &[])]);
+            self.batch(&calls.collect::<Vec<_>>(), &mut replies);
+            for (at, key) in keys.iter().enumerate() {
+                match (replies.get(2 * at), replies.get(2 * at + 1)) {
+                    (Ok(Reply::Described(it)), Ok(Reply::Value { value, version })) if it.version == version => out.add(key, value, it.expiry),
+                    _ => out.unread.push(key.clone()),
+                }
+            }
+        }
+    }
+}

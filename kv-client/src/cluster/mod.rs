@@ -1,0 +1,22 @@
+//! Sharding and replication, above the client of one node. Each node stays a plain store.
+//!
+//! A write takes its place in a key's order on the partition's **head**, and is **committed** once
+//! it or a later one is on every other holder too. No call answers from what is not committed.
+//!
+//! `fleet`, `task`, `window`, `listing` and `pass` have no socket, clock or thread, and the simulator
+//! drives them. `view` and `link` run them for real.
+
+mod fleet;
+mod link;
+mod listing;
+mod order;
+mod pass;
+mod task;
+mod view;
+mod window;
+
+pub use fleet::Fleet;
+pub use listing::Listing;
+pub use pass::{compare, reconcile};
+pub use view::Cluster;
+pub use window::perform;

@@ -1,0 +1,176 @@
+//! A node's part in its cluster, all of it off the data path.
+//!
+//! One thread keeps the node registered in etcd, and publishes the next map whenever one is due.
+//! Another goes through the node's keys under each new map, as a client like any other.
+
+mod pass;
+
+use std::{
+    io,
+    sync::mpsc::{self, RecvTimeoutError, Sender},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use membership::{Lease, Location, Map, NodeId, Progress, Registration, Registry, Revision};
+
+use self::pass::Pass;
+use crate::{Config, Error};
+
+/// How often it looks for a new map, and for nodes that have come or gone.
+const POLL_PAUSE: Duration = Duration::from_millis(100);
+/// How soon a pass that failed is tried again.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+
+/// All that joining needs, checked before the node has changed anything.
+#[derive(Debug)]
+pub struct Joining {
+    pub location: Location,
+    registry: Registry,
+    options: kv_client::Options,
+    life: Duration,
+}
+
+/// Dropping it takes the node out of etcd, so that its backups take over at once.
+#[derive(Debug)]
+pub struct Membership(Option<(Sender<()>, JoinHandle<()>)>);
+
+struct Agent {
+    joining: Joining,
+    own: Registration,
+    /// The lease of its registration, and when that was last renewed.
+    lease: Option<(Lease, Instant)>,
+    /// The latest map, and when it first saw that.
+    map: Option<(Revision, Map, Instant)>,
+    /// What it last found to need no new map.
+    at_rest: Option<(Revision, Vec<Registration>)>,
+    pass: Option<Pass>,
+    next_try: Instant,
+    tell_node: Box<dyn Fn(u64) + Send>,
+}
+
+impl Joining {
+    pub fn new(config: &Config, options: kv_client::Options) -> Result<Option<Self>, Error> {
+        let Some((endpoints, name)) = &config.cluster else { return Ok(None) };
+        let unusable = |error: membership::Error| Error::Setting(error.to_string());
+        let (location, life) = (Location::new(endpoints, name).map_err(unusable)?, config.lease);
+        // Within its life, it must be able to get past an endpoint that hangs.
+        let timeout = (life / 4).max(Duration::from_millis(500));
+        let mut registry = Registry::new(&location, &config.etcd, timeout).map_err(unusable)?;
+        match registry.map() {
+            Err(error @ (membership::Error::Denied(_) | membership::Error::Incompatible(_))) => return Err(unusable(error)),
+            Ok((_, Map { evicts: Some(evicts), .. })) if evicts != config.evicts().unwrap_or_default() => {
+                let policy = if evicts { "evict" } else { "refuse" };
+                return Err(Error::Setting(format!("the nodes of {name:?} have --when-full {policy}, and this one must too")));
+            }
+            _ => {}
+        }
+        let options = options.etcd(config.etcd.clone()).timeout(life.max(Duration::from_secs(30))).cache_bytes(0);
+        Ok(Some(Self { location, registry, options, life }))
+    }
+
+    /// `tell_node` is given the number of each map.
+    pub fn start(self, id: u64, address: &str, shape: &layouts::Shape, tell_node: impl Fn(u64) + Send + 'static) -> io::Result<Membership> {
+        let (id, address) = (NodeId(id), address.to_owned());
+        let own = Registration { id, address, bytes: shape.region_bytes, evicts: shape.evicts, progress: None };
+        let (tell_node, next_try) = (Box::new(tell_node), Instant::now());
+        let agent = Agent { joining: self, own, lease: None, map: None, at_rest: None, pass: None, next_try, tell_node };
+        let (sender, stop) = mpsc::channel();
+        let run = move || agent.run(|| stop.recv_timeout(POLL_PAUSE) == Err(RecvTimeoutError::Timeout));
+        Ok(Membership(Some((sender, thread::Builder::new().name("farkv-member".into()).spawn(run)?))))
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.0.take().map(|(_, thread)| thread).map(JoinHandle::join);
+    }
+}
+
+impl Agent {
+    fn run(mut self, goes_on: impl Fn() -> bool) {
+        let mut trouble = None;
+        loop {
+            match (self.turn().err(), &trouble) {
+                (Some(new), old) if old.as_ref().is_none_or(|it| std::mem::discriminant(it) != std::mem::discriminant(&new)) => {
+                    tracing::warn!("waiting for the cluster: {new}");
+                    trouble = Some(new);
+                }
+                (None, Some(_)) => {
+                    tracing::info!("the cluster's map can be read again");
+                    trouble = None;
+                }
+                _ => {}
+            }
+            if !goes_on() {
+                self.lease.map(|(lease, _)| self.joining.registry.revoke(lease));
+                return;
+            }
+        }
+    }
+
+    fn turn(&mut self) -> Result<(), membership::Error> {
+        self.stay_registered()?;
+        let registry = &mut self.joining.registry;
+        let known = self.map.as_ref().map_or(Revision::default(), |it| it.0);
+        if let Some((revision, map)) = registry.map_since(known)? {
+            (self.tell_node)(map.number);
+            self.map = Some((revision, map, Instant::now()));
+        }
+        self.tend_pass();
+        let (registry, Some((revision, map, since))) = (&mut self.joining.registry, &self.map) else { return Ok(()) };
+        let all = registry.registrations()?;
+        // Another node that has taken its address keeps it.
+        let listed = all.iter().find(|it| it.address == self.own.address);
+        if let Some((lease, _)) = self.lease.filter(|_| listed.is_none_or(|it| it.id == self.own.id && *it != self.own)) {
+            return registry.register(&self.own, lease);
+        }
+        if map.is_timed() || self.at_rest.as_ref().is_none_or(|it| it.0 != *revision || it.1 != all) {
+            match map.next(&all, since.elapsed()) {
+                Some(next) if registry.publish(*revision, &next)? && next.number != map.number => {
+                    let count = next.nodes.iter().filter(|it| it.is_up).count();
+                    tracing::info!(map = next.number, nodes = count, settled = next.is_settled(), "published a new map");
+                }
+                Some(_) => {}
+                None => self.at_rest = Some((*revision, all)),
+            }
+        }
+        Ok(())
+    }
+
+    fn stay_registered(&mut self) -> Result<(), membership::Error> {
+        let (Joining { registry, life, .. }, now) = (&mut self.joining, Instant::now());
+        let lease = match self.lease {
+            Some((_, renewed)) if now - renewed < (*life / 6).min(Duration::from_secs(10)) => return Ok(()),
+            Some((lease, _)) if registry.renew(lease)? => lease,
+            _ => {
+                let lease = registry.grant(*life)?;
+                registry.register(&self.own, lease).map(|()| lease)?
+            }
+        };
+        self.lease = Some((lease, now));
+        Ok(())
+    }
+
+    /// Takes the result of a pass, and starts the next when one is due.
+    fn tend_pass(&mut self) {
+        let Some((_, map, _)) = &self.map else { return };
+        if let Some(ended) = self.pass.take_if(|it| it.has_ended() || it.map != map.number) {
+            if let Some(progress) = ended.finish().filter(|it| it.0 == map.number) {
+                self.next_try = Instant::now() + RETRY_PAUSE;
+                self.own.progress = Some(progress);
+            }
+        }
+        let is_due = match &self.own.progress {
+            Some((number, progress)) if *number == map.number => *progress != Progress::Done && self.next_try <= Instant::now(),
+            _ => true,
+        };
+        if self.pass.is_some() || !is_due || !map.find(self.own.id).is_some_and(|it| map.node(it).is_up) {
+            return;
+        }
+        match self.own.may_skip_pass(map) {
+            true => self.own.progress = Some((map.number, Progress::Done)),
+            false => self.pass = Pass::start(&self.joining, self.own.id, map.number),
+        }
+    }
+}

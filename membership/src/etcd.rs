@@ -1,0 +1,111 @@
+//! Requests to etcd, through the JSON gateway that it serves on its clients' port.
+
+use std::{fmt, time::Duration};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+use ureq::Agent;
+
+use crate::{Credentials, Error, Location};
+
+/// The codes of gRPC, which the gateway passes on.
+const INVALID_ARGUMENT: u64 = 3;
+const PERMISSION_DENIED: u64 = 7;
+const UNAUTHENTICATED: u64 = 16;
+
+pub struct Etcd {
+    agent: Agent,
+    /// The one that answered last comes first.
+    urls: Vec<String>,
+    login: Option<(String, String)>,
+    token: Option<String>,
+    /// For one request to one endpoint.
+    pub timeout: Duration,
+}
+
+impl fmt::Debug for Etcd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Etcd").field(&self.urls).finish()
+    }
+}
+
+pub fn encode(bytes: impl AsRef<[u8]>) -> String {
+    BASE64_STANDARD.encode(bytes)
+}
+
+pub fn decode(value: &Value) -> Vec<u8> {
+    value.as_str().and_then(|it| BASE64_STANDARD.decode(it).ok()).unwrap_or_default()
+}
+
+/// The gateway gives 64-bit numbers as text, and leaves out what is zero.
+pub fn number(value: &Value) -> i64 {
+    value.as_str().and_then(|it| it.parse().ok()).unwrap_or(0)
+}
+
+impl Etcd {
+    pub fn new(location: &Location, credentials: &Credentials, timeout: Duration) -> Result<Self, Error> {
+        let builder = Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
+        let (builder, is_secure) = credentials.secure(builder, location.needs_tls)?;
+        let scheme = if is_secure { "https" } else { "http" };
+        let urls = location.endpoints.iter().map(|it| format!("{scheme}://{it}")).collect();
+        Ok(Self { agent: builder.build().into(), urls, login: credentials.login()?, token: None, timeout })
+    }
+
+    /// Tries each endpoint once. So a change may be made twice, or made though this fails.
+    pub fn call(&mut self, method: &str, request: &Value) -> Result<Value, Error> {
+        let mut failures = Vec::new();
+        for _ in 0..self.urls.len() {
+            match self.call_first(method, request) {
+                Err(Error::Unreachable(why)) => failures.push(format!("at {}, {why}", self.urls[0])),
+                result => return result,
+            }
+            self.urls.rotate_left(1);
+        }
+        Err(Error::Unreachable(failures.join("; ")))
+    }
+
+    fn call_first(&mut self, method: &str, request: &Value) -> Result<Value, Error> {
+        if self.token.is_some() || self.login.is_none() {
+            match self.post(method, request) {
+                // A token runs out, and is void once any user has changed.
+                Err(Error::Denied(_)) if self.token.take().is_some() => {}
+                result => return result,
+            }
+        }
+        let login = self.login.as_ref().map(|(name, password)| json!({ "name": name, "password": password }));
+        let answer = self.post("auth/authenticate", &login.unwrap_or_default())?;
+        self.token = answer["token"].as_str().map(str::to_owned);
+        self.post(method, request)
+    }
+
+    fn post(&self, method: &str, request: &Value) -> Result<Value, Error> {
+        let unreachable = |error: ureq::Error| Error::Unreachable(error.to_string());
+        let post = self.agent.post(format!("{}/v3/{method}", self.urls[0]));
+        let post = self.token.iter().fold(post, |post, it| post.header("Authorization", it));
+        let post = post.config().timeout_global(Some(self.timeout)).build();
+        let mut response = post.send(request.to_string()).map_err(unreachable)?;
+        let body = response.body_mut().read_to_vec().map_err(unreachable)?;
+        let Ok(mut answer @ Value::Object(_)) = serde_json::from_slice(&body) else {
+            let start = String::from_utf8_lossy(&body[..body.len().min(200)]);
+            return Err(Error::Unreachable(format!("the answer is not etcd's: {} {:?}", response.status(), start.trim())));
+        };
+        // A method that streams wraps each of its answers.
+        for wrapper in ["result", "error"] {
+            if answer[wrapper].is_object() {
+                answer = answer[wrapper].take();
+            }
+        }
+        if answer["header"].is_object() {
+            return Ok(answer);
+        }
+        let why = answer["message"].as_str().unwrap_or("the answer is not etcd's").escape_debug().to_string();
+        Err(match answer["code"].as_u64().or(answer["grpc_code"].as_u64()) {
+            Some(INVALID_ARGUMENT) if self.login.is_none() && why.contains("user name is empty") => {
+                Error::Denied("it needs a user; give --etcd-user, or set FARKV_ETCD_USER".into())
+            }
+            Some(INVALID_ARGUMENT | PERMISSION_DENIED | UNAUTHENTICATED) => Error::Denied(why),
+            _ if why.contains("authentication is not enabled") => Error::Denied(why),
+            _ => Error::Unreachable(why),
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! One cluster's keys in etcd: `/farkv/NAME/map`, and `/farkv/NAME/nodes/ADDRESS` under a lease.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use crate::{
+    Credentials, Error, Location, MOST_REPLICAS, Map, NodeId, Registration,
+    etcd::{Etcd, decode, encode, number},
+};
+
+/// The first byte of each value.
+const FORMAT: u8 = 1;
+
+/// Which write of the map a reader saw.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Revision(i64);
+
+/// What a node's registration lasts as long as.
+#[derive(Clone, Copy, Debug)]
+pub struct Lease(i64);
+
+/// Reads and changes a cluster's records. Every read is linearizable.
+#[derive(Debug)]
+pub struct Registry {
+    etcd: Etcd,
+    location: Location,
+}
+
+fn seal(value: &impl Serialize) -> String {
+    encode(postcard::to_extend(value, vec![FORMAT]).expect("a Vec grows"))
+}
+
+fn open<T: DeserializeOwned>(pair: &Value) -> Option<T> {
+    postcard::from_bytes(decode(&pair["value"]).strip_prefix(&[FORMAT])?).ok()
+}
+
+impl Registry {
+    /// Reads the credentials, but asks etcd nothing yet. `timeout` is for each request to each endpoint.
+    pub fn new(location: &Location, credentials: &Credentials, timeout: Duration) -> Result<Self, Error> {
+        Ok(Self { etcd: Etcd::new(location, credentials, timeout)?, location: location.clone() })
+    }
+
+    /// Changes that timeout.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.etcd.timeout = timeout;
+    }
+
+    fn key(&self, rest: &str) -> String {
+        encode(format!("/farkv/{}/{rest}", self.location.name))
+    }
+
+    /// The map, unless it is still at the revision that the caller has.
+    pub fn map_since(&mut self, known: Revision) -> Result<Option<(Revision, Map)>, Error> {
+        // The count is of the keys that there are, whatever the filter leaves.
+        let request = json!({ "key": self.key("map"), "min_mod_revision": known.0 + 1 });
+        let answer = self.etcd.call("kv/range", &request)?;
+        let (name, pair) = (&self.location.name, &answer["kvs"][0]);
+        if number(&answer["count"]) == 0 {
+            return Err(Error::Refused(format!("etcd has no cluster {name:?}; make it with `kv cluster create`")));
+        } else if number(&answer["header"]["revision"]) < known.0 {
+            return self.map_since(Revision::default());
+        } else if pair.is_null() {
+            return Ok(None);
+        }
+        let map = open(pair).filter(Map::is_sound).ok_or_else(|| {
+            Error::Incompatible(format!("the map of {name:?} in etcd is damaged, or of a newer release"))
+        })?;
+        Ok(Some((Revision(number(&pair["mod_revision"])), map)))
+    }
+
+    /// The map.
+    pub fn map(&mut self) -> Result<(Revision, Map), Error> {
+        let map = self.map_since(Revision::default())?;
+        map.ok_or_else(|| Error::Unreachable("it left the map out of its answer".into()))
+    }
+
+    /// Replaces the map if it is still at a revision. Says whether it was.
+    pub fn publish(&mut self, old: Revision, map: &Map) -> Result<bool, Error> {
+        let key = self.key("map");
+        let request = json!({
+            "compare": [{ "key": key, "target": "MOD", "result": "EQUAL", "mod_revision": old.0 }],
+            "success": [{ "request_put": { "key": key, "value": seal(map) } }],
+        });
+        Ok(self.etcd.call("kv/txn", &request)?["succeeded"] == true)
+    }
+
+    /// Makes the cluster, unless it is there with as many replicas. Says whether it did.
+    pub fn create(&mut self, replicas: u8) -> Result<bool, Error> {
+        if !(1..=MOST_REPLICAS).contains(&replicas) {
+            return Err(Error::Setting(format!("a cluster has 1 to {MOST_REPLICAS} replicas, not {replicas}")));
+        }
+        // Nodes that knew an earlier cluster of this name take only a higher number.
+        let first = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+        let seed = getrandom::u64().map_err(|why| Error::Setting(why.to_string()))?;
+        let map = Map::new(first.max(1), replicas, Map::PARTITIONS, seed, Map::LEASE);
+        if self.publish(Revision::default(), &map)? {
+            return Ok(true);
+        }
+        match self.map()?.1.replicas {
+            own if own == replicas => Ok(false),
+            own => Err(Error::Refused(format!("the cluster {:?} is there already, with --replicas {own}", self.location.name))),
+        }
+    }
+
+    /// Does [`Map::drain`] to the current map.
+    pub fn drain(&mut self, node: &str, discard: bool) -> Result<NodeId, Error> {
+        loop {
+            let (revision, mut map) = self.map()?;
+            let id = map.drain(node, discard)?;
+            if self.publish(revision, &map)? {
+                return Ok(id);
+            }
+        }
+    }
+
+    /// The nodes that are up, by address.
+    pub fn registrations(&mut self) -> Result<Vec<Registration>, Error> {
+        let request = json!({ "key": self.key("nodes/"), "range_end": self.key("nodes0") });
+        let answer = self.etcd.call("kv/range", &request)?;
+        // To pass over one would be to declare its node dead.
+        let unknown = || Error::Incompatible("a node's record in etcd is damaged, or of a newer release".into());
+        answer["kvs"].as_array().into_iter().flatten().map(|it| open(it).ok_or_else(unknown)).collect()
+    }
+
+    /// A lease that ends unless it is renewed within this time, or etcd's least if that is longer.
+    pub fn grant(&mut self, life: Duration) -> Result<Lease, Error> {
+        let answer = self.etcd.call("lease/grant", &json!({ "TTL": life.as_millis().div_ceil(1000) }))?;
+        Ok(Lease(number(&answer["ID"])))
+    }
+
+    /// Says whether the lease was still there.
+    pub fn renew(&mut self, lease: Lease) -> Result<bool, Error> {
+        let answer = self.etcd.call("lease/keepalive", &json!({ "ID": lease.0.to_string() }))?;
+        Ok(number(&answer["TTL"]) > 0)
+    }
+
+    /// Ends a lease at once.
+    pub fn revoke(&mut self, lease: Lease) -> Result<(), Error> {
+        self.etcd.call("lease/revoke", &json!({ "ID": lease.0.to_string() })).map(drop)
+    }
+
+    /// Says that a node is up, in place of any other at its address.
+    pub fn register(&mut self, node: &Registration, lease: Lease) -> Result<(), Error> {
+        let key = self.key(&format!("nodes/{}", node.address));
+        self.etcd.call("kv/put", &json!({ "key": key, "value": seal(node), "lease": lease.0.to_string() })).map(drop)
+    }
+}

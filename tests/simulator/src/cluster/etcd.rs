@@ -1,0 +1,76 @@
+//! A linearizable store for the map and the registrations, which can be slow, down or out of reach.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    rc::Rc,
+    sync::Arc,
+    time::Duration,
+};
+
+use membership::{Map, Registration};
+
+use super::ClusterPlan;
+use crate::{
+    executor::{MICROSECOND, Time},
+    world::Stage,
+};
+
+pub struct Etcd {
+    stage: Rc<Stage>,
+    /// With its revision.
+    map: RefCell<(u64, Arc<Map>)>,
+    /// By address, with the ends of their leases.
+    registrations: RefCell<BTreeMap<String, (Registration, Time)>>,
+    pub down_until: Cell<Time>,
+}
+
+impl Etcd {
+    pub fn new(stage: &Rc<Stage>, plan: &ClusterPlan) -> Self {
+        let lease = Duration::from_nanos(stage.plan.lease / 2);
+        let map = Map::new(1, plan.replicas, plan.partitions, stage.rng().u64(..), lease);
+        Self { stage: stage.clone(), map: (1, map.into()).into(), registrations: RefCell::default(), down_until: Cell::new(0) }
+    }
+
+    /// One request, of a caller that cannot reach it until some time.
+    pub async fn ask<T>(&self, astray_until: Time, request: impl FnOnce(&Self) -> T) -> Option<T> {
+        let stage = &self.stage;
+        let travel = || stage.executor.sleep(stage.delay(5 * MICROSECOND, stage.plan.faults.stall_message));
+        travel().await;
+        let answer = (stage.now() >= astray_until.max(self.down_until.get())).then(|| request(self));
+        travel().await;
+        answer
+    }
+
+    pub fn map(&self) -> (u64, Arc<Map>) {
+        self.map.borrow().clone()
+    }
+
+    pub fn registrations(&self) -> Vec<Registration> {
+        let all = self.registrations.borrow();
+        all.values().filter(|it| it.1 > self.stage.now()).map(|it| it.0.clone()).collect()
+    }
+
+    pub fn register(&self, node: &Registration) {
+        let entry = (node.clone(), self.stage.now() + self.stage.plan.lease);
+        self.registrations.borrow_mut().insert(node.address.clone(), entry);
+    }
+
+    pub fn publish(&self, revision: u64, map: Map) {
+        let (current, old) = self.map();
+        if current != revision {
+            return;
+        }
+        let ids = |map: &Map, of: &[u16]| Vec::from_iter(of.iter().map(|&it| map.node(it).id));
+        for (before, after) in old.placements.iter().zip(&map.placements) {
+            let (had, has) = (ids(&old, before.members()), ids(&map, &after.holders));
+            let is_down = |id| map.find(id).is_none_or(|it| !map.node(it).is_up);
+            if map.evicts() && !had.is_empty() && had.iter().all(|it| !has.contains(it) && is_down(*it)) {
+                fabric::hooks::reached("a cache gave a partition up");
+                self.stage.note_eviction();
+            }
+        }
+        self.stage.trace(format_args!("etcd: {map:?}"));
+        self.map.replace((revision + 1, map.into()));
+    }
+}

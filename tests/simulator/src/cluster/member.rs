@@ -1,0 +1,190 @@
+//! A client process of the cluster, as in `kv_client`'s `view`.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    sync::Arc,
+};
+
+use kv_client::{
+    Error, Version,
+    simulation::{self, Fleet, Listing, Outcome, Stop},
+};
+use membership::Map;
+
+use super::Cluster;
+use crate::{
+    client::Client,
+    executor::{MICROSECOND, NEVER, Process, Signal, Time},
+    history::Key,
+    lane::{LaneWorker, SimulatedLane},
+    model::Request,
+    plan::{ClientPlan, MOST_LANES},
+    record,
+};
+
+struct View {
+    map: Arc<Map>,
+    clients: Vec<Rc<Client>>,
+    leased_until: Cell<Time>,
+}
+
+pub struct Member {
+    pub cluster: Rc<Cluster>,
+    pub process: Process,
+    pub plan: ClientPlan,
+    place: usize,
+    view: RefCell<Option<Rc<View>>>,
+    has_view: Signal,
+    doubts_until: Cell<Time>,
+}
+
+impl Member {
+    pub fn start(cluster: &Rc<Cluster>, place: usize, plan: ClientPlan) -> Rc<Self> {
+        let (process, (view, has_view, doubts_until)) = (cluster.stage.executor.new_process(), Default::default());
+        let this = Rc::new(Self { cluster: cluster.clone(), process, plan, place, view, has_view, doubts_until });
+        cluster.stage.executor.spawn(process, this.clone().watch());
+        this
+    }
+
+    async fn watch(self: Rc<Self>) {
+        let (cluster, stage) = (&self.cluster, &self.cluster.stage);
+        loop {
+            let (asked, astray_until) = (stage.now(), cluster.astray_until.get(self.place).map_or(0, Cell::get));
+            if let Some((_, map)) = cluster.etcd.ask(astray_until, super::Etcd::map).await {
+                self.adopt(map, asked);
+            }
+            stage.executor.sleep(stage.plan.lease / 6).await;
+        }
+    }
+
+    fn adopt(&self, map: Arc<Map>, asked: Time) {
+        let (executor, old) = (&self.cluster.stage.executor, self.view.take());
+        let view = old.clone().filter(|it| it.map.number == map.number).unwrap_or_else(|| {
+            let client = |it: &membership::Node| {
+                Client::under(Some(map.number), &self.cluster.machine(it.id).world, self.place, self.plan, self.process)
+            };
+            Rc::new(View { map: map.clone(), clients: map.nodes.iter().map(client).collect(), leased_until: Cell::new(0) })
+        });
+        map.lease().inspect(|it| view.leased_until.set(asked + it.as_nanos() as Time));
+        self.view.replace(Some(view));
+        executor.notify(&self.has_view);
+        let Some(old) = old.filter(|it| it.map.number != map.number) else { return };
+        for (node, client) in old.map.nodes.iter().zip(&old.clients) {
+            if !map.find(node.id).is_some_and(|it| map.node(it).is_up) {
+                client.abort();
+            }
+        }
+        let (stage, process) = (self.cluster.stage.clone(), self.process);
+        executor.spawn(process, async move {
+            while Rc::strong_count(&old) > 1 {
+                stage.executor.sleep(stage.plan.lease / 16).await;
+            }
+            for client in old.clients.clone() {
+                stage.executor.spawn(process, async move { client.close().await });
+            }
+        });
+    }
+
+    /// Leaves in good order, and ends its process. No lane may be in a call.
+    pub async fn close(&self) {
+        let (stage, view) = (&self.cluster.stage, self.view.borrow().clone());
+        for client in view.iter().flat_map(|it| &it.clients) {
+            client.close().await;
+        }
+        stage.executor.kill(self.process);
+        stage.executor.notify(&stage.changed);
+    }
+
+    fn view(&self) -> Rc<View> {
+        self.view.borrow().clone().expect("a map has been read")
+    }
+
+    pub async fn fleet(&self, lane: usize) -> Nodes<'_> {
+        let stage = &self.cluster.stage;
+        stage.executor.wait_for(&self.has_view, NEVER, || self.view.borrow().is_some()).await;
+        let mut fleet = Nodes { member: self, lane, view: self.view(), due: 0 };
+        fleet.renew();
+        fleet
+    }
+
+    pub async fn perform(&self, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
+        let number = self.place * MOST_LANES + lane;
+        record::batch(&self.cluster.stage, number, calls, async |calls, endings, sink| {
+            simulation::perform(&mut self.fleet(lane).await, calls, endings, sink).await
+        })
+        .await
+    }
+
+    pub async fn scan(&self, lane: usize) -> Result<(), Error> {
+        record::scan(&self.cluster.stage, b"", async |found| {
+            let mut listing = Listing::default();
+            while !listing.has_ended() {
+                listing.step(&mut self.fleet(lane).await, b"", found).await?;
+            }
+            Ok(())
+        })
+        .await
+    }
+}
+
+pub struct Nodes<'a> {
+    member: &'a Member,
+    lane: usize,
+    view: Rc<View>,
+    due: Time,
+}
+
+impl Nodes<'_> {
+    fn now(&self) -> Time {
+        self.member.cluster.stage.now()
+    }
+}
+
+impl Fleet for Nodes<'_> {
+    type Lane = SimulatedLane;
+
+    fn map(&self) -> Arc<Map> {
+        self.view.map.clone()
+    }
+
+    fn is_leased(&self) -> bool {
+        self.now() < self.view.leased_until.get()
+    }
+
+    fn has_doubts(&self) -> bool {
+        self.now() < self.member.doubts_until.get()
+    }
+
+    fn note_doubt(&self) {
+        self.member.doubts_until.set(self.now() + self.member.cluster.stage.plan.lease / 4);
+    }
+
+    fn new_version(&self) -> Version {
+        let last = &self.member.cluster.last_version;
+        last.set(last.get() + 1);
+        last.get().into()
+    }
+
+    async fn on<T>(&self, node: u16, work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>) -> Result<T, Error> {
+        self.view.clients[usize::from(node)].attempt(self.lane, self.due, work).await.map_err(|stop| match stop {
+            Stop::Failed(error) => error,
+            other => Error::NotApplied(format!("{other:?}").into()),
+        })
+    }
+
+    fn is_late(&self) -> bool {
+        self.now() >= self.due
+    }
+
+    fn renew(&mut self) {
+        let stage = &self.member.cluster.stage;
+        self.due = stage.due(self.member.plan.timeout).min(self.now() + 30 * stage.plan.lease);
+    }
+
+    async fn pause(&mut self) {
+        let stage = &self.member.cluster.stage;
+        stage.executor.sleep(stage.delay(40 * MICROSECOND, Default::default())).await;
+        self.view = self.member.view();
+    }
+}

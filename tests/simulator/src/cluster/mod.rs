@@ -1,0 +1,118 @@
+//! Several nodes, an etcd, and clients that drive the shipped cluster layer.
+
+mod agent;
+mod audit;
+mod chaos;
+mod etcd;
+mod member;
+mod plan;
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
+
+use kv_client::Error;
+use membership::NodeId;
+
+pub use self::plan::ClusterPlan;
+use self::{etcd::Etcd, member::Member};
+use crate::{
+    executor::{Process, Time},
+    plan::{spread, with_segments},
+    restart, workload,
+    world::{Phase, Stage, World},
+};
+
+/// One store, from its making until it is gone.
+pub struct Machine {
+    pub id: NodeId,
+    pub address: String,
+    pub world: Rc<World>,
+    /// Until then it cannot reach etcd, though clients may reach it.
+    pub astray_until: Cell<Time>,
+}
+
+pub struct Cluster {
+    pub stage: Rc<Stage>,
+    pub plan: ClusterPlan,
+    pub etcd: Etcd,
+    /// By their identities.
+    pub machines: RefCell<Vec<Rc<Machine>>>,
+    /// For each of the plan's clients, until when it cannot reach etcd.
+    pub astray_until: Vec<Cell<Time>>,
+    pub last_version: Cell<u64>,
+}
+
+impl Cluster {
+    pub fn machine(&self, id: NodeId) -> Rc<Machine> {
+        self.machines.borrow()[id.0 as usize].clone()
+    }
+
+    /// Starts a node with an empty store, at a new address unless one is given.
+    pub fn add(self: &Rc<Self>, address: Option<String>) {
+        let (stage, id) = (&self.stage, NodeId(self.machines.borrow().len() as u64));
+        let [seed, skew] = [u64::MAX, self.plan.skew].map(|most| stage.rng().u64(..=most));
+        let segments = spread(&mut stage.rng(), self.plan.segments.into(), 2 * u64::from(self.plan.segments));
+        let shape = with_segments(layouts::Shape { seed, ..stage.plan.shape }, segments as u32);
+        let (world, address) = (World::new(stage, shape, skew), address.unwrap_or_else(|| format!("node-{}", id.0)));
+        let machine = Rc::new(Machine { id, address, world: world.clone(), astray_until: Cell::new(0) });
+        self.machines.borrow_mut().push(machine.clone());
+        stage.executor.spawn(world.host.process.get(), restart::start(world));
+        stage.executor.spawn(Process::OUTSIDE, agent::supervise(self.clone(), machine));
+    }
+}
+
+pub fn begin(stage: &Rc<Stage>) {
+    let plan = stage.plan.cluster.expect("the plan is for a cluster");
+    let cluster = Rc::new(Cluster {
+        stage: stage.clone(),
+        plan,
+        etcd: Etcd::new(stage, &plan),
+        machines: RefCell::default(),
+        astray_until: stage.plan.clients.iter().map(|_| Cell::new(0)).collect(),
+        last_version: Cell::new(1 << 40),
+    });
+    (0..plan.nodes).for_each(|_| cluster.add(None));
+    stage.executor.spawn(Process::OUTSIDE, audit::conduct(cluster.clone()));
+    stage.executor.spawn(Process::OUTSIDE, chaos::strike(cluster.clone()));
+    for place in 0..stage.plan.clients.len() {
+        stage.executor.spawn(Process::OUTSIDE, supervise(cluster.clone(), place));
+    }
+}
+
+/// Keeps one of the plan's clients running, in a new process whenever the last has ended.
+async fn supervise(cluster: Rc<Cluster>, place: usize) {
+    let stage = &cluster.stage;
+    stage.until(|| stage.phase() >= Phase::Storm).await;
+    while stage.phase() == Phase::Storm {
+        let member = Member::start(&cluster, place, stage.plan.clients[place]);
+        let process = member.process;
+        stage.executor.spawn(process, live(member));
+        stage.until(|| stage.executor.is_dead(process)).await;
+    }
+    stage.finished.set(stage.finished.get() + 1);
+    stage.executor.notify(&stage.changed);
+}
+
+async fn live(member: Rc<Member>) {
+    let lanes = (0..member.plan.lanes).map(|lane| storm(member.clone(), lane));
+    workload::in_threads(&member.cluster.stage, member.process, lanes).await;
+    member.close().await;
+}
+
+async fn storm(member: Rc<Member>, lane: usize) {
+    let stage = &member.cluster.stage;
+    for _ in 0..member.plan.lifetime.unwrap_or(u32::MAX) {
+        if !workload::think(stage, &member.plan).await {
+            return;
+        }
+        if !stage.strikes(stage.plan.load.scan) {
+            member.perform(lane, &workload::batch(stage, member.plan.access)).await;
+        } else if let Err(error) = member.scan(lane).await
+            && !matches!(error, Error::NotApplied(_) | Error::Unavailable(_))
+        {
+            stage.fail(format_args!("a scan failed: {error}"));
+        }
+    }
+}
