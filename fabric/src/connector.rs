@@ -148,7 +148,11 @@ impl AnyLane {
     }
 
     /// Like [`Lane::run`], but where it can, it leaves the batch in flight for [`Self::resume`].
-    pub fn post(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Poll<Result<(), LaneError>> {
+    pub fn post(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> Poll<Result<(), LaneError>> {
         let posted = match &mut self.0 {
             #[cfg(target_os = "linux")]
             Kind::Shm(_) => None,

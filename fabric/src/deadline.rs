@@ -33,9 +33,9 @@ impl Deadline {
         self.start.get_or_insert_with(Instant::now);
     }
 
-    /// Of two copies that have started, the one that passes last.
-    pub fn later(self, other: Self) -> Self {
-        if other.start > self.start { other } else { self }
+    /// Of two copies that have started, whether this one passes later.
+    pub fn outlasts(&self, other: &Self) -> bool {
+        self.start > other.start
     }
 
     /// Allows the whole time again.

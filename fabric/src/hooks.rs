@@ -60,8 +60,6 @@ pub enum Mistake {
     PeekWithoutLease,
     /// A helper copies what it saw on the head no later than it saw the backups.
     CopyWithoutRecheck,
-    /// A helper copies into an empty slot of a backup, and not into one that it has claimed.
-    CopyWithoutClaim,
     /// A write counts as done though its head has been replaced.
     TrustOldHead,
     /// A node admits a session of a new map while those of the last go on.

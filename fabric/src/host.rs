@@ -140,7 +140,8 @@ impl Host {
         for transport in Transport::ALL {
             let named = transports.contains(&transport);
             let by_default = transport == Transport::Tcp
-                || host.transports.is_empty() && !(transport == Transport::Shm && serving.shuns_shm);
+                || host.transports.is_empty()
+                    && !(transport == Transport::Shm && serving.shuns_shm);
             if named || (transports.is_empty() && by_default) {
                 match host.start(transport, &region, serving, &wake) {
                     Ok(()) => host.transports.push(transport),

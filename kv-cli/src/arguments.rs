@@ -63,8 +63,11 @@ impl Node {
 
     pub fn options(&self) -> Options {
         // No command looks a key up twice, so an address cache would save nothing.
-        let options =
-            Options::default().cache_bytes(0).timeout(*self.timeout).transport(self.transport).etcd(self.etcd.clone());
+        let options = Options::default()
+            .cache_bytes(0)
+            .timeout(*self.timeout)
+            .transport(self.transport)
+            .etcd(self.etcd.clone());
         let options = self.token_file.iter().fold(options, Options::token_file);
         let options = self.tls_ca.iter().fold(options, Options::tls_ca);
         let options = self.rdma_device.iter().fold(options, Options::rdma_device);

@@ -16,7 +16,8 @@ use crate::{
 const POLL_PAUSE: Duration = Duration::from_millis(200);
 
 pub fn run(node: &Node, command: &Cluster, out: &mut impl Write) -> Result<Status> {
-    let location = Location::parse(node.address()).context("name the cluster with --server etcd://HOST:PORT/NAME")??;
+    let location = Location::parse(node.address())
+        .context("name the cluster with --server etcd://HOST:PORT/NAME")??;
     let registry = &mut Registry::new(&location, &node.etcd, *node.timeout)?;
     match *command {
         Cluster::Create { replicas } => {
@@ -26,9 +27,18 @@ pub fn run(node: &Node, command: &Cluster, out: &mut impl Write) -> Result<Statu
         Cluster::Status { json } => return status(registry, json, out),
         Cluster::Drain { ref node, discard, no_wait } => {
             let id = registry.drain(node, discard)?;
-            let holds = |map: &Map| map.find(id).is_some_and(|node| map.placements.iter().any(|it| it.holders.contains(&node)));
-            while !no_wait && let (_, map) = registry.map()? && holds(&map) {
-                anyhow::ensure!(!map.is_crowded, "the other nodes have no room for its keys; it stays marked, so add a node");
+            let holds = |map: &Map| {
+                map.find(id)
+                    .is_some_and(|node| map.placements.iter().any(|it| it.holders.contains(&node)))
+            };
+            while !no_wait
+                && let (_, map) = registry.map()?
+                && holds(&map)
+            {
+                anyhow::ensure!(
+                    !map.is_crowded,
+                    "the other nodes have no room for its keys; it stays marked, so add a node"
+                );
                 thread::sleep(POLL_PAUSE);
             }
             writeln!(out, "{}: node={id}", if no_wait { "draining" } else { "drained" })?;
@@ -39,8 +49,11 @@ pub fn run(node: &Node, command: &Cluster, out: &mut impl Write) -> Result<Statu
 
 fn describe_node(map: &Map, index: u16, registrations: &[Registration]) -> Value {
     let node = map.node(index);
-    let count = |test: &dyn Fn(&membership::Placement) -> bool| map.placements.iter().filter(|it| test(it)).count();
-    let (held, joining) = (count(&|it| it.members().contains(&index)), count(&|it| it.joiners().contains(&index)));
+    let count = |test: &dyn Fn(&membership::Placement) -> bool| {
+        map.placements.iter().filter(|it| test(it)).count()
+    };
+    let (held, joining) =
+        (count(&|it| it.members().contains(&index)), count(&|it| it.joiners().contains(&index)));
     let state = match (node.is_up, node.is_draining) {
         (false, _) => "down",
         (true, true) if held == 0 => "drained",
@@ -48,9 +61,15 @@ fn describe_node(map: &Map, index: u16, registrations: &[Registration]) -> Value
         (true, false) if joining > 0 => "joining",
         (true, false) => "up",
     };
-    let trouble = match registrations.iter().find(|it| it.id == node.id).and_then(|it| it.progress.as_ref()) {
+    let trouble = match registrations
+        .iter()
+        .find(|it| it.id == node.id)
+        .and_then(|it| it.progress.as_ref())
+    {
         Some((number, Progress::Failed(why))) if *number == map.number => Some(why.as_str()),
-        Some((number, Progress::Crowded)) if *number == map.number => Some("a node has no room for a copy"),
+        Some((number, Progress::Crowded | Progress::Stuck(_))) if *number == map.number => {
+            Some("a node has no room for a copy")
+        }
         _ => None,
     };
     json!({
@@ -62,10 +81,14 @@ fn describe_node(map: &Map, index: u16, registrations: &[Registration]) -> Value
 
 fn status(registry: &mut Registry, as_json: bool, out: &mut impl Write) -> Result<Status> {
     let ((_, map), registrations) = (registry.map()?, registry.registrations()?);
-    let count = |test: &dyn Fn(&membership::Placement) -> bool| map.placements.iter().filter(|it| test(it)).count();
-    let (lost, short) = (count(&|it| it.members == 0 || map.is_lost(it)), count(&|it| it.members < map.replicas));
+    let count = |test: &dyn Fn(&membership::Placement) -> bool| {
+        map.placements.iter().filter(|it| test(it)).count()
+    };
+    let (lost, short) =
+        (count(&|it| it.members == 0 || map.is_lost(it)), count(&|it| it.members < map.replicas));
     let moving = count(&|it| it.stage != Stage::Settled && !map.is_lost(it));
-    let is_changing = moving > 0 || map.has_notice || map.next(&registrations, Duration::ZERO).is_some();
+    let is_changing =
+        moving > 0 || map.has_notice || map.next(&registrations, Duration::ZERO).is_some();
     let state = match () {
         () if lost > 0 => "unavailable",
         () if map.is_crowded => "crowded",
@@ -73,7 +96,8 @@ fn status(registry: &mut Registry, as_json: bool, out: &mut impl Write) -> Resul
         () if is_changing => "moving",
         () => "healthy",
     };
-    let nodes: Vec<_> = (0..map.nodes.len() as u16).map(|it| describe_node(&map, it, &registrations)).collect();
+    let nodes: Vec<_> =
+        (0..map.nodes.len() as u16).map(|it| describe_node(&map, it, &registrations)).collect();
     let policy = map.evicts.map(|it| if it { "evict" } else { "refuse" });
     let mut print = || {
         if as_json {
@@ -83,18 +107,40 @@ fn status(registry: &mut Registry, as_json: bool, out: &mut impl Write) -> Resul
             });
             return writeln!(out, "{all}");
         }
-        writeln!(out, "{state}: replicas={} partitions={} unavailable={lost} short={short} moving={moving}", map.replicas, map.placements.len())?;
+        writeln!(
+            out,
+            "{state}: replicas={} partitions={} unavailable={lost} short={short} moving={moving}",
+            map.replicas,
+            map.placements.len()
+        )?;
         let width = map.nodes.iter().map(|it| it.address.len()).max().unwrap_or(0).max(7);
-        writeln!(out, "{:width$}  {:16}  {:8}  {:>10}  heads  holds  joining", "address", "id", "state", "size")?;
+        writeln!(
+            out,
+            "{:width$}  {:16}  {:8}  {:>10}  heads  holds  joining",
+            "address", "id", "state", "size"
+        )?;
         for (node, it) in map.nodes.iter().zip(&nodes) {
-            let [heads, holds, joining] = ["heads", "holds", "joining"].map(|name| it[name].to_string());
-            let (address, state) = (node.address.escape_debug().to_string(), it["state"].as_str().unwrap_or_default());
-            let trouble = it["trouble"].as_str().map(|it| format!("  {}", it.escape_debug())).unwrap_or_default();
+            let [heads, holds, joining] =
+                ["heads", "holds", "joining"].map(|name| it[name].to_string());
+            let (address, state) =
+                (node.address.escape_debug().to_string(), it["state"].as_str().unwrap_or_default());
+            let trouble = it["trouble"]
+                .as_str()
+                .map(|it| format!("  {}", it.escape_debug()))
+                .unwrap_or_default();
             let size = ByteSize(node.bytes).to_string();
-            writeln!(out, "{address:width$}  {}  {state:8}  {size:>10}  {heads:>5}  {holds:>5}  {joining:>7}{trouble}", node.id)?;
+            writeln!(
+                out,
+                "{address:width$}  {}  {state:8}  {size:>10}  {heads:>5}  {holds:>5}  {joining:>7}{trouble}",
+                node.id
+            )?;
         }
         for it in registrations.iter().filter(|it| map.evicts == Some(!it.evicts)) {
-            writeln!(out, "{} is left out: its --when-full is not the cluster's", it.address.escape_debug())?;
+            writeln!(
+                out,
+                "{} is left out: its --when-full is not the cluster's",
+                it.address.escape_debug()
+            )?;
         }
         Ok(())
     };

@@ -28,7 +28,10 @@ pub struct Credentials {
     #[cfg_attr(feature = "clap", arg(long = "etcd-user", value_name = "NAME", global = true))]
     pub user: Option<String>,
     /// That user's password [default: $FARKV_ETCD_PASSWORD, or $FARKV_ETCD_PASSWORD_FILE]
-    #[cfg_attr(feature = "clap", arg(long = "etcd-password-file", value_name = "FILE", global = true))]
+    #[cfg_attr(
+        feature = "clap",
+        arg(long = "etcd-password-file", value_name = "FILE", global = true)
+    )]
     pub password_file: Option<PathBuf>,
 }
 
@@ -43,7 +46,8 @@ fn path(own: &Option<PathBuf>, name: &str) -> Option<PathBuf> {
 }
 
 fn read(path: &Path, what: &str) -> Result<String, Error> {
-    read_text(path).map_err(|why| Error::Setting(format!("cannot read {what} from {path:?}: {why}")))
+    read_text(path)
+        .map_err(|why| Error::Setting(format!("cannot read {what} from {path:?}: {why}")))
 }
 
 impl Credentials {
@@ -54,7 +58,13 @@ impl Credentials {
             None => path(&self.password_file, "PASSWORD_FILE")
                 .map(|it| read(&it, "etcd's password"))
                 .transpose()?
-                .map(|it| it.lines().map(str::trim).find(|it| !it.is_empty()).unwrap_or_default().to_owned()),
+                .map(|it| {
+                    it.lines()
+                        .map(str::trim)
+                        .find(|it| !it.is_empty())
+                        .unwrap_or_default()
+                        .to_owned()
+                }),
             given => given,
         };
         match (self.user.clone().or_else(|| text("USER")), password) {
@@ -69,8 +79,12 @@ impl Credentials {
         let own = (path(&self.certificate, "CERT"), path(&self.private_key, "KEY"));
         match (path(&self.ca, "CA"), own) {
             (None, (None, None)) if !insists => Ok((builder, false)),
-            (None, _) => Err(Error::Setting("TLS to etcd needs its authority; give --etcd-ca, or set FARKV_ETCD_CA".into())),
-            (_, (Some(_), None) | (None, Some(_))) => Err(Error::Setting("a certificate for etcd and its key go together".into())),
+            (None, _) => Err(Error::Setting(
+                "TLS to etcd needs its authority; give --etcd-ca, or set FARKV_ETCD_CA".into(),
+            )),
+            (_, (Some(_), None) | (None, Some(_))) => {
+                Err(Error::Setting("a certificate for etcd and its key go together".into()))
+            }
             (Some(ca), (certificate, key)) => Ok((tls(builder, &ca, certificate.zip(key))?, true)),
         }
     }
@@ -83,29 +97,39 @@ fn tls(_: Builder, _: &Path, _: Option<(PathBuf, PathBuf)>) -> Result<Builder, E
 
 #[cfg(feature = "tls")]
 fn tls(builder: Builder, ca: &Path, own: Option<(PathBuf, PathBuf)>) -> Result<Builder, Error> {
+    use rustls::pki_types::{CertificateDer, PrivateKeyDer};
     use rustls::{crypto::aws_lc_rs::default_provider, sign::CertifiedKey};
     use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
-    use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
     let unusable = |why: std::io::Error| Error::Setting(why.to_string());
-    let chain = |path| fabric::control::pem::<CertificateDer<'_>>(path, "a certificate").map_err(unusable);
-    let convert = |all: &[CertificateDer<'_>]| Vec::from_iter(all.iter().map(|it| Certificate::from_der(it).to_owned()));
+    let chain =
+        |path| fabric::control::pem::<CertificateDer<'_>>(path, "a certificate").map_err(unusable);
+    let convert = |all: &[CertificateDer<'_>]| {
+        Vec::from_iter(all.iter().map(|it| Certificate::from_der(it).to_owned()))
+    };
     let mut config = TlsConfig::builder()
         .unversioned_rustls_crypto_provider(default_provider().into())
         .root_certs(RootCerts::new_with_certs(&convert(&chain(ca)?)));
     if let Some((certificate, key_path)) = &own {
         let chain = chain(certificate)?;
-        let key = fabric::control::pem::<PrivateKeyDer<'_>>(key_path, "a private key").map_err(unusable)?.swap_remove(0);
-        CertifiedKey::from_der(chain.clone(), key.clone_key(), &default_provider())
-            .map_err(|why| Error::Setting(format!("{key_path:?} is not the key of {certificate:?}: {why}")))?;
+        let key = fabric::control::pem::<PrivateKeyDer<'_>>(key_path, "a private key")
+            .map_err(unusable)?
+            .swap_remove(0);
+        CertifiedKey::from_der(chain.clone(), key.clone_key(), &default_provider()).map_err(
+            |why| Error::Setting(format!("{key_path:?} is not the key of {certificate:?}: {why}")),
+        )?;
         // ureq takes a key only in PEM.
         let kind = match key {
             PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
             PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
             _ => "PRIVATE KEY",
         };
-        let text = format!("-----BEGIN {kind}-----\n{}\n-----END {kind}-----\n", crate::etcd::encode(key.secret_der()));
-        let key = PrivateKey::from_pem(text.as_bytes()).map_err(|why| Error::Setting(why.to_string()))?;
+        let text = format!(
+            "-----BEGIN {kind}-----\n{}\n-----END {kind}-----\n",
+            crate::etcd::encode(key.secret_der())
+        );
+        let key =
+            PrivateKey::from_pem(text.as_bytes()).map_err(|why| Error::Setting(why.to_string()))?;
         config = config.client_cert(Some(ClientCert::new_with_certs(&convert(&chain), key)));
     }
     Ok(builder.tls_config(config.build()))

@@ -13,6 +13,9 @@ const INVALID_ARGUMENT: u64 = 3;
 const PERMISSION_DENIED: u64 = 7;
 const UNAUTHENTICATED: u64 = 16;
 
+/// Any clock can hold this.
+const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
 pub struct Etcd {
     agent: Agent,
     /// The one that answered last comes first.
@@ -43,12 +46,23 @@ pub fn number(value: &Value) -> i64 {
 }
 
 impl Etcd {
-    pub fn new(location: &Location, credentials: &Credentials, timeout: Duration) -> Result<Self, Error> {
-        let builder = Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
+    pub fn new(
+        location: &Location,
+        credentials: &Credentials,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let builder =
+            Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
         let (builder, is_secure) = credentials.secure(builder, location.needs_tls)?;
         let scheme = if is_secure { "https" } else { "http" };
         let urls = location.endpoints.iter().map(|it| format!("{scheme}://{it}")).collect();
-        Ok(Self { agent: builder.build().into(), urls, login: credentials.login()?, token: None, timeout })
+        Ok(Self {
+            agent: builder.build().into(),
+            urls,
+            login: credentials.login()?,
+            token: None,
+            timeout,
+        })
     }
 
     /// Tries each endpoint once. So a change may be made twice, or made though this fails.
@@ -56,7 +70,9 @@ impl Etcd {
         let mut failures = Vec::new();
         for _ in 0..self.urls.len() {
             match self.call_first(method, request) {
-                Err(Error::Unreachable(why)) => failures.push(format!("at {}, {why}", self.urls[0])),
+                Err(Error::Unreachable(why)) => {
+                    failures.push(format!("at {}, {why}", self.urls[0]))
+                }
                 result => return result,
             }
             self.urls.rotate_left(1);
@@ -72,7 +88,10 @@ impl Etcd {
                 result => return result,
             }
         }
-        let login = self.login.as_ref().map(|(name, password)| json!({ "name": name, "password": password }));
+        let login = self
+            .login
+            .as_ref()
+            .map(|(name, password)| json!({ "name": name, "password": password }));
         let answer = self.post("auth/authenticate", &login.unwrap_or_default())?;
         self.token = answer["token"].as_str().map(str::to_owned);
         self.post(method, request)
@@ -82,12 +101,16 @@ impl Etcd {
         let unreachable = |error: ureq::Error| Error::Unreachable(error.to_string());
         let post = self.agent.post(format!("{}/v3/{method}", self.urls[0]));
         let post = self.token.iter().fold(post, |post, it| post.header("Authorization", it));
-        let post = post.config().timeout_global(Some(self.timeout)).build();
+        let post = post.config().timeout_global(Some(self.timeout.min(LONGEST_WAIT))).build();
         let mut response = post.send(request.to_string()).map_err(unreachable)?;
         let body = response.body_mut().read_to_vec().map_err(unreachable)?;
         let Ok(mut answer @ Value::Object(_)) = serde_json::from_slice(&body) else {
             let start = String::from_utf8_lossy(&body[..body.len().min(200)]);
-            return Err(Error::Unreachable(format!("the answer is not etcd's: {} {:?}", response.status(), start.trim())));
+            return Err(Error::Unreachable(format!(
+                "the answer is not etcd's: {} {:?}",
+                response.status(),
+                start.trim()
+            )));
         };
         // A method that streams wraps each of its answers.
         for wrapper in ["result", "error"] {
@@ -98,9 +121,15 @@ impl Etcd {
         if answer["header"].is_object() {
             return Ok(answer);
         }
-        let why = answer["message"].as_str().unwrap_or("the answer is not etcd's").escape_debug().to_string();
+        let why = answer["message"]
+            .as_str()
+            .unwrap_or("the answer is not etcd's")
+            .escape_debug()
+            .to_string();
         Err(match answer["code"].as_u64().or(answer["grpc_code"].as_u64()) {
-            Some(INVALID_ARGUMENT) if self.login.is_none() && why.contains("user name is empty") => {
+            Some(INVALID_ARGUMENT)
+                if self.login.is_none() && why.contains("user name is empty") =>
+            {
                 Error::Denied("it needs a user; give --etcd-user, or set FARKV_ETCD_USER".into())
             }
             Some(INVALID_ARGUMENT | PERMISSION_DENIED | UNAUTHENTICATED) => Error::Denied(why),

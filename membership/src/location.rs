@@ -21,7 +21,8 @@ impl Location {
     /// From endpoints between commas, each `HOST:PORT` with or without `http://` or `https://`.
     pub fn new(endpoints: &str, name: &str) -> Result<Self, Error> {
         let is_plain = |text: &str, more: &[u8]| {
-            !text.is_empty() && text.bytes().all(|it| it.is_ascii_alphanumeric() || more.contains(&it))
+            !text.is_empty()
+                && text.bytes().all(|it| it.is_ascii_alphanumeric() || more.contains(&it))
         };
         if !is_plain(name, b"._-") || name.len() > MOST_NAME_BYTES {
             return Err(Error::Setting(format!(
@@ -35,7 +36,8 @@ impl Location {
                 return Err(Error::Setting("give etcd's user and password in FARKV_ETCD_USER and FARKV_ETCD_PASSWORD, not in its address".into()));
             }
             this.needs_tls |= url.starts_with("https://");
-            let bare = ["https://", "http://", SCHEME].into_iter().find_map(|it| url.strip_prefix(it));
+            let bare =
+                ["https://", "http://", SCHEME].into_iter().find_map(|it| url.strip_prefix(it));
             let bare = bare.unwrap_or(&url).trim_end_matches('/');
             let is_address = |(host, port): (&str, &str)| {
                 is_plain(host, b"._-:[]") && port.parse::<u16>().is_ok_and(|it| it != 0)
@@ -51,9 +53,13 @@ impl Location {
     /// From `etcd://HOST:PORT,HOST:PORT/NAME`. None if it is some other kind of address.
     pub fn parse(address: &str) -> Option<Result<Self, Error>> {
         let (scheme, rest) = address.trim().split_at_checked(SCHEME.len())?;
-        scheme.eq_ignore_ascii_case(SCHEME).then(|| match rest.trim_end_matches('/').rsplit_once('/') {
-            Some((endpoints, name)) => Self::new(endpoints, name),
-            None => Err(Error::Setting("the address names no cluster; write etcd://HOST:PORT/NAME".into())),
+        scheme.eq_ignore_ascii_case(SCHEME).then(|| {
+            match rest.trim_end_matches('/').rsplit_once('/') {
+                Some((endpoints, name)) => Self::new(endpoints, name),
+                None => Err(Error::Setting(
+                    "the address names no cluster; write etcd://HOST:PORT/NAME".into(),
+                )),
+            }
         })
     }
 
@@ -94,7 +100,14 @@ mod tests {
 
     #[test]
     fn a_bad_one_is_refused_and_a_password_in_it_is_not_repeated() {
-        for bad in ["etcd://a:1", "etcd://a/b", "etcd:///b", "etcd://a:0/b", "etcd://a:1/b c", "etcd://me:secret@a:1/b"] {
+        for bad in [
+            "etcd://a:1",
+            "etcd://a/b",
+            "etcd:///b",
+            "etcd://a:0/b",
+            "etcd://a:1/b c",
+            "etcd://me:secret@a:1/b",
+        ] {
             assert!(!Location::parse(bad).unwrap().unwrap_err().to_string().contains("secret"));
         }
     }

@@ -157,7 +157,11 @@ impl Map {
     pub(crate) fn is_sound(&self) -> bool {
         let is_sound = |it: &Placement| {
             it.members <= self.replicas
-                && it.holders.len().checked_sub(it.members.into()).is_some_and(|it| it <= self.replicas.into())
+                && it
+                    .holders
+                    .len()
+                    .checked_sub(it.members.into())
+                    .is_some_and(|it| it <= self.replicas.into())
                 && it.holders.iter().enumerate().all(|(at, node)| {
                     usize::from(*node) < self.nodes.len() && !it.holders[..at].contains(node)
                 })

@@ -33,7 +33,9 @@ pub struct Registration {
 pub enum Progress {
     /// Each is equal on all its holders, and it has none that it should not.
     Done,
-    /// Some node had no room.
+    /// The same, but for these partitions, in order: a member has no room for a write that the head has.
+    Stuck(Vec<u32>),
+    /// A joiner had no room.
     Crowded,
     /// It will try again.
     Failed(String),
@@ -43,6 +45,15 @@ impl Registration {
     /// Whether its pass under a map ended so.
     pub fn reports(&self, map: u64, progress: &Progress) -> bool {
         self.progress.as_ref().is_some_and(|it| it.0 == map && it.1 == *progress)
+    }
+
+    /// If it has finished a pass under a map, the partitions that it could not bring in step.
+    fn left_over(&self, map: u64) -> Option<&[u32]> {
+        match self.progress.as_ref().filter(|it| it.0 == map)? {
+            (_, Progress::Done) => Some(&[]),
+            (_, Progress::Stuck(partitions)) => Some(partitions),
+            _ => None,
+        }
     }
 
     /// Whether it is sure to have nothing to do in a pass under this map.
@@ -89,7 +100,10 @@ impl Map {
             "it is up, so drain it without --discard".to_owned()
         } else if node.is_up && others < replicas.into() {
             format!("that would leave {others} nodes for {replicas} replicas; add a node first")
-        } else if !node.is_up && !discard && self.placements.iter().any(|it| it.holders.contains(&index)) {
+        } else if !node.is_up
+            && !discard
+            && self.placements.iter().any(|it| it.holders.contains(&index))
+        {
             "it is down, and has the last copy of some keys; start it again, or give them up with --discard".to_owned()
         } else {
             let node = &mut self.nodes[usize::from(index)];
@@ -103,16 +117,21 @@ impl Map {
     fn successor(&self, registrations: &[Registration], age: Duration) -> (Self, bool) {
         let evicts = self.evicts.or(registrations.first().map(|it| it.evicts));
         let live: Vec<_> = registrations.iter().filter(|it| Some(it.evicts) == evicts).collect();
-        let mut next = Self { evicts, has_notice: false, nodes: self.nodes_among(&live), ..self.clone() };
+        let mut next =
+            Self { evicts, has_notice: false, nodes: self.nodes_among(&live), ..self.clone() };
         let has_newcomer = next.nodes.len() > self.nodes.len();
         next.is_crowded &= !has_newcomer && age < CROWDED_PAUSE;
         next.is_crowded |= live.iter().any(|it| it.reports(self.number, &Progress::Crowded));
-        let is_reconciled = live.iter().all(|it| {
-            !self.was_up(self.find(it.id)) || it.reports(self.number, &Progress::Done)
-        });
+        let passes = live
+            .iter()
+            .filter(|it| self.was_up(self.find(it.id)))
+            .map(|it| it.left_over(self.number));
+        let left_over: Option<Vec<_>> = passes.collect();
 
         let (ranking, mut ends_leases) = (Ranking::new(&next), false);
         for (partition, old) in self.placements.iter().enumerate() {
+            let is_clear = |stuck: &&[u32]| stuck.binary_search(&(partition as u32)).is_err();
+            let is_reconciled = left_over.as_ref().is_some_and(|all| all.iter().all(is_clear));
             let (new, is_vacated) = self.place(old, &next, &ranking.of(partition), is_reconciled);
             let was_read_alone = !self.evicts() && old.stage == Stage::Settled && old.members > 1;
             ends_leases |= is_vacated || was_read_alone && new != *old;
@@ -128,10 +147,12 @@ impl Map {
 
     /// Its nodes at the same indices, and then the new ones.
     fn nodes_among(&self, live: &[&Registration]) -> Vec<Node> {
-        let mut nodes: Vec<_> = self.nodes.iter().map(|it| Node { is_up: false, ..it.clone() }).collect();
+        let mut nodes: Vec<_> =
+            self.nodes.iter().map(|it| Node { is_up: false, ..it.clone() }).collect();
         for &&Registration { id, ref address, bytes, .. } in live {
             let (is_up, is_draining, is_discarded) = (true, false, false);
-            let new = Node { id, address: address.clone(), bytes, is_up, is_draining, is_discarded };
+            let new =
+                Node { id, address: address.clone(), bytes, is_up, is_draining, is_discarded };
             match nodes.iter_mut().find(|it| it.id == id) {
                 Some(old) => *old = Node { is_draining: old.is_draining, ..new },
                 None => nodes.push(new),
@@ -141,17 +162,28 @@ impl Map {
     }
 
     /// A partition's next placement, and whether that gives its keys up.
-    fn place(&self, old: &Placement, next: &Self, ranking: &[u16], is_reconciled: bool) -> (Placement, bool) {
-        let up = |all: &[u16]| Vec::from_iter(all.iter().copied().filter(|&it| next.node(it).is_up));
+    fn place(
+        &self,
+        old: &Placement,
+        next: &Self,
+        ranking: &[u16],
+        is_reconciled: bool,
+    ) -> (Placement, bool) {
+        let up =
+            |all: &[u16]| Vec::from_iter(all.iter().copied().filter(|&it| next.node(it).is_up));
         let (mut members, joiners) = (up(old.members()), up(old.joiners()));
         let is_vacated = members.is_empty() && old.members > 0;
-        if is_vacated && !next.evicts() && !old.members().iter().all(|&it| next.node(it).is_discarded) {
+        if is_vacated
+            && !next.evicts()
+            && !old.members().iter().all(|&it| next.node(it).is_discarded)
+        {
             reached("a partition lost every member");
             let holders = old.members().iter().copied().collect();
             return (Placement { holders, members: old.members, stage: Stage::Changed }, false);
         }
         let may_hold = |it: &u16| !next.node(*it).is_draining || members.contains(it);
-        let wanted: Vec<_> = ranking.iter().copied().filter(may_hold).take(self.replicas.into()).collect();
+        let wanted: Vec<_> =
+            ranking.iter().copied().filter(may_hold).take(self.replicas.into()).collect();
         let has_passed = is_reconciled && !is_vacated && !self.is_lost(old);
         if is_vacated && is_reconciled {
             // A node that has finished its pass has no key of a partition that it does not hold.
@@ -161,7 +193,8 @@ impl Map {
             members.extend(&joiners);
         }
 
-        let mut holders: Vec<_> = ranking.iter().copied().filter(|it| members.contains(it)).collect();
+        let mut holders: Vec<_> =
+            ranking.iter().copied().filter(|it| members.contains(it)).collect();
         holders.truncate(self.replicas.into());
         let members = holders.len();
         if !next.is_crowded || members == 0 {
@@ -169,21 +202,44 @@ impl Map {
         }
         let stage = match &holders[members..] {
             _ if members == 0 || is_vacated => Stage::Changed,
-            [] if *old.holders == holders && (has_passed || old.stage == Stage::Settled) && old.joiners().is_empty() => Stage::Settled,
+            [] if *old.holders == holders
+                && (has_passed || old.stage == Stage::Settled)
+                && old.joiners().is_empty() =>
+            {
+                Stage::Settled
+            }
             [] => Stage::Changed,
-            new if (has_passed || old.stage == Stage::Copied) && new.iter().all(|it| joiners.contains(it)) => Stage::Copied,
+            new if (has_passed || old.stage == Stage::Copied)
+                && new.iter().all(|it| joiners.contains(it)) =>
+            {
+                Stage::Copied
+            }
             _ => Stage::Changed,
         };
-        (Placement { holders: holders.into_iter().collect(), members: members as u8, stage }, is_vacated)
+        (
+            Placement { holders: holders.into_iter().collect(), members: members as u8, stage },
+            is_vacated,
+        )
     }
 
     /// One that was drained is remembered for a while, so that it stays so if it comes back.
     fn forget_idle_nodes(&mut self, drained_too: bool) {
-        let mut is_kept: Vec<_> =
-            self.nodes.iter().map(|it| it.is_up || it.is_draining && !it.is_discarded && !drained_too).collect();
-        self.placements.iter().flat_map(|it| &it.holders).for_each(|&it| is_kept[usize::from(it)] = true);
-        let indices: Vec<_> = (0..is_kept.len()).map(|at| is_kept[..at].iter().filter(|it| **it).count() as u16).collect();
-        self.placements.iter_mut().flat_map(|it| &mut it.holders).for_each(|it| *it = indices[usize::from(*it)]);
+        let mut is_kept: Vec<_> = self
+            .nodes
+            .iter()
+            .map(|it| it.is_up || it.is_draining && !it.is_discarded && !drained_too)
+            .collect();
+        self.placements
+            .iter()
+            .flat_map(|it| &it.holders)
+            .for_each(|&it| is_kept[usize::from(it)] = true);
+        let indices: Vec<_> = (0..is_kept.len())
+            .map(|at| is_kept[..at].iter().filter(|it| **it).count() as u16)
+            .collect();
+        self.placements
+            .iter_mut()
+            .flat_map(|it| &mut it.holders)
+            .for_each(|it| *it = indices[usize::from(*it)]);
         let mut is_kept = is_kept.into_iter();
         self.nodes.retain(|_| is_kept.next() == Some(true));
     }
@@ -265,13 +321,33 @@ mod tests {
         let mut all = nodes(&[1 << 30; 2]);
         let whole = settle(new(1, 7), &mut all);
         let mut map = settle(whole.clone(), &mut all[..1]);
-        assert_eq!(map.placements.iter().filter(|it| map.is_lost(it)).count(), held(&whole, 1).len());
+        assert_eq!(
+            map.placements.iter().filter(|it| map.is_lost(it)).count(),
+            held(&whole, 1).len()
+        );
         assert_eq!(settle(map.clone(), &mut all).placements, whole.placements);
-        for (name, discard, words) in [("10.0.0.1:7420", false, "--discard"), ("10.0.0.0:7420", false, "add a node"), ("x", true, "no node")] {
+        for (name, discard, words) in [
+            ("10.0.0.1:7420", false, "--discard"),
+            ("10.0.0.0:7420", false, "add a node"),
+            ("x", true, "no node"),
+        ] {
             assert!(map.drain(name, discard).unwrap_err().to_string().contains(words));
         }
         map.drain("10.0.0.1:7420", true).unwrap();
         assert_eq!(held(&settle(map, &mut all[..1]), 0).len(), Map::PARTITIONS);
+    }
+
+    #[test]
+    fn a_partition_that_is_stuck_holds_up_no_other() {
+        let (mut all, mut map) = (nodes(&[1 << 30; 2]), new(2, 7));
+        for _ in 0..5 {
+            all.iter_mut()
+                .for_each(|it| it.progress = Some((map.number, Progress::Stuck(vec![3]))));
+            map = map.next(&all, Duration::ZERO).unwrap_or(map);
+        }
+        assert!(
+            (0..).zip(&map.placements).all(|(at, it)| (it.stage == Stage::Settled) == (at != 3))
+        );
     }
 
     #[test]

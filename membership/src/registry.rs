@@ -38,7 +38,11 @@ fn open<T: DeserializeOwned>(pair: &Value) -> Option<T> {
 
 impl Registry {
     /// Reads the credentials, but asks etcd nothing yet. `timeout` is for each request to each endpoint.
-    pub fn new(location: &Location, credentials: &Credentials, timeout: Duration) -> Result<Self, Error> {
+    pub fn new(
+        location: &Location,
+        credentials: &Credentials,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
         Ok(Self { etcd: Etcd::new(location, credentials, timeout)?, location: location.clone() })
     }
 
@@ -58,14 +62,18 @@ impl Registry {
         let answer = self.etcd.call("kv/range", &request)?;
         let (name, pair) = (&self.location.name, &answer["kvs"][0]);
         if number(&answer["count"]) == 0 {
-            return Err(Error::Refused(format!("etcd has no cluster {name:?}; make it with `kv cluster create`")));
+            return Err(Error::Refused(format!(
+                "etcd has no cluster {name:?}; make it with `kv cluster create`"
+            )));
         } else if number(&answer["header"]["revision"]) < known.0 {
             return self.map_since(Revision::default());
         } else if pair.is_null() {
             return Ok(None);
         }
         let map = open(pair).filter(Map::is_sound).ok_or_else(|| {
-            Error::Incompatible(format!("the map of {name:?} in etcd is damaged, or of a newer release"))
+            Error::Incompatible(format!(
+                "the map of {name:?} in etcd is damaged, or of a newer release"
+            ))
         })?;
         Ok(Some((Revision(number(&pair["mod_revision"])), map)))
     }
@@ -89,7 +97,9 @@ impl Registry {
     /// Makes the cluster, unless it is there with as many replicas. Says whether it did.
     pub fn create(&mut self, replicas: u8) -> Result<bool, Error> {
         if !(1..=MOST_REPLICAS).contains(&replicas) {
-            return Err(Error::Setting(format!("a cluster has 1 to {MOST_REPLICAS} replicas, not {replicas}")));
+            return Err(Error::Setting(format!(
+                "a cluster has 1 to {MOST_REPLICAS} replicas, not {replicas}"
+            )));
         }
         // Nodes that knew an earlier cluster of this name take only a higher number.
         let first = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
@@ -100,7 +110,10 @@ impl Registry {
         }
         match self.map()?.1.replicas {
             own if own == replicas => Ok(false),
-            own => Err(Error::Refused(format!("the cluster {:?} is there already, with --replicas {own}", self.location.name))),
+            own => Err(Error::Refused(format!(
+                "the cluster {:?} is there already, with --replicas {own}",
+                self.location.name
+            ))),
         }
     }
 
@@ -120,13 +133,21 @@ impl Registry {
         let request = json!({ "key": self.key("nodes/"), "range_end": self.key("nodes0") });
         let answer = self.etcd.call("kv/range", &request)?;
         // To pass over one would be to declare its node dead.
-        let unknown = || Error::Incompatible("a node's record in etcd is damaged, or of a newer release".into());
-        answer["kvs"].as_array().into_iter().flatten().map(|it| open(it).ok_or_else(unknown)).collect()
+        let unknown = || {
+            Error::Incompatible("a node's record in etcd is damaged, or of a newer release".into())
+        };
+        answer["kvs"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|it| open(it).ok_or_else(unknown))
+            .collect()
     }
 
     /// A lease that ends unless it is renewed within this time, or etcd's least if that is longer.
     pub fn grant(&mut self, life: Duration) -> Result<Lease, Error> {
-        let answer = self.etcd.call("lease/grant", &json!({ "TTL": life.as_millis().div_ceil(1000) }))?;
+        let answer =
+            self.etcd.call("lease/grant", &json!({ "TTL": life.as_millis().div_ceil(1000) }))?;
         Ok(Lease(number(&answer["ID"])))
     }
 
@@ -144,6 +165,11 @@ impl Registry {
     /// Says that a node is up, in place of any other at its address.
     pub fn register(&mut self, node: &Registration, lease: Lease) -> Result<(), Error> {
         let key = self.key(&format!("nodes/{}", node.address));
-        self.etcd.call("kv/put", &json!({ "key": key, "value": seal(node), "lease": lease.0.to_string() })).map(drop)
+        self.etcd
+            .call(
+                "kv/put",
+                &json!({ "key": key, "value": seal(node), "lease": lease.0.to_string() }),
+            )
+            .map(drop)
     }
 }

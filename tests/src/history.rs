@@ -8,6 +8,7 @@ use std::{
     fs::{self, File},
     io::Write,
     path::Path,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -167,13 +168,15 @@ pub struct History {
     pub calls: u64,
     /// Writes that were cut short, and may take effect at any later time or never.
     pub in_doubt: u64,
+    /// The longest that any process went from one answered call to the next.
+    pub longest_gap: Duration,
 }
 
 impl History {
     /// Adds a log. A kill can cut its last event short, which then says nothing.
     pub fn read(&mut self, path: &Path) -> Result<()> {
         let bytes = fs::read(path)?;
-        let (mut rest, mut open) = (&bytes[..], (0, Vec::new()));
+        let (mut rest, mut open, mut answered) = (&bytes[..], (0, Vec::new()), None);
         loop {
             let event;
             (event, rest) = match postcard::take_from_bytes(rest) {
@@ -183,6 +186,15 @@ impl History {
             match event {
                 Event::Called(time, requests) => open = (time, requests),
                 Event::Returned(time, responses) => {
+                    let since = *answered.get_or_insert(open.0);
+                    self.longest_gap =
+                        self.longest_gap.max(Duration::from_nanos((time - since) as u64));
+                    if !responses
+                        .iter()
+                        .any(|it| matches!(it, Response::NotApplied | Response::Unknown))
+                    {
+                        answered = Some(time);
+                    }
                     for ((key, request), response) in open.1.drain(..).zip(responses) {
                         self.add(key, request, response, open.0, time);
                     }

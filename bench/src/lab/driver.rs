@@ -79,6 +79,13 @@ impl Lab<'_> {
         self.driver(&words, Some(server.clone()), data)
     }
 
+    /// A client of the cluster at an address.
+    pub fn cluster_client(&self, address: &str, flags: &str, data: Data) -> Result<Driver> {
+        let words =
+            ["--server", address, "--timeout", "30s"].into_iter().chain(flags.split_whitespace());
+        self.driver(&words.collect::<Vec<_>>(), None, data)
+    }
+
     /// The `shm` client of a new node, which it has filled to this percentage.
     pub fn shm(&self, data: Data, percent_full: u64) -> Result<Driver> {
         let node = self.node(data.node_bytes(percent_full), "--transport shm,tcp")?;
@@ -93,7 +100,7 @@ impl Lab<'_> {
         let errors = tempfile::tempfile()?;
         let mut command = Command::new(sibling("ycsb")?);
         command.arg("series").args(flags).args(shape.split(' '));
-        if server.is_none() {
+        if !flags.contains(&"--server") {
             // A peer's heap gets the huge pages that a node's region has.
             command.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1");
         }

@@ -72,7 +72,11 @@ pub fn bars(unit: &str, panels: &[Bars]) -> Result<String> {
             let text = |side| TextStyle::from((FONT, 15)).pos(Pos::new(side, VPos::Center));
             for ((name, figure), top) in bars.iter().zip((0..).map(f64::from)) {
                 let ([least, median, most], middle) = (figure.spread(), top + 0.5);
-                let color = if name.starts_with("FarKV") { COLORS[0] } else { PEER };
+                let color = if name.starts_with("FarKV") || name.contains("replica") {
+                    COLORS[0]
+                } else {
+                    PEER
+                };
                 let plot = chart.plotting_area();
                 plot.draw(&Rectangle::new(
                     [(0.0, top + 0.15), (median, top + 0.85)],

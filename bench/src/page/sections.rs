@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     raw::{Case, Raw},
-    rows::{KEYS, Row, large, names::*},
+    rows::{KEYS, Row, cluster, large, names::*},
 };
 
 const RATE: &str = "million operations a second";
@@ -122,6 +122,7 @@ impl Page {
                 }));
                 self.say(figures(raw, "seconds", |case| case.work.clone(), &columns));
             }
+            Row::Cluster => self.cluster(raw)?,
             Row::Latency => self.latency(raw)?,
             Row::Sizes => self.sizes(raw)?,
             Row::Fullness => {
@@ -275,6 +276,32 @@ impl Page {
                 &columns,
             ));
         }
+        Ok(())
+    }
+
+    fn cluster(&mut self, raw: &Raw) -> Result<()> {
+        self.say(format!(
+            "## Replicas\n\nThree nodes on `tcp`, {} records and warm caches, beside one node that is in no \
+             cluster. All the nodes and the client share this machine's cores, so these show the cost of a \
+             replica and not the gain from more machines.",
+            thousands(raw.records)
+        ));
+        let subjects = [&[ONE_NODE][..], &REPLICAS].concat();
+        self.compare(Row::Cluster, raw, &subjects, rate)?;
+        self.table(raw, "round trips", &each(&subjects, round_trips));
+
+        let place = |case: &Case| Some((case.level as f64 + 0.5) * cluster::TICK.as_secs_f64());
+        let (name, points) = line(raw, ("workload A, 2 replicas", FAILOVER, rate), place);
+        let silent = points.iter().filter(|it| it.1.median() == 0.0).count() as u32;
+        self.say(format!(
+            "Below, one of the three is killed after {:?}. In the median run no batch is answered for {:?}, \
+             since each has keys on that node. Service then goes on while the lost copies are made again.",
+            cluster::TICK * cluster::KILLED_AT as u32,
+            cluster::TICK * silent
+        ));
+        let [x, y] = ["seconds", RATE].map(|name| Axis { name, is_logarithmic: false });
+        let panel = Lines { title: "A failover".into(), lines: vec![(name, points)] };
+        self.chart("failover", "throughput across a failover", chart::lines(x, y, &[panel])?);
         Ok(())
     }
 

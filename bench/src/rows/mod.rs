@@ -1,5 +1,6 @@
 //! The rows of the benchmark. Each starts its own stores, and is stored in a file of its own.
 
+pub mod cluster;
 mod curves;
 pub mod large;
 mod memory;
@@ -39,6 +40,9 @@ pub mod names {
     pub const ONE_KEY: &str = "one key";
     pub const CACHE: &str = "address cache";
     pub const FULLNESS: &str = "fullness";
+    pub const ONE_NODE: &str = "one node";
+    pub const REPLICAS: [&str; 3] = ["1 replica", "2 replicas", "3 replicas"];
+    pub const FAILOVER: &str = "failover";
     pub const MEMCPY: &str = "memcpy";
     pub const REDIS_PY: &str = "redis-py";
     pub const LARGE: &str = "FarKV, large values";
@@ -71,6 +75,8 @@ pub enum Row {
     Python,
     /// Dump and restore, against Valkey's save and load
     Snapshots,
+    /// One to three replicas on tcp, and a failover
+    Cluster,
     /// Latency against offered load
     Latency,
     /// Throughput against the size of values
@@ -102,6 +108,7 @@ impl Row {
             Self::Large => large::shm,
             Self::Python => large::python,
             Self::Snapshots => snapshots::measure,
+            Self::Cluster => cluster::measure,
             Self::Latency => curves::latency,
             Self::Sizes => curves::sizes,
             Self::Fullness => curves::fullness,

@@ -20,9 +20,6 @@ use serde::{Serialize, de::DeserializeOwned};
 
 #[cfg(target_os = "linux")]
 pub(crate) use self::stream::closed;
-#[cfg(feature = "tls")]
-pub use tls::pem;
-pub use token::read_text;
 pub use self::{
     peer::{Peer, Place},
     stream::Stream,
@@ -30,6 +27,9 @@ pub use self::{
     token::{BadToken, Token},
 };
 use crate::Deadline;
+#[cfg(feature = "tls")]
+pub use tls::pem;
+pub use token::read_text;
 
 /// Why a connection could not be opened.
 #[derive(Debug, thiserror::Error)]

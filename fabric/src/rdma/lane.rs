@@ -86,8 +86,15 @@ impl HalfLane {
         let found =
             if swaps { probe.cas(PROBE_ADDRESS, 0, 0) } else { probe.read(PROBE_ADDRESS, 8) };
         // Declared after the probe, so that a failure drops it first.
-        let mut link =
-            Link { queue_pair, _manager, lifeline, requests, depth, unposted: 0..0, registered: None };
+        let mut link = Link {
+            queue_pair,
+            _manager,
+            lifeline,
+            requests,
+            depth,
+            unposted: 0..0,
+            registered: None,
+        };
         match link.run(&mut probe, deadline) {
             Ok(()) if probe.word(found) == PROBE_VALUE => {
                 Ok(RdmaLane { link: Ok(link), timed_out: None, has_lost_path: false })

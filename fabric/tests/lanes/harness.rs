@@ -235,6 +235,7 @@ impl Node {
             now: layouts::Moment(0),
             lease_micros: 0,
             flushes: false,
+            is_replica: false,
             access,
         };
         let welcome = Welcome { ticket, offers: host.offers(access), admission };

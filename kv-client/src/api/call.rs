@@ -32,15 +32,21 @@ pub(crate) enum Kind {
     Expire,
     /// The kinds from here on are for keeping replicas in step. This one is `Metadata` that may
     /// also sign the record, or kill a slot whose record is damaged.
-    Probe { signs: bool, mends: bool },
+    Probe {
+        signs: bool,
+        mends: bool,
+    },
     /// Stores a value at the place of the call's terms, if that has not changed.
     Store,
     /// Likewise gives the key a slot, as a deleted key has.
     Claim,
     /// Likewise makes the slot dead.
     Remove,
-    /// Makes a key's replicas equal, and is rejected if they were not. No one node can.
-    Reconcile { compares: bool },
+    /// Makes a key's replicas equal, which no one node can. It is rejected if they were not: with
+    /// the head's version, if a member has no room for that.
+    Reconcile {
+        compares: bool,
+    },
 }
 
 impl Kind {
@@ -67,7 +73,10 @@ impl Kind {
     #[inline]
     pub(crate) fn writes_record(self) -> bool {
         use Kind::*;
-        matches!(self, Put | PutIfAbsent | CompareAndSwap(_) | Increment(_) | Expire | Store | Claim)
+        matches!(
+            self,
+            Put | PutIfAbsent | CompareAndSwap(_) | Increment(_) | Expire | Store | Claim
+        )
     }
 }
 

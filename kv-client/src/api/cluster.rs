@@ -1,6 +1,6 @@
 //! The client's calls, where a cluster takes the place of a node.
 
-use membership::{Location, NodeId, Registry};
+use membership::{Location, NodeId, Progress, Registry};
 
 use super::{CheckReport, Kind, Stats, store::Store};
 use crate::{
@@ -14,13 +14,22 @@ pub fn check_ready(location: &Location, options: &Options) -> Result<(), Error> 
     let (_, map) = Registry::new(location, &options.etcd, options.timeout)?.map()?;
     match map.placements.iter().filter(|it| it.members == 0 || map.is_lost(it)).count() {
         0 => Ok(()),
-        count => Err(Error::not_applied(format_args!("{count} of {} partitions have no node that is up", map.placements.len()))),
+        count => Err(Error::not_applied(format_args!(
+            "{count} of {} partitions have no node that is up",
+            map.placements.len()
+        ))),
     }
 }
 
 impl Client {
     #[inline(never)]
-    pub(super) fn perform_in(&self, cluster: &Cluster, calls: &[Call<'_>], endings: &mut [Ending], sink: Sink<'_, '_>) -> Result<(), Error> {
+    pub(super) fn perform_in(
+        &self,
+        cluster: &Cluster,
+        calls: &[Call<'_>],
+        endings: &mut [Ending],
+        sink: Sink<'_, '_>,
+    ) -> Result<(), Error> {
         let fleet = &mut cluster.fleet(self.timeout);
         if fleet.is_late() {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
@@ -30,14 +39,12 @@ impl Client {
 
     /// For a node of a cluster: its pass through its own keys, if the map has this number.
     #[doc(hidden)]
-    pub fn reconcile(&self, node: NodeId, map: u64) -> Result<(), Error> {
+    pub fn reconcile(&self, node: NodeId, map: u64) -> Progress {
         match &self.store {
             Store::Cluster(cluster) => {
-                let fleet = &mut cluster.fleet(self.timeout);
-                (fleet.map().number == map).then_some(()).ok_or_else(|| Error::not_applied("the cluster's map has changed"))?;
-                block_on(cluster::reconcile(fleet, node))
+                block_on(cluster::reconcile(&mut cluster.fleet(self.timeout), node, map))
             }
-            Store::Node(_) => Err(Error::Setting("only a cluster has replicas".into())),
+            Store::Node(_) => Progress::Failed("only a cluster has replicas".into()),
         }
     }
 
@@ -51,8 +58,11 @@ impl Client {
 
     /// A client of each node alone. No change of map disturbs it, and it can only read.
     fn each_node(&self) -> impl Iterator<Item = Result<(String, Self), Error>> {
-        let options = self.store.shared().options.clone().lanes(1).cache_bytes(0).timeout(self.timeout);
-        self.nodes().into_iter().map(move |it| Ok((it.clone(), Self::connect_with(&it, options.clone())?)))
+        let options =
+            self.store.shared().options.clone().lanes(1).cache_bytes(0).timeout(self.timeout);
+        self.nodes()
+            .into_iter()
+            .map(move |it| Ok((it.clone(), Self::connect_with(&it, options.clone())?)))
     }
 
     pub(super) fn stats_of(&self, cluster: &Cluster) -> Result<Stats, Error> {
@@ -75,30 +85,26 @@ impl Client {
     }
 
     pub(super) fn check_of(&self, cluster: &Cluster) -> Result<CheckReport, Error> {
-        loop {
-            let number = cluster.map().number;
-            match self.check_under_one_map(cluster) {
-                Err(Error::NotApplied(_)) if cluster.map().number != number => {}
-                result => return result,
-            }
-        }
-    }
-
-    fn check_under_one_map(&self, cluster: &Cluster) -> Result<CheckReport, Error> {
-        let (map, mut report) = (cluster.map(), CheckReport { unfinished: Some(0), ..CheckReport::default() });
+        let (map, mut report) =
+            (cluster.map(), CheckReport { unfinished: Some(0), ..CheckReport::default() });
         for node in self.each_node() {
             let (address, client) = node?;
             let own = client.check()?;
             report.faults += own.faults - own.damage.len() as u64;
-            own.damage.into_iter().for_each(|it| report.note(Damage::OnNode(address.clone(), it.into())));
+            own.damage
+                .into_iter()
+                .for_each(|it| report.note(Damage::OnNode(address.clone(), it.into())));
         }
         let mut failure = None;
         for node in map.nodes.iter().filter(|it| it.is_up) {
             let visit = |key, is_head, outcome| {
                 report.keys += u64::from(is_head && outcome != Outcome::Missing);
                 match outcome {
+                    Outcome::Rejected(Some(_)) if is_head => report.note(Damage::Replicas(key)),
                     Outcome::Rejected(_) => report.unfinished = report.unfinished.map(|it| it + 1),
-                    Outcome::Failed(Error::Corrupt(_) | Error::Full) if is_head => report.note(Damage::Replicas(key)),
+                    Outcome::Failed(Error::Corrupt(_) | Error::Full) if is_head => {
+                        report.note(Damage::Replicas(key))
+                    }
                     Outcome::Failed(Error::Corrupt(_) | Error::Full) => {}
                     Outcome::Failed(error) => failure = Some(error),
                     _ => {}
@@ -110,7 +116,8 @@ impl Client {
             0 => {}
             lost => report.note(Damage::LostPartitions(lost as u64)),
         }
-        let changed = (cluster.map().number != map.number).then(|| Error::not_applied("the cluster's map has changed"));
+        let changed = (cluster.map().number != map.number)
+            .then(|| Error::not_applied("the cluster's map has changed"));
         failure.or(changed).map_or(Ok(report), Err)
     }
 
@@ -121,11 +128,17 @@ impl Client {
         out.clear();
         out.damaged = (count - keys.len()) as u64;
         for keys in keys.chunks(WINDOW / 2) {
-            let calls = keys.iter().flat_map(|key| [Call::metadata(key), Call::new(Kind::GetPlain, key, &[])]);
+            let calls = keys
+                .iter()
+                .flat_map(|key| [Call::metadata(key), Call::new(Kind::GetPlain, key, &[])]);
             self.batch(&calls.collect::<Vec<_>>(), &mut replies);
             for (at, key) in keys.iter().enumerate() {
                 match (replies.get(2 * at), replies.get(2 * at + 1)) {
-                    (Ok(Reply::Described(it)), Ok(Reply::Value { value, version })) if it.version == version => out.add(key, value, it.expiry),
+                    (Ok(Reply::Described(it)), Ok(Reply::Value { value, version }))
+                        if it.version == version =>
+                    {
+                        out.add(key, value, it.expiry)
+                    }
                     _ => out.unread.push(key.clone()),
                 }
             }

@@ -100,7 +100,7 @@ impl Client {
     pub fn stats(&self) -> Result<Stats, Error> {
         #[cfg(feature = "cluster")]
         if let super::store::Store::Cluster(cluster) = &self.store {
-            return self.stats_of(cluster);
+            return cluster.across_maps(self.timeout, || self.stats_of(cluster));
         }
         let Survey { keys, live_bytes, index_bytes, slots, .. } = self.survey(false, |_| {})?;
         let node = self.node_stats()?;
@@ -118,7 +118,7 @@ impl Client {
     pub fn check(&self) -> Result<CheckReport, Error> {
         #[cfg(feature = "cluster")]
         if let super::store::Store::Cluster(cluster) = &self.store {
-            return self.check_of(cluster);
+            return cluster.across_maps(self.timeout, || self.check_of(cluster));
         }
         let mut report = CheckReport::default();
         let keys = self.survey(true, |it| report.note(it))?.keys;

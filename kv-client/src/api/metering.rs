@@ -36,7 +36,9 @@ fn labels(call: &Call<'_>, transport: Transport, ending: &Ending) -> Option<Labe
         Kind::Delete | Kind::DeleteVersion(_) => Operation::Delete,
         Kind::Increment(_) => Operation::Increment,
         Kind::Expire => Operation::Expire,
-        Kind::Probe { .. } | Kind::Store | Kind::Claim | Kind::Remove | Kind::Reconcile { .. } => return None,
+        Kind::Probe { .. } | Kind::Store | Kind::Claim | Kind::Remove | Kind::Reconcile { .. } => {
+            return None;
+        }
     };
     let outcome = match ending.outcome {
         Outcome::Missing => metrics::Outcome::Miss,
@@ -54,7 +56,8 @@ pub(super) type Timing = Option<(Instant, Duration)>;
 impl Client {
     #[inline(always)]
     pub(super) fn begin_timing(&self) -> Timing {
-        let (count, due) = (UNTIMED.get().saturating_add(1), self.store.shared().options.time_one_in);
+        let (count, due) =
+            (UNTIMED.get().saturating_add(1), self.store.shared().options.time_one_in);
         let is_due = count >= due && due != 0;
         UNTIMED.set(if is_due { 0 } else { count });
         is_due.then(|| (Instant::now(), Duration::ZERO))

@@ -1,13 +1,19 @@
 //! What a client can tell of its connection and its node.
 
-use fabric::{Deadline, Transport, control::{greet, open}};
+use fabric::{
+    Deadline, Transport,
+    control::{greet, open},
+};
 use layouts::{
     control::{NodeStats, Opening},
     metrics::Metrics,
 };
 use serde::de::DeserializeOwned;
 
-use crate::{Client, Error, Options, runtime::{Dialler, Runtime, reach}};
+use crate::{
+    Client, Error, Options,
+    runtime::{Dialler, Runtime, reach},
+};
 
 impl Client {
     /// Fails unless the node at this address is taking clients, or every partition of the cluster
@@ -55,17 +61,28 @@ impl Client {
     pub(super) fn nodes(&self) -> Vec<String> {
         #[cfg(feature = "cluster")]
         if let super::store::Store::Cluster(cluster) = &self.store {
-            return cluster.map().nodes.iter().filter(|it| it.is_up).map(|it| it.address.clone()).collect();
+            return cluster
+                .map()
+                .nodes
+                .iter()
+                .filter(|it| it.is_up)
+                .map(|it| it.address.clone())
+                .collect();
         }
         vec![self.store.shared().address.clone()]
     }
 
     /// Asks each node something, on a connection of its own.
-    fn ask_all<T: DeserializeOwned + Default>(&self, opening: &Opening, add: impl Fn(&mut T, &T)) -> Result<T, Error> {
+    fn ask_all<T: DeserializeOwned + Default>(
+        &self,
+        opening: &Opening,
+        add: impl Fn(&mut T, &T),
+    ) -> Result<T, Error> {
         let Dialler { options, .. } = self.store.shared();
         self.nodes().iter().try_fold(T::default(), |mut sum, address| {
             let deadline = &mut Deadline::after(self.timeout);
-            let (_, (_, answer)) = reach(address, options, deadline, |node, it| open(node, opening, it))?;
+            let (_, (_, answer)) =
+                reach(address, options, deadline, |node, it| open(node, opening, it))?;
             add(&mut sum, &answer);
             Ok(sum)
         })

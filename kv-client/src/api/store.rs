@@ -24,7 +24,9 @@ impl Store {
             return Ok(Self::Cluster(Cluster::connect(&location?, options)?));
         }
         if address.starts_with("etcd://") {
-            return Err(Error::Setting("reaching a cluster needs a build with the feature `cluster`".into()));
+            return Err(Error::Setting(
+                "reaching a cluster needs a build with the feature `cluster`".into(),
+            ));
         }
         Ok(Self::Node(Runtime::start(Dialler::new(address, options))?.into()))
     }
@@ -67,11 +69,17 @@ impl Store {
 
     /// Does some work on a lane of its node, or of any node of its cluster.
     #[inline(always)]
-    pub fn run<T>(&self, timeout: Duration, work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>) -> Result<T, Error> {
+    pub fn run<T>(
+        &self,
+        timeout: Duration,
+        work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
+    ) -> Result<T, Error> {
         match self {
             Self::Node(runtime) => runtime.run(timeout, work),
             #[cfg(feature = "cluster")]
-            Self::Cluster(cluster) => cluster.with_any(fabric::Deadline::after(timeout), |it| it.run(timeout, work)),
+            Self::Cluster(cluster) => {
+                cluster.with_any(fabric::Deadline::after(timeout), |it| it.run(timeout, work))
+            }
         }
     }
 

@@ -38,14 +38,19 @@ impl Link {
     }
 
     pub fn too_late(&self) -> Error {
-        Error::not_applied(format_args!("the node at {} did not answer in time", self.dialler.address))
+        Error::not_applied(format_args!(
+            "the node at {} did not answer in time",
+            self.dialler.address
+        ))
     }
 
     /// A seat with a lane of a live session, or else why there is none yet.
     pub fn seat(self: &Arc<Self>) -> Result<Taken<'_>, Error> {
         match self.runtime().map(Runtime::take_briefly) {
             Some(None) => return Err(self.too_late()),
-            Some(Some(seat)) if seat.as_ref().is_some_and(|it| !it.session().has_ended()) => return Ok(seat),
+            Some(Some(seat)) if seat.as_ref().is_some_and(|it| !it.session().has_ended()) => {
+                return Ok(seat);
+            }
             _ => self.mend(),
         }
         Err(lock(&self.failure).clone().unwrap_or_else(|| self.too_late()))

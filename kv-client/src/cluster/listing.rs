@@ -66,12 +66,20 @@ impl Listing {
     /// How much is behind it, from 0 to 1.
     pub fn progress(&self) -> f64 {
         let count = |all: &[bool]| all.iter().filter(|it| **it).count() as f64;
-        let part = |it: &Leg| it.cursor.map_or(0.0, |(_, at)| at.0 as f64 / u64::MAX as f64) * count(&it.partitions);
-        (count(&self.done) + self.current.as_ref().map_or(0.0, part)) / self.done.len().max(1) as f64
+        let part = |it: &Leg| {
+            it.cursor.map_or(0.0, |(_, at)| at.0 as f64 / u64::MAX as f64) * count(&it.partitions)
+        };
+        (count(&self.done) + self.current.as_ref().map_or(0.0, part))
+            / self.done.len().max(1) as f64
     }
 
     /// Adds the keys of one more page, and an error for each that cannot be read.
-    pub async fn step(&mut self, fleet: &mut impl Fleet, prefix: &[u8], found: &mut Vec<Result<Vec<u8>, Error>>) -> Result<(), Error> {
+    pub async fn step(
+        &mut self,
+        fleet: &mut impl Fleet,
+        prefix: &[u8],
+        found: &mut Vec<Result<Vec<u8>, Error>>,
+    ) -> Result<(), Error> {
         let (mut keys, errors, next) = loop {
             match self.next_page(fleet, prefix).await {
                 Err(Error::NotApplied(_)) if !fleet.is_late() => fleet.pause().await,
@@ -82,7 +90,8 @@ impl Listing {
         keys.retain(|key| {
             let partition = leg.map.partition(key);
             let has_come = |it: &Leg| {
-                it.partitions[partition] && it.cursor.is_some_and(|(geometry, at)| KeyHash::of(key, &geometry) < at)
+                it.partitions[partition]
+                    && it.cursor.is_some_and(|(geometry, at)| KeyHash::of(key, &geometry) < at)
             };
             leg.partitions[partition] && !self.abandoned.iter().any(has_come)
         });
@@ -110,36 +119,52 @@ impl Listing {
     ) -> Result<(Vec<Vec<u8>>, Vec<Error>, Option<(Geometry, KeyHash)>), Error> {
         let map = fleet.map();
         self.done.resize(map.placements.len(), false);
-        if let Some(leg) = self.current.take_if(|it| it.map.number != map.number).filter(|it| it.cursor.is_some()) {
+        if let Some(leg) =
+            self.current.take_if(|it| it.map.number != map.number).filter(|it| it.cursor.is_some())
+        {
             reached("a scan went on under another map");
             self.abandoned.push(leg);
         }
         let leg = match &mut self.current {
             Some(leg) => leg,
             vacant => {
-                let left = || map.placements.iter().zip(&self.done).filter(|it| !it.1).map(|it| it.0);
+                let left =
+                    || map.placements.iter().zip(&self.done).filter(|it| !it.1).map(|it| it.0);
                 // What can be listed comes before the error for what cannot.
-                let node = left().filter_map(|it| source(it, &map)).max_by_key(|&it| map.node(it).is_up);
-                let node = node.ok_or_else(|| Error::not_applied("some partitions have no node yet"))?;
+                let node =
+                    left().filter_map(|it| source(it, &map)).max_by_key(|&it| map.node(it).is_up);
+                let node =
+                    node.ok_or_else(|| Error::not_applied("some partitions have no node yet"))?;
                 if !map.node(node).is_up {
-                    let why = format!("the last copy of some keys is on {}, which is down", map.node(node).address);
+                    let why = format!(
+                        "the last copy of some keys is on {}, which is down",
+                        map.node(node).address
+                    );
                     return Err(Error::Unavailable(why.into()));
                 }
-                let partitions = map.placements.iter().zip(&self.done).map(|(it, done)| !done && source(it, &map) == Some(node));
+                let partitions = map
+                    .placements
+                    .iter()
+                    .zip(&self.done)
+                    .map(|(it, done)| !done && source(it, &map) == Some(node));
                 vacant.insert(Leg { node, partitions: partitions.collect(), map, cursor: None })
             }
         };
         let page = page(fleet, leg.node, leg.cursor.map_or(KeyHash(0), |it| it.1), prefix).await?;
         // Only a lease shows that a frozen node has not been replaced since.
         let is_current = fleet.is_leased() || !leg.map.evicts() && is_witnessed(fleet, leg).await;
-        is_current.then_some(page).ok_or_else(|| Error::not_applied("the cluster's map cannot be confirmed"))
+        is_current
+            .then_some(page)
+            .ok_or_else(|| Error::not_applied("the cluster's map cannot be confirmed"))
     }
 }
 
 /// Whether every other holder of a leg's partitions still serves its map.
 async fn is_witnessed(fleet: &impl Fleet, leg: &Leg) -> bool {
     let placements = leg.map.placements.iter().zip(&leg.partitions).filter(|it| *it.1);
-    let nodes = std::collections::BTreeSet::from_iter(placements.flat_map(|it| it.0.holders.iter().copied()));
+    let nodes = std::collections::BTreeSet::from_iter(
+        placements.flat_map(|it| it.0.holders.iter().copied()),
+    );
     for node in nodes.into_iter().filter(|&it| it != leg.node) {
         if fleet.on(node, async |it| it.load_directory().await).await.is_err() {
             return false;

@@ -79,12 +79,14 @@ impl Job<'_, '_> {
         self.prepare(worker).await?;
         let session = worker.session();
         let (tag, is_outdated) = (session.epoch(), session.is_outdated.load(Relaxed));
-        let (mut calls, mut reports) = (Vec::with_capacity(self.orders.len()), Vec::with_capacity(self.orders.len()));
+        let (mut calls, mut reports) =
+            (Vec::with_capacity(self.orders.len()), Vec::with_capacity(self.orders.len()));
         for (order, report) in self.orders.iter().zip(&mut self.reports) {
             match (order.call, order.coming) {
                 _ if order.begins && is_outdated => {
                     reached("a write waited for a new map");
-                    report.outcome = Outcome::Failed(Error::not_applied("the cluster is changing its map"));
+                    report.outcome =
+                        Outcome::Failed(Error::not_applied("the cluster is changing its map"));
                 }
                 (Some(call), _) => {
                     worker.set_terms(calls.len(), order.terms);
@@ -92,7 +94,9 @@ impl Job<'_, '_> {
                     reports.push(report);
                 }
                 (None, coming) => {
-                    report.sighting.place = coming.and_then(|it| worker.recall(it.key)).unwrap_or(report.sighting.place);
+                    report.sighting.place = coming
+                        .and_then(|it| worker.recall(it.key))
+                        .unwrap_or(report.sighting.place);
                 }
             }
         }
@@ -102,11 +106,17 @@ impl Job<'_, '_> {
         let (mut endings, mut values) = (vec![Ending::PENDING; calls.len()], Vec::new());
         let sink = Sink { values: &mut values, buffers: &mut self.buffers };
         let result = worker.perform(&calls, &mut endings, sink).await;
-        for (index, (Ending { outcome, cost }, report)) in endings.into_iter().zip(reports).enumerate() {
+        for (index, (Ending { outcome, cost }, report)) in
+            endings.into_iter().zip(reports).enumerate()
+        {
             report.sighting = worker.sighting(index, calls[index].kind, &outcome, tag);
             if let Outcome::Value(range, _) = &outcome {
                 let is_all = range.len() == values.len() && range.len() >= MOVED_BYTES;
-                report.value = if is_all { take(&mut values) } else { values.get(range.clone()).unwrap_or_default().to_vec() };
+                report.value = if is_all {
+                    take(&mut values)
+                } else {
+                    values.get(range.clone()).unwrap_or_default().to_vec()
+                };
             }
             (report.outcome, report.cost) = (outcome, cost);
         }
@@ -120,7 +130,9 @@ impl Job<'_, '_> {
         for (order, report) in self.orders.iter().zip(&mut self.reports) {
             report.may_write = may_write;
             match order.coming.map(|it| worker.size_up(&it)) {
-                Some(Ok(bytes)) if order.coming.is_some_and(|it| it.kind.writes_record()) => (sum, largest) = (sum + bytes, largest.max(bytes)),
+                Some(Ok(bytes)) if order.coming.is_some_and(|it| it.kind.writes_record()) => {
+                    (sum, largest) = (sum + bytes, largest.max(bytes))
+                }
                 Some(Err(error)) => report.refusal = Some(error),
                 _ => {}
             }

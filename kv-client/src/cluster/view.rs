@@ -31,6 +31,8 @@ const POLL_LIMIT: Duration = Duration::from_secs(1);
 const STALL_PAUSES: Backoff = Backoff::new(Duration::from_micros(200), Duration::from_millis(20));
 /// For this long after a write in doubt, reads consult the head, and so settle what became of it.
 const DOUBT_TIME: Duration = Duration::from_secs(60);
+/// Moving a bulk value starts a call's time again, but a call that keeps starting over must end.
+const MOST_RENEWALS: u32 = 8;
 /// While connecting, one more node is tried this often.
 const STAGGER: Duration = Duration::from_millis(100);
 
@@ -139,14 +141,22 @@ impl Cluster {
     pub fn fleet(&self, timeout: Duration) -> Nodes<'_> {
         let mut deadline = Deadline::after(timeout);
         deadline.start();
-        Nodes { cluster: self, view: self.view(), deadline: deadline.into(), pauses: STALL_PAUSES }
+        Nodes {
+            cluster: self,
+            view: self.view(),
+            deadline: deadline.into(),
+            renewals: Cell::new(0),
+            pauses: STALL_PAUSES,
+        }
     }
 
     /// Ends every call that has yet to finish, and every later one.
     pub fn interrupt(&self) {
         self.is_interrupted.store(true, Relaxed);
         let view = self.view();
-        (0..view.links.len()).filter_map(|it| view.runtime(it)).for_each(|it| it.abort("the client was closed"));
+        (0..view.links.len())
+            .filter_map(|it| view.runtime(it))
+            .for_each(|it| it.abort("the client was closed"));
     }
 
     /// Does something with the client of any node that is connected.
@@ -156,13 +166,21 @@ impl Cluster {
     }
 
     /// Likewise, but it waits for one that answers.
-    pub fn with_any<T>(&self, mut deadline: Deadline, work: impl FnOnce(&Runtime) -> Result<T, Error>) -> Result<T, Error> {
+    pub fn with_any<T>(
+        &self,
+        mut deadline: Deadline,
+        work: impl FnOnce(&Runtime) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         deadline.start();
-        let (mut fleet, began) = (Nodes { deadline: deadline.into(), ..self.fleet(Duration::ZERO) }, now());
+        let (mut fleet, began) =
+            (Nodes { deadline: deadline.into(), ..self.fleet(Duration::ZERO) }, now());
         loop {
-            let (view, count) = (fleet.view.clone(), 1 + (now() - began) / STAGGER.as_nanos() as u64);
-            let mut failure = Error::not_applied(format_args!("{} has no node that is up", self.dialler.address));
-            let mut nodes = Vec::from_iter((0..).zip(&view.map.nodes).filter(|it| it.1.is_up).map(|it| it.0));
+            let (view, count) =
+                (fleet.view.clone(), 1 + (now() - began) / STAGGER.as_nanos() as u64);
+            let mut failure =
+                Error::not_applied(format_args!("{} has no node that is up", self.dialler.address));
+            let mut nodes =
+                Vec::from_iter((0..).zip(&view.map.nodes).filter(|it| it.1.is_up).map(|it| it.0));
             nodes.sort_by_key(|&it| view.runtime(usize::from(it)).is_none());
             for node in nodes.into_iter().take(count as usize) {
                 let link = fleet.link(node);
@@ -179,12 +197,34 @@ impl Cluster {
         }
     }
 
+    /// Does some work on each of its nodes, and again if one fails it and the map then changes in time.
+    pub fn across_maps<T>(
+        &self,
+        timeout: Duration,
+        work: impl Fn() -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        loop {
+            let (number, result) = (self.map().number, work());
+            let mut fleet = self.fleet(timeout);
+            while matches!(result, Err(Error::NotApplied(_)))
+                && fleet.view.map.number == number
+                && !fleet.is_late()
+            {
+                fleet.sleep();
+            }
+            if !matches!(result, Err(Error::NotApplied(_))) || fleet.view.map.number == number {
+                return result;
+            }
+        }
+    }
+
     /// Adds etcd's trouble, if it has any, to the reason for which a call gave up.
     pub fn explain(&self, error: Error) -> Error {
         match (error, &*lock(&self.trouble)) {
-            (Error::NotApplied(why), Some(Error::NotApplied(more) | Error::Denied(more) | Error::Incompatible(more))) => {
-                Error::not_applied(format_args!("{why}; {more}"))
-            }
+            (
+                Error::NotApplied(why),
+                Some(Error::NotApplied(more) | Error::Denied(more) | Error::Incompatible(more)),
+            ) => Error::not_applied(format_args!("{why}; {more}")),
             (error, _) => error,
         }
     }
@@ -199,7 +239,11 @@ impl Cluster {
         }
         *lock(&self.current) = view;
         for (index, node) in old.map.nodes.iter().enumerate() {
-            if !map.nodes.iter().any(|it| it.is_up && (it.id, &it.address) == (node.id, &node.address)) {
+            if !map
+                .nodes
+                .iter()
+                .any(|it| it.is_up && (it.id, &it.address) == (node.id, &node.address))
+            {
                 old.runtime(index).inspect(|it| it.abort("its node has left the cluster"));
             }
         }
@@ -222,7 +266,9 @@ impl Drop for Cluster {
 fn watch(cluster: &Weak<Cluster>, mut registry: Registry, mut revision: Revision, mut map: Map) {
     loop {
         thread::sleep(LEAST_POLL_PAUSE);
-        thread::park_timeout((Duration::from_micros(map.lease_micros) / 3).saturating_sub(LEAST_POLL_PAUSE));
+        thread::park_timeout(
+            (Duration::from_micros(map.lease_micros) / 3).saturating_sub(LEAST_POLL_PAUSE),
+        );
         if cluster.strong_count() == 0 {
             return;
         }
@@ -246,6 +292,7 @@ pub struct Nodes<'a> {
     cluster: &'a Cluster,
     view: Arc<View>,
     deadline: Cell<Deadline>,
+    renewals: Cell<u32>,
     pauses: Backoff,
 }
 
@@ -292,21 +339,29 @@ impl Fleet for Nodes<'_> {
         self.cluster.next_version.fetch_add(1, Relaxed).max(1).into()
     }
 
-    async fn on<T>(&self, node: u16, work: impl AsyncFnOnce(&mut Worker<Wired>) -> Result<T, Stop>) -> Result<T, Error> {
+    async fn on<T>(
+        &self,
+        node: u16,
+        work: impl AsyncFnOnce(&mut Worker<Wired>) -> Result<T, Stop>,
+    ) -> Result<T, Error> {
         let link = self.link(node);
         let mut seat = link.seat()?;
         let worker = seat.as_mut().expect("the seat was checked");
         (worker.deadline, worker.conduit_mut().overlaps) = (self.deadline.get(), true);
         let result = work(worker).await;
-        // A bulk value starts the time again.
         worker.deadline.start();
-        self.deadline.set(self.deadline.get().later(worker.deadline));
+        if worker.deadline.outlasts(&self.deadline.get()) && self.renewals.get() < MOST_RENEWALS {
+            self.renewals.set(self.renewals.get() + 1);
+            self.deadline.set(worker.deadline);
+        }
         if worker.session().is_outdated.load(Relaxed) {
             self.cluster.watcher.get().inspect(|it| it.unpark());
         }
         result.map_err(|stop| match (stop, worker.session().ending()) {
             (Stop::Failed(error), _) => error,
-            (_, Some(why)) => Error::not_applied(format_args!("at {}, {why}", self.view.map.node(node).address)),
+            (_, Some(why)) => {
+                Error::not_applied(format_args!("at {}, {why}", self.view.map.node(node).address))
+            }
             (_, None) => link.too_late(),
         })
     }
@@ -316,6 +371,7 @@ impl Fleet for Nodes<'_> {
     }
 
     fn renew(&mut self) {
+        self.renewals.set(0);
         self.deadline.get_mut().renew();
         self.deadline.get_mut().start();
     }

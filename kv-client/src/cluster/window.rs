@@ -21,7 +21,12 @@ type Errand = (usize, usize, u16, usize);
 
 /// Carries out at most [`WINDOW`] calls. Calls on one key take effect in order. After an error, a
 /// call that is still pending has changed nothing.
-pub async fn perform(fleet: &mut impl Fleet, calls: &[Call<'_>], endings: &mut [Ending], mut sink: Sink<'_, '_>) -> Result<(), Error> {
+pub async fn perform(
+    fleet: &mut impl Fleet,
+    calls: &[Call<'_>],
+    endings: &mut [Ending],
+    mut sink: Sink<'_, '_>,
+) -> Result<(), Error> {
     assert!(calls.len() <= WINDOW && calls.len() == endings.len());
     let mut tasks: Vec<_> = calls.iter().map(|_| Task::new()).collect();
     let earlier = earlier_calls(calls);
@@ -29,7 +34,11 @@ pub async fn perform(fleet: &mut impl Fleet, calls: &[Call<'_>], endings: &mut [
     let (mut stalled, mut why) = (0, None);
     loop {
         let (map, mut going) = (fleet.map(), 0);
-        let mut file = |index: usize, verdict, endings: &mut [Ending], active: &mut u64, stalled: &mut u64| match verdict {
+        let mut file = |index: usize,
+                        verdict,
+                        endings: &mut [Ending],
+                        active: &mut u64,
+                        stalled: &mut u64| match verdict {
             Verdict::Going => {}
             Verdict::Stalled(error) => (*stalled, why) = (*stalled | 1 << index, Some(error)),
             Verdict::Finished(outcome) => {
@@ -41,11 +50,16 @@ pub async fn perform(fleet: &mut impl Fleet, calls: &[Call<'_>], endings: &mut [
         };
         for index in members(active & !stalled) {
             let (call, waits_for) = (&calls[index], earlier[index]);
-            if waits_for & active != 0 {
+            let yields = tasks[index].is_unlucky()
+                && !tasks[index].is_under_way()
+                && members(going).any(|it| tasks[it].is_unlucky());
+            if waits_for & active != 0 || yields {
                 continue;
             }
             let previous = members(waits_for).filter(|&it| calls[it].key == call.key).last();
-            let verdict = match previous.and_then(|it| read_after(&calls[it], &endings[it].outcome, call.kind, &mut sink)) {
+            let verdict = match previous
+                .and_then(|it| read_after(&calls[it], &endings[it].outcome, call.kind, &mut sink))
+            {
                 Some(outcome) => Verdict::Finished(outcome),
                 None => tasks[index].start(call, &map, fleet),
             };
@@ -58,19 +72,32 @@ pub async fn perform(fleet: &mut impl Fleet, calls: &[Call<'_>], endings: &mut [
             let (index, mut own) = (errands[0].0, array::from_fn(|_| None));
             let mut cost = Cost::default();
             for &(_, at, node, place) in errands {
-                let report = reports.get_mut(&node).and_then(|it| it[place].take()).expect("each order has a report");
-                cost += Cost { round_trips: report.cost.round_trips.saturating_sub(cost.round_trips), ..report.cost };
+                let report = reports
+                    .get_mut(&node)
+                    .and_then(|it| it[place].take())
+                    .expect("each order has a report");
+                cost += Cost {
+                    round_trips: report.cost.round_trips.saturating_sub(cost.round_trips),
+                    ..report.cost
+                };
                 own[at] = Some(report);
             }
             endings[index].cost += cost;
-            let verdict = tasks[index].absorb(&calls[index], own.each_mut().map(Option::as_mut), fleet, &mut sink);
+            let verdict = tasks[index].absorb(
+                &calls[index],
+                own.each_mut().map(Option::as_mut),
+                fleet,
+                &mut sink,
+            );
             file(index, verdict, endings, &mut active, &mut stalled);
         }
 
         if active == 0 {
             return Ok(());
         } else if fleet.is_late() {
-            let why = why.clone().unwrap_or_else(|| Error::not_applied("the cluster did not answer in time"));
+            let why = why
+                .clone()
+                .unwrap_or_else(|| Error::not_applied("the cluster did not answer in time"));
             for index in members(active).filter(|&it| tasks[it].has_written()) {
                 fleet.note_doubt();
                 if let Verdict::Finished(outcome) = tasks[index].fail(why.clone()) {
@@ -91,10 +118,13 @@ fn earlier_calls(calls: &[Call<'_>]) -> Vec<u64> {
     let clash = |a: &Call<'_>, b: &Call<'_>| match (a.kind, b.kind) {
         // Keys tend to differ at their ends.
         _ if a.key.last() == b.key.last() && a.key == b.key => true,
-        (Kind::GetInto(a), Kind::GetInto(b)) => a.range().start < b.range().end && b.range().start < a.range().end,
+        (Kind::GetInto(a), Kind::GetInto(b)) => {
+            a.range().start < b.range().end && b.range().start < a.range().end
+        }
         _ => false,
     };
-    let mask = |index: usize| (0..index).map(|it| u64::from(clash(&calls[it], &calls[index])) << it).sum();
+    let mask =
+        |index: usize| (0..index).map(|it| u64::from(clash(&calls[it], &calls[index])) << it).sum();
     (0..calls.len()).map(mask).collect()
 }
 
@@ -105,13 +135,15 @@ async fn run_jobs(
     going: u64,
     sink: &mut Sink<'_, '_>,
 ) -> (Vec<Errand>, BTreeMap<u16, Vec<Option<super::order::Report>>>) {
-    let (mut jobs, mut errands, mut loans) = (BTreeMap::<u16, Job<'_, '_>>::new(), Vec::new(), Vec::new());
+    let (mut jobs, mut errands, mut loans) =
+        (BTreeMap::<u16, Job<'_, '_>>::new(), Vec::new(), Vec::new());
     for index in members(going) {
         for (at, &node) in tasks[index].holders().iter().enumerate() {
             let Some(mut order) = tasks[index].order(&calls[index], at) else { continue };
             let job = jobs.entry(node).or_default();
             if let Some(call @ &mut Call { kind: Kind::GetInto(own), .. }) = order.call.as_mut() {
-                let (start, lent) = (job.buffers.len(), sink.buffers.get_mut(own.range()).unwrap_or_default());
+                let (start, lent) =
+                    (job.buffers.len(), sink.buffers.get_mut(own.range()).unwrap_or_default());
                 loans.extend((0..lent.len()).map(|it| (own.range().start + it, node, start + it)));
                 job.buffers.extend(lent.iter_mut().map(take));
                 *call = Call::get_into(call.key, start..job.buffers.len());
@@ -124,11 +156,21 @@ async fn run_jobs(
     for (own, node, lent) in loans {
         jobs.entry(node).and_modify(|job| sink.buffers[own] = take(&mut job.buffers[lent]));
     }
-    (errands, jobs.into_iter().map(|(node, job)| (node, job.reports.into_iter().map(Some).collect())).collect())
+    (
+        errands,
+        jobs.into_iter()
+            .map(|(node, job)| (node, job.reports.into_iter().map(Some).collect()))
+            .collect(),
+    )
 }
 
 /// Makes one kind of call on each of some keys, each window within a deadline of its own.
-pub async fn on_each(fleet: &mut impl Fleet, kind: Kind, keys: &[Vec<u8>], window: usize) -> Result<Vec<Outcome>, Error> {
+pub async fn on_each(
+    fleet: &mut impl Fleet,
+    kind: Kind,
+    keys: &[Vec<u8>],
+    window: usize,
+) -> Result<Vec<Outcome>, Error> {
     let mut outcomes = Vec::new();
     for keys in keys.chunks(window) {
         let calls: Vec<_> = keys.iter().map(|key| Call::new(kind, key, &[])).collect();

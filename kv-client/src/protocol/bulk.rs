@@ -190,7 +190,8 @@ impl<C: Conduit> Worker<C> {
         let expiry = operation.expiry(call, &mut self.cx);
         let header =
             Header::new(key_bytes, size.body_bytes(key_bytes, &geometry), expiry, Some(size));
-        let header = version.filter(|_| self.cx.is_replica).map_or(header, |it| header.owned_by(it));
+        let header =
+            version.filter(|_| self.cx.is_replica).map_or(header, |it| header.owned_by(it));
         let room = operation.allocate(header, version, &mut self.cx);
         let room = room.map_err(|bytes| Stop::Starved(Contents::Records, bytes))?;
         let (covered, mut front_sum) = (header.covered_end() as u32, Sum::default());

@@ -145,7 +145,12 @@ impl Calls<'_, '_, '_> {
 
 /// What a read finds if it takes effect just after an earlier call on its key, where that call's
 /// outcome tells.
-pub fn read_after(earlier: &Call<'_>, outcome: &Outcome, kind: Kind, sink: &mut Sink<'_, '_>) -> Option<Outcome> {
+pub fn read_after(
+    earlier: &Call<'_>,
+    outcome: &Outcome,
+    kind: Kind,
+    sink: &mut Sink<'_, '_>,
+) -> Option<Outcome> {
     match *outcome {
         _ if !matches!(kind, Kind::Get | Kind::GetPlain | Kind::Contains) => None,
         // The key may have expired since.

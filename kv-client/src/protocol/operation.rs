@@ -248,7 +248,7 @@ impl Operation {
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
         let version = header.version();
-        if cx.is_replica {
+        if cx.is_replica && !call.kind.writes_record() {
             self.header = header;
         }
         match call.kind {

@@ -104,7 +104,13 @@ impl<C: Conduit> Worker<C> {
     }
 
     /// What a call of the last window found. `tag` is the session's epoch before that began.
-    pub(crate) fn sighting(&self, index: usize, kind: Kind, outcome: &Outcome, tag: Epoch) -> Sighting {
+    pub(crate) fn sighting(
+        &self,
+        index: usize,
+        kind: Kind,
+        outcome: &Outcome,
+        tag: Epoch,
+    ) -> Sighting {
         let Operation { lookup, header, .. } = &self.operations[index];
         let found = match *outcome {
             _ if kind == Kind::Claim => None,

@@ -63,7 +63,9 @@ impl<C: Conduit> Worker<C> {
         let outcome = self.perform_one(Call::metadata(key)).await?;
         let owner = self.cx.is_replica.then(|| self.operations[0].header.owner());
         let (version, expiry) = match outcome {
-            Outcome::Described(it) if owner.unwrap_or(it.version) == version => (it.version, it.expiry),
+            Outcome::Described(it) if owner.unwrap_or(it.version) == version => {
+                (it.version, it.expiry)
+            }
             // Whose value it is cannot be told, unless nobody can have it anyway.
             Outcome::Failed(Error::Corrupt(_)) if keep == Keep::All => (version, Moment::NEVER),
             Outcome::Failed(Error::Corrupt(_)) => return self.evict(Call::delete(key)).await,

@@ -22,10 +22,12 @@ use std::{
 
 use fabric::{Deadline, Lane, Transport};
 
-pub use self::{address::reach, backoff::Backoff, connection::Choice, dial::Dialler, wired::LaneWorker};
+pub use self::{
+    address::reach, backoff::Backoff, connection::Choice, dial::Dialler, wired::LaneWorker,
+};
+use self::{connection::Connection, pool::try_lock};
 #[cfg(feature = "cluster")]
 pub use self::{pool::Taken, wired::Wired};
-use self::{connection::Connection, pool::try_lock};
 use crate::{Error, Options, protocol::Stop, state::lock};
 
 const RECONNECTION_PAUSES: Backoff =
@@ -113,7 +115,9 @@ impl Runtime {
                     Ok(output) => return Ok(output),
                     Err(Stop::Failed(error)) => return Err(error),
                     Err(Stop::Disconnected) => deadline = worker.deadline,
-                    Err(Stop::TimedOut | Stop::Starved(..)) => return Err(self.dialler.too_late(timeout)),
+                    Err(Stop::TimedOut | Stop::Starved(..)) => {
+                        return Err(self.dialler.too_late(timeout));
+                    }
                 }
             }
             *seat = None;
@@ -144,7 +148,8 @@ impl Runtime {
     /// A lane of a live session. It keeps trying, so that calls ride out a restart of the node.
     #[cold]
     fn reopen(&self, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
-        let (mut pauses, mut error) = (RECONNECTION_PAUSES, self.dialler.too_late(deadline.limit()));
+        let (mut pauses, mut error) =
+            (RECONNECTION_PAUSES, self.dialler.too_late(deadline.limit()));
         while deadline.remaining().is_some() {
             let pause = match self.try_reopen(deadline) {
                 Ok(Some(worker)) => return Ok(worker),
@@ -205,10 +210,12 @@ impl Runtime {
         while vacant().map(|mut seat| seat.take()).is_some() {
             let worker = self.try_reopen(&mut Deadline::after(self.options().timeout))?;
             // Calls take a vacant seat only for as long as it takes to see that it is.
-            if let Some(mut seat) = (0..100).find_map(|_| vacant().or_else(|| {
-                thread::sleep(GLANCE / 10);
-                None
-            })) {
+            if let Some(mut seat) = (0..100).find_map(|_| {
+                vacant().or_else(|| {
+                    thread::sleep(GLANCE / 10);
+                    None
+                })
+            }) {
                 *seat = worker;
             }
         }

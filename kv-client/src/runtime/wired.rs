@@ -2,8 +2,8 @@
 
 use std::{
     future::poll_fn,
-    task::Poll,
     sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
     time::{Duration, Instant},
 };
 
@@ -42,7 +42,16 @@ pub struct Wired {
 impl Wired {
     pub fn new((lane, transport): (AnyLane, Transport), connection: Arc<Connection>) -> Self {
         let (as_card, counts) = (connection.as_card, connection.meters.enrol());
-        Self { lane, transport, missed_change: None, as_card, connection, counts, on_wire: None, overlaps: false }
+        Self {
+            lane,
+            transport,
+            missed_change: None,
+            as_card,
+            connection,
+            counts,
+            on_wire: None,
+            overlaps: false,
+        }
     }
 
     pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
@@ -75,8 +84,13 @@ impl Wired {
     ) -> Poll<Result<(), LaneError>> {
         let left = deadline.remaining();
         let slice = &mut Deadline::after(left.unwrap_or_default().min(SLICE));
-        match (self.watch(|lane| wait(lane, slice), Result::is_err), self.connection.session.ending()) {
-            (Err(LaneError::TimedOut), Some(why)) => Poll::Ready(Err(LaneError::midway(changes_region, why))),
+        match (
+            self.watch(|lane| wait(lane, slice), Result::is_err),
+            self.connection.session.ending(),
+        ) {
+            (Err(LaneError::TimedOut), Some(why)) => {
+                Poll::Ready(Err(LaneError::midway(changes_region, why)))
+            }
             (Err(LaneError::TimedOut), None) if left.is_some() => Poll::Pending,
             (result, _) => Poll::Ready(result),
         }
@@ -84,12 +98,22 @@ impl Wired {
 
     /// `posted` is whether the batch changes the region, once it is in flight.
     #[inline(never)]
-    fn advance(&mut self, batch: &mut Batch, deadline: &mut Deadline, posted: &mut Option<bool>) -> Poll<Result<(), LaneError>> {
+    fn advance(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+        posted: &mut Option<bool>,
+    ) -> Poll<Result<(), LaneError>> {
         match *posted {
-            Some(changes) => self.wait_briefly(deadline, changes, |lane, slice| lane.resume(batch, slice)),
+            Some(changes) => {
+                self.wait_briefly(deadline, changes, |lane, slice| lane.resume(batch, slice))
+            }
             None => {
                 *posted = Some(batch.changes_region());
-                self.watch(|lane| lane.post(batch, deadline), |it| matches!(it, Poll::Ready(Err(_))))
+                self.watch(
+                    |lane| lane.post(batch, deadline),
+                    |it| matches!(it, Poll::Ready(Err(_))),
+                )
             }
         }
     }
@@ -125,7 +149,9 @@ impl Lane for Wired {
     ) -> impl Future<Output = Result<(), LaneError>> {
         let mut posted = None;
         poll_fn(move |_| match cfg!(feature = "cluster") && self.overlaps {
-            false => Poll::Ready(self.watch(|lane| block_on(lane.run(batch, deadline)), Result::is_err)),
+            false => {
+                Poll::Ready(self.watch(|lane| block_on(lane.run(batch, deadline)), Result::is_err))
+            }
             true => self.advance(batch, deadline, &mut posted),
         })
     }
@@ -145,7 +171,10 @@ impl Lane for Wired {
 
     async fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
         if self.overlaps {
-            return poll_fn(|_| self.wait_briefly(deadline, true, |lane, slice| block_on(lane.settle(slice)))).await;
+            return poll_fn(|_| {
+                self.wait_briefly(deadline, true, |lane, slice| block_on(lane.settle(slice)))
+            })
+            .await;
         }
         self.watch(|lane| block_on(lane.settle(deadline)), Result::is_err)
     }

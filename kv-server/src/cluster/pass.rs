@@ -3,9 +3,10 @@
 use std::{
     sync::{Arc, Mutex, PoisonError},
     thread::{self, JoinHandle},
+    time::Instant,
 };
 
-use kv_client::{Client, Error};
+use kv_client::Client;
 use membership::{NodeId, Progress};
 
 use super::Joining;
@@ -13,6 +14,7 @@ use super::Joining;
 /// Dropping it ends the pass, without waiting.
 pub struct Pass {
     pub map: u64,
+    pub began: Instant,
     /// Its client while it has one, and whether it is to end.
     state: Arc<Mutex<(Option<Client>, bool)>>,
     thread: Option<JoinHandle<Progress>>,
@@ -25,20 +27,20 @@ impl Pass {
         let own = state.clone();
         let work = move || {
             let state = || own.lock().unwrap_or_else(PoisonError::into_inner);
-            let result = Client::connect_with(&address, options).and_then(|client| {
-                state().0 = Some(client.clone());
-                let result = if state().1 { Err(Error::NotApplied("it was called off".into())) } else { client.reconcile(id, map) };
-                state().0 = None;
-                result
-            });
-            match result {
-                Ok(()) => Progress::Done,
-                Err(Error::Full | Error::ValueTooLarge { .. }) => Progress::Crowded,
-                Err(error) => Progress::Failed(error.to_string()),
+            let client = match Client::connect_with(&address, options) {
+                Ok(client) => client,
+                Err(error) => return Progress::Failed(error.to_string()),
+            };
+            state().0 = Some(client.clone());
+            if state().1 {
+                client.interrupt();
             }
+            let progress = client.reconcile(id, map);
+            state().0 = None;
+            progress
         };
         let thread = thread::Builder::new().name("farkv-pass".into()).spawn(work).ok()?;
-        Some(Self { map, state, thread: Some(thread) })
+        Some(Self { map, began: Instant::now(), state, thread: Some(thread) })
     }
 
     pub fn has_ended(&self) -> bool {

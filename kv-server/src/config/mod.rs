@@ -48,6 +48,8 @@ pub struct Config {
     pub(crate) cluster: Option<(String, String)>,
     #[cfg(feature = "cluster")]
     pub(crate) etcd: kv_client::EtcdCredentials,
+    #[cfg(feature = "cluster")]
+    pub(crate) tls_ca: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -65,6 +67,8 @@ impl Default for Config {
             cluster: None,
             #[cfg(feature = "cluster")]
             etcd: kv_client::EtcdCredentials::default(),
+            #[cfg(feature = "cluster")]
+            tls_ca: None,
         }
     }
 }
@@ -129,6 +133,13 @@ impl Config {
         self
     }
 
+    /// The authorities of the other nodes' certificates, in PEM. The default is `FARKV_TLS_CA`.
+    #[cfg(feature = "cluster")]
+    pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
+        self.tls_ca = Some(path.into());
+        self
+    }
+
     /// What that etcd asks of its clients. The default is the `FARKV_ETCD_*` variables.
     #[cfg(feature = "cluster")]
     pub fn etcd(mut self, credentials: kv_client::EtcdCredentials) -> Self {
@@ -162,7 +173,9 @@ impl Config {
             "the interval between snapshots must be above zero"
         } else if self.cluster.is_some() && self.snapshot.is_some() {
             "a node of a cluster keeps no snapshot of its own; use `kv dump` on the cluster"
-        } else if self.cluster.is_some() && self.network.transports.contains(&fabric::Transport::Shm) {
+        } else if self.cluster.is_some()
+            && self.network.transports.contains(&fabric::Transport::Shm)
+        {
             "a node of a cluster serves rdma and tcp, not shm, whose fence lets a write land late"
         } else if self.network.max_clients == 0 {
             "a node must take at least one client"

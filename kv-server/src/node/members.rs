@@ -64,8 +64,10 @@ impl Node {
     pub fn admit(&mut self, access: Access, map: Option<u64>) -> (ClientId, Admission) {
         self.admitted += 1;
         let client = ClientId(self.admitted);
-        self.members
-            .insert(client, Member { only_reads: access == Access::Read, map, ..Member::default() });
+        self.members.insert(
+            client,
+            Member { only_reads: access == Access::Read, map, ..Member::default() },
+        );
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
         let (now, lease_micros) = (self.time, self.lease.as_micros() as u64);

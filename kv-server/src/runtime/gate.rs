@@ -55,7 +55,13 @@ impl Gate {
             network.tls.as_ref().map(|(chain, key)| Identity::read(chain, key)).transpose();
         let identity = identity.map_err(|why| Error::Setting(why.to_string()))?;
         Ok((
-            Self { tokens, own: Token::random(), identity, max_clients: network.max_clients, member: None },
+            Self {
+                tokens,
+                own: Token::random(),
+                identity,
+                max_clients: network.max_clients,
+                member: None,
+            },
             addresses,
         ))
     }

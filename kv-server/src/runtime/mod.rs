@@ -58,15 +58,16 @@ impl Server {
     pub fn start(config: Config) -> Result<Self, Error> {
         config.check()?;
         let (mut gate, addresses) = Gate::new(&config.network)?;
-        if config.cluster.is_some() && config.network.advertise.is_none() && addresses.iter().any(|it| it.ip().is_unspecified()) {
-            return Err(Error::Setting("a node of a cluster that listens at every address needs --advertise".into()));
+        if config.cluster.is_some()
+            && config.network.advertise.is_none()
+            && addresses.iter().any(|it| it.ip().is_unspecified())
+        {
+            return Err(Error::Setting(
+                "a node of a cluster that listens at every address needs --advertise".into(),
+            ));
         }
         #[cfg(feature = "cluster")]
-        let joining = {
-            let options = gate.write_token().into_iter().fold(kv_client::Options::default(), kv_client::Options::token);
-            let options = config.network.rdma.device.iter().fold(options, kv_client::Options::rdma_device);
-            crate::cluster::Joining::new(&config, options)?
-        };
+        let joining = crate::cluster::Joining::new(&config, gate.write_token())?;
         #[cfg(feature = "cluster")]
         let mark = joining.as_ref().map_or(0, |it| it.location.mark());
         #[cfg(not(feature = "cluster"))]
@@ -105,7 +106,12 @@ impl Server {
         let hosts_waker = waker.clone();
         let wake = Arc::new(move || _ = hosts_waker.wake());
         let unusable = |error: HostError| Error::Transport(error.to_string());
-        let serving = Serving { transports, rdma: network.rdma, has_readers: gate.has_readers(), shuns_shm: mark != 0 };
+        let serving = Serving {
+            transports,
+            rdma: network.rdma,
+            has_readers: gate.has_readers(),
+            shuns_shm: mark != 0,
+        };
         let mut host = Host::new(region.clone(), geometry, &serving, wake).map_err(unusable)?;
         let pinned = host.fence_earlier().map_err(unusable)?;
         let node = Node::open(&region, geometry, config.lease, first_version(), pinned);
@@ -155,7 +161,8 @@ impl Server {
         if let (Some(joining), Some((sender, _))) = (joining, &this.event_loop) {
             let (sender, waker) = (sender.clone(), this.waker.clone());
             let tell_node = move |map| _ = sender.send(Order::Map(map)).map(|()| waker.wake());
-            this.membership = Some(joining.start(identity, &this.advertised, geometry.shape(), tell_node)?);
+            this.membership =
+                Some(joining.start(identity, &this.advertised, geometry.shape(), tell_node)?);
         }
         Ok(this)
     }

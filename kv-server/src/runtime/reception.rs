@@ -7,7 +7,9 @@ use std::{
 };
 
 use fabric::control::Stream;
-use layouts::control::{self, Access, Answer, Hello, Membership, NodeStats, Opening, ToNode, Welcome};
+use layouts::control::{
+    self, Access, Answer, Hello, Membership, NodeStats, Opening, ToNode, Welcome,
+};
 use mio::{Interest, Token, unix::SourceFd};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -160,7 +162,13 @@ impl EventLoop {
         });
     }
 
-    fn admit(&mut self, token: Token, connection: &mut Connection, access: Access, membership: Option<Membership>) {
+    fn admit(
+        &mut self,
+        token: Token,
+        connection: &mut Connection,
+        access: Access,
+        membership: Option<Membership>,
+    ) {
         let most = self.gate.max_clients;
         let crowded = (self.sessions.len() >= most)
             .then(|| format!("it has {most} clients, which is its --max-clients"));
@@ -169,15 +177,20 @@ impl EventLoop {
             (Some(_), _) => Some("it is not the node that the cluster's map has at this address"),
             (None, _) => None,
         };
-        if let Some(why) =
-            self.pause.or(mismatch).map(str::to_owned).or(crowded).filter(|_| connection.door != Door::Own)
+        if let Some(why) = self
+            .pause
+            .or(mismatch)
+            .map(str::to_owned)
+            .or(crowded)
+            .filter(|_| connection.door != Door::Own)
         {
             connection.stage = Stage::Answered;
             return control::encode_frame(&Answer::<()>::Err(why), &mut connection.output);
         }
         self.tell_time();
         // A write to one replica alone would be undone, or taken for the cluster's.
-        let allowed = if self.gate.member.is_some() && membership.is_none() { Access::Read } else { access };
+        let allowed =
+            if self.gate.member.is_some() && membership.is_none() { Access::Read } else { access };
         let (client, admission) = self.node.admit(allowed, membership.map(|it| it.map));
         let (ticket, offers) = (self.host.admit(client, access), self.host.offers(access));
         control::encode_frame(

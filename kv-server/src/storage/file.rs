@@ -126,7 +126,12 @@ fn create(file: &RegionFile, config: &Config, seed: u64, cluster: u64) -> Result
     for (address, bytes) in writes {
         region.write(address, &bytes)?;
     }
-    let status = Status { has_huge_pages: region.huge_pages(), cluster, identity: seed, ..Status::default() };
+    let status = Status {
+        has_huge_pages: region.huge_pages(),
+        cluster,
+        identity: seed,
+        ..Status::default()
+    };
     region.write(Status::ADDRESS, &status.encode())?;
     file.sync(&region)?;
     magic.map(|(address, bytes)| region.write(address, &bytes)).transpose()?;

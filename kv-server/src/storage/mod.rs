@@ -43,7 +43,8 @@ pub struct Opened {
 pub fn open(config: &Config, cluster: u64) -> Result<Opened, Error> {
     let seed = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
     if let Some(path) = &config.region {
-        return StoreFile::open(path, config, seed, cluster).map_err(|why| Error::region(path, why));
+        return StoreFile::open(path, config, seed, cluster)
+            .map_err(|why| Error::region(path, why));
     }
     let geometry = config.geometry(Config::DEFAULT_SIZE, seed)?;
     let region = Arc::new(Region::create(geometry.shape().region_bytes).map_err(Error::Memory)?);

@@ -253,9 +253,22 @@ impl std::ops::AddAssign<&Self> for NodeStats {
             };
         }
         add!(
-            region_bytes, segments, free_segments, open_segments, cleaning_segments,
-            retired_segments, lost_segments, used_bytes, large_bytes, clients, fenced_clients,
-            cleaned_segments, moved_bytes, evicted_keys, denied_connections, cpu_micros
+            region_bytes,
+            segments,
+            free_segments,
+            open_segments,
+            cleaning_segments,
+            retired_segments,
+            lost_segments,
+            used_bytes,
+            large_bytes,
+            clients,
+            fenced_clients,
+            cleaned_segments,
+            moved_bytes,
+            evicted_keys,
+            denied_connections,
+            cpu_micros
         );
         self.segment_bytes = bytes[0].saturating_add(bytes[1]) / self.segments.max(1);
     }

@@ -346,7 +346,10 @@ mod tests {
                 header.encode(&mut out, b"key", &manifest, 9.into(), stamp(0, 0));
                 let Record { header, key, .. } = Record::parse(&out, stamp(0, 0)).unwrap();
                 assert_eq!((header.version(), header.owner()), (9.into(), owner.into()));
-                assert_eq!((header.expiry(), header.size(), key), (expiry, Some(size), &b"key"[..]));
+                assert_eq!(
+                    (header.expiry(), header.size(), key),
+                    (expiry, Some(size), &b"key"[..])
+                );
             }
         }
     }

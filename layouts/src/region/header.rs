@@ -147,8 +147,14 @@ mod tests {
     fn a_header_comes_back_and_no_flipped_bit_of_its_shape_passes() {
         let (shape, mut bytes) = (Shape { evicts: true, ..Shape::new(1 << 30, 7) }, [0; 120]);
         write(&shape, &mut |at, data| bytes[at.0 as usize..][..data.len()].copy_from_slice(data));
-        let status =
-            Status { flushes: true, boot: u128::MAX - 1, process: (3, 4), cluster: 5, identity: 6, ..Status::default() };
+        let status = Status {
+            flushes: true,
+            boot: u128::MAX - 1,
+            process: (3, 4),
+            cluster: 5,
+            identity: 6,
+            ..Status::default()
+        };
         bytes[64..].copy_from_slice(&status.encode());
         let header = Header::parse(&bytes).unwrap();
         assert_eq!((*header.geometry.shape(), header.status), (shape, status));

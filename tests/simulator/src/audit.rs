@@ -188,7 +188,8 @@ async fn fill_and_let_expire(auditor: &Rc<Client>) -> Verdict {
 async fn overfill(auditor: &Rc<Client>) -> Verdict {
     let (world, segment) = (&auditor.world, auditor.world.geometry.segment_bytes() as usize);
     let rounds = 2 * world.geometry.segments();
-    for round in (0..3 * rounds).take_while(|&it| it < rounds || world.host.stats().large_bytes > 0) {
+    for round in (0..3 * rounds).take_while(|&it| it < rounds || world.host.stats().large_bytes > 0)
+    {
         let room = if round < 3 { 3 * segment / 2 } else { segment };
         if !put_new(auditor, room, None).await? {
             let survey = survey(auditor, usize::MAX).await?;

@@ -50,7 +50,13 @@ impl Client {
         Self::under(None, world, place, plan, process)
     }
 
-    pub fn under(map: Option<u64>, world: &Rc<World>, place: usize, plan: ClientPlan, process: Process) -> Rc<Self> {
+    pub fn under(
+        map: Option<u64>,
+        world: &Rc<World>,
+        place: usize,
+        plan: ClientPlan,
+        process: Process,
+    ) -> Rc<Self> {
         world.host.neighbours.borrow_mut().extend(plan.is_mapped.then_some(process));
         Rc::new(Self {
             world: world.clone(),
@@ -66,12 +72,18 @@ impl Client {
 
     /// Carries out a batch, and records it even if the process dies meanwhile.
     pub async fn perform(self: &Rc<Self>, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
-        record::batch(&self.world, self.place * MOST_LANES + lane, calls, async |calls, endings, sink| {
-            match self.run(lane, async |it| it.perform(calls, endings, Sink::new(sink.values)).await).await {
+        record::batch(
+            &self.world,
+            self.place * MOST_LANES + lane,
+            calls,
+            async |calls, endings, sink| match self
+                .run(lane, async |it| it.perform(calls, endings, Sink::new(sink.values)).await)
+                .await
+            {
                 Err(Stop::Failed(error)) => Err(error),
                 _ => Ok(()),
-            }
-        })
+            },
+        )
         .await
     }
 
@@ -213,4 +225,3 @@ impl Client {
         }
     }
 }
-

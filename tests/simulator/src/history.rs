@@ -94,7 +94,8 @@ impl History {
     pub fn has_room(&self, key: &Key, calls: usize, writes: bool) -> bool {
         let it = &self.keys[key.number];
         let open = it.unanswered + (it.in_flight + calls) * (1 + usize::from(self.keys_vanish));
-        it.in_flight + calls <= MOST_IN_FLIGHT && (!writes || it.unanswered < MOST_UNANSWERED && open <= MOST_OPEN)
+        it.in_flight + calls <= MOST_IN_FLIGHT
+            && (!writes || it.unanswered < MOST_UNANSWERED && open <= MOST_OPEN)
     }
 
     /// Notes the start of a batch or a scan, and returns its time.
@@ -153,7 +154,11 @@ impl History {
                     ));
                     continue;
                 }
-                Outcome::Failed(Error::NotApplied(_) | Error::Unavailable(_)) if self.is_cluster => continue,
+                Outcome::Failed(Error::NotApplied(_) | Error::Unavailable(_))
+                    if self.is_cluster =>
+                {
+                    continue;
+                }
                 Outcome::Pending | Outcome::Failed(Error::Full | Error::MaybeApplied(_)) => {
                     continue;
                 }
@@ -195,7 +200,8 @@ impl History {
             let place = found.iter().position(|name| **name == *it.key.name);
             let came = place.map(|place| found.swap_remove(place)).is_some();
             // A cluster's scan may leave out a key that is gone from one replica, and outlives that.
-            let may_return = self.is_cluster && (self.keys_vanish || it.unanswered + it.in_flight > 0);
+            let may_return =
+                self.is_cluster && (self.keys_vanish || it.unanswered + it.in_flight > 0);
             if came || !may_return {
                 it.operations.push(operation(began, ended, span, Event::Scanned { came }));
             }

@@ -143,7 +143,9 @@ impl Host {
         self.links.borrow_mut().retain(|link| {
             while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
                 match (frame, link.client.get()) {
-                    (Upward::Open(access, Some(map)), _) if node.check_map(map, access).is_err() => {
+                    (Upward::Open(access, Some(map)), _)
+                        if node.check_map(map, access).is_err() =>
+                    {
                         link.is_void.set(true);
                         link.send_down(Downward::Closed, world);
                     }

@@ -6,7 +6,10 @@
 use fastrand::Rng;
 use layouts::{Geometry, SegmentId, Shape, control::Access, record, region::Entry};
 
-use crate::{cluster::ClusterPlan, executor::{MICROSECOND, Time}};
+use crate::{
+    cluster::ClusterPlan,
+    executor::{MICROSECOND, Time},
+};
 
 pub const MOST_CLIENTS: usize = 5;
 pub const MOST_LANES: usize = 3;

@@ -26,20 +26,20 @@ pub async fn batch(
     };
     let calls: Vec<_> = calls.iter().map(|(key, request)| request.call(&key.name)).collect();
     if let Err(error) = perform(&calls, &mut record.endings, Sink::new(&mut record.values)).await {
-            let pending = record.endings.iter_mut().filter(|it| it.outcome.is_pending());
-            pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
-        }
-        record.has_returned = true;
-        // `get_into` hands the whole buffer to its caller.
-        let is_returned = |at| {
-            let mut outcomes = record.endings.iter().map(|ending| &ending.outcome);
-            outcomes.any(|it| matches!(it, Outcome::Value(range, _) if range.contains(&at)))
-        };
-        if !(0..record.values.len()).all(is_returned) {
-            world.fail("the values hold bytes that no call returned".to_owned());
-        }
-        record.endings.iter().map(|ending| ending.outcome.clone()).collect()
+        let pending = record.endings.iter_mut().filter(|it| it.outcome.is_pending());
+        pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
     }
+    record.has_returned = true;
+    // `get_into` hands the whole buffer to its caller.
+    let is_returned = |at| {
+        let mut outcomes = record.endings.iter().map(|ending| &ending.outcome);
+        outcomes.any(|it| matches!(it, Outcome::Value(range, _) if range.contains(&at)))
+    };
+    if !(0..record.values.len()).all(is_returned) {
+        world.fail("the values hold bytes that no call returned".to_owned());
+    }
+    record.endings.iter().map(|ending| ending.outcome.clone()).collect()
+}
 
 /// Has a scan carried out, and records which keys came.
 pub async fn scan<E: From<Error>>(
@@ -47,7 +47,8 @@ pub async fn scan<E: From<Error>>(
     prefix: &[u8],
     scan: impl AsyncFnOnce(&mut Vec<Result<Vec<u8>, Error>>) -> Result<(), E>,
 ) -> Result<(), E> {
-    let (began, since, mut found) = (world.history.borrow_mut().begin(&[]), world.now(), Vec::new());
+    let (began, since, mut found) =
+        (world.history.borrow_mut().begin(&[]), world.now(), Vec::new());
     scan(&mut found).await?;
     let keys = found.into_iter().collect::<Result<_, Error>>()?;
     let verdict = world.history.borrow_mut().scanned(began, (since, world.now()), prefix, keys);

@@ -61,7 +61,6 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     LeaveOpenUnmeasured;
     PeekWithoutLease,
     CopyWithoutRecheck,
-    CopyWithoutClaim,
     TrustOldHead,
     AdmitBeforeFence,
     SkipNotice,

@@ -64,7 +64,11 @@ async fn on_every_lane<F: Future<Output = ()> + 'static>(
 }
 
 /// Runs each as a task of a process, and waits for them all.
-pub async fn in_threads(stage: &Rc<Stage>, process: Process, all: impl ExactSizeIterator<Item = impl Future<Output = ()> + 'static>) {
+pub async fn in_threads(
+    stage: &Rc<Stage>,
+    process: Process,
+    all: impl ExactSizeIterator<Item = impl Future<Output = ()> + 'static>,
+) {
     let running = Rc::new(Cell::new(all.len()));
     for work in all {
         let (running, world) = (running.clone(), stage.clone());
@@ -137,7 +141,8 @@ pub fn batch(world: &Stage, access: Access) -> Vec<(Key, Request)> {
     for _ in 0..size {
         let key = history.key(key_number(load, history.calls, world));
         let request = request(&key, u64::from(history.calls) + calls.len() as u64, world);
-        let request = if access == Access::Read && request.writes() { Request::Get } else { request };
+        let request =
+            if access == Access::Read && request.writes() { Request::Get } else { request };
         let same = calls.iter().filter(|(other, _)| other.number == key.number).count();
         if history.has_room(&key, same + 1, request.writes()) {
             calls.push((key, request));

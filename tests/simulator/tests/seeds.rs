@@ -46,7 +46,8 @@ fn the_fixed_seeds_pass_and_reach_every_rare_branch() {
 fn every_mistake_is_caught_within_the_budget() {
     for &mistake in MISTAKES.iter().chain(CLUSTER_MISTAKES) {
         let is_cluster = CLUSTER_MISTAKES.contains(&mistake);
-        let run = |seed| Run { mistake: Some(mistake), is_cluster, ..Run::new(seed) }.simulate().err();
+        let run =
+            |seed| Run { mistake: Some(mistake), is_cluster, ..Run::new(seed) }.simulate().err();
         // A search that gives up has caught nothing.
         let failure =
             SEEDS_FOR_A_MISTAKE.filter_map(run).find(|it| !it.reason.contains("too hard to judge"));

@@ -36,6 +36,7 @@ enum Scenario {
     PowerCut(scenarios::PowerCut),
     Fallback(scenarios::Fallback),
     Crowd(scenarios::Crowd),
+    Failover(scenarios::Failover),
 }
 
 fn main() -> ExitCode {
@@ -76,5 +77,6 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::PowerCut(it) => it.run(),
         Scenario::Fallback(it) => it.run(),
         Scenario::Crowd(it) => it.run(transport),
+        Scenario::Failover(it) => it.run(transport),
     }
 }

@@ -1,6 +1,9 @@
 //! Starts nodes, clients and guests as processes, and ends them when they are dropped.
 
+mod cluster;
+mod etcd;
 mod guests;
+mod network;
 mod node;
 mod process;
 pub mod programs;
@@ -11,7 +14,10 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+pub use cluster::Cluster;
+pub use etcd::Etcd;
 pub use guests::between_guests;
+pub use network::Island;
 pub use node::{Node, Target, field};
 pub use process::Process;
 

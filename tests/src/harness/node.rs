@@ -124,7 +124,7 @@ impl Node {
         let common = ["--log", "error", "--size", &size, "--lease", &lease];
         let mut flags: Vec<_> = flags.iter().chain(&common).map(|&it| it.to_owned()).collect();
         flags.extend(["--transport".to_owned(), format!("{transport},tcp")]);
-        Self::run(flags, transport)
+        Self::run(programs::kv_server(), flags, transport)
     }
 
     /// Like [`Node::start`], with more flags.
@@ -142,8 +142,9 @@ impl Node {
         Self::flagged(&[flag, &path.to_string_lossy()], transport, bytes)
     }
 
-    fn run(flags: Vec<String>, transport: Transport) -> Result<Self> {
-        let process = Process::start(programs::kv_server().args(&flags))?;
+    /// Starts a `kv-server` with just these flags.
+    pub fn run(mut program: Command, flags: Vec<String>, transport: Transport) -> Result<Self> {
+        let process = Process::start(program.args(&flags))?;
         let ready = process.line()?;
         let target = Target { address: field(&ready, "address")?.to_owned(), transport };
         Ok(Self { process, target, flags, ready })
@@ -163,7 +164,7 @@ impl Node {
         let mut flags = self.flags.clone();
         let listen = flags.iter().position(|it| it == "--listen").context("it has no address")?;
         flags[listen + 1].clone_from(&self.target.address);
-        *self = Self::run(flags, self.target.transport)?;
+        *self = Self::run(programs::kv_server(), flags, self.target.transport)?;
         Ok(())
     }
 

@@ -34,6 +34,8 @@ enum Role {
     Race { name: String, rounds: u64 },
     /// Makes random calls without pause, and logs them.
     Record { log: PathBuf, round: u64, number: u64 },
+    /// Runs YCSB's workload A or F on the keys of a round, and logs the calls.
+    Workload { log: PathBuf, round: u64, number: u64, name: char },
     /// Puts new keys with values of sizes between these without pause, and fails if a put does.
     Flood { name: String, least: usize, most: usize },
 }
@@ -46,6 +48,9 @@ pub fn main() -> Result<()> {
         Role::Obey => obey(&client),
         Role::Race { name, rounds } => race(&client, &name, rounds),
         Role::Record { log, round, number } => recorded::work(&client, &log, round, number),
+        Role::Workload { log, round, number, name } => {
+            recorded::workload(&client, &log, round, number, name == 'f')
+        }
         Role::Flood { name, least, most } => flood(&client, &name, least, most),
     }
 }

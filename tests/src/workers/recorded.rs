@@ -58,6 +58,36 @@ pub fn work(client: &Client, log: &Path, round: u64, number: u64) -> Result<()> 
     Ok(())
 }
 
+/// Half reads, and half updates or else read-modify-writes, of keys that are skewed as YCSB's are.
+pub fn workload(
+    client: &Client,
+    log: &Path,
+    round: u64,
+    number: u64,
+    modifies: bool,
+) -> Result<()> {
+    let mut recorder = Recorder::create(log)?;
+    let input = thread::spawn(|| io::stdin().lines().count());
+    let (mut rng, mut written) = (Rng::new(), number << 32);
+    println!("ready");
+    while !input.is_finished() {
+        let key = keys(round).start + (KEYS as f64 + 1.0).powf(rng.f64()) as u64 - 1;
+        written += 1;
+        let write = if rng.bool() {
+            Request::Get
+        } else if modifies {
+            match recorder.call(client, &[(key, Request::Get)])?[..] {
+                [(_, old, version)] => Request::Swap { old, version, new: written },
+                _ => Request::PutIfAbsent(written),
+            }
+        } else {
+            Request::Put(written)
+        };
+        recorder.call(client, &[(key, write)])?;
+    }
+    Ok(())
+}
+
 /// A fence in the middle of a call may fail it.
 fn tolerate<T>(result: Result<T, Error>) -> Result<(), Error> {
     match result {

@@ -3,7 +3,10 @@
 use std::{collections::HashSet, thread};
 
 use anyhow::Result;
-use farkv_tests::{data, harness::Node};
+use farkv_tests::{
+    data,
+    harness::{Node, Target},
+};
 use kv_client::{Call, Client, Conditional::*, Error, Replies, Reply, Transport, Version};
 
 use crate::{MIB, scaled, value_of};
@@ -28,8 +31,28 @@ fn start(transport: Transport) -> Result<(Node, Client)> {
     Ok((node, client))
 }
 
-fn keys_and_values_are_any_bytes(transport: Transport) -> Result<()> {
-    let (node, writer) = start(transport)?;
+/// Where a test of the calls runs: on a new node of a transport, or on a store that is there.
+pub trait Venue: Copy {
+    /// An empty store, what keeps it running, and a client.
+    fn open(self) -> Result<(Target, Option<Node>, Client)>;
+}
+
+impl Venue for Transport {
+    fn open(self) -> Result<(Target, Option<Node>, Client)> {
+        start(self).map(|(node, client)| (node.target.clone(), Some(node), client))
+    }
+}
+
+impl Venue for &Target {
+    fn open(self) -> Result<(Target, Option<Node>, Client)> {
+        let client = self.client()?;
+        client.scan("").try_for_each(|key| client.delete(key?).map(drop))?;
+        Ok((self.clone(), None, client))
+    }
+}
+
+pub fn keys_and_values_are_any_bytes(venue: impl Venue) -> Result<()> {
+    let (target, _node, writer) = venue.open()?;
     let every_byte: Vec<u8> = (0..=255).collect();
     let mut pairs = vec![(every_byte.clone(), every_byte), (vec![255], vec![])];
     // Keys that differ only in their length, with values on both sides of each rounding.
@@ -39,7 +62,7 @@ fn keys_and_values_are_any_bytes(transport: Transport) -> Result<()> {
         writer.put(key, value)?;
     }
     let mut buffer = b"left over".to_vec();
-    for client in [writer, node.target.client()?] {
+    for client in [writer, target.client()?] {
         for (key, value) in &pairs {
             let entry = client.get(key)?.unwrap();
             assert_eq!(client.get_into(key, &mut buffer)?, Some(entry.version));
@@ -70,8 +93,8 @@ fn what_is_at_a_limit_is_taken_and_what_is_past_it_refused(transport: Transport)
     Ok(())
 }
 
-fn a_miss_is_a_value_and_a_deleted_key_can_return(transport: Transport) -> Result<()> {
-    let (_node, client) = start(transport)?;
+pub fn a_miss_is_a_value_and_a_deleted_key_can_return(venue: impl Venue) -> Result<()> {
+    let (_, _node, client) = venue.open()?;
     let mut versions = HashSet::new();
     for _ in 0..3 {
         let mut buffer = b"left over".to_vec();
@@ -87,9 +110,9 @@ fn a_miss_is_a_value_and_a_deleted_key_can_return(transport: Transport) -> Resul
     Ok(())
 }
 
-fn conditional_writes_apply_only_when_their_condition_holds(transport: Transport) -> Result<()> {
-    let (node, one) = start(transport)?;
-    let (other, never) = (node.target.client()?, Version::from(0));
+pub fn conditional_writes_apply_only_when_their_condition_holds(venue: impl Venue) -> Result<()> {
+    let (target, _node, one) = venue.open()?;
+    let (other, never) = (target.client()?, Version::from(0));
     assert_eq!(one.compare_and_swap("key", never, "no")?, Rejected { current: None });
     assert_eq!(one.delete_version("key", never)?, Rejected { current: None });
 
@@ -110,8 +133,8 @@ fn conditional_writes_apply_only_when_their_condition_holds(transport: Transport
     Ok(())
 }
 
-fn increment_works_on_decimal_text(transport: Transport) -> Result<()> {
-    let (_node, client) = start(transport)?;
+pub fn increment_works_on_decimal_text(venue: impl Venue) -> Result<()> {
+    let (_, _node, client) = venue.open()?;
     assert_eq!((client.increment("n", 5)?, client.increment("n", -12)?), (5, -7));
     assert_eq!(value_of(&client, "n")?.unwrap(), b"-7");
     client.delete("n")?;
@@ -128,8 +151,8 @@ fn increment_works_on_decimal_text(transport: Transport) -> Result<()> {
     Ok(())
 }
 
-fn a_batch_has_a_result_for_each_call(transport: Transport) -> Result<()> {
-    let ((_node, client), mut replies) = (start(transport)?, Replies::default());
+pub fn a_batch_has_a_result_for_each_call(venue: impl Venue) -> Result<()> {
+    let ((_, _node, client), mut replies) = (venue.open()?, Replies::default());
     let (version, huge) = (client.put("text", "words")?, vec![0; 16 * MIB as usize]);
     let calls = [
         Call::get(b""),
@@ -152,13 +175,13 @@ fn a_batch_has_a_result_for_each_call(transport: Transport) -> Result<()> {
     Ok(())
 }
 
-fn random_batches_on_few_keys_match_a_map_that_is_changed_in_order(
-    transport: Transport,
+pub fn random_batches_on_few_keys_match_a_map_that_is_changed_in_order(
+    venue: impl Venue,
 ) -> Result<()> {
-    let ((_node, client), mut replies) = (start(transport)?, Replies::default());
+    let ((_, _node, client), mut replies) = (venue.open()?, Replies::default());
     let (mut rng, keys) = (fastrand::Rng::with_seed(1), [b"a", b"b", b"c", b"d", b"e", b"f"]);
     let (mut map, mut versions) = ([None::<(i64, Version)>; 6], HashSet::new());
-    for _ in 0..scaled(transport, 300, 30) {
+    for _ in 0..scaled(client.transport(), 300, 30) {
         let known = map.map(|entry| entry.map_or(Version::from(0), |(_, version)| version));
         let length = 1 << rng.u32(..9);
         let plan = (0..rng.usize(..=length)).map(|_| (rng.u8(..8), rng.usize(..6), rng.i64(..999)));

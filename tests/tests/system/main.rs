@@ -22,6 +22,8 @@ mod asynchronous;
 #[cfg(feature = "rdma")]
 mod cards;
 mod cli;
+#[cfg(feature = "tls")]
+mod cluster;
 mod connecting;
 mod damage;
 mod eviction;

@@ -80,7 +80,8 @@ mod outside {
     }
 }
 
-fn start(transport: Transport) -> Result<(Node, TempDir)> {
+/// A folder with an authority, a node's certificate from it, and a stranger's.
+pub fn certificates() -> Result<TempDir> {
     let folder = tempfile::tempdir()?;
     shell(&format!(
         "cd '{}'
@@ -89,6 +90,11 @@ fn start(transport: Transport) -> Result<(Node, TempDir)> {
         new node -CA authority.pem -CAkey authority.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
         folder.path().display()
     ))?;
+    Ok(folder)
+}
+
+fn start(transport: Transport) -> Result<(Node, TempDir)> {
+    let folder = certificates()?;
     let [certificate, key] =
         ["node.pem", "node.key"].map(|it| folder.path().join(it).display().to_string());
     Ok((

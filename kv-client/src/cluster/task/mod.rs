@@ -91,8 +91,11 @@ pub struct Task {
     may_peek: bool,
     may_recall: bool,
     may_help: bool,
+    /// Whether it has begun to get rid of a damaged record on the head, which deletes the key.
+    is_mending: bool,
     /// Whether it has found the holders to differ.
     has_differed: bool,
+    rejections: u32,
 }
 
 impl Task {
@@ -114,13 +117,25 @@ impl Task {
             may_peek: true,
             may_recall: true,
             may_help: true,
+            is_mending: false,
             has_differed: false,
+            rejections: 0,
         }
     }
 
-    /// Whether the head has taken its write.
+    /// Whether it may have changed the key.
     pub fn has_written(&self) -> bool {
-        self.own.is_some()
+        self.own.is_some() || self.is_mending
+    }
+
+    /// Whether it keeps losing its places. Two keys that vie for a page's last slot can do that to
+    /// each other for ever, so such tasks take turns.
+    pub fn is_unlucky(&self) -> bool {
+        self.rejections >= 3
+    }
+
+    pub fn is_under_way(&self) -> bool {
+        self.step != Step::Start
     }
 
     pub fn holders(&self) -> &[u16] {
@@ -129,7 +144,7 @@ impl Task {
 
     /// Chooses its first step under a map, unless it is under way.
     pub fn start(&mut self, call: &Call<'_>, map: &Map, fleet: &impl Fleet) -> Verdict {
-        if self.step != Step::Start {
+        if self.is_under_way() {
             return Verdict::Going;
         }
         let mut placement = map.placements[map.partition(call.key)].clone();
@@ -161,11 +176,18 @@ impl Task {
             (self.version, self.ttl_micros) = (fleet.new_version(), call.ttl_micros);
         }
         let is_replicated = self.holders().len() > 1;
-        let peeks = only_reads && is_replicated && self.placement.stage == Stage::Settled && !self.evicts;
+        let peeks =
+            only_reads && is_replicated && self.placement.stage == Stage::Settled && !self.evicts;
         self.step = match call.kind {
             Kind::Put if self.own.is_none() && !is_replicated => Step::Write,
             Kind::Put if self.own.is_none() && self.may_recall => Step::Recall,
-            _ if peeks && self.may_peek && fleet.is_leased() && !fleet.has_doubts() => Step::Peek,
+            _ if peeks
+                && self.may_peek
+                && (fleet.is_leased() || planted(Mistake::PeekWithoutLease))
+                && !fleet.has_doubts() =>
+            {
+                Step::Peek
+            }
             _ => Step::Look,
         };
         Verdict::Going
@@ -175,7 +197,7 @@ impl Task {
     pub fn order<'a>(&'a self, call: &Call<'a>, at: usize) -> Option<Order<'a>> {
         let (seen, key) = (&self.seen[at], call.key);
         // A damaged backup is copied again, but a damaged head is the key.
-        let mends = at > 0 || matches!(call.kind, Kind::Put | Kind::Delete);
+        let mends = at > 0 || self.is_mending;
         let probe = probe(key, call.kind.reads_value(), mends);
         let read = |is_source: bool| {
             let kind = match call.kind {
@@ -196,7 +218,9 @@ impl Task {
             Step::Look => Some(Order { coming, ..read(at == self.source) }),
             Step::Claim => (at > 0 && !seen.place.is_claimed())
                 .then(|| Order::at(Call::new(Kind::Claim, key, &[]), seen, Version::NONE)),
-            Step::Recheck if at == self.source && self.lacks_value() => Some(Order::new(Call::get(key))),
+            Step::Recheck if at == self.source && self.lacks_value() => {
+                Some(Order::new(Call::get(key)))
+            }
             Step::Recheck => (at == 0).then_some(Order::new(probe)),
             Step::Copy if at == 0 || !self.must_change(call, at) => None,
             Step::Copy => Some(match content(&self.seen[0]) {
@@ -216,7 +240,8 @@ impl Task {
                     kind if kind.writes_record() => Kind::Store,
                     _ => Kind::Remove,
                 };
-                let write = Call { kind, key, value: self.own_value(call), ttl_micros: self.ttl_micros };
+                let write =
+                    Call { kind, key, value: self.own_value(call), ttl_micros: self.ttl_micros };
                 Order { begins: true, ..Order::at(write, seen, self.version) }
             }),
         }

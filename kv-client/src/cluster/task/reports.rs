@@ -3,7 +3,7 @@
 use std::mem::{replace, take};
 
 use fabric::hooks::{Mistake, planted, reached};
-use layouts::Moment;
+use layouts::{Moment, Version};
 use membership::{MOST_HOLDERS, Stage};
 
 use super::{Own, Step, Task, Verdict, content, unleased};
@@ -21,7 +21,13 @@ use crate::{
 pub type Reports<'a> = [Option<&'a mut Report>; MOST_HOLDERS];
 
 impl Task {
-    pub fn absorb(&mut self, call: &Call<'_>, mut reports: Reports<'_>, fleet: &impl Fleet, sink: &mut Sink<'_, '_>) -> Verdict {
+    pub fn absorb(
+        &mut self,
+        call: &Call<'_>,
+        mut reports: Reports<'_>,
+        fleet: &impl Fleet,
+        sink: &mut Sink<'_, '_>,
+    ) -> Verdict {
         let (step, before) = (replace(&mut self.step, Step::Start), self.seen);
         let (mut failure, mut is_rejected) = (None, false);
         for (at, report) in reports.iter_mut().enumerate() {
@@ -44,14 +50,19 @@ impl Task {
             return self.absorb_failure(call, step, at, error);
         } else if is_rejected {
             reached("a replica had changed");
+            self.rejections += 1;
             return Verdict::Going;
         }
-        let has_mixed_values = matches!(call.kind, Kind::Reconcile { compares: true }) && step == Step::Look
+        let has_mixed_values = matches!(call.kind, Kind::Reconcile { compares: true })
+            && step == Step::Look
             && reports.iter().flatten().any(|it| {
-                reports[0].as_ref().is_some_and(|head| content(&head.sighting) == content(&it.sighting) && head.value != it.value)
+                reports[0].as_ref().is_some_and(|head| {
+                    content(&head.sighting) == content(&it.sighting) && head.value != it.value
+                })
             });
         if has_mixed_values {
-            return self.fail(Error::corrupt("its replicas have different values under one version"));
+            return self
+                .fail(Error::corrupt("its replicas have different values under one version"));
         }
         if matches!(step, Step::Peek | Step::Look | Step::Recheck) {
             let source = reports[if step == Step::Peek { 1 } else { self.source }].take();
@@ -63,7 +74,9 @@ impl Task {
             Step::Peek => {
                 let backups = &self.seen[1..self.holders().len()];
                 // A backup may have lost a key that the head has, if its clock is ahead.
-                let is_committed = backups.iter().all(|it| it.found.is_some() && content(it) == content(&backups[0]));
+                let is_committed = backups
+                    .iter()
+                    .all(|it| it.found.is_some() && content(it) == content(&backups[0]));
                 if is_committed && (fleet.is_leased() || planted(Mistake::PeekWithoutLease)) {
                     return self.answer(call, self.seen[1], sink);
                 }
@@ -80,8 +93,10 @@ impl Task {
             Step::Look => self.help(call),
             Step::Claim => self.go(Step::Recheck),
             Step::Recheck => {
-                let has_value = matches!(self.read, Some((Outcome::Value(..), _))) && content(&self.seen[self.source]) == content(&self.seen[0]);
-                if self.lacks_value() && !has_value || self.needs_claims() {
+                let has_value = matches!(self.read, Some((Outcome::Value(..), _)));
+                // A backup that the value came from was seen no earlier than the head, and cannot be swapped.
+                let is_mixed = content(&self.seen[self.source]) != content(&self.seen[0]);
+                if self.lacks_value() && !has_value || is_mixed || self.needs_claims() {
                     reached("the head changed while it was being copied");
                     self.source = 0;
                     Verdict::Going
@@ -96,7 +111,11 @@ impl Task {
                 let map = fleet.map();
                 let head = Some(map.node(self.holders()[0]).id);
                 self.own = Some(Own { content: content(&self.seen[0]), head, map: map.number });
-                if self.is_agreed(call) { self.conclude(call, fleet, sink) } else { self.go(Step::Copy) }
+                if self.is_agreed(call) {
+                    self.conclude(call, fleet, sink)
+                } else {
+                    self.go(Step::Copy)
+                }
             }
         }
     }
@@ -107,12 +126,13 @@ impl Task {
     }
 
     fn needs_claims(&self) -> bool {
-        self.seen[0].found.is_some() && !self.places().all(|it| it.is_claimed()) && !planted(Mistake::CopyWithoutClaim)
+        self.seen[0].found.is_some() && !self.places().all(|it| it.is_claimed())
     }
 
     /// The holders differ, or agree only that the key is absent.
     fn help(&mut self, call: &Call<'_>) -> Verdict {
-        let is_everywhere_absent = self.seen[..self.holders().len()].iter().all(|it| it.found.is_none());
+        let is_everywhere_absent =
+            self.seen[..self.holders().len()].iter().all(|it| it.found.is_none());
         self.has_differed |= !is_everywhere_absent;
         if is_everywhere_absent {
             reached("absence was made final");
@@ -120,7 +140,9 @@ impl Task {
         } else if self.needs_claims() {
             reached("a helper claimed a slot");
             self.go(Step::Claim)
-        } else if planted(Mistake::CopyWithoutRecheck) && (!self.lacks_value() || call.kind == Kind::Get) {
+        } else if planted(Mistake::CopyWithoutRecheck)
+            && (!self.lacks_value() || call.kind == Kind::Get)
+        {
             self.go(Step::Copy)
         } else {
             self.go(Step::Recheck)
@@ -128,7 +150,13 @@ impl Task {
     }
 
     /// For a call that cannot finish the write that it has met: what is committed meanwhile.
-    fn observe(&mut self, call: &Call<'_>, before: &[Sighting], fleet: &impl Fleet, sink: &mut Sink<'_, '_>) -> Verdict {
+    fn observe(
+        &mut self,
+        call: &Call<'_>,
+        before: &[Sighting],
+        fleet: &impl Fleet,
+        sink: &mut Sink<'_, '_>,
+    ) -> Verdict {
         let all = &self.seen[..self.holders().len()];
         let is_still = all.iter().map(content).eq(before[..all.len()].iter().map(content));
         let mut behind = (0..all.len()).filter(|&at| content(&all[at]) != content(&all[0]));
@@ -137,7 +165,9 @@ impl Task {
         if is_still && matches!(call.kind, Kind::Reconcile { .. }) {
             return Verdict::Finished(Outcome::Rejected(None));
         } else if is_still && (self.placement.stage != Stage::Settled || !is_plain) {
-            return Verdict::Stalled(Error::not_applied("the key has a write that this client cannot finish"));
+            return Verdict::Stalled(Error::not_applied(
+                "the key has a write that this client cannot finish",
+            ));
         } else if replace(&mut self.source, first) != first || !is_still {
             return Verdict::Going;
         } else if self.evicts && !fleet.is_leased() {
@@ -148,7 +178,12 @@ impl Task {
     }
 
     /// What the head was last seen to hold is committed.
-    fn conclude(&mut self, call: &Call<'_>, fleet: &impl Fleet, sink: &mut Sink<'_, '_>) -> Verdict {
+    fn conclude(
+        &mut self,
+        call: &Call<'_>,
+        fleet: &impl Fleet,
+        sink: &mut Sink<'_, '_>,
+    ) -> Verdict {
         if self.evicts && !fleet.is_leased() {
             return Verdict::Stalled(unleased());
         }
@@ -156,7 +191,8 @@ impl Task {
         if let Some(own) = &self.own {
             if own.head.is_none() && (own.content.is_none() || own.content != content(&head)) {
                 reached("a write's head was replaced");
-                return self.fail(Error::not_applied("the key's node was replaced during the write"));
+                return self
+                    .fail(Error::not_applied("the key's node was replaced during the write"));
             }
             return Verdict::Finished(match call.kind {
                 Kind::Delete | Kind::DeleteVersion(_) => Outcome::Deleted,
@@ -166,11 +202,15 @@ impl Task {
             });
         }
         match (call.kind, head.found) {
-            (Kind::Reconcile { .. }, _) if self.has_differed => return Verdict::Finished(Outcome::Rejected(None)),
+            (Kind::Reconcile { .. }, _) if self.has_differed => {
+                return Verdict::Finished(Outcome::Rejected(None));
+            }
             (kind, _) if !kind.changes_key() => return self.answer(call, head, sink),
             (Kind::Put, _) | (Kind::PutIfAbsent, None) | (Kind::Delete, Some(_)) => {}
-            (Kind::CompareAndSwap(it) | Kind::DeleteVersion(it), Some(found)) if it == found.version => {}
+            (Kind::CompareAndSwap(it) | Kind::DeleteVersion(it), Some(found))
+                if it == found.version => {}
             (Kind::Increment(by), None) => self.set_sum(by),
+            (Kind::Delete, None) if self.is_mending => return Verdict::Finished(Outcome::Deleted),
             (_, None) => return Verdict::Finished(absent(call)),
             (Kind::Increment(by), Some(found)) => {
                 let value = self.read.as_ref().filter(|it| matches!(it.0, Outcome::Value(..)));
@@ -183,7 +223,8 @@ impl Task {
                 }
             }
             (Kind::Expire, Some(found)) => {
-                (self.version, self.derived) = (found.version, self.read.take().unwrap_or_default().1);
+                (self.version, self.derived) =
+                    (found.version, self.read.take().unwrap_or_default().1);
             }
             (_, Some(found)) => return Verdict::Finished(Outcome::Rejected(Some(found.version))),
         }
@@ -207,8 +248,12 @@ impl Task {
         let Some(found) = seen.found else { return Verdict::Finished(Outcome::Missing) };
         Verdict::Finished(match (call.kind, outcome) {
             (Kind::Metadata, _) => Outcome::Described(found),
-            (Kind::GetInto(own), Outcome::Value(..)) => sink.fill(own, &value, found.version).unwrap_or_else(Outcome::Failed),
-            (Kind::Get | Kind::GetPlain, Outcome::Value(..)) if value.len() >= MOVED_BYTES && sink.values.is_empty() => {
+            (Kind::GetInto(own), Outcome::Value(..)) => {
+                sink.fill(own, &value, found.version).unwrap_or_else(Outcome::Failed)
+            }
+            (Kind::Get | Kind::GetPlain, Outcome::Value(..))
+                if value.len() >= MOVED_BYTES && sink.values.is_empty() =>
+            {
                 *sink.values = value;
                 Outcome::Value(0..sink.values.len(), found.version)
             }
@@ -219,29 +264,61 @@ impl Task {
     }
 
     fn absorb_failure(&mut self, call: &Call<'_>, step: Step, at: usize, error: Error) -> Verdict {
-        let removes = matches!(call.kind, Kind::Delete) || matches!((call.kind, self.seen[0].found), (Kind::DeleteVersion(it), Some(found)) if it == found.version);
-        let is_helping = matches!(step, Step::Claim | Step::Recheck | Step::Copy) && self.own.is_none();
+        let removes = matches!(call.kind, Kind::Delete)
+            || matches!((call.kind, self.seen[0].found), (Kind::DeleteVersion(it), Some(found)) if it == found.version);
+        let is_helping =
+            matches!(step, Step::Claim | Step::Recheck | Step::Copy) && self.own.is_none();
         match error {
             Error::MaybeApplied(_) if step == Step::Write => self.fail(error),
-            Error::NotApplied(why) | Error::MaybeApplied(why) => Verdict::Stalled(Error::NotApplied(why)),
+            Error::NotApplied(why) | Error::MaybeApplied(why) => {
+                Verdict::Stalled(Error::NotApplied(why))
+            }
             Error::Corrupt(_) | Error::BufferTooSmall { .. } if step == Step::Peek => {
                 self.may_peek = false;
                 Verdict::Going
             }
-            Error::Corrupt(_) if at == self.source && step != Step::Write && self.damaged + 1 < self.placement.members.into() && call.kind != (Kind::Reconcile { compares: true }) => {
+            Error::Corrupt(_)
+                if (step, at) == (Step::Look, 0)
+                    && matches!(call.kind, Kind::Put | Kind::Delete)
+                    && !self.is_mending =>
+            {
+                let refusal = self.refusal.take().filter(|_| call.kind == Kind::Put);
+                self.is_mending = refusal.is_none();
+                refusal.map_or(Verdict::Going, |it| self.fail(it))
+            }
+            Error::Corrupt(_)
+                if at == self.source
+                    && step != Step::Write
+                    && self.damaged + 1 < self.placement.members.into()
+                    && call.kind != (Kind::Reconcile { compares: true }) =>
+            {
                 self.damaged += 1;
                 self.source = self.damaged;
                 Verdict::Going
             }
             // What cannot be copied can still be replaced, and a full store still deletes.
             Error::Corrupt(_) if is_helping && call.kind == Kind::Put => self.write(call),
-            Error::Corrupt(_) | Error::Full | Error::ValueTooLarge { .. } if is_helping && removes && self.seen[0].found.is_some() => {
+            Error::Corrupt(_) | Error::Full | Error::ValueTooLarge { .. }
+                if is_helping && removes && self.seen[0].found.is_some() =>
+            {
                 reached("a delete went past a write that a backup had no room for");
                 self.write(call)
             }
-            Error::Full | Error::ValueTooLarge { .. } if is_helping && !call.kind.changes_key() && !matches!(call.kind, Kind::Reconcile { .. }) => {
+            Error::Full | Error::ValueTooLarge { .. }
+                if is_helping
+                    && !call.kind.changes_key()
+                    && !matches!(call.kind, Kind::Reconcile { .. }) =>
+            {
                 self.may_help = false;
                 Verdict::Going
+            }
+            Error::Full | Error::ValueTooLarge { .. }
+                if matches!(call.kind, Kind::Reconcile { .. })
+                    && at < self.placement.members.into() =>
+            {
+                Verdict::Finished(Outcome::Rejected(Some(
+                    self.seen[0].found.map_or(Version::NONE, |it| it.version),
+                )))
             }
             error => self.fail(error),
         }

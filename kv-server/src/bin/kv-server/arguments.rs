@@ -41,6 +41,10 @@ pub struct Arguments {
     /// The private key of that certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// In a cluster, the authorities of the other nodes' certificates [default: $FARKV_TLS_CA]
+    #[cfg(feature = "cluster")]
+    #[arg(long, value_name = "FILE", requires_all = ["tls_cert", "cluster"])]
+    tls_ca: Option<PathBuf>,
     /// Refuse clients beyond this many
     #[arg(long, value_name = "COUNT", default_value_t = Config::DEFAULT_MAX_CLIENTS)]
     max_clients: usize,
@@ -113,7 +117,11 @@ impl Arguments {
         let config = given(config, self.rdma_device, Config::rdma_device);
         let config = given(config, self.rdma_traffic_class, Config::rdma_traffic_class);
         #[cfg(feature = "cluster")]
-        let config = given(config, self.etcd.zip(self.cluster), |it, (etcd, name)| it.cluster(etcd, name)).etcd(self.credentials);
+        let config =
+            given(config, self.etcd.zip(self.cluster), |it, (etcd, name)| it.cluster(etcd, name))
+                .etcd(self.credentials);
+        #[cfg(feature = "cluster")]
+        let config = given(config, self.tls_ca, Config::tls_ca);
         config
             .listen(self.listen)
             .transports(&self.transport)

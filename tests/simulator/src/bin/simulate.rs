@@ -47,7 +47,9 @@ fn seeds(text: &str) -> Result<Range<u64>, String> {
 
 fn mistake(name: &str) -> Result<Mistake, String> {
     let found = MISTAKES.iter().chain(CLUSTER_MISTAKES).find(|it| format!("{it:?}") == name);
-    found.copied().ok_or_else(|| format!("choose one of {MISTAKES:?}, or for a cluster {CLUSTER_MISTAKES:?}"))
+    found
+        .copied()
+        .ok_or_else(|| format!("choose one of {MISTAKES:?}, or for a cluster {CLUSTER_MISTAKES:?}"))
 }
 
 fn main() -> ExitCode {
@@ -59,8 +61,12 @@ fn main() -> ExitCode {
     thread::scope(|scope| {
         let (sender, verdicts) = mpsc::sync_channel(0);
         for sender in vec![sender; threads.get()] {
-            let runs =
-                std::iter::from_fn(next_seed).map(|seed| Run { seed, is_cluster: cluster, mistake, traces: trace });
+            let runs = std::iter::from_fn(next_seed).map(|seed| Run {
+                seed,
+                is_cluster: cluster,
+                mistake,
+                traces: trace,
+            });
             scope.spawn(move || runs.map(Run::simulate).try_for_each(|it| sender.send(it).ok()));
         }
         for verdict in verdicts {

@@ -27,7 +27,8 @@ pub async fn conduct(cluster: Rc<Cluster>) {
         await_rest(&cluster).await?;
         stage.enter(Phase::Storm);
         stage.until(|| stage.finished.get() == stage.plan.clients.len()).await;
-        let quiet = stage.faults_end.get().max(stage.now()) + 2 * stage.plan.lease + cluster.plan.skew;
+        let quiet =
+            stage.faults_end.get().max(stage.now()) + 2 * stage.plan.lease + cluster.plan.skew;
         stage.executor.sleep(quiet - stage.now()).await;
 
         let plan = ClientPlan { access: Access::Write, lanes: 1, ..stage.plan.clients[0] };
@@ -39,7 +40,16 @@ pub async fn conduct(cluster: Rc<Cluster>) {
         } else {
             ask_all(&auditor, Request::Get, true).await?;
         }
-        ask_all(&auditor, Request::Delete, false).await?;
+        // A map that changes meanwhile may leave one in doubt.
+        for tries_left in (0..8).rev() {
+            match ask_all(&auditor, Request::Delete, false).await {
+                Err(_) if tries_left > 0 && cluster.plan.is_tight => {}
+                result => {
+                    result?;
+                    break;
+                }
+            }
+        }
         await_rest(&cluster).await?;
         ask_all(&auditor, Request::Get, false).await?;
         ensure_empty(&auditor).await
@@ -56,8 +66,10 @@ async fn await_rest(cluster: &Cluster) -> Verdict {
     let (stage, etcd) = (&cluster.stage, &cluster.etcd);
     for _ in 0..4 * PATIENCE {
         let ((_, map), all) = (etcd.map(), etcd.registrations());
-        let running = cluster.machines.borrow().iter().filter(|it| !it.world.host.is_gone.get()).count();
-        let is_done = all.len() == running && all.iter().all(|it| it.reports(map.number, &membership::Progress::Done));
+        let running =
+            cluster.machines.borrow().iter().filter(|it| !it.world.host.is_gone.get()).count();
+        let is_done = all.len() == running
+            && all.iter().all(|it| it.reports(map.number, &membership::Progress::Done));
         if is_done && map.next(&all, Duration::ZERO).is_none() && !map.has_notice {
             stage.executor.sleep(stage.plan.lease / 4).await;
             return judge_map(cluster, &map);
@@ -73,14 +85,19 @@ fn judge_map(cluster: &Cluster, map: &Map) -> Verdict {
     let is_gone = |it: &u16| cluster.machine(map.node(*it).id).world.host.is_gone.get();
     let is_well = map.placements.iter().all(|it| match map.is_lost(it) {
         true => it.members().iter().all(is_gone),
-        false => it.stage == Stage::Settled && it.members().len() >= least || willing == 0 && it.members == 0,
+        false => {
+            it.stage == Stage::Settled && it.members().len() >= least
+                || willing == 0 && it.members == 0
+        }
     });
     is_well.then_some(()).ok_or_else(|| format!("the map is at rest, but unwell: {map:?}"))
 }
 
 async fn ask_all(auditor: &Member, request: Request, may_fail: bool) -> Verdict {
     let stage = &auditor.cluster.stage;
-    let calls: Vec<_> = (0..stage.plan.load.keys).map(|it| (stage.history.borrow().key(it), request.clone())).collect();
+    let calls: Vec<_> = (0..stage.plan.load.keys)
+        .map(|it| (stage.history.borrow().key(it), request.clone()))
+        .collect();
     for outcome in auditor.perform(0, &calls).await {
         match outcome {
             Outcome::Failed(Error::Unavailable(_)) => {}
@@ -111,7 +128,9 @@ async fn inspect(auditor: &Member) -> Verdict {
                 Outcome::Rejected(_) if may_differ => {}
                 other => faults.push((key, other)),
             };
-            compare(&mut fleet, node.id, visit).await.map_err(|why| format!("a comparison failed: {why}"))?;
+            compare(&mut fleet, node.id, visit)
+                .await
+                .map_err(|why| format!("a comparison failed: {why}"))?;
             faults.pop().map_or(Ok(()), |it| Err(format!("the replicas differ: {it:?}")))?;
         }
     }
@@ -132,7 +151,10 @@ async fn ensure_empty(auditor: &Member) -> Verdict {
         }
         let lost = auditor.cluster.machine(node.id).world.host.stats().lost_segments;
         if !keys.is_empty() || !survey.damage.is_empty() || lost > 0 {
-            return Err(format!("{} is left with {keys:?}, {survey:?} and {lost} lost segments", node.address));
+            return Err(format!(
+                "{} is left with {keys:?}, {survey:?} and {lost} lost segments",
+                node.address
+            ));
         }
     }
     Ok(())

@@ -17,7 +17,8 @@ const MOST_MACHINES: usize = 8;
 
 pub async fn strike(cluster: Rc<Cluster>) {
     let (stage, plan) = (&cluster.stage, &cluster.plan);
-    let kinds: Vec<_> = (0..EVENTS).flat_map(|kind| (0..plan.events[kind]).map(move |_| kind)).collect();
+    let kinds: Vec<_> =
+        (0..EVENTS).flat_map(|kind| (0..plan.events[kind]).map(move |_| kind)).collect();
     stage.until(|| stage.phase() >= Phase::Storm).await;
     while !kinds.is_empty() {
         stage.executor.sleep(stage.delay(plan.calm, Default::default())).await;
@@ -29,7 +30,9 @@ pub async fn strike(cluster: Rc<Cluster>) {
         machines.retain(|it| !it.world.host.is_gone.get());
         let machine = stage.rng().choice(&machines).expect("a node is left").clone();
         let (world, lease) = (&machine.world, stage.plan.lease);
-        let (kind, until) = (stage.rng().choice(&kinds).copied(), || stage.now() + stage.outage(lease / 2, 6 * lease));
+        let (kind, until) = (stage.rng().choice(&kinds).copied(), || {
+            stage.now() + stage.outage(lease / 2, 6 * lease)
+        });
         stage.trace(format_args!("event {kind:?} at {}", machine.address));
         match kind {
             Some(0) if has_room && machines.len() > 1 => {
@@ -59,11 +62,19 @@ pub async fn strike(cluster: Rc<Cluster>) {
                     cluster.etcd.publish(revision, map);
                 }
             }
-            // A node and a client lose etcd together, as on one side of a partition.
+            // A client loses etcd at about the time at which a node that it still reaches is missed.
             Some(8) => {
-                let (until, place) = (until(), stage.rng().usize(..cluster.astray_until.len()));
+                let (until, place) =
+                    (until() + lease, stage.rng().usize(..cluster.astray_until.len()));
+                stage.faults_end.set(stage.faults_end.get().max(until));
+                let freezes = stage.rng().bool();
+                if freezes {
+                    stage.executor.stop(world.host.process.get(), until)
+                } else {
+                    machine.astray_until.set(until)
+                }
+                stage.executor.sleep(lease / 2 + stage.delay(lease / 2, Default::default())).await;
                 cluster.astray_until[place].set(until);
-                if stage.rng().bool() { machine.astray_until.set(until) } else { stage.executor.stop(world.host.process.get(), until) }
             }
             _ => {}
         }

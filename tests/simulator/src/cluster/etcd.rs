@@ -27,17 +27,24 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn new(stage: &Rc<Stage>, plan: &ClusterPlan) -> Self {
-        let lease = Duration::from_nanos(stage.plan.lease / 2);
+        let lease = Duration::from_nanos(stage.plan.lease / stage.rng().u64(1..=2));
         let map = Map::new(1, plan.replicas, plan.partitions, stage.rng().u64(..), lease);
-        Self { stage: stage.clone(), map: (1, map.into()).into(), registrations: RefCell::default(), down_until: Cell::new(0) }
+        Self {
+            stage: stage.clone(),
+            map: (1, map.into()).into(),
+            registrations: RefCell::default(),
+            down_until: Cell::new(0),
+        }
     }
 
     /// One request, of a caller that cannot reach it until some time.
     pub async fn ask<T>(&self, astray_until: Time, request: impl FnOnce(&Self) -> T) -> Option<T> {
         let stage = &self.stage;
-        let travel = || stage.executor.sleep(stage.delay(5 * MICROSECOND, stage.plan.faults.stall_message));
+        let travel =
+            || stage.executor.sleep(stage.delay(5 * MICROSECOND, stage.plan.faults.stall_message));
         travel().await;
-        let answer = (stage.now() >= astray_until.max(self.down_until.get())).then(|| request(self));
+        let answer =
+            (stage.now() >= astray_until.max(self.down_until.get())).then(|| request(self));
         travel().await;
         answer
     }
@@ -65,7 +72,10 @@ impl Etcd {
         for (before, after) in old.placements.iter().zip(&map.placements) {
             let (had, has) = (ids(&old, before.members()), ids(&map, &after.holders));
             let is_down = |id| map.find(id).is_none_or(|it| !map.node(it).is_up);
-            if map.evicts() && !had.is_empty() && had.iter().all(|it| !has.contains(it) && is_down(*it)) {
+            if map.evicts()
+                && !had.is_empty()
+                && had.iter().all(|it| !has.contains(it) && is_down(*it))
+            {
                 fabric::hooks::reached("a cache gave a partition up");
                 self.stage.note_eviction();
             }

@@ -41,16 +41,29 @@ pub struct Member {
 
 impl Member {
     pub fn start(cluster: &Rc<Cluster>, place: usize, plan: ClientPlan) -> Rc<Self> {
-        let (process, (view, has_view, doubts_until)) = (cluster.stage.executor.new_process(), Default::default());
-        let this = Rc::new(Self { cluster: cluster.clone(), process, plan, place, view, has_view, doubts_until });
+        let (process, (view, has_view, doubts_until)) =
+            (cluster.stage.executor.new_process(), Default::default());
+        let this = Rc::new(Self {
+            cluster: cluster.clone(),
+            process,
+            plan,
+            place,
+            view,
+            has_view,
+            doubts_until,
+        });
         cluster.stage.executor.spawn(process, this.clone().watch());
         this
+    }
+
+    pub fn astray_until(&self) -> Time {
+        self.cluster.astray_until.get(self.place).map_or(0, Cell::get)
     }
 
     async fn watch(self: Rc<Self>) {
         let (cluster, stage) = (&self.cluster, &self.cluster.stage);
         loop {
-            let (asked, astray_until) = (stage.now(), cluster.astray_until.get(self.place).map_or(0, Cell::get));
+            let (asked, astray_until) = (stage.now(), self.astray_until());
             if let Some((_, map)) = cluster.etcd.ask(astray_until, super::Etcd::map).await {
                 self.adopt(map, asked);
             }
@@ -62,9 +75,19 @@ impl Member {
         let (executor, old) = (&self.cluster.stage.executor, self.view.take());
         let view = old.clone().filter(|it| it.map.number == map.number).unwrap_or_else(|| {
             let client = |it: &membership::Node| {
-                Client::under(Some(map.number), &self.cluster.machine(it.id).world, self.place, self.plan, self.process)
+                Client::under(
+                    Some(map.number),
+                    &self.cluster.machine(it.id).world,
+                    self.place,
+                    self.plan,
+                    self.process,
+                )
             };
-            Rc::new(View { map: map.clone(), clients: map.nodes.iter().map(client).collect(), leased_until: Cell::new(0) })
+            Rc::new(View {
+                map: map.clone(),
+                clients: map.nodes.iter().map(client).collect(),
+                leased_until: Cell::new(0),
+            })
         });
         map.lease().inspect(|it| view.leased_until.set(asked + it.as_nanos() as Time));
         self.view.replace(Some(view));
@@ -166,11 +189,17 @@ impl Fleet for Nodes<'_> {
         last.get().into()
     }
 
-    async fn on<T>(&self, node: u16, work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>) -> Result<T, Error> {
-        self.view.clients[usize::from(node)].attempt(self.lane, self.due, work).await.map_err(|stop| match stop {
-            Stop::Failed(error) => error,
-            other => Error::NotApplied(format!("{other:?}").into()),
-        })
+    async fn on<T>(
+        &self,
+        node: u16,
+        work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>,
+    ) -> Result<T, Error> {
+        self.view.clients[usize::from(node)].attempt(self.lane, self.due, work).await.map_err(
+            |stop| match stop {
+                Stop::Failed(error) => error,
+                other => Error::NotApplied(format!("{other:?}").into()),
+            },
+        )
     }
 
     fn is_late(&self) -> bool {

@@ -13,6 +13,7 @@ use std::{
 };
 
 use kv_client::Error;
+use layouts::control::Access;
 use membership::NodeId;
 
 pub use self::plan::ClusterPlan;
@@ -53,10 +54,13 @@ impl Cluster {
     pub fn add(self: &Rc<Self>, address: Option<String>) {
         let (stage, id) = (&self.stage, NodeId(self.machines.borrow().len() as u64));
         let [seed, skew] = [u64::MAX, self.plan.skew].map(|most| stage.rng().u64(..=most));
-        let segments = spread(&mut stage.rng(), self.plan.segments.into(), 2 * u64::from(self.plan.segments));
+        let segments =
+            spread(&mut stage.rng(), self.plan.segments.into(), 2 * u64::from(self.plan.segments));
         let shape = with_segments(layouts::Shape { seed, ..stage.plan.shape }, segments as u32);
-        let (world, address) = (World::new(stage, shape, skew), address.unwrap_or_else(|| format!("node-{}", id.0)));
-        let machine = Rc::new(Machine { id, address, world: world.clone(), astray_until: Cell::new(0) });
+        let (world, address) =
+            (World::new(stage, shape, skew), address.unwrap_or_else(|| format!("node-{}", id.0)));
+        let machine =
+            Rc::new(Machine { id, address, world: world.clone(), astray_until: Cell::new(0) });
         self.machines.borrow_mut().push(machine.clone());
         stage.executor.spawn(world.host.process.get(), restart::start(world));
         stage.executor.spawn(Process::OUTSIDE, agent::supervise(self.clone(), machine));
@@ -108,7 +112,10 @@ async fn storm(member: Rc<Member>, lane: usize) {
             return;
         }
         if !stage.strikes(stage.plan.load.scan) {
-            member.perform(lane, &workload::batch(stage, member.plan.access)).await;
+            // A write with an old map would only wait, where a read might see something stale.
+            let only_reads = member.astray_until() > stage.now() && stage.rng().u32(..8) != 0;
+            let access = if only_reads { Access::Read } else { member.plan.access };
+            member.perform(lane, &workload::batch(stage, access)).await;
         } else if let Err(error) = member.scan(lane).await
             && !matches!(error, Error::NotApplied(_) | Error::Unavailable(_))
         {

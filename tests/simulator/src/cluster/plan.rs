@@ -28,7 +28,8 @@ pub struct ClusterPlan {
 impl Plan {
     /// Leases are short beside a call, so that a run lives through several maps.
     pub fn for_cluster(rng: &mut Rng) -> Self {
-        let (lease, evicts, is_tight) = (pick(rng, &[300, 600]) * MICROSECOND, rng.u32(..4) == 0, rng.u32(..5) == 0);
+        let (lease, evicts, is_tight) =
+            (pick(rng, &[300, 600]) * MICROSECOND, rng.u32(..4) == 0, rng.u32(..5) == 0);
         let (buckets, bucket_slots) = pick(rng, &[(2, 2), (3, 2), (3, 4), (7, 4)]);
         let shape = Shape {
             region_bytes: 0,
@@ -44,10 +45,18 @@ impl Plan {
         let mut load = plan::load(rng, &shape);
         load.keys = if is_tight { rng.usize(12..=32) } else { spread(rng, 1, 16) as usize };
         (load.window, load.hot_keys) = (load.keys, load.hot_keys.min(load.keys));
-        (load.calls, load.longest_batch) = (spread(rng, 100, 300) as u32, load.longest_batch.min(6));
-        (load.longest_key, load.longest_value) = (4, if is_tight { 440 } else { load.longest_value.min(40) });
+        (load.calls, load.longest_batch) =
+            (spread(rng, 100, 300) as u32, load.longest_batch.min(6));
+        (load.longest_key, load.longest_value) =
+            (4, if is_tight { 440 } else { load.longest_value.min(40) });
         load.large = load.large.min(Odds::one_in(8));
-        let segments = if is_tight { 12 } else if load.large == Odds::default() { 28 } else { 96 };
+        let segments = if is_tight {
+            12
+        } else if load.large == Odds::default() {
+            28
+        } else {
+            96
+        };
 
         let client = |_| ClientPlan {
             access: Access::Write,
@@ -76,6 +85,15 @@ impl Plan {
             calm: pick(rng, &[1, 3, 8]) * lease,
             events: [(); EVENTS].map(|()| pick(rng, &[0, 0, 1, 3])),
         };
-        Self { shape, flushes: false, lease, cleaner_timeout: 15 * lease, clients, load, faults, cluster: Some(cluster) }
+        Self {
+            shape,
+            flushes: false,
+            lease,
+            cleaner_timeout: 15 * lease,
+            clients,
+            load,
+            faults,
+            cluster: Some(cluster),
+        }
     }
 }
