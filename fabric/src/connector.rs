@@ -230,8 +230,12 @@ impl Lane for AnyLane {
         match &mut self.0 {
             #[cfg(target_os = "linux")]
             Kind::Shm(lane) => {
-                meanwhile();
-                Some(lane.run_direct(address, direct))
+                // What is done meanwhile then finds the bytes in the CPU's cache.
+                let is_write = matches!(direct, Direct::Write(_));
+                (!is_write).then(&mut *meanwhile);
+                let result = lane.run_direct(address, direct);
+                is_write.then(meanwhile);
+                Some(result)
             }
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             Kind::Rdma(lane) => {

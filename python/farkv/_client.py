@@ -10,7 +10,7 @@ from farkv._types import Buffer, Buffers, Key, Time
 
 
 class Client(Connected):
-    """A connection to a node at HOST:PORT, which any number of threads may use.
+    """A connection to a node at HOST:PORT, or a cluster at etcd://HOST:PORT/NAME, for any threads.
 
     Every call is linearizable, ends within `timeout` seconds, and waits without the GIL. A str key
     is its UTF-8 bytes. Times are seconds or a timedelta. After a fork, the child's first call makes

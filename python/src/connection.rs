@@ -18,7 +18,7 @@ use crate::{
     call::{Arguments, Call, Key, perform, results},
     errors::{duration, exception, parse_token, raise},
     local::{Local, lock},
-    memory::{Access, Memory},
+    memory::{Access, Memory, new_bytes},
 };
 
 /// A longer value is read straight into its `bytes`, once a first try has told its length.
@@ -140,11 +140,7 @@ impl Connection {
             Ok(read(scratch)?.map(|(bytes, _)| PyBytes::new(py, &scratch[..bytes])))
         });
         while let Err(Error::BufferTooSmall { needed, .. }) = found {
-            let mut result = Ok(None);
-            let whole = PyBytes::new_with(py, needed, |out| {
-                result = read(out);
-                Ok(())
-            })?;
+            let (whole, result) = new_bytes(py, needed, read)?;
             let cut = |bytes| {
                 if bytes == needed { whole } else { PyBytes::new(py, &whole.as_bytes()[..bytes]) }
             };

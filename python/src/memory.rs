@@ -5,14 +5,18 @@
 
 #![allow(unsafe_code)]
 
-use std::{ptr::NonNull, slice};
+use std::{
+    ptr::{self, NonNull},
+    slice,
+};
 
 use dlpark::{DlpackFlags, python::from_dlpack};
 use pyo3::{
     buffer::PyUntypedBuffer,
     exceptions::{PyBufferError, PyTypeError},
+    ffi,
     prelude::*,
-    types::{PyList, PyTuple},
+    types::{PyBytes, PyList, PyTuple},
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,4 +116,41 @@ impl AsMut<[u8]> for Memory {
     fn as_mut(&mut self) -> &mut [u8] {
         self.bytes_mut()
     }
+}
+
+/// A new `bytes` that `fill` writes. A long one asks for huge pages first, since faulting in small
+/// ones takes several times as long as copying the value.
+pub fn new_bytes<'py, T>(
+    py: Python<'py>,
+    length: usize,
+    fill: impl FnOnce(&mut [u8]) -> T,
+) -> PyResult<(Bound<'py, PyBytes>, T)> {
+    // SAFETY: with no source, this makes a `bytes` whose contents are for its maker to set.
+    let bytes = unsafe {
+        Bound::from_owned_ptr_or_err(
+            py,
+            ffi::PyBytes_FromStringAndSize(ptr::null(), length as isize),
+        )?
+        .cast_into_unchecked::<PyBytes>()
+    };
+    // SAFETY: the object lives.
+    let start = unsafe { ffi::PyBytes_AsString(bytes.as_ptr()) }.cast::<u8>();
+    #[cfg(target_os = "linux")]
+    if length >= 4 << 20 {
+        let skip = start.align_offset(rustix::param::page_size());
+        // SAFETY: the range lies in the object, and this advice changes no byte of it.
+        _ = unsafe {
+            rustix::mm::madvise(
+                start.add(skip).cast(),
+                length - skip,
+                rustix::mm::Advice::LinuxHugepage,
+            )
+        };
+    }
+    // SAFETY: the object has that many bytes, nobody else has it yet, and they are set before use.
+    let out = unsafe {
+        start.write_bytes(0, length);
+        slice::from_raw_parts_mut(start, length)
+    };
+    Ok((bytes, fill(out)))
 }

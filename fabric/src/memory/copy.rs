@@ -43,6 +43,28 @@ pub(super) unsafe fn store(shared: *mut u8, own: &[u8]) {
     }
 }
 
+/// Like [`store`], for bytes that will not be read soon. It does not fetch the lines that it fills.
+///
+/// # Safety
+/// As for [`load`].
+pub(super) unsafe fn stream(shared: *mut u8, own: &[u8]) {
+    #[allow(unused_mut)]
+    let mut done = 0;
+    #[cfg(target_arch = "x86_64")]
+    if own.len() >= 4096 && is_x86_feature_detected!("avx") {
+        let head = shared.addr().wrapping_neg() % 64;
+        let lines = (own.len() - head) / 64;
+        // SAFETY: the CPU has AVX, and both parts lie within the caller's ranges.
+        unsafe {
+            store(shared, &own[..head]);
+            x86::stream_lines(own[head..].as_ptr(), shared.add(head), lines);
+        }
+        done += head + 64 * lines;
+    }
+    // SAFETY: the rest of the caller's ranges.
+    unsafe { store(shared.add(done), &own[done..]) };
+}
+
 /// Starts to fetch the cache line at any address, valid or not.
 #[inline(always)]
 pub(super) fn prefetch(_line: *const u8) {
@@ -114,6 +136,26 @@ mod x86 {
             // SAFETY: as above.
             unsafe { moves!("mov", reg, from, to, a = 0) };
         }
+    }
+
+    /// `to` must start a cache line.
+    #[target_feature(enable = "avx")]
+    pub(super) unsafe fn stream_lines(from: *const u8, to: *mut u8, lines: usize) {
+        for at in (0..lines).map(|line| 64 * line) {
+            // SAFETY: each line lies within the caller's ranges.
+            unsafe {
+                asm!(
+                    "vmovups {a}, [{from}]", "vmovups {b}, [{from} + 32]",
+                    "vmovntps [{to}], {a}", "vmovntps [{to} + 32], {b}",
+                    from = in(reg) from.add(at), to = in(reg) to.add(at),
+                    a = out(ymm_reg) _, b = out(ymm_reg) _,
+                    options(nostack, preserves_flags),
+                );
+            }
+        }
+        std::arch::x86_64::_mm256_zeroupper();
+        // SAFETY: it touches no memory. Such stores are in no order with later ones until this.
+        unsafe { asm!("sfence", options(nostack, preserves_flags)) };
     }
 
     #[target_feature(enable = "avx")]

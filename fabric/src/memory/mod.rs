@@ -165,7 +165,11 @@ impl Region {
         self.in_pieces(address, data.len(), |address, skip, part| {
             let data = &data[part];
             if data.len() >= 8 {
-                return self.store(address, data);
+                let shared = self.locate(address, data.len())?;
+                // SAFETY: as in `load`.
+                unsafe { copy::stream(shared, data) };
+                fence(Ordering::Release);
+                return Ok(());
             }
             let patch = |word: u64| {
                 let mut word = word.to_le_bytes();

@@ -76,7 +76,7 @@ impl Client {
             sum.index_bytes += it.index_bytes;
             sum.dead_bytes += it.dead_bytes;
             sum.free_bytes += it.free_bytes;
-            sum.node += &it.node;
+            sum.node.add(&it.node);
         }
         let served = || map.placements.iter().filter(|it| !map.is_lost(it));
         let copies = served().map(|it| u64::from(it.members)).sum::<u64>().max(1);

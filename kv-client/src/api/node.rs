@@ -44,7 +44,7 @@ impl Client {
     /// What the node knows without reading the index, or the sum for a cluster's nodes. This is
     /// quick, unlike [`Client::stats`].
     pub fn node_stats(&self) -> Result<NodeStats, Error> {
-        self.ask_all(&Opening::Stats, |sum, it| *sum += it)
+        self.ask_all(&Opening::Stats, NodeStats::add)
     }
 
     /// What this client and its clones have done since it connected.

@@ -339,6 +339,7 @@ impl Fleet for Nodes<'_> {
         self.cluster.next_version.fetch_add(1, Relaxed).max(1).into()
     }
 
+    #[expect(clippy::await_holding_lock, reason = "nobody waits on a seat: they try for it")]
     async fn on<T>(
         &self,
         node: u16,

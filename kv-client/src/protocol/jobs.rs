@@ -51,6 +51,7 @@ impl<C: Conduit> Worker<C> {
         if !self.cx.is_pinned() {
             self.tidy(true);
         }
+        self.cx.session.ledger().outbox.append(&mut self.cx.cleaned);
         self.cx.session.send(ToNode::JobEnded { stuck: result.is_err() });
         self.conduit.flush();
     }
@@ -59,12 +60,15 @@ impl<C: Conduit> Worker<C> {
     async fn clean_all(&mut self, victims: &[Extent], keep: Keep) -> Result<(), Stop> {
         for &victim in victims {
             let Pass { moved_bytes, evicted_keys, .. } = self.clean(victim, keep).await?;
-            let mut ledger = self.cx.session.ledger();
-            ledger.outbox.push(ToNode::Cleaned {
+            self.cx.cleaned.push(ToNode::Cleaned {
                 segment: victim.segment,
                 moved_bytes,
                 evicted_keys,
             });
+            let mut ledger = self.cx.session.ledger();
+            if ledger.supply.is_awaited() || self.cx.geometry.shape().evicts {
+                ledger.outbox.append(&mut self.cx.cleaned);
+            }
             if ledger.is_closing {
                 break;
             }

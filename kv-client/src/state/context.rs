@@ -42,6 +42,9 @@ pub struct Context {
     pub signs: bool,
     /// What the node is to hear once the call has ended.
     reports: Vec<ToNode>,
+    /// Victims that are empty. Each report of some has the node retire them and every client answer,
+    /// so they wait for the end of their job, or until memory is short.
+    pub cleaned: Vec<ToNode>,
     standing: Arc<Standing>,
     recalls_obeyed: u64,
     logs: Logs,
@@ -66,6 +69,7 @@ impl Context {
             is_replica: session.is_replica,
             signs: session.may_write && geometry.shape().evicts,
             reports: Vec::new(),
+            cleaned: Vec::new(),
             table: session.directory.table(),
             recalls_obeyed: standing.recalls.load(Ordering::Relaxed),
             standing,
@@ -269,7 +273,7 @@ impl Context {
         }
         // Pages go slowly, so the next segment for them is asked for late.
         let is_low = || self.logs.room(contents) < self.geometry.segment_bytes() / 4;
-        if contents == Contents::Records || is_low() {
+        if !contents.is_pages() || is_low() {
             self.restock(contents);
         }
         true
@@ -287,6 +291,7 @@ impl Context {
         let number = {
             let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
             outbox.extend(self.hints.take().map(ToNode::Dead));
+            outbox.append(&mut self.cleaned);
             supply.ask(contents, bytes, true, outbox)
         };
         if contents == Contents::Records {
@@ -310,7 +315,8 @@ impl Context {
     fn restock(&mut self, contents: Contents) {
         let Ledger { supply, outbox, .. } = &mut *self.session.ledger();
         if supply.restock(contents, outbox) {
-            (self.is_untidy, self.is_urgent) = (true, true);
+            self.is_untidy = true;
+            self.is_urgent |= !contents.is_moved();
         }
     }
 

@@ -35,6 +35,7 @@ pub struct Supply {
     /// asks for several at once and an occasional one holds little.
     stock: usize,
     most_stock: usize,
+    stocks_moved: bool,
     segment_bytes: u32,
     page_bytes: u32,
 }
@@ -50,6 +51,7 @@ impl Supply {
             last_number: 0,
             stock: 1,
             most_stock: (geometry.segments() as usize / share).clamp(1, 12),
+            stocks_moved: !geometry.shape().evicts,
             segment_bytes: geometry.segment_bytes(),
             page_bytes: geometry.page_bytes(),
         }
@@ -75,6 +77,9 @@ impl Supply {
         let (stock, bytes) = match contents {
             Contents::Records => (self.stock, record::MIN_BYTES),
             Contents::Pages => (1, 2 * self.page_bytes),
+            Contents::MovedRecords if self.stocks_moved => {
+                (self.stock.min(2), self.segment_bytes / 4)
+            }
             Contents::MovedRecords | Contents::MovedPages => return false,
         };
         let coming = self.requests.iter().filter(|it| !it.is_awaited).map(|it| it.want.contents);
@@ -104,6 +109,11 @@ impl Supply {
             self.spares.extend(grant);
         }
         true
+    }
+
+    /// Whether any call waits for memory.
+    pub fn is_awaited(&self) -> bool {
+        !self.wholes.is_empty() || self.requests.iter().any(|it| it.is_awaited)
     }
 
     /// Whether the caller that waits for this want has an answer, or a spare that will do.

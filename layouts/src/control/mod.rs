@@ -242,9 +242,9 @@ pub struct NodeStats {
     pub cpu_micros: u64,
 }
 
-impl std::ops::AddAssign<&Self> for NodeStats {
+impl NodeStats {
     /// Counts two nodes as one, whose segments have the mean size.
-    fn add_assign(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         let bytes = [&*self, other].map(|it| it.segments.saturating_mul(it.segment_bytes));
         macro_rules! add {
             ($($field:ident),*) => {

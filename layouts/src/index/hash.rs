@@ -1,5 +1,7 @@
 //! A key's hash. Its high half picks the page; its low half the buckets and the fingerprint.
 
+use std::hint::select_unpredictable;
+
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -29,14 +31,18 @@ impl KeyHash {
         (self.0 as u16 & ((1 << geometry.shape().fingerprint_bits) - 1)).max(1)
     }
 
-    /// The key's two buckets: different ones, and the same in a page of any depth.
+    /// The key's two buckets: different ones, and the same in a page of any depth. They lie in the
+    /// same 4 KiB, so that a CPU or a card translates one address for both.
     #[inline]
     pub fn buckets(self, geometry: &Geometry) -> [u8; 2] {
         const BITS: u32 = 32 - Slot::FINGERPRINT_BITS as u32;
         let buckets = u32::from(geometry.shape().buckets);
         let scaled = (self.0 as u32 >> Slot::FINGERPRINT_BITS) * buckets;
         let first = scaled >> BITS;
-        let second = ((scaled & ((1 << BITS) - 1)) * (buckets - 1)) >> BITS;
+        // The page's header takes the place of one bucket.
+        let border = if buckets < 33 { buckets } else { 31 };
+        let (start, end) = select_unpredictable(first < border, (0, border), (border, buckets));
+        let second = start + (((scaled & ((1 << BITS) - 1)) * (end - start - 1)) >> BITS);
         [first as u8, (second + u32::from(second >= first)) as u8]
     }
 }
@@ -52,7 +58,7 @@ mod tests {
         let mut counts = [0; 63];
         for key in 0..315_000u32 {
             let [first, second] = KeyHash::of(&key.to_le_bytes(), &geometry).buckets(&geometry);
-            assert_ne!(first, second);
+            assert!(first != second && (first < 31) == (second < 31));
             counts[usize::from(first)] += 1;
             counts[usize::from(second)] += 1;
         }

@@ -431,7 +431,7 @@ mod tests {
     #[test]
     fn a_history_that_needs_no_unanswered_write_is_judged_however_many_it_has() {
         let lost =
-            |by| operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Increment(1 << by)));
+            |by| operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Increment(1i64 << by)));
         let mut history: Vec<_> = (0..24).map(lost).collect();
         history.extend([answered(2, Request::Get, Response::Missing), put(4, "a", 1)]);
         assert_eq!(judge(&mut history), CheckResult::Ok);

@@ -232,7 +232,7 @@ pub fn with_segments(mut shape: Shape, segments: u32) -> Shape {
 pub fn load(rng: &mut Rng, shape: &Shape) -> Load {
     let keys = spread(rng, 2, 160) as usize;
     let room = shape.segment_bytes as usize - record::HEADER_BYTES - 8;
-    let longest_key = pick(rng, &[4, 4, 4, 24, 120]).min(room - 44);
+    let longest_key = pick(rng, &[4, 4, 4, 24, 120]).min(room - 52);
     let mut weights = [4, 1, 6, 2, 2, 3, 1, 2, 2, 1].map(|usual| usual * pick(rng, &[0, 1, 1, 4]));
     weights[2] = weights[2].max(2);
     let expiring = Odds::in_some_runs(rng, 35, 1, 8);
