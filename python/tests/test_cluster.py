@@ -33,7 +33,8 @@ def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(tmp_path, eventual
     address = f"etcd://{etcd}/pool"
 
     def kv(*words):
-        return subprocess.run([PROGRAMS / "kv", "--server", address, *words], capture_output=True)
+        command = [PROGRAMS / "kv", "--server", address, *words]
+        return subprocess.run(command, check=False, capture_output=True)
 
     def is_healthy():
         lines = kv("cluster", "status").stdout.splitlines()

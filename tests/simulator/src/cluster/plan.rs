@@ -43,12 +43,13 @@ impl Plan {
             evicts,
         };
         let mut load = plan::load(rng, &shape);
-        load.keys = if is_tight { rng.usize(12..=32) } else { spread(rng, 1, 16) as usize };
+        load.keys = if is_tight { rng.usize(24..=48) } else { spread(rng, 1, 16) as usize };
         (load.window, load.hot_keys) = (load.keys, load.hot_keys.min(load.keys));
         (load.calls, load.longest_batch) =
             (spread(rng, 100, 300) as u32, load.longest_batch.min(6));
         (load.longest_key, load.longest_value) =
             (4, if is_tight { 440 } else { load.longest_value.min(40) });
+        load.weights[2] += if is_tight { 24 } else { 0 };
         load.large = load.large.min(Odds::one_in(8));
         let segments = if is_tight {
             12
