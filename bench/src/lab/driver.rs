@@ -124,7 +124,12 @@ impl Driver {
 
     /// Reads every key once, which fills an address cache.
     pub fn warmed(self) -> Result<Self> {
-        let line = line(&Case::new("GET", "sequential", 64));
+        self.once_each("GET")
+    }
+
+    /// Does some work on every key once.
+    pub fn once_each(self, work: &str) -> Result<Self> {
+        let line = line(&Case::new(work, "sequential", 64));
         self.perform(&format!("{line} -p operationcount={}", self.data.records))?;
         Ok(self)
     }

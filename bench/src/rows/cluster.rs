@@ -88,7 +88,9 @@ pub fn measure(lab: &Lab, raw: &mut Raw) -> Result<()> {
         let mut clusters = Vec::new();
         for replicas in 1..=3 {
             let (address, nodes) = etcd.cluster(lab, &format!("of-{replicas}"), replicas, bytes)?;
-            clusters.push((lab.cluster_client(&address, &flags, data)?.loaded()?.warmed()?, nodes));
+            // Reads would not warm the caches of the heads.
+            let client = lab.cluster_client(&address, &flags, data)?.loaded()?.once_each("PUT")?;
+            clusters.push((client, nodes));
         }
         let mut subjects: Vec<(_, &dyn Subject)> = vec![(ONE_NODE, &single)];
         subjects.extend(REPLICAS.into_iter().zip(clusters.iter().map(|it| &it.0 as &dyn Subject)));
@@ -119,7 +121,8 @@ fn fail_over(address: &str, mut nodes: Vec<Rc<Server>>) -> Result<Vec<u64>> {
         replies.iter().flatten().count() as u64
     };
     let mut replies = Replies::default();
-    for first in (0..FAILOVER_KEYS).step_by(32) {
+    // The second time mends what the growth of the index did to the caches.
+    for first in (0..2).flat_map(|_| (0..FAILOVER_KEYS).step_by(32)) {
         ensure!(
             batch(std::array::from_fn(|it| first + it as u64), || true, &mut replies) == 32,
             "a key was not loaded"
