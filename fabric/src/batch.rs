@@ -1,7 +1,7 @@
 //! A list of verbs and the memory for their data, used again round after round.
 
 use std::{
-    ops::{AddAssign, Range, Sub},
+    ops::{Add, AddAssign, Range, Sub},
     sync::atomic::{AtomicU64, Ordering},
 };
 
@@ -65,6 +65,7 @@ pub struct Touch {
 
 /// What some work cost at the transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Cost {
     /// Batches waited for.
     pub round_trips: u64,
@@ -72,6 +73,28 @@ pub struct Cost {
     pub verbs: u64,
     /// Bytes read and written, with 8 for each compare-and-swap or touch.
     pub bytes: u64,
+}
+
+impl Cost {
+    #[doc(hidden)]
+    #[inline]
+    pub const fn new(round_trips: u64, verbs: u64, bytes: u64) -> Self {
+        Self { round_trips, verbs, bytes }
+    }
+
+    /// One round trip and nothing in it.
+    #[doc(hidden)]
+    pub const TRIP: Self = Self::new(1, 0, 0);
+}
+
+impl Add for Cost {
+    type Output = Self;
+
+    #[inline]
+    fn add(mut self, other: Self) -> Self {
+        self += other;
+        self
+    }
 }
 
 impl AddAssign for Cost {

@@ -123,7 +123,7 @@ impl Connector {
     }
 }
 
-/// A lane over any transport. Its calls do their work at once, and return futures that are ready.
+/// A lane over any transport. Its [`Lane`] calls block, and return futures that are ready.
 #[derive(Debug)]
 pub struct AnyLane(Kind);
 

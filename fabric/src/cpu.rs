@@ -7,6 +7,12 @@ use std::sync::{
 
 use rustix::time::{ClockId, clock_gettime};
 
+/// What the calling thread has used.
+pub fn thread_cpu_micros() -> u64 {
+    let time = clock_gettime(ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000
+}
+
 /// The total that some threads have reported.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct CpuTotal(Arc<AtomicU64>);
@@ -33,8 +39,7 @@ pub(crate) struct CpuMeter {
 impl CpuMeter {
     /// Adds what the calling thread has used since it last reported. This is a system call.
     pub(crate) fn report(&mut self) {
-        let time = clock_gettime(ClockId::ThreadCPUTime);
-        let micros = time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000;
+        let micros = thread_cpu_micros();
         self.total.0.fetch_add(micros.saturating_sub(self.reported_micros), Ordering::Relaxed);
         self.reported_micros = micros;
     }

@@ -137,7 +137,7 @@ impl Host {
             fencing: HashMap::new(),
             pinning: Vec::new(),
         };
-        for transport in Transport::ALL {
+        for &transport in Transport::ALL {
             let named = transports.contains(&transport);
             let by_default = transport == Transport::Tcp
                 || host.transports.is_empty()
@@ -181,7 +181,6 @@ impl Host {
                     TcpHost::new(region.clone(), region.clone(), wake.clone(), &self.cpu)
                 });
             }
-            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
             _ => {}
         }
         why_absent(transport).map_or(Ok(()), |why| Err(why.to_owned()))

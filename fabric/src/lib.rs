@@ -28,6 +28,7 @@ mod wait;
 pub use areas::{Areas, Registered};
 pub use batch::{Batch, Cost, Span, Touch, Verb};
 pub use connector::{AnyLane, CardOptions, ConnectError, Connector};
+pub use cpu::thread_cpu_micros;
 pub use deadline::Deadline;
 pub use diagnosis::{Finding, Verdict, diagnose};
 pub use host::{FenceEvent, Host, HostError, Serving};

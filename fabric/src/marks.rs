@@ -75,7 +75,13 @@ impl Marks {
     /// Client: whether the node has revoked the lane.
     #[inline]
     pub fn is_revoked(&self) -> bool {
-        self.words()[MarkWords::REVOKED].load(Ordering::SeqCst) != 0
+        let word = &self.words()[MarkWords::REVOKED];
+        if self.region.is_writable() {
+            return word.load(Ordering::SeqCst) != 0;
+        }
+        // Only this order is defined on read-only memory. A reader publishes nothing, and its reads
+        // end with a fence.
+        word.load(Ordering::Relaxed) != 0
     }
 
     /// Client: says that the batch has made every change that it will.

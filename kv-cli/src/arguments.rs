@@ -121,6 +121,9 @@ pub enum Command {
         /// Expire the key after this time, such as 30s; otherwise it keeps its expiry
         #[arg(long, value_name = "TIME")]
         ttl: Option<humantime::Duration>,
+        /// Likewise, but only if it has no expiry yet, so that the count starts again each TIME
+        #[arg(long, value_name = "TIME", conflicts_with = "ttl")]
+        within: Option<humantime::Duration>,
     },
     /// Print the seconds that a key has left, or "never"
     Ttl(Key),

@@ -80,10 +80,15 @@ pub fn increment(
     key: &Key,
     by: i64,
     ttl: Option<Duration>,
+    window: Option<Duration>,
     out: &mut impl Write,
 ) -> Result<Status> {
-    let key = key.bytes()?;
-    writeln!(out, "{}", node.connect()?.with_ttl(ttl).increment(key, by)?)?;
+    let (key, client) = (key.bytes()?, node.connect()?);
+    let sum = match window {
+        Some(window) => client.increment_within(key, by, window)?,
+        None => client.with_ttl(ttl).increment(key, by)?,
+    };
+    writeln!(out, "{sum}")?;
     Ok(Status::Done)
 }
 

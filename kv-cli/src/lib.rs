@@ -1,4 +1,4 @@
-//! The `kv` command line.
+//! The `kv` command line. This library is for FarKV's own tests and packaging, and may change.
 
 mod arguments;
 mod cluster;
@@ -15,7 +15,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Arguments, Command};
 
@@ -26,6 +26,11 @@ enum Status {
     /// A miss, a lost compare, or damage.
     No = 1,
     Failed = 2,
+}
+
+/// Its flags and subcommands.
+pub fn command() -> clap::Command {
+    Arguments::command()
 }
 
 /// Does what the process's arguments say.
@@ -52,7 +57,9 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
         Command::Expire { key, ttl } => keys::expire(node, key, *ttl),
         Command::Put(put) => keys::put(node, put, out),
         Command::Del { key, if_version } => keys::delete(node, key, *if_version),
-        Command::Incr { key, by, ttl } => keys::increment(node, key, *by, ttl.map(Into::into), out),
+        Command::Incr { key, by, ttl, within } => {
+            keys::increment(node, key, *by, ttl.map(Into::into), within.map(Into::into), out)
+        }
         Command::Scan(scan) => store::scan(node, scan, out),
         Command::Dump { file } => snapshots::dump(node, file, out),
         Command::Restore { file, salvage } => snapshots::restore(node, file, *salvage),

@@ -11,7 +11,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use kv_client::{
     NodeStats,
-    metrics::{Histogram, Metrics, Outcome, Series},
+    metrics::{Histogram, Labels, Metrics, Outcome, Series},
 };
 
 use crate::{Status, arguments::Node};
@@ -69,7 +69,7 @@ fn store(
 
 fn calls(news: &Metrics, seconds: f64, out: &mut impl Write) -> io::Result<()> {
     let mut rows = BTreeMap::<_, (Series, f64, f64)>::new();
-    for (&(operation, transport, outcome), series) in &news.series {
+    for (&Labels { operation, transport, outcome, .. }, series) in &news.series {
         let (all, misses, errors) = rows.entry((operation, transport)).or_default();
         all.add(series);
         match outcome {

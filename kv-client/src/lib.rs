@@ -3,9 +3,9 @@
 //! ```
 //! use kv_client::{Client, Conditional};
 //! # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;
-//! # let address = server.address().to_string();
+//! # let address = server.address();
 //!
-//! let client = Client::connect(&address)?;
+//! let client = Client::connect(address)?;
 //! let version = client.put("greeting", "hello")?;
 //! assert_eq!(client.get("greeting")?.unwrap().value, b"hello");
 //!
@@ -14,6 +14,17 @@
 //! assert_eq!(client.increment("visits", 1)?, 1);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! [`Client`] has every call, and [`AsyncClient`] has them as futures. The crate's `examples` are a
+//! read-through cache, a lock and a rate limiter.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `rdma` | The `rdma` transport. Without it there are `shm` and `tcp`. |
+//! | `tls` | [`Options::tls_ca`] |
+//! | `cluster` | Addresses of the form `etcd://HOST:PORT/NAME` |
+//!
+//! What this documentation shows keeps working in every later release.
 
 mod api;
 #[cfg(feature = "cluster")]
@@ -22,10 +33,10 @@ mod protocol;
 mod runtime;
 pub mod snapshot;
 mod state;
+mod types;
 
 pub use api::{
-    AsyncClient, AsyncScan, Call, CheckReport, Client, Conditional, Entry, Error, Metadata,
-    Options, Replies, Reply, Scan, Stats,
+    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Entry, Replies, Reply, Scan, Stats,
 };
 pub use fabric::{
     Cost, Registered, Transport,
@@ -34,7 +45,7 @@ pub use fabric::{
 pub use layouts::{Version, control::NodeStats, metrics};
 #[cfg(feature = "cluster")]
 pub use membership::Credentials as EtcdCredentials;
-pub use protocol::Damage;
+pub use types::{Call, Damage, Error, Metadata, Options};
 
 /// The protocol without its runtime, for the simulator to drive.
 #[cfg(feature = "simulation")]

@@ -16,6 +16,9 @@ mod error;
 pub mod node;
 #[cfg(not(feature = "simulation"))]
 mod node;
+#[cfg(feature = "program")]
+#[doc(hidden)]
+pub mod program;
 mod runtime;
 mod storage;
 

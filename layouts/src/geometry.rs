@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Address, Epoch, SegmentId, Stamp,
+    control::Contents,
     index::{MAX_BUCKET_SLOTS, Node, Slot},
     record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
     region::{Entry, HEADER_BYTES, LANE_MARK_BYTES},
@@ -75,7 +76,7 @@ impl Geometry {
     /// Cleaning needs a few segments to work with.
     const MIN_SEGMENTS: u64 = 12;
     /// The log has one sign for this many bytes: a byte that says that a record there was read.
-    pub const BYTES_PER_SIGN: u32 = 64;
+    const BYTES_PER_SIGN: u32 = 64;
 
     /// Checks a shape, which may have come from a peer.
     pub fn new(shape: Shape) -> Result<Self, GeometryError> {
@@ -224,6 +225,18 @@ impl Geometry {
     #[inline]
     pub fn lane_marks(&self, lane: u32) -> Option<Address> {
         (lane < self.shape.lanes).then(|| Address(HEADER_BYTES + u64::from(lane) * LANE_MARK_BYTES))
+    }
+
+    /// Whether so much of a segment can have been filled with these contents.
+    pub fn is_possible_length(&self, contents: Contents, used: u32) -> bool {
+        let unit = if contents.is_pages() { self.page_bytes() } else { Address::ALIGN };
+        used <= self.segment_bytes() && used.is_multiple_of(unit)
+    }
+
+    /// The address of each word of the directory.
+    pub fn directory_words(&self) -> impl Iterator<Item = Address> + use<> {
+        let directory = self.directory;
+        (1..2u64 << self.shape.depth_cap).map(move |node| Address(directory.0 + 8 * node))
     }
 }
 

@@ -59,7 +59,24 @@ labels! {
 }
 
 /// What a call is counted under.
-pub type Labels = (Operation, Transport, Outcome);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Labels {
+    /// What it was.
+    pub operation: Operation,
+    /// What carried it.
+    pub transport: Transport,
+    /// How it ended.
+    pub outcome: Outcome,
+}
+
+impl Labels {
+    /// These three.
+    #[inline]
+    pub fn new(operation: Operation, transport: Transport, outcome: Outcome) -> Self {
+        Self { operation, transport, outcome }
+    }
+}
 
 /// Times, in buckets that double from 64 ns to 4.3 s, and one for all longer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 /// A way for a client's verbs to reach the region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
+#[non_exhaustive]
 pub enum Transport {
-    /// Reliable queue pairs, on RoCE or InfiniBand.
+    /// Reliable queue pairs, on RoCE, InfiniBand or iWARP.
     Rdma,
     /// A mapping of the region, on the node's host.
     Shm,
@@ -18,7 +19,7 @@ pub enum Transport {
 
 impl Transport {
     /// Every transport, the best first.
-    pub const ALL: [Self; 3] = [Self::Rdma, Self::Shm, Self::Tcp];
+    pub const ALL: &[Self] = &[Self::Rdma, Self::Shm, Self::Tcp];
 
     /// Its name, as flags and reports spell it.
     pub fn name(self) -> &'static str {
@@ -45,7 +46,7 @@ impl FromStr for Transport {
     type Err = UnknownTransport;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let named = Self::ALL.into_iter().find(|transport| transport.name() == text);
+        let named = Self::ALL.iter().copied().find(|transport| transport.name() == text);
         named.ok_or_else(|| UnknownTransport(text.to_owned()))
     }
 }
@@ -56,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_name_parses_back_and_other_text_is_quoted_in_the_error() {
-        for transport in Transport::ALL {
+        for &transport in Transport::ALL {
             assert_eq!(transport.to_string().parse(), Ok(transport));
         }
         let error = "u\ndp".parse::<Transport>().unwrap_err();

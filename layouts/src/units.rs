@@ -78,6 +78,7 @@ pub struct Version(u64);
 
 impl Version {
     /// No write has this.
+    #[doc(hidden)]
     pub const NONE: Self = Self(0);
 }
 

@@ -76,7 +76,7 @@ impl Placement {
 /// All that clients and nodes must agree on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Map {
-    /// One more whenever a node or a placement changes.
+    /// One more whenever a placement changes, or a node comes or goes.
     pub number: u64,
     /// How many copies it aims at.
     pub replicas: u8,
@@ -141,6 +141,11 @@ impl Map {
     /// Whether every partition is where it will stay, with its copies in step.
     pub fn is_settled(&self) -> bool {
         self.placements.iter().all(|it| it.stage == Stage::Settled)
+    }
+
+    /// Whether a read of a partition may pass its head by.
+    pub fn reads_backups(&self, placement: &Placement) -> bool {
+        placement.stage == Stage::Settled && !self.evicts()
     }
 
     /// Whether a key may vanish, so that losing every copy of it is no error.

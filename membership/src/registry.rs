@@ -173,3 +173,69 @@ impl Registry {
             .map(drop)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Node, Placement, Progress, Stage, rendezvous::Ranking};
+
+    fn map() -> Map {
+        let node = |id: u64| Node {
+            id: NodeId(id),
+            address: format!("n{id}:1"),
+            bytes: 50 * id,
+            is_up: true,
+            is_draining: false,
+            is_discarded: id == 3,
+        };
+        let placement =
+            |stage| Placement { holders: [2, 0].into_iter().collect(), members: 1, stage };
+        Map {
+            evicts: Some(true),
+            nodes: [1, 2, 3].map(node).into(),
+            placements: [Stage::Changed, Stage::Copied, Stage::Settled].map(placement).into(),
+            ..Map::new(9, 2, 3, 77, Map::LEASE)
+        }
+    }
+
+    /// A later release may append to a record.
+    fn pins<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(record: T, text: &str) {
+        assert_eq!(seal(&record), text);
+        let longer = encode([decode(&text.into()), vec![7]].concat());
+        assert_eq!(open(&json!({ "value": longer })), Some(record));
+    }
+
+    #[test]
+    fn the_records_of_format_1_keep_their_bytes() {
+        pins(
+            map(),
+            "AQkCTbDjLQABAQADAQRuMToxMgEAAAIEbjI6MWQBAAADBG4zOjGWAQEAAQMCAgABAAICAAEBAgIAAQI=",
+        );
+        let progress = [
+            Progress::Done,
+            Progress::Stuck(vec![5]),
+            Progress::Crowded,
+            Progress::Failed("x".into()),
+        ];
+        for (progress, text) in progress.into_iter().zip([
+            "AQEEbjE6MTIBAQkA",
+            "AQEEbjE6MTIBAQkBAQU=",
+            "AQEEbjE6MTIBAQkC",
+            "AQEEbjE6MTIBAQkDAXg=",
+        ]) {
+            let (address, progress) = ("n1:1".into(), Some((9, progress)));
+            pins(Registration { id: NodeId(1), address, bytes: 50, evicts: true, progress }, text);
+        }
+    }
+
+    #[test]
+    fn format_1_places_keys_and_partitions_as_it_always_has() {
+        let map = Map { placements: vec![Placement::default(); Map::PARTITIONS], ..map() };
+        let partitions = [&b"a"[..], b"greeting", &[0; 300]].map(|key| map.partition(key));
+        let ranks = [0, 1, 2, 8191].map(|it| Ranking::new(&map).of(it));
+        assert_eq!(
+            format!("{partitions:?} {ranks:?}"),
+            "[7513, 4715, 6481] [[2, 1, 0], [1, 2, 0], [1, 0, 2], [1, 2, 0]]"
+        );
+    }
+}

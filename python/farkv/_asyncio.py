@@ -69,6 +69,9 @@ class AsyncClient(Connected):
     async def increment(self, key: Key, by: int = 1, *, ttl: Time | None = None) -> int:
         return await self._one(Call.increment(key, by, ttl=ttl))
 
+    async def increment_within(self, key: Key, by: int, window: Time) -> int:
+        return await self._one(Call.increment_within(key, by, window))
+
     async def expire(self, key: Key, ttl: Time | None) -> bool:
         return await self._one(Call.expire(key, ttl))
 

@@ -71,6 +71,10 @@ class Client(Connected):
         """Adds to decimal text, and returns the sum. With no `ttl`, the key keeps its expiry."""
         return self._one(Call.increment(key, by, ttl=ttl))
 
+    def increment_within(self, key: Key, by: int, window: Time) -> int:
+        """Like `increment`, but the count starts again each `window`, from its first increment."""
+        return self._one(Call.increment_within(key, by, window))
+
     def expire(self, key: Key, ttl: Time | None) -> bool:
         """Gives the key a new time to live, or None for ever. Says whether it was present."""
         return self._one(Call.expire(key, ttl))

@@ -51,6 +51,7 @@ pub enum Kind {
     CompareAndSwap(Version),
     Delete(Option<Version>),
     Increment(i64),
+    IncrementWithin(i64),
     Expire,
 }
 
@@ -87,6 +88,7 @@ impl Arguments {
             Kind::Delete(None) => Call::delete(key),
             Kind::Delete(Some(version)) => Call::delete_version(key, version),
             Kind::Increment(by) => Call::increment(key, by),
+            Kind::IncrementWithin(by) => Call::increment_within(key, by, Duration::MAX),
             Kind::Expire => Call::expire(key, None),
         };
         if parts.len() > 1 { call.parts(parts) } else { call }.ttl(self.ttl)
@@ -232,6 +234,11 @@ impl Call {
     #[pyo3(signature = (key, by=1, *, ttl=None))]
     fn increment(key: Key, by: i64, ttl: Option<Any>) -> PyResult<Self> {
         Self::new(Kind::Increment(by), key, None, ttl)
+    }
+
+    #[staticmethod]
+    fn increment_within(key: Key, by: i64, window: Any) -> PyResult<Self> {
+        Self::new(Kind::IncrementWithin(by), key, None, Some(window))
     }
 
     #[staticmethod]

@@ -195,7 +195,7 @@ impl Connection {
                 it.buckets().map(|(bound, count)| (bound.map(|it| it.as_secs_f64()), count));
             json!({"sum": it.sum().as_secs_f64(), "buckets": buckets.collect::<Vec<_>>()})
         };
-        let series = metrics.series.iter().map(|((operation, transport, outcome), it)| json!({
+        let series = metrics.series.iter().map(|(kv_client::metrics::Labels { operation, transport, outcome, .. }, it)| json!({
             "operation": operation, "transport": transport, "outcome": outcome, "calls": it.calls,
             "total": seconds(&it.total), "on_wire": seconds(&it.on_wire), "in_client": seconds(&it.in_client),
         }));

@@ -29,6 +29,7 @@ def test_every_call_has_its_coroutine(node):
         assert await client.get_versioned("key") == (b"2", second)
         assert await client.expire("key", 3600)
         assert (await client.increment("key"), await client.get("key")) == (3, b"3")
+        assert await client.increment_within("key", 1, 5) == 4
         assert (await client.metadata("key")).ttl > 3000
         assert await client.count_leading(["key", "key", "other", "key"]) == 2
         assert [key async for key in client.scan()] == [b"key"]

@@ -45,6 +45,11 @@ def test_a_time_to_live_is_set_read_changed_and_runs_out(client, eventually):
     assert (client.metadata("key"), client.expire("key", 1)) == (None, False)
 
 
+def test_a_window_is_set_by_its_first_increment(client):
+    assert [client.increment_within("calls", 1, window) for window in (3600, 9000)] == [1, 2]
+    assert 3000 < client.metadata("calls").ttl <= 3600
+
+
 def test_a_batch_has_a_result_or_an_exception_for_each_call(client):
     calls = [Call.put("a", b"text"), Call.increment("a"), Call.get("a"), Call.contains("b")]
     version, error, value, found = client.batch(calls, return_exceptions=True)

@@ -168,6 +168,8 @@ pub struct History {
     pub calls: u64,
     /// Writes that were cut short, and may take effect at any later time or never.
     pub in_doubt: u64,
+    /// Calls that failed, and changed nothing.
+    pub not_applied: u64,
     /// The longest that any process went from one answered call to the next.
     pub longest_gap: Duration,
 }
@@ -208,6 +210,7 @@ impl History {
     }
 
     fn add(&mut self, key: u64, request: Request, response: Response, called: i64, ended: i64) {
+        self.not_applied += u64::from(matches!(response, Response::NotApplied));
         let return_time = match (request, response) {
             (_, Response::NotApplied) | (Request::Get, Response::Unknown) => return,
             (_, Response::Unknown) => i64::MAX,

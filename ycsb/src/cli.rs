@@ -1,26 +1,21 @@
 //! The command line, and where its results are written.
 
 use std::{
-    ffi::OsString,
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
     process::ExitCode,
     sync::{Arc, atomic::AtomicBool},
-    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
-use clap::{Parser, value_parser};
+use clap::{CommandFactory, Parser};
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     flag,
 };
 
-use crate::{
-    Phase, Plan, Report, note, series,
-    store::{Db, Opened, Options},
-};
+use crate::{Arguments, Phase, Plan, Report, note, open::open, respell, series};
 
 /// Runs the core workloads of the Yahoo! Cloud Serving Benchmark.
 ///
@@ -46,59 +41,9 @@ enum Command {
     },
 }
 
-/// The arguments of `load` and `run`.
-#[derive(Debug, Parser)]
-#[command(args_override_self = true)]
-pub struct Arguments {
-    /// The same as --db, where the original takes it
-    #[arg(value_enum, value_name = "DB", conflicts_with = "db", hide_possible_values = true)]
-    binding: Option<Db>,
-    /// A properties file, or a built-in workload from a to f; later ones win
-    #[arg(short = 'P', value_name = "FILE")]
-    pub(crate) files: Vec<PathBuf>,
-    /// A property, which beats every file
-    #[arg(short = 'p', value_name = "NAME=VALUE")]
-    pub(crate) properties: Vec<String>,
-    /// Client threads, also spelled -threads [default: 1]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub(crate) threads: Option<String>,
-    /// Operations a second over all threads, also spelled -target [default: no limit]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    pub(crate) target: Option<String>,
-    /// Print a status line on standard error every status.interval seconds
-    #[arg(short = 's')]
-    pub(crate) status: bool,
-    /// Calls in flight for each thread
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
-    pub(crate) pipeline: u16,
-    /// Run the workload for this long, such as 2s, before measuring
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    pub(crate) warmup: Option<Duration>,
-    /// Time only one batch in N, since reading the clock costs as much as a fast call
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
-    pub(crate) sample: u16,
-    /// The seed for operations, keys and values [default: random]
-    #[arg(long, value_name = "N")]
-    pub(crate) seed: Option<u64>,
-    /// Also write the report, with its histograms, as JSON
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-    /// How many drivers share the work and start together
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=4096))]
-    pub(crate) clients: u64,
-    /// Which of those drivers this is, from 0
-    #[arg(long, value_name = "I")]
-    pub(crate) client_index: Option<u64>,
-    #[command(flatten)]
-    store: Options,
-}
-
-/// Parses a time with its unit, or bare seconds as in the original's properties.
-pub(crate) fn duration(text: &str) -> Result<Duration> {
-    match text.parse() {
-        Ok(seconds) => Ok(Duration::try_from_secs_f64(seconds)?),
-        Err(_) => Ok(humantime::parse_duration(text)?),
-    }
+/// Its flags and subcommands.
+pub fn command() -> clap::Command {
+    Command::command()
 }
 
 /// Does what the process's arguments say.
@@ -120,14 +65,6 @@ pub fn main() -> ExitCode {
     ExitCode::from(status)
 }
 
-/// The original's long flags have one dash.
-pub(crate) fn respell(argument: OsString) -> OsString {
-    match argument.to_str() {
-        Some(flag @ ("-threads" | "-target" | "-db")) => format!("-{flag}").into(),
-        _ => argument,
-    }
-}
-
 /// The whole of `ycsb load` or `ycsb run`, which takes over the process's signals.
 pub fn measure(phase: Phase, arguments: &Arguments) -> Result<Report> {
     let plan = Plan::new(phase, arguments)?;
@@ -145,14 +82,7 @@ pub fn measure(phase: Phase, arguments: &Arguments) -> Result<Report> {
         flag::register(signal, interrupted.clone())?;
     }
     note(plan.summary());
-    publish(arguments.open(&plan)?(&plan, &interrupted)?, text, json)
-}
-
-impl Arguments {
-    /// Opens the store that these name, with room for `plan`.
-    pub(crate) fn open(&self, plan: &Plan) -> Result<Opened> {
-        self.binding.unwrap_or(self.store.db).open(&self.store, plan)
-    }
+    publish(open(arguments, &plan)?(&plan, &interrupted)?, text, json)
 }
 
 fn merge(paths: &[PathBuf], json: Option<&Path>) -> Result<Report> {

@@ -1,12 +1,14 @@
 //! A driver for the Yahoo! Cloud Serving Benchmark's core workloads.
 //!
 //! A [`Plan`] says what to do, [`drive`] does it to a [`Store`](store::Store), and a [`Report`]
-//! holds what was measured. `docs/ycsb.md` is the manual of the command.
+//! holds what was measured. `docs/ycsb.md` is the manual of the command. This library is for
+//! FarKV's own tests and benchmark, and may change.
 
 pub mod cli;
 mod config;
 mod driver;
 mod measure;
+mod open;
 mod report;
 mod series;
 pub mod store;
@@ -14,7 +16,7 @@ mod workload;
 
 #[doc(hidden)]
 pub use config::java;
-pub use config::{Phase, Plan};
+pub use config::{Arguments, Phase, Plan, respell};
 pub use driver::drive;
 pub use report::{Latencies, Report, Section};
 

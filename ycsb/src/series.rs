@@ -12,16 +12,15 @@ use std::{
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 
-use crate::{
-    Phase, Plan,
-    cli::{Arguments, respell},
-    note,
-};
+use crate::{Arguments, Phase, Plan, note, open::open, respell};
 
 /// Ends with the input, or with the problem of the first phase that has one. `common` is what
 /// `arguments` were parsed from.
 pub fn serve(arguments: &Arguments, common: &[OsString]) -> Result<Option<String>> {
-    let drive = arguments.open(&Plan::new(Phase::Load, arguments)?)?;
+    // A run needs the most room, where the common arguments describe one.
+    let largest =
+        Plan::new(Phase::Run, arguments).or_else(|_| Plan::new(Phase::Load, arguments))?;
+    let drive = open(arguments, &largest)?;
     for (number, line) in (1..).zip(io::stdin().lines()) {
         let line = line.context("cannot read standard input")?;
         if line.trim().is_empty() {

@@ -4,7 +4,7 @@ use std::alloc::System;
 
 use clap::Parser;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
-use ycsb::{Phase, cli::Arguments};
+use ycsb::{Arguments, Phase};
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;

@@ -22,35 +22,41 @@ fn series(db: &str, lines: &str) -> Vec<Report> {
     output.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-#[test]
-fn every_peer_in_this_process_returns_what_was_loaded_and_nothing_else() {
-    for db in ["floor", "dashmap", "papaya", "lmdb"] {
-        for pipeline in [1, 32] {
-            let all = format!("--pipeline {pipeline} -threads 2 -p requestdistribution=sequential");
-            let reports =
-                series(db, &format!("load {all}\nrun {all}\nrun {all} -p recordcount=6000"));
-            let [_, loaded, half_absent] = &reports[..] else { panic!("{db}: {reports:?}") };
-            assert_eq!(loaded.sections["VERIFY"].returns["OK"], 6000, "{db}");
-            let reads = &half_absent.sections["READ"].returns;
-            assert_eq!((reads["OK"], reads["NOT_FOUND"]), (3000, 3000), "{db}");
+/// `scripts/test` runs tests of this name from its build with every feature.
+mod outside {
+    use super::*;
+
+    #[test]
+    fn every_peer_in_this_process_returns_what_was_loaded_and_nothing_else() {
+        for db in ["floor", "dashmap", "papaya", "lmdb"] {
+            for pipeline in [1, 32] {
+                let all =
+                    format!("--pipeline {pipeline} -threads 2 -p requestdistribution=sequential");
+                let reports =
+                    series(db, &format!("load {all}\nrun {all}\nrun {all} -p recordcount=6000"));
+                let [_, loaded, half_absent] = &reports[..] else { panic!("{db}: {reports:?}") };
+                assert_eq!(loaded.sections["VERIFY"].returns["OK"], 6000, "{db}");
+                let reads = &half_absent.sections["READ"].returns;
+                assert_eq!((reads["OK"], reads["NOT_FOUND"]), (3000, 3000), "{db}");
+            }
         }
     }
-}
 
-#[test]
-fn an_update_replaces_the_value_whether_or_not_its_length_changes() {
-    let updates = "-p readproportion=0 -p updateproportion=1 -p requestdistribution=sequential";
-    for db in ["dashmap", "papaya", "lmdb"] {
-        for length in [100, 7] {
-            let load = format!("load -p dataintegrity=false -p fieldlength={length}");
-            let reports = series(db, &format!("{load}\nrun {updates}\nrun -P a --pipeline 32"));
-            assert_eq!((reports[2].operations, reports[2].failed), (6000, 0), "{db}");
+    #[test]
+    fn an_update_replaces_the_value_whether_or_not_its_length_changes() {
+        let updates = "-p readproportion=0 -p updateproportion=1 -p requestdistribution=sequential";
+        for db in ["dashmap", "papaya", "lmdb"] {
+            for length in [100, 7] {
+                let load = format!("load -p dataintegrity=false -p fieldlength={length}");
+                let reports = series(db, &format!("{load}\nrun {updates}\nrun -P a --pipeline 32"));
+                assert_eq!((reports[2].operations, reports[2].failed), (6000, 0), "{db}");
+            }
         }
     }
-}
 
-#[test]
-fn the_floor_refuses_a_write_once_it_has_been_read() {
-    let reports = series("floor", "load\nrun\nrun -P a");
-    assert!(reports[2].first_failure.as_ref().unwrap().contains("use workload C"));
+    #[test]
+    fn the_floor_refuses_a_write_once_it_has_been_read() {
+        let reports = series("floor", "load\nrun\nrun -P a");
+        assert!(reports[2].first_failure.as_ref().unwrap().contains("use workload C"));
+    }
 }

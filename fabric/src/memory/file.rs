@@ -20,8 +20,8 @@ use super::{Region, linux};
 
 /// A node that was killed a moment ago holds its lock until its memory is unmapped.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
-const TMPFS_MAGIC: u32 = 0x0102_1994;
-const HUGETLBFS_MAGIC: u32 = 0x9584_58f6;
+const TMPFS_MAGIC: u32 = libc::TMPFS_MAGIC as u32;
+const HUGETLBFS_MAGIC: u32 = libc::HUGETLBFS_MAGIC as u32;
 
 /// What holds a region's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

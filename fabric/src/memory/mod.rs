@@ -21,7 +21,7 @@ use memmap2::{MmapOptions, MmapRaw};
 #[cfg(target_os = "linux")]
 pub use self::file::{Medium, RegionFile};
 pub use self::heap::trim_heap;
-use crate::{Batch, Verb};
+use crate::Verb;
 
 /// A range that a verb cannot act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -202,16 +202,6 @@ impl Region {
         }
     }
 
-    /// Carries out a batch in order. After an error the region is unchanged.
-    #[inline]
-    pub fn execute(&self, batch: &mut Batch) -> Result<(), OutOfRange> {
-        if batch.changes_region() {
-            self.check(batch.verbs())?;
-        }
-        let (verbs, buffer) = batch.parts();
-        self.carry_out(verbs, buffer)
-    }
-
     /// Finds the first verb that could not be carried out.
     #[inline]
     pub(crate) fn check(&self, verbs: &[Verb]) -> Result<(), OutOfRange> {
@@ -343,6 +333,7 @@ pub fn prefetch<T>(value: &T) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Batch;
 
     #[test]
     fn any_range_of_bytes_is_read_and_written_exactly() {
@@ -367,7 +358,10 @@ mod tests {
         assert!(region.read(Address(u64::MAX), &mut [0; 2]).is_err());
         batch.cas(Address(8), 0, 1);
         batch.read(Address(56), 16);
-        assert_eq!(region.execute(&mut batch), Err(OutOfRange { address: Address(56), bytes: 16 }));
+        assert_eq!(
+            region.check(batch.verbs()),
+            Err(OutOfRange { address: Address(56), bytes: 16 })
+        );
         assert_eq!(region.cas(Address(8), 0, 2), Ok(0));
     }
 

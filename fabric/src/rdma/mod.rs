@@ -1,4 +1,4 @@
-//! Lanes over reliable queue pairs, on RoCE or InfiniBand. The node's card does all the work.
+//! Lanes over reliable queue pairs. The node's card does all the work, unless it has no atomics.
 //!
 //! Only iWARP needs the connection manager. The node's offer names its port, and each lane's two ends learn
 //! of each other over TCP, so the node's address need have nothing to do with its card.
@@ -11,6 +11,7 @@ mod diagnosis;
 mod error;
 mod host;
 mod lane;
+mod link;
 mod loopback;
 mod ports;
 mod requests;

@@ -12,14 +12,11 @@ use std::{
 use futures_channel::oneshot;
 use layouts::Version;
 
-use super::{
-    call::{Kind, OwnedCall, micros},
-    dispatch::Dispatcher,
-    queue::Answer,
-};
+use super::{dispatch::Dispatcher, queue::Answer};
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
     protocol::{Ending, Outcome, Sink},
+    types::{Kind, OwnedCall, micros},
 };
 
 /// A value up to this size is written on the task's own thread, where that needs no waiting.
@@ -38,9 +35,9 @@ const SHARED_BYTES: usize = 128 << 10;
 ///
 /// ```
 /// # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;
-/// # let address = server.address().to_string();
+/// # let address = server.address();
 /// # tokio::runtime::Runtime::new()?.block_on(async {
-/// let client = kv_client::AsyncClient::connect(&address).await?;
+/// let client = kv_client::AsyncClient::connect(address).await?;
 /// client.with_ttl(std::time::Duration::from_secs(30)).put("greeting", "hello").await?;
 /// assert_eq!(client.get("greeting").await?.unwrap().value, b"hello");
 /// # Ok::<(), Box<dyn std::error::Error>>(()) })?;
@@ -61,14 +58,15 @@ impl From<Client> for AsyncClient {
     }
 }
 
-#[allow(missing_docs, reason = "each is documented on `Client`")]
 impl AsyncClient {
-    pub async fn connect(address: &str) -> Result<Self, Error> {
+    /// Like [`Client::connect`].
+    pub async fn connect(address: impl ToString) -> Result<Self, Error> {
         Self::connect_with(address, Options::default()).await
     }
 
-    pub async fn connect_with(address: &str, options: Options) -> Result<Self, Error> {
-        let (address, (sender, receiver)) = (address.to_owned(), oneshot::channel());
+    /// Like [`Client::connect_with`].
+    pub async fn connect_with(address: impl ToString, options: Options) -> Result<Self, Error> {
+        let (address, (sender, receiver)) = (address.to_string(), oneshot::channel());
         let connect =
             move || _ = sender.send(Client::connect_with(&address, options).map(Self::from));
         thread::Builder::new()
@@ -78,11 +76,13 @@ impl AsyncClient {
         receiver.await.expect("connecting panicked")
     }
 
+    /// Like [`Client::with_ttl`].
     #[must_use]
     pub fn with_ttl(&self, ttl: impl Into<Option<Duration>>) -> Self {
         Self { ttl_micros: micros(ttl.into()), ..self.clone() }
     }
 
+    /// Like [`Client::with_timeout`].
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
@@ -111,6 +111,7 @@ impl AsyncClient {
             .unwrap_or_else(|it| resume_unwind(it))
     }
 
+    /// Like [`Client::get`].
     pub async fn get(&self, key: impl AsRef<[u8]>) -> Result<Option<Entry>, Error> {
         let (outcome, value) = self.answer(Call::get(key.as_ref())).await?;
         Ok(outcome.read().map(|version| Entry { value, version }))
@@ -126,10 +127,12 @@ impl AsyncClient {
         self.run(move |client| (client.get_into_slices(key, &mut [buffer.as_mut()]), buffer)).await
     }
 
+    /// Like [`Client::contains`].
     pub async fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
         Ok(self.plain(Call::contains(key.as_ref())).await?.is_found())
     }
 
+    /// Like [`Client::metadata`].
     pub async fn metadata(&self, key: impl AsRef<[u8]>) -> Result<Option<Metadata>, Error> {
         Ok(self.plain(Call::metadata(key.as_ref())).await?.metadata())
     }
@@ -153,6 +156,7 @@ impl AsyncClient {
         self.run(move |client| (client.put(key, &value), value)).await
     }
 
+    /// Like [`Client::put_if_absent`].
     pub async fn put_if_absent(
         &self,
         key: impl AsRef<[u8]>,
@@ -162,6 +166,7 @@ impl AsyncClient {
         Ok(self.plain(call).await?.conditional(Outcome::written))
     }
 
+    /// Like [`Client::compare_and_swap`].
     pub async fn compare_and_swap(
         &self,
         key: impl AsRef<[u8]>,
@@ -172,6 +177,7 @@ impl AsyncClient {
         Ok(self.plain(call).await?.conditional(Outcome::written))
     }
 
+    /// Like [`Client::expire`].
     pub async fn expire(
         &self,
         key: impl AsRef<[u8]>,
@@ -180,10 +186,12 @@ impl AsyncClient {
         Ok(self.plain(Call::expire(key.as_ref(), ttl)).await?.is_found())
     }
 
+    /// Like [`Client::delete`].
     pub async fn delete(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
         Ok(self.plain(Call::delete(key.as_ref())).await?.is_found())
     }
 
+    /// Like [`Client::delete_version`].
     pub async fn delete_version(
         &self,
         key: impl AsRef<[u8]>,
@@ -192,8 +200,19 @@ impl AsyncClient {
         Ok(self.plain(Call::delete_version(key.as_ref(), version)).await?.conditional(drop))
     }
 
+    /// Like [`Client::increment`].
     pub async fn increment(&self, key: impl AsRef<[u8]>, by: i64) -> Result<i64, Error> {
         Ok(self.plain(Call::increment(key.as_ref(), by)).await?.counted())
+    }
+
+    /// Like [`Client::increment_within`].
+    pub async fn increment_within(
+        &self,
+        key: impl AsRef<[u8]>,
+        by: i64,
+        window: Duration,
+    ) -> Result<i64, Error> {
+        Ok(self.plain(Call::increment_within(key.as_ref(), by, window)).await?.counted())
     }
 
     /// It copies the calls. A batch of one joins those of other tasks, and has no cost of its own.
@@ -203,8 +222,8 @@ impl AsyncClient {
             let answer = self.answer(call.or_ttl(self.ttl_micros)).await;
             let (outcome, values) =
                 match answer.unwrap_or_else(|it| (Outcome::Failed(it), Vec::new())) {
-                    (Outcome::Value(_, version), value) => {
-                        (Outcome::Value(0..value.len(), version), value)
+                    (Outcome::Value(_, version, expiry), value) => {
+                        (Outcome::Value(0..value.len(), version, expiry), value)
                     }
                     other => other,
                 };
@@ -220,6 +239,7 @@ impl AsyncClient {
         .await
     }
 
+    /// Like [`Client::scan`].
     pub fn scan(&self, prefix: impl AsRef<[u8]>) -> AsyncScan {
         AsyncScan { client: self.clone(), scan: Some(self.blocking().scan(prefix)), step: None }
     }

@@ -5,11 +5,12 @@ use std::{slice, time::Duration};
 use fabric::Registered;
 use layouts::Version;
 
-use super::{call::micros, store::Store};
+use super::store::Store;
 use crate::{
     Call, Conditional, Entry, Error, Metadata, Options, Replies,
     protocol::{Ending, Outcome, Sink, Stop, WINDOW},
     runtime::LaneWorker,
+    types::micros,
 };
 
 /// A connection to one node, or to a cluster. Clones share it, and any number of threads may use them.
@@ -30,14 +31,14 @@ pub struct Client {
 impl Client {
     /// Connects to the node at `HOST:PORT` or at the path of its socket, over the best transport
     /// that works. With the feature `cluster`, `etcd://HOST:PORT/NAME` names a cluster.
-    pub fn connect(address: &str) -> Result<Self, Error> {
+    pub fn connect(address: impl ToString) -> Result<Self, Error> {
         Self::connect_with(address, Options::default())
     }
 
     /// Connects with settings.
-    pub fn connect_with(address: &str, options: Options) -> Result<Self, Error> {
-        let timeout = options.timeout;
-        Ok(Self { store: Store::connect(address, options)?, ttl_micros: Call::NO_TTL, timeout })
+    pub fn connect_with(address: impl ToString, options: Options) -> Result<Self, Error> {
+        let (address, timeout) = (address.to_string(), options.timeout);
+        Ok(Self { store: Store::connect(&address, options)?, ttl_micros: Call::NO_TTL, timeout })
     }
 
     /// A clone whose writes give their keys this time to live: `client.with_ttl(ttl).put(..)`.
@@ -75,7 +76,7 @@ impl Client {
     }
 
     /// Like [`Client::get`], but the value replaces the contents of `value`, which is left empty
-    /// if there is none. It allocates nothing if `value` has room.
+    /// if there is none. On one node, it allocates nothing if `value` has room.
     #[inline]
     pub fn get_into(
         &self,
@@ -174,6 +175,17 @@ impl Client {
         Ok(self.plain(Call::increment(key.as_ref(), by))?.counted())
     }
 
+    /// Like [`Client::increment`], but the count starts again each `window`: a key that has no expiry
+    /// gets that time to live, and any other keeps its own. That is a rate limiter in one call.
+    pub fn increment_within(
+        &self,
+        key: impl AsRef<[u8]>,
+        by: i64,
+        window: Duration,
+    ) -> Result<i64, Error> {
+        Ok(self.plain(Call::increment_within(key.as_ref(), by, window))?.counted())
+    }
+
     /// Carries out many calls in about the round trips of one, 64 at a time.
     ///
     /// Each call is linearizable and has a result of its own; the batch as a whole is not atomic.
@@ -218,7 +230,7 @@ impl Client {
     }
 
     #[inline]
-    pub(super) fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
+    pub(crate) fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
         let mut ending = Ending::PENDING;
         let result = self.perform(&[call], slice::from_mut(&mut ending), sink);
         self.conclude(ending.outcome, result)

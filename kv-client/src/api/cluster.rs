@@ -2,12 +2,13 @@
 
 use membership::{Location, NodeId, Progress, Registry};
 
-use super::{CheckReport, Kind, Stats, store::Store};
+use super::{CheckReport, Stats, store::Store};
 use crate::{
-    Call, Client, Damage, Error, Options, Replies, Reply,
+    Call, Client, Damage, Error, Options, Replies,
     cluster::{self, Cluster, Fleet},
     protocol::{Ending, Export, Outcome, Sink, WINDOW},
     runtime::block_on,
+    types::Kind,
 };
 
 pub fn check_ready(location: &Location, options: &Options) -> Result<(), Error> {
@@ -122,26 +123,31 @@ impl Client {
     }
 
     /// Reads the small values of some keys, and leaves the rest to be read one by one.
-    pub(super) fn export(&self, keys: Vec<Result<Vec<u8>, Error>>, out: &mut Export) {
+    pub(super) fn export(
+        &self,
+        keys: Vec<Result<Vec<u8>, Error>>,
+        out: &mut Export,
+    ) -> Result<(), Error> {
         let (count, mut replies) = (keys.len(), Replies::default());
         let keys: Vec<_> = keys.into_iter().flatten().collect();
         out.clear();
         out.damaged = (count - keys.len()) as u64;
-        for keys in keys.chunks(WINDOW / 2) {
-            let calls = keys
-                .iter()
-                .flat_map(|key| [Call::metadata(key), Call::new(Kind::GetPlain, key, &[])]);
-            self.batch(&calls.collect::<Vec<_>>(), &mut replies);
-            for (at, key) in keys.iter().enumerate() {
-                match (replies.get(2 * at), replies.get(2 * at + 1)) {
-                    (Ok(Reply::Described(it)), Ok(Reply::Value { value, version }))
-                        if it.version == version =>
-                    {
-                        out.add(key, value, it.expiry)
+        for keys in keys.chunks(WINDOW) {
+            let calls: Vec<_> =
+                keys.iter().map(|key| Call::new(Kind::GetPlain, key, &[])).collect();
+            self.batch(&calls, &mut replies);
+            for (key, ending) in keys.iter().zip(&replies.endings) {
+                match &ending.outcome {
+                    Outcome::Value(range, _, expiry) => {
+                        out.add(key, &replies.values[range.clone()], *expiry)
                     }
+                    Outcome::Missing => {}
+                    Outcome::Failed(Error::Corrupt(_)) => out.damaged += 1,
+                    Outcome::Failed(error) => return Err(error.clone()),
                     _ => out.unread.push(key.clone()),
                 }
             }
         }
+        Ok(())
     }
 }

@@ -60,7 +60,7 @@ impl Cursor {
         #[cfg(feature = "cluster")]
         if client.store.node().is_none() {
             let mut keys = Vec::new();
-            return self.list(client, b"", &mut keys).map(|()| client.export(keys, out));
+            return self.list(client, b"", &mut keys).and_then(|()| client.export(keys, out));
         }
         self.step(client, |it, hash| block_on(it.export_page(hash, out)))
     }

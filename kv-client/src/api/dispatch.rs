@@ -13,14 +13,12 @@ use std::{
 
 use futures_channel::oneshot::{self, Receiver};
 
-use super::{
-    call::OwnedCall,
-    queue::{Answer, Queue},
-};
+use super::queue::{Answer, Queue};
 use crate::{
     Call, Client, Error,
     protocol::{Ending, Outcome, Sink},
     state::lock,
+    types::OwnedCall,
 };
 
 /// How many threads there may be, unless the client has asked for more lanes.
@@ -177,7 +175,7 @@ impl Shared {
         let answer = |Ending { outcome, .. }| {
             let value = match outcome {
                 Outcome::Value(..) if calls.len() == 1 => take(&mut values),
-                Outcome::Value(ref range, _) => values[range.clone()].to_vec(),
+                Outcome::Value(ref range, ..) => values[range.clone()].to_vec(),
                 _ => Vec::new(),
             };
             client.conclude(outcome, result.clone()).map(|it| (it, value))

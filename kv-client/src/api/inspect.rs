@@ -86,7 +86,7 @@ impl CheckReport {
 
 impl Client {
     /// The keys that start with `prefix`, in no useful order. Each key that is present throughout
-    /// comes exactly once, whatever others do meanwhile; any other may or may not.
+    /// comes exactly once, whatever others do meanwhile; any other comes once or not at all.
     ///
     /// It reads a page of the index at a time, each within the deadline, and holds nothing back
     /// between pages. A key that cannot be read gives [`Error::Corrupt`], and the scan goes on.

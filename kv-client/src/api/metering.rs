@@ -10,11 +10,12 @@ use layouts::{
     metrics::{self, Labels, Operation},
 };
 
-use super::{Kind, store::Store};
+use super::store::Store;
 use crate::{
     Call, Client, Error,
     protocol::{Ending, Outcome, Sink, Stop},
     runtime::{LaneWorker, block_on},
+    types::Kind,
 };
 
 thread_local! {
@@ -34,7 +35,7 @@ fn labels(call: &Call<'_>, transport: Transport, ending: &Ending) -> Option<Labe
         Kind::PutIfAbsent => Operation::PutIfAbsent,
         Kind::CompareAndSwap(_) => Operation::CompareAndSwap,
         Kind::Delete | Kind::DeleteVersion(_) => Operation::Delete,
-        Kind::Increment(_) => Operation::Increment,
+        Kind::Increment { .. } => Operation::Increment,
         Kind::Expire => Operation::Expire,
         Kind::Probe { .. } | Kind::Store | Kind::Claim | Kind::Remove | Kind::Reconcile { .. } => {
             return None;
@@ -47,7 +48,7 @@ fn labels(call: &Call<'_>, transport: Transport, ending: &Ending) -> Option<Labe
         Outcome::Failed(_) | Outcome::Pending => metrics::Outcome::Failed,
         _ => metrics::Outcome::Ok,
     };
-    Some((operation, transport, outcome))
+    Some(Labels::new(operation, transport, outcome))
 }
 
 /// A window that is being timed: when it began, and how long it has waited for verbs.

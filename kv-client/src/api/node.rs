@@ -18,7 +18,8 @@ use crate::{
 impl Client {
     /// Fails unless the node at this address is taking clients, or every partition of the cluster
     /// there has a node that is up. It needs no token.
-    pub fn check_ready(address: &str, options: &Options) -> Result<(), Error> {
+    pub fn check_ready(address: impl ToString, options: &Options) -> Result<(), Error> {
+        let address = &address.to_string();
         #[cfg(feature = "cluster")]
         if let Some(location) = membership::Location::parse(address) {
             return super::cluster::check_ready(&location?, options);

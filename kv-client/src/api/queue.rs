@@ -7,10 +7,10 @@ use std::{
 
 use futures_channel::oneshot::Sender;
 
-use super::call::OwnedCall;
 use crate::{
     Error,
     protocol::{Outcome, WINDOW},
+    types::OwnedCall,
 };
 
 /// A longer deadline counts as this one, which any clock can hold.

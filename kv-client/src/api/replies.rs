@@ -50,7 +50,7 @@ pub enum Reply<'a> {
     },
 }
 
-/// The replies to a batch. Use one again and again, and batches allocate nothing.
+/// The replies to a batch. Use one again and again, and batches on one node allocate nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Replies {
     pub(super) endings: Vec<Ending>,
@@ -72,7 +72,7 @@ impl Replies {
     #[inline]
     pub fn get(&self, index: usize) -> Result<Reply<'_>, &Error> {
         Ok(match self.endings[index].outcome {
-            Outcome::Value(ref range, version) => {
+            Outcome::Value(ref range, version, _) => {
                 Reply::Value { value: &self.values[range.clone()], version }
             }
             Outcome::Filled(bytes, version) => Reply::Filled { bytes, version },

@@ -1,10 +1,8 @@
 //! What single calls return, and how each is made from an outcome.
 
-use std::time::Duration;
+use layouts::Version;
 
-use layouts::{Moment, Version};
-
-use crate::protocol::Outcome;
+use crate::{Metadata, protocol::Outcome};
 
 /// A value, and the version of the write that stored it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,32 +32,10 @@ impl<T> Conditional<T> {
     pub fn is_applied(&self) -> bool {
         matches!(self, Self::Applied(_))
     }
-}
 
-/// What is known of a key without reading its value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Metadata {
-    pub(crate) version: Version,
-    pub(crate) bytes: u32,
-    pub(crate) expiry: Moment,
-    /// When it was looked up, unless it never expires.
-    pub(crate) seen: Moment,
-}
-
-impl Metadata {
-    /// The version of the write that stored the value.
-    pub fn version(&self) -> Version {
-        self.version
-    }
-
-    /// The length of the value.
-    pub fn value_len(&self) -> usize {
-        self.bytes as usize
-    }
-
-    /// The time that the key had left to live, unless it lives for ever.
-    pub fn ttl(&self) -> Option<Duration> {
-        (self.expiry != Moment::NEVER).then(|| self.seen.until(self.expiry))
+    /// What the write came to, if the condition held.
+    pub fn applied(self) -> Option<T> {
+        if let Self::Applied(it) = self { Some(it) } else { None }
     }
 }
 
@@ -71,7 +47,7 @@ impl Outcome {
 
     #[inline]
     pub(super) fn read(self) -> Option<Version> {
-        if let Self::Value(_, version) = self { Some(version) } else { None }
+        if let Self::Value(_, version, _) = self { Some(version) } else { None }
     }
 
     pub(super) fn filled(self) -> Option<(usize, Version)> {

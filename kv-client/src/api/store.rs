@@ -61,7 +61,7 @@ impl Store {
 
     pub fn transport(&self) -> Transport {
         match self {
-            Self::Node(runtime) => runtime.choice().transport,
+            Self::Node(runtime) => runtime.transport(),
             #[cfg(feature = "cluster")]
             Self::Cluster(cluster) => cluster.transport(),
         }

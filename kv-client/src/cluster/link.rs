@@ -64,7 +64,7 @@ impl Link {
         let mend = move || {
             let result = match this.runtime() {
                 Some(runtime) => runtime.refill(),
-                None => Runtime::start(this.dialler.anew()).map(|it| _ = this.runtime.set(it)),
+                None => Runtime::start(this.dialler.clone()).map(|it| _ = this.runtime.set(it)),
             };
             lock(&this.failure).clone_from(&result.as_ref().err().cloned());
             if result.is_err() {

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use fabric::hooks::reached;
 use layouts::{Geometry, index::KeyHash};
-use membership::{Map, Placement, Stage};
+use membership::{Map, Placement};
 
 use super::{Fleet, window::on_each};
 use crate::{
     Error,
-    api::Kind,
     protocol::{Outcome, WINDOW},
+    types::Kind,
 };
 
 /// Some partitions that are being listed from one node.
@@ -37,7 +37,7 @@ pub struct Listing {
 
 /// The node without which no read finds a key.
 fn source(placement: &Placement, map: &Map) -> Option<u16> {
-    let peeks = placement.stage == Stage::Settled && !map.evicts();
+    let peeks = map.reads_backups(placement);
     if peeks { placement.members().last() } else { placement.members().first() }.copied()
 }
 

@@ -3,12 +3,13 @@
 //! A write takes its place in a key's order on the partition's **head**, and is **committed** once
 //! it or a later one is on every other holder too. No call answers from what is not committed.
 //!
-//! `fleet`, `task`, `window`, `listing` and `pass` have no socket, clock or thread, and the simulator
-//! drives them. `view` and `link` run them for real.
+//! `view`, `nodes` and `link` run it for real. The other modules have no socket, clock or thread, and
+//! the simulator drives them.
 
 mod fleet;
 mod link;
 mod listing;
+mod nodes;
 mod order;
 mod pass;
 mod task;

@@ -8,8 +8,8 @@ use layouts::Version;
 use super::Fleet;
 use crate::{
     Call, Error,
-    api::Kind,
     protocol::{Conduit, Ending, Outcome, Sighting, Sink, Stop, Terms, Worker},
+    types::Kind,
 };
 
 /// A value of this size is worth moving whole, and not copying.
@@ -110,7 +110,7 @@ impl Job<'_, '_> {
             endings.into_iter().zip(reports).enumerate()
         {
             report.sighting = worker.sighting(index, calls[index].kind, &outcome, tag);
-            if let Outcome::Value(range, _) = &outcome {
+            if let Outcome::Value(range, ..) = &outcome {
                 let is_all = range.len() == values.len() && range.len() >= MOVED_BYTES;
                 report.value = if is_all {
                     take(&mut values)

@@ -9,8 +9,8 @@ use membership::{NodeId, Progress, Stage};
 use super::{Fleet, listing::page, window::on_each};
 use crate::{
     Call, Error,
-    api::Kind,
     protocol::{Ending, Outcome, Sink, WINDOW},
+    types::Kind,
 };
 
 /// A window holds the values that it copies or compares, so it takes no more keys than this many

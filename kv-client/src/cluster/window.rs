@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     Call, Error,
-    api::Kind,
     protocol::{Ending, Outcome, Sink, WINDOW, members, read_after},
+    types::Kind,
 };
 
 /// Where an order went: its task, the position and the index of its node, and its place in the job.
@@ -76,10 +76,9 @@ pub async fn perform(
                     .get_mut(&node)
                     .and_then(|it| it[place].take())
                     .expect("each order has a report");
-                cost += Cost {
-                    round_trips: report.cost.round_trips.saturating_sub(cost.round_trips),
-                    ..report.cost
-                };
+                let round_trips = cost.round_trips.max(report.cost.round_trips);
+                cost += report.cost;
+                cost.round_trips = round_trips;
                 own[at] = Some(report);
             }
             endings[index].cost += cost;

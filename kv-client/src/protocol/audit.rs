@@ -1,6 +1,6 @@
 //! Counts what the index holds, and checks it, a page at a time while others work.
 
-use std::{collections::HashMap, fmt};
+use std::collections::HashMap;
 
 use layouts::{
     Address,
@@ -11,50 +11,7 @@ use super::{
     Conduit, Stop, Worker,
     walk::{Page, Part, Reading},
 };
-
-/// One fault in a store.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Damage {
-    /// A slot names a record that fails its checksum, or whose key does not belong there.
-    Record {
-        /// Where the record is in the region.
-        address: u64,
-        /// Its key, unless that is damaged beyond recovery.
-        key: Option<Vec<u8>>,
-    },
-    /// Two slots hold this key.
-    DuplicateKey(Vec<u8>),
-    /// The header of the index page at this address is wrong.
-    Page(u64),
-    /// The node cannot account for this many segments.
-    LostSegments(u64),
-    /// The node of a cluster at this address has this fault.
-    OnNode(String, Box<Damage>),
-    /// This key's replicas are not equal, and cannot be made so.
-    Replicas(Vec<u8>),
-    /// This many of a cluster's partitions have no node that is up.
-    LostPartitions(u64),
-}
-
-impl fmt::Display for Damage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Record { address, key: None } => {
-                write!(f, "the record at {address:#x} is corrupt")
-            }
-            Self::Record { address, key: Some(key) } => {
-                write!(f, "the record of \"{}\" at {address:#x} is corrupt", key.escape_ascii())
-            }
-            Self::DuplicateKey(key) => write!(f, "\"{}\" has two slots", key.escape_ascii()),
-            Self::Page(address) => write!(f, "the index page at {address:#x} has a bad header"),
-            Self::LostSegments(count) => write!(f, "{count} segments are lost"),
-            Self::OnNode(address, damage) => write!(f, "on {address}, {damage}"),
-            Self::Replicas(key) => write!(f, "the replicas of \"{}\" differ", key.escape_ascii()),
-            Self::LostPartitions(count) => write!(f, "{count} partitions have no node that is up"),
-        }
-    }
-}
+use crate::Damage;
 
 /// What some pages hold.
 #[derive(Clone, Debug, Default)]
@@ -99,13 +56,12 @@ impl<C: Conduit> Worker<C> {
     /// Adds the damage in a page to a survey, or else says that it must be read again.
     async fn check(&mut self, page: &Page, survey: &mut Survey) -> Result<bool, Stop> {
         let named: Vec<_> = page.slots_where(Slot::names_record).collect();
-        let (mut damage, mut unchecked, mut is_outdated) = (Vec::new(), Vec::new(), false);
+        let (mut damage, mut unchecked) = (Vec::new(), Vec::new());
         let (mut positions, mut pairs) = (HashMap::new(), Vec::new());
         damage.extend(page.has_bad_header.then_some(Damage::Page(page.leaf.page.0)));
-        self.read_records(page.leaf, &named, Part::Whole, |index, reading| {
+        let visit = |index: usize, reading: Reading<'_>| {
             let (position, word) = named[index];
             match reading {
-                Reading::Outdated => is_outdated = true,
                 // Nothing depends on a deleted record but the key that it names.
                 Reading::Damaged(key) if word.is_live() || key.is_none() => {
                     let Address(address) = word.address();
@@ -120,8 +76,8 @@ impl<C: Conduit> Worker<C> {
                     pairs.extend(other.map(|other| (key.to_vec(), [other, position])));
                 }
             }
-        })
-        .await?;
+        };
+        let is_current = self.read_records(page.leaf, &named, Part::Whole, visit).await?;
 
         // A READ is no snapshot: the key may have left one slot for good and taken the other.
         for (key, pair) in pairs {
@@ -133,10 +89,10 @@ impl<C: Conduit> Worker<C> {
                 damage.push(Damage::DuplicateKey(key));
             }
         }
-        if !is_outdated {
+        if is_current {
             survey.damage.append(&mut damage);
             survey.unchecked.append(&mut unchecked);
         }
-        Ok(!is_outdated)
+        Ok(is_current)
     }
 }

@@ -13,7 +13,7 @@ use layouts::{
 use super::{
     Conduit, Outcome, Sink, Stop, Worker, operation::Operation, stream::Chain, window::Carried,
 };
-use crate::{Call, Error, api::Kind, state::Context};
+use crate::{Call, Error, state::Context, types::Kind};
 
 /// A value that has no buffer of its own gets its memory this much at a time, so that zeroing it
 /// brings it into the CPU's cache and costs no more.
@@ -104,7 +104,7 @@ impl<C: Conduit> Worker<C> {
         }
         Ok(result?.map(|()| match call.kind {
             Kind::GetInto(_) => Outcome::Filled(value_bytes, header.version()),
-            _ => Outcome::Value(start..start + value_bytes, header.version()),
+            _ => Outcome::Value(start..start + value_bytes, header.version(), header.expiry()),
         }))
     }
 

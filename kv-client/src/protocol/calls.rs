@@ -1,7 +1,7 @@
 //! A window of users' calls: checks them, keeps those on one key in order, and files their results.
 
 use fabric::{Batch, Cost};
-use layouts::{Address, index::KeyHash, record::Size};
+use layouts::{Address, Moment, index::KeyHash, record::Size};
 
 use super::{
     Conduit, Ending, Outcome, Sink, Stop, WINDOW, Worker,
@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     Call, Error,
-    api::{Kind, Value},
     state::Context,
+    types::{Kind, Value},
 };
 
 /// The index of no call.
@@ -77,7 +77,10 @@ impl<C: Conduit> Worker<C> {
             calls.iter().zip(endings).zip(operations).enumerate()
         {
             if let Err(error) = check(call, &self.cx) {
-                ending.outcome = Outcome::Failed(error);
+                // A call that ended in an earlier session keeps its outcome, whatever this one allows.
+                if ending.outcome.is_pending() {
+                    ending.outcome = Outcome::Failed(error);
+                }
                 *operation = Operation::BLANK;
                 continue;
             }
@@ -155,14 +158,14 @@ pub fn read_after(
         _ if !matches!(kind, Kind::Get | Kind::GetPlain | Kind::Contains) => None,
         // The key may have expired since.
         _ if earlier.ttl_micros != Call::NO_TTL && earlier.kind.writes_record() => None,
-        Outcome::Value(_, it) | Outcome::Present(it) | Outcome::Written(it)
+        Outcome::Value(_, it, _) | Outcome::Present(it) | Outcome::Written(it)
             if kind == Kind::Contains =>
         {
             Some(Outcome::Present(it))
         }
         Outcome::Value(..) => Some(outcome.clone()),
         Outcome::Written(it) => match earlier.value {
-            Value::Whole(value) => Some(sink.append(value, it)),
+            Value::Whole(value) => Some(sink.append(value, it, Moment::NEVER)),
             Value::Parts(_) => None,
         },
         Outcome::Missing | Outcome::Deleted | Outcome::Rejected(None) => Some(Outcome::Missing),
@@ -201,7 +204,7 @@ impl Glancing for Calls<'_, '_, '_> {
         let (operation, ending) = (&mut self.operations[index], &mut self.endings[index]);
         let call = &self.calls[index];
         let read = (bytes[0].len() + bytes[1].len()) as u64;
-        ending.cost += Cost { round_trips: 1, verbs: 2, bytes: read };
+        ending.cost += Cost::new(1, 2, read);
         let result = operation.see_buckets(call, bytes, cx);
         if file(result, operation, ending, cx) { Next::Finished } else { operation.next(call, cx) }
     }
@@ -209,7 +212,7 @@ impl Glancing for Calls<'_, '_, '_> {
     #[inline(always)]
     fn see_record(&mut self, index: usize, bytes: &[u8], cx: &mut Context) -> bool {
         let (operation, ending) = (&mut self.operations[index], &mut self.endings[index]);
-        ending.cost += Cost { round_trips: 1, verbs: 1, bytes: bytes.len() as u64 };
+        ending.cost += Cost::new(1, 1, bytes.len() as u64);
         let result = operation.see_record(&self.calls[index], bytes, &mut self.sink, cx);
         file(result, operation, ending, cx)
     }
@@ -222,7 +225,7 @@ impl Glancing for Calls<'_, '_, '_> {
     fn retract(&mut self, machines: u64) {
         for index in members(machines) {
             self.operations[index].restart();
-            if let Outcome::Value(range, _) = std::mem::take(&mut self.endings[index].outcome) {
+            if let Outcome::Value(range, ..) = std::mem::take(&mut self.endings[index].outcome) {
                 self.sink.values.truncate(range.start);
             }
         }
@@ -246,7 +249,7 @@ impl Machines for Calls<'_, '_, '_> {
         let before = batch.cost();
         let posted = self.operations[index].post(&self.calls[index], batch, cx);
         if let Posted::Verbs = posted {
-            self.endings[index].cost += Cost { round_trips: 1, ..batch.cost() - before };
+            self.endings[index].cost += Cost::TRIP + (batch.cost() - before);
         }
         posted
     }

@@ -48,20 +48,17 @@ impl<C: Conduit> Worker<C> {
         self.call(async |this| {
             loop {
                 out.clear();
-                let (page, now, mut is_outdated) =
-                    (this.read_page(hash).await?, this.cx.now(), false);
+                let (page, now) = (this.read_page(hash).await?, this.cx.now());
                 let live: Vec<_> = page.slots_where(Slot::is_live).collect();
-                this.read_records(page.leaf, &live, Part::Whole, |_, reading| match reading {
+                let visit = |_, reading: Reading<'_>| match reading {
                     Reading::Sound { key, value: None, .. } => out.unread.push(key.to_vec()),
                     Reading::Sound { expiry, .. } if expiry <= now => {}
                     Reading::Sound { key, value: Some(value), expiry, .. } => {
                         out.add(key, value, expiry)
                     }
                     Reading::Damaged(_) => out.damaged += 1,
-                    Reading::Outdated => is_outdated = true,
-                })
-                .await?;
-                if !is_outdated {
+                };
+                if this.read_records(page.leaf, &live, Part::Whole, visit).await? {
                     return Ok(page.leaf.node.next_hash());
                 }
             }

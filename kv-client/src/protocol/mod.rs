@@ -29,7 +29,7 @@ mod walk;
 mod window;
 mod worker;
 
-pub use audit::{Damage, Survey};
+pub use audit::Survey;
 pub use export::Export;
 pub use outcome::{Ending, Outcome, Sink};
 pub use window::WINDOW;

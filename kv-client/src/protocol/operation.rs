@@ -23,8 +23,8 @@ use super::{
 };
 use crate::{
     Call, Error, Metadata,
-    api::Kind,
     state::{Context, KeyId},
+    types::Kind,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -253,7 +253,7 @@ impl Operation {
         }
         match call.kind {
             Kind::Get | Kind::GetPlain if header.size().is_none() => {
-                return Ok(Some(sink.append(body, version)));
+                return Ok(Some(sink.append(body, version, header.expiry())));
             }
             Kind::GetInto(own) if header.size().is_none() => {
                 return sink.fill(own, body, version).map(Some);
@@ -277,7 +277,7 @@ impl Operation {
             }
             Kind::Expire if header.is_possible(&cx.geometry) => self.hold(header, body, cx),
             Kind::Expire => return Err(Error::bad_record(self.lookup.word.address())),
-            Kind::Increment(by) => {
+            Kind::Increment { by, .. } => {
                 let sum = add(Some(body).filter(|_| header.size().is_none()), by)?;
                 self.set_sum((sum, header.expiry()), cx);
             }
@@ -291,7 +291,7 @@ impl Operation {
     #[cold]
     fn decide_expired(&mut self, call: &Call<'_>, cx: &mut Context) -> Option<Outcome> {
         reached("a call found its key expired");
-        if let Kind::Increment(by) = call.kind {
+        if let Kind::Increment { by, .. } = call.kind {
             self.set_sum((by, Moment::NEVER), cx);
         }
         if !cx.may_write || planted(Mistake::AnswerWithoutExpiring) && !needs(call).deleted_slot {
@@ -312,7 +312,7 @@ impl Operation {
     fn swap_if_word_is_enough(&mut self, call: &Call<'_>, cx: &mut Context) -> bool {
         match (call.kind, self.lookup.word.is_live()) {
             (Kind::Put, _) | (Kind::Delete, true) | (Kind::PutIfAbsent, false) => {}
-            (Kind::Increment(by), false) => self.set_sum((by, Moment::NEVER), cx),
+            (Kind::Increment { by, .. }, false) => self.set_sum((by, Moment::NEVER), cx),
             _ => {
                 self.step = Step::Look;
                 return false;
@@ -363,7 +363,8 @@ pub fn describe(header: Header, now: impl FnOnce() -> Moment) -> Metadata {
 #[inline]
 fn needs(call: &Call<'_>) -> Needs {
     Needs {
-        value: call.kind.reads_value() || matches!(call.kind, Kind::Increment(_) | Kind::Expire),
+        value: call.kind.reads_value()
+            || matches!(call.kind, Kind::Increment { .. } | Kind::Expire),
         whole: matches!(call.kind, Kind::Expire),
         sign: call.kind.reads_value() || matches!(call.kind, Kind::Probe { signs: true, .. }),
         deleted_slot: call.kind.creates_key(),

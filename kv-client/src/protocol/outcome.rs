@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use fabric::Cost;
-use layouts::Version;
+use layouts::{Moment, Version};
 
-use crate::{Error, Metadata, api::Buffers};
+use crate::{Error, Metadata, types::Buffers};
 
 /// What a call came to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -14,8 +14,8 @@ pub enum Outcome {
     /// It has changed nothing, and is still to be done.
     #[default]
     Pending,
-    /// The value is this range of the window's values.
-    Value(Range<usize>, Version),
+    /// The value is this range of the window's values, and has this expiry.
+    Value(Range<usize>, Version, Moment),
     /// The value is this many bytes of the call's own buffers.
     Filled(usize, Version),
     Present(Version),
@@ -46,8 +46,7 @@ pub struct Ending {
 
 impl Ending {
     /// The ending of a call that has not begun.
-    pub const PENDING: Self =
-        Self { outcome: Outcome::Pending, cost: Cost { round_trips: 0, verbs: 0, bytes: 0 } };
+    pub const PENDING: Self = Self { outcome: Outcome::Pending, cost: Cost::new(0, 0, 0) };
 }
 
 /// Where a window's calls put the values that they read.
@@ -67,10 +66,10 @@ impl<'a, 'b> Sink<'a, 'b> {
     }
 
     #[inline(always)]
-    pub(crate) fn append(&mut self, value: &[u8], version: Version) -> Outcome {
+    pub(crate) fn append(&mut self, value: &[u8], version: Version, expiry: Moment) -> Outcome {
         let start = self.values.len();
         self.values.extend_from_slice(value);
-        Outcome::Value(start..self.values.len(), version)
+        Outcome::Value(start..self.values.len(), version, expiry)
     }
 
     pub(crate) fn fill(

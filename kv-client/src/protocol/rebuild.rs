@@ -123,7 +123,6 @@ impl<C: Conduit> Worker<C> {
             hashes[index] = match reading {
                 Reading::Sound { hash, .. } => Some(hash),
                 Reading::Damaged(key) => key.map(|key| KeyHash::of(&key, &geometry)),
-                Reading::Outdated => None,
             };
         })
         .await?;

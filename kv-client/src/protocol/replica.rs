@@ -19,7 +19,7 @@ use super::{
     lookup::{Sight, Source},
     operation::{Operation, Step, describe},
 };
-use crate::{Call, Error, Metadata, api::Kind, state::Context};
+use crate::{Call, Error, Metadata, state::Context, types::Kind};
 
 /// A key's slot, or the empty one that it would take, and the word that was seen there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,7 +115,7 @@ impl<C: Conduit> Worker<C> {
         let found = match *outcome {
             _ if kind == Kind::Claim => None,
             Outcome::Described(metadata) => Some(metadata),
-            Outcome::Value(_, version)
+            Outcome::Value(_, version, _)
             | Outcome::Filled(_, version)
             | Outcome::Present(version)
             | Outcome::Written(version) => {

@@ -37,6 +37,9 @@ impl<C: Conduit> Worker<C> {
                 }
             }
         }
+        // A READ is no snapshot: a key may have left one slot for good and taken another meanwhile.
+        keys.sort_unstable_by(|a, b| a.as_ref().ok().cmp(&b.as_ref().ok()));
+        keys.dedup_by(|a, b| a.is_ok() && a == b);
         found.append(&mut keys);
         Ok(next)
     }
@@ -51,12 +54,11 @@ impl<C: Conduit> Worker<C> {
         loop {
             let page = self.read_page(hash).await?;
             let live: Vec<_> = page.slots_where(Slot::is_live).collect();
-            let (mut keys, mut expired, mut is_outdated) = (Vec::new(), Vec::new(), false);
-            self.read_records(page.leaf, &live, Part::Key, |index, reading| match reading {
+            let (mut keys, mut expired) = (Vec::new(), Vec::new());
+            let visit = |index: usize, reading: Reading<'_>| match reading {
                 Reading::Sound { key, .. } if !key.starts_with(prefix) => {}
                 Reading::Sound { key, expiry, .. } if expiry <= now => expired.push(key.to_vec()),
                 Reading::Sound { key, .. } => keys.push(Ok(key.to_vec())),
-                Reading::Outdated => is_outdated = true,
                 Reading::Damaged(Some(key)) => {
                     keys.extend(key.starts_with(prefix).then_some(Ok(key)))
                 }
@@ -64,9 +66,8 @@ impl<C: Conduit> Worker<C> {
                     "the key of the record at {} cannot be read",
                     live[index].1.address()
                 )))),
-            })
-            .await?;
-            if !is_outdated {
+            };
+            if self.read_records(page.leaf, &live, Part::Key, visit).await? {
                 return Ok((keys, expired, page.leaf.node.next_hash()));
             }
         }

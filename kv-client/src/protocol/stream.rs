@@ -141,9 +141,9 @@ impl<C: Conduit> Worker<C> {
         direct: Direct<'_, '_>,
         meanwhile: &mut dyn FnMut(),
     ) -> Result<bool, Stop> {
-        let mut cost = Cost { round_trips: 1, ..Cost::default() };
+        let mut cost = Cost::TRIP;
         for buffer in direct.buffers() {
-            cost += Cost { round_trips: 0, verbs: 1, bytes: buffer.len() as u64 };
+            cost += Cost::new(0, 1, buffer.len() as u64);
         }
         let Some(result) = self.conduit.run_direct(address, direct, meanwhile, &mut self.deadline)
         else {

@@ -21,8 +21,8 @@ use super::{
 };
 use crate::{
     Call,
-    api::{Kind, Value},
     state::{Context, Room},
+    types::{Kind, Value},
 };
 
 impl Operation {
@@ -69,7 +69,7 @@ impl Operation {
     ) -> Result<(), Obstacle> {
         let (mut digits, gathered);
         let (body, size, version) = match (call.kind, call.value) {
-            (Kind::Increment(_), _) => {
+            (Kind::Increment { .. }, _) => {
                 digits = [0; 20];
                 (decimal(self.sum.0, &mut digits), None, None)
             }
@@ -99,11 +99,11 @@ impl Operation {
     /// When the record that it writes now expires.
     #[inline(always)]
     pub(super) fn expiry(&self, call: &Call<'_>, cx: &mut Context) -> Moment {
-        match (call.ttl_micros, call.kind) {
-            (Call::NO_TTL, Kind::Increment(_)) => self.sum.1,
-            (Call::NO_TTL, _) => Moment::NEVER,
-            (micros @ Call::ABSOLUTE.., _) => Moment(micros - Call::ABSOLUTE),
-            (micros, _) => cx.now().after(micros),
+        match call.ttl_micros {
+            _ if call.keeps(self.sum.1) => self.sum.1,
+            Call::NO_TTL => Moment::NEVER,
+            micros @ Call::ABSOLUTE.. => Moment(micros - Call::ABSOLUTE),
+            micros => cx.now().after(micros),
         }
     }
 
@@ -177,7 +177,7 @@ impl Operation {
         Some(match call.kind {
             Kind::Delete if had_expired => Outcome::Missing,
             Kind::Delete | Kind::DeleteVersion(_) | Kind::Remove => Outcome::Deleted,
-            Kind::Increment(_) => Outcome::Counted(self.sum.0, self.version),
+            Kind::Increment { .. } => Outcome::Counted(self.sum.0, self.version),
             Kind::Expire => Outcome::Present(self.version),
             _ => Outcome::Written(self.version),
         })

@@ -38,21 +38,17 @@ impl<C: Conduit> Worker<C> {
     /// In a call: the keys with this hash that have large values, and none for each slot that might
     /// be such a key's.
     async fn large_keys(&mut self, hash: KeyHash) -> Result<Vec<Option<Vec<u8>>>, Stop> {
-        let (geometry, mut is_outdated) = (self.cx.geometry, false);
+        let geometry = self.cx.geometry;
         loop {
             let (page, mut keys) = (self.read_page(hash).await?, Vec::new());
             let fingerprint = hash.fingerprint(&geometry);
             let slots = page
                 .slots_where(|it| it.is_live() && it.is_large() && it.fingerprint() == fingerprint);
-            self.read_records(page.leaf, &slots.collect::<Vec<_>>(), Part::Key, |_, reading| {
-                match reading {
-                    Reading::Sound { key, .. } => keys.push(Some(key.to_vec())),
-                    Reading::Damaged(key) => keys.push(key),
-                    Reading::Outdated => is_outdated = true,
-                }
-            })
-            .await?;
-            if !std::mem::take(&mut is_outdated) {
+            let visit = |_, reading: Reading<'_>| match reading {
+                Reading::Sound { key, .. } => keys.push(Some(key.to_vec())),
+                Reading::Damaged(key) => keys.push(key),
+            };
+            if self.read_records(page.leaf, &slots.collect::<Vec<_>>(), Part::Key, visit).await? {
                 keys.retain(|key| key.as_ref().is_none_or(|it| KeyHash::of(it, &geometry) == hash));
                 return Ok(keys);
             }

@@ -3,7 +3,7 @@
 
 use fabric::Span;
 use layouts::{
-    Geometry, Moment,
+    Geometry, Moment, Stamp,
     index::{KeyHash, Leaf, Slot, page},
     record::{self, Header, Record},
 };
@@ -64,8 +64,6 @@ pub enum Reading<'a> {
     Sound { key: &'a [u8], hash: KeyHash, expiry: Moment, value: Option<&'a [u8]> },
     /// It does not. The key is given if it is good, or only one bit of it is not.
     Damaged(Option<Vec<u8>>),
-    /// Its segment was retired during the call, so the slot has changed.
-    Outdated,
 }
 
 impl<C: Conduit> Worker<C> {
@@ -80,14 +78,16 @@ impl<C: Conduit> Worker<C> {
     }
 
     /// In a call: reads the records of some of a page's slots. `visit` gets an index into `slots`
-    /// once for each, in no set order.
+    /// once for each, in no set order. False if it was not told of some, because their segment was
+    /// retired during the call: the slots have changed, and the page must be read again.
     pub(super) async fn read_records(
         &mut self,
         leaf: Leaf,
         slots: &[(usize, Slot)],
         part: Part,
         mut visit: impl FnMut(usize, Reading<'_>),
-    ) -> Result<(), Stop> {
+    ) -> Result<bool, Stop> {
+        let mut is_current = true;
         let first_bytes = |word| if part.covers(word) { u32::MAX } else { HEAD_BYTES };
         let mut unread: Vec<_> =
             slots.iter().map(|&(_, word)| first_bytes(word)).enumerate().collect();
@@ -107,13 +107,17 @@ impl<C: Conduit> Worker<C> {
                 self.slow_round().await?;
             }
             for (index, span) in posted.drain(..) {
-                match judge(leaf, slots[index], self.batch.data(span), part, &self.cx) {
+                let Some(stamp) = self.cx.stamp(slots[index].1.address()) else {
+                    is_current = false;
+                    continue;
+                };
+                match judge(leaf, slots[index], stamp, self.batch.data(span), part, &self.cx) {
                     Ok(reading) => visit(index, reading),
                     Err(bytes) => unread.push((index, bytes)),
                 }
             }
         }
-        Ok(())
+        Ok(is_current)
     }
 }
 
@@ -121,11 +125,11 @@ impl<C: Conduit> Worker<C> {
 fn judge<'a>(
     leaf: Leaf,
     (position, word): (usize, Slot),
+    stamp: Stamp,
     bytes: &'a [u8],
     part: Part,
     cx: &Context,
 ) -> Result<Reading<'a>, u32> {
-    let Some(stamp) = cx.stamp(word.address()) else { return Ok(Reading::Outdated) };
     let Some(header) = Header::read(bytes) else { return Ok(Reading::Damaged(None)) };
     let (needed, whole) = (header.key_end().next_multiple_of(8) as u32, word.class().bytes());
     if (bytes.len() as u32) < needed && needed <= whole {

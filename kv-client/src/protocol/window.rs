@@ -98,7 +98,7 @@ impl<C: Conduit> Worker<C> {
             let step = if posted != 0 {
                 let step = self.round().await;
                 if self.was_split {
-                    let more = Cost { round_trips: 1, ..Cost::default() };
+                    let more = Cost::TRIP;
                     members(posted).for_each(|index| machines.charge(index, more));
                 }
                 for index in members(posted) {

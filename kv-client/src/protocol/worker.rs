@@ -191,7 +191,7 @@ impl<C: Conduit> Worker<C> {
 
     /// Posts even after the deadline, so that memory which was set aside is not left as a gap.
     pub(super) async fn last_slow_round(&mut self) -> Result<(), Stop> {
-        self.slow_cost += Cost { round_trips: 1, ..self.batch.cost() };
+        self.slow_cost += Cost::TRIP + self.batch.cost();
         self.round().await
     }
 

@@ -1,9 +1,8 @@
 //! Pauses between attempts, which grow, and differ from those of every other client.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    time::Duration,
-};
+use std::time::Duration;
+
+use crate::state::random;
 
 pub struct Backoff {
     next: Duration,
@@ -17,7 +16,7 @@ impl Backoff {
 
     /// Between half and all of a time that doubles.
     pub fn next(&mut self) -> Duration {
-        let (most, dice) = (self.next, RandomState::new().hash_one(()));
+        let (most, dice) = (self.next, random());
         self.next = self.longest.min(2 * most);
         most.mul_f64(0.5 + 0.5 * dice as f64 / u64::MAX as f64)
     }

@@ -77,7 +77,8 @@ impl Connection {
             stream,
             ticket: welcome.ticket,
             served: Transport::ALL
-                .into_iter()
+                .iter()
+                .copied()
                 .zip(offered)
                 .filter(|it| it.1)
                 .map(|it| it.0)

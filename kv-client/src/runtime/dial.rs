@@ -30,12 +30,11 @@ const RETURN_PAUSES: Backoff = Backoff::new(Duration::from_millis(500), Duration
 const RETURN_LIMIT: Duration = Duration::from_secs(5);
 
 /// What all the sessions of a client share.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Dialler {
     pub address: String,
     pub options: Options,
     pub card: CardOptions,
-    pub pool: Arc<Pool>,
     pub meters: Arc<Meters>,
     /// What the node is to be, if it is one of a cluster.
     pub membership: Option<Membership>,
@@ -57,22 +56,13 @@ impl Dialler {
         Self {
             address: address.to_owned(),
             card: CardOptions { settings: options.rdma.clone(), ..CardOptions::default() },
-            pool: Arc::new(Pool::new(options.lanes)),
             meters: Arc::default(),
             membership: None,
             options,
         }
     }
 
-    /// One with no lanes, which shares its meters and its registered memory.
-    #[cfg(feature = "cluster")]
-    pub fn anew(&self) -> Self {
-        let (address, options) = (self.address.clone(), self.options.clone());
-        let (card, meters) = (self.card.clone(), self.meters.clone());
-        Self { pool: Arc::new(Pool::new(options.lanes)), address, options, card, meters, ..*self }
-    }
-
-    pub fn open<T: DeserializeOwned>(
+    fn open<T: DeserializeOwned>(
         &self,
         opening: &Opening,
         deadline: &mut Deadline,
@@ -87,13 +77,15 @@ impl Dialler {
     }
 
     /// A new session, with its first lane. The node first fences the one that it follows.
-    pub fn dial(
+    pub(super) fn dial(
         &self,
+        pool: &Arc<Pool>,
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
     ) -> Result<(Arc<Connection>, LaneWorker), Error> {
         loop {
-            let (began, invitation) = (Instant::now(), self.begin_session(earlier, deadline)?);
+            let (began, invitation) =
+                (Instant::now(), self.begin_session(pool, earlier, deadline)?);
             let connection = invitation.connection.clone();
             let error = match self.first_lane(invitation, earlier, deadline) {
                 Ok(worker) => return Ok((connection, worker)),
@@ -112,6 +104,7 @@ impl Dialler {
 
     fn begin_session(
         &self,
+        pool: &Arc<Pool>,
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
     ) -> Result<Invitation, Error> {
@@ -132,7 +125,7 @@ impl Dialler {
             self.options.as_card,
         ));
         // The lease runs already, and opening a lane can take a while.
-        control::spawn(connection.clone(), self.pool.clone()).map_err(Error::not_applied)?;
+        control::spawn(connection.clone(), pool.clone()).map_err(Error::not_applied)?;
         Ok(Invitation { node, welcome, card: self.card.clone(), connection })
     }
 
@@ -177,7 +170,8 @@ impl Invitation {
         deadline: &mut Deadline,
     ) -> Result<(AnyLane, Transport), Error> {
         let (mut passed_over, mut may_return) = (Vec::new(), false);
-        for transport in Transport::ALL.into_iter().filter(|&it| only.is_none_or(|only| only == it))
+        for transport in
+            Transport::ALL.iter().copied().filter(|&it| only.is_none_or(|only| only == it))
         {
             // One that hangs must leave time for the next.
             let (is_last, left) = (

@@ -21,7 +21,7 @@ use crate::state::lock;
 const SERIES: usize = Operation::ALL.len() * Transport::ALL.len() * Outcome::ALL.len();
 
 #[inline(always)]
-fn index((operation, transport, outcome): Labels) -> usize {
+fn index(Labels { operation, transport, outcome, .. }: Labels) -> usize {
     (transport as usize * Operation::ALL.len() + operation as usize) * Outcome::ALL.len()
         + outcome as usize
 }
@@ -121,10 +121,12 @@ impl Meters {
         }
         for &operation in Operation::ALL {
             for (transport, &outcome) in Transport::ALL
-                .into_iter()
+                .iter()
+                .copied()
                 .flat_map(|it| Outcome::ALL.iter().map(move |end| (it, end)))
             {
-                let at = index((operation, transport, outcome));
+                let labels = Labels::new(operation, transport, outcome);
+                let at = index(labels);
                 let calls = lanes
                     .iter()
                     .map(|it| &**it)
@@ -132,7 +134,7 @@ impl Meters {
                     .map(|it| it.0[at].load(Relaxed))
                     .sum();
                 if calls > 0 {
-                    let series = metrics.series.entry((operation, transport, outcome)).or_default();
+                    let series = metrics.series.entry(labels).or_default();
                     let read = |it: &Times| {
                         Histogram::new(
                             array::from_fn(|at| it.counts[at].load(Relaxed)),

@@ -25,7 +25,10 @@ use fabric::{Deadline, Lane, Transport};
 pub use self::{
     address::reach, backoff::Backoff, connection::Choice, dial::Dialler, wired::LaneWorker,
 };
-use self::{connection::Connection, pool::try_lock};
+use self::{
+    connection::Connection,
+    pool::{Pool, try_lock},
+};
 #[cfg(feature = "cluster")]
 pub use self::{pool::Taken, wired::Wired};
 use crate::{Error, Options, protocol::Stop, state::lock};
@@ -50,6 +53,7 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
 #[derive(Debug)]
 pub struct Runtime {
     pub dialler: Dialler,
+    pool: Arc<Pool>,
     /// The latest session, which may have ended.
     current: Mutex<Arc<Connection>>,
     /// Held by the one thread that is reconnecting.
@@ -61,23 +65,29 @@ pub struct Runtime {
 impl Runtime {
     pub fn start(dialler: Dialler) -> Result<Self, Error> {
         let Options { lanes, timeout, .. } = dialler.options;
-        let (connection, first) = dialler.dial(None, &mut Deadline::after(timeout))?;
+        let pool = Arc::new(Pool::new(lanes));
+        let (connection, first) = dialler.dial(&pool, None, &mut Deadline::after(timeout))?;
         let is_mapped = first.conduit().mapping().is_some().into();
-        dialler.pool.add(first);
+        pool.add(first);
         let this = Self {
             dialler,
+            pool,
             current: connection.clone().into(),
             dialling: Mutex::new(()),
             is_mapped,
         };
         for _ in 1..lanes {
-            this.dialler.pool.add(connection.open_worker(&mut Deadline::after(timeout))?);
+            this.pool.add(connection.open_worker(&mut Deadline::after(timeout))?);
         }
         Ok(this)
     }
 
     pub fn choice(&self) -> Choice {
         lock(&self.connection().choice).clone()
+    }
+
+    pub fn transport(&self) -> Transport {
+        Transport::ALL[usize::from(lock(&self.current).route.load(Ordering::Relaxed))]
     }
 
     pub fn served(&self) -> Vec<Transport> {
@@ -104,8 +114,8 @@ impl Runtime {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
         }
         let mut deadline = Deadline::after(timeout);
-        let contended = || self.dialler.pool.grow(self.connection(), self.options().timeout);
-        let Some(mut seat) = self.dialler.pool.take(&mut deadline, contended) else {
+        let contended = || self.pool.grow(self.connection(), self.options().timeout);
+        let Some(mut seat) = self.pool.take(&mut deadline, contended) else {
             return Err(self.dialler.too_late(timeout));
         };
         loop {
@@ -128,7 +138,7 @@ impl Runtime {
     /// Does some work with no time to wait, if a lane is idle and its verbs complete at once.
     pub fn without_waiting(&self, work: impl FnOnce(&mut LaneWorker)) {
         if self.is_mapped.load(Ordering::Relaxed)
-            && let Some(mut seat) = self.dialler.pool.take_idle()
+            && let Some(mut seat) = self.pool.take_idle()
             && let Some(worker) = seat.as_mut().filter(|it| it.conduit().mapping().is_some())
         {
             worker.deadline = Deadline::after(Duration::ZERO);
@@ -178,7 +188,7 @@ impl Runtime {
                 }
             });
         };
-        let (new, worker) = self.dialler.dial(Some(&old), deadline)?;
+        let (new, worker) = self.dialler.dial(&self.pool, Some(&old), deadline)?;
         let choice = lock(&new.choice).clone();
         tracing::info!(
             "connected to {} again over {}, after: {why}",
@@ -197,18 +207,22 @@ impl Runtime {
 #[cfg(feature = "cluster")]
 impl Runtime {
     pub fn take_briefly(&self) -> Option<Taken<'_>> {
-        let contended = || self.dialler.pool.grow(self.connection(), self.options().timeout);
-        self.dialler.pool.take(&mut Deadline::after(GLANCE), contended)
+        let contended = || self.pool.grow(self.connection(), self.options().timeout);
+        self.pool.take(&mut Deadline::after(GLANCE), contended)
     }
 
     /// Gives a lane of a live session to each idle seat that has none.
     pub fn refill(&self) -> Result<(), Error> {
         let vacant = || {
             let is_vacant = |it: &Taken<'_>| it.as_ref().is_none_or(|it| it.session().has_ended());
-            self.dialler.pool.idle().find(is_vacant)
+            self.pool.idle().find(is_vacant)
         };
         while vacant().map(|mut seat| seat.take()).is_some() {
-            let worker = self.try_reopen(&mut Deadline::after(self.options().timeout))?;
+            let Some(worker) = self.try_reopen(&mut Deadline::after(self.options().timeout))?
+            else {
+                thread::sleep(GLANCE);
+                continue;
+            };
             // Calls take a vacant seat only for as long as it takes to see that it is.
             if let Some(mut seat) = (0..100).find_map(|_| {
                 vacant().or_else(|| {
@@ -216,7 +230,7 @@ impl Runtime {
                     None
                 })
             }) {
-                *seat = worker;
+                *seat = Some(worker);
             }
         }
         Ok(())
@@ -230,7 +244,7 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.dialler.pool.dismiss(|_| true);
+        self.pool.dismiss(|_| true);
         self.connection().close(self.options().timeout);
     }
 }

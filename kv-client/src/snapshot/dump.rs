@@ -5,7 +5,11 @@ use std::{io::Write, ops::ControlFlow};
 use layouts::{Moment, snapshot::EntryHead};
 
 use super::{Error, Summary, blocks::Writer};
-use crate::{Client, api::Cursor, protocol::Export};
+use crate::{
+    Call, Client,
+    api::Cursor,
+    protocol::{Export, Outcome, Sink},
+};
 
 impl Client {
     /// Writes a snapshot while others go on. To replace a file safely, pass a
@@ -52,12 +56,8 @@ impl Client {
         key: &[u8],
         value: &mut Vec<u8>,
     ) -> Result<Option<Moment>, crate::Error> {
-        loop {
-            let Some(metadata) = self.metadata(key)? else { return Ok(None) };
-            match self.get_into(key, value)? {
-                Some(version) if version != metadata.version => {}
-                found => return Ok(found.map(|_| metadata.expiry)),
-            }
-        }
+        value.clear();
+        let outcome = self.single(Call::get(key), Sink::new(value))?;
+        Ok(if let Outcome::Value(.., expiry) = outcome { Some(expiry) } else { None })
     }
 }

@@ -3,8 +3,8 @@
 //! ```
 //! # let start = || kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"));
 //! # let (first, second) = (start()?, start()?);
-//! # let old = kv_client::Client::connect(&first.address().to_string())?;
-//! # let new = kv_client::Client::connect(&second.address().to_string())?;
+//! # let old = kv_client::Client::connect(first.address())?;
+//! # let new = kv_client::Client::connect(second.address())?;
 //! use std::{io::Cursor, ops::ControlFlow};
 //!
 //! old.put("greeting", "hello")?;

@@ -6,10 +6,7 @@
 //! It takes no lock. An entry's first word is mixed with the other three, so an entry that two
 //! threads tear belongs to no key.
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use layouts::{Address, Epoch, index::Slot};
 use siphasher::sip128::SipHasher13;
@@ -50,8 +47,7 @@ pub struct AddressCache {
 impl AddressCache {
     /// A cache of at most `bytes`, if that is room for any and can be had.
     pub fn new(bytes: usize) -> Option<Self> {
-        let secret = RandomState::new();
-        Self::with_secret(bytes, [secret.hash_one(0), secret.hash_one(1)])
+        Self::with_secret(bytes, [super::random(), super::random()])
     }
 
     pub fn with_secret(bytes: usize, [low, high]: [u64; 2]) -> Option<Self> {

@@ -21,3 +21,8 @@ pub(crate) use supply::{Answered, Supply};
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
+
+/// A number that nobody can guess, and that the child of a fork does not draw as well.
+pub fn random() -> u64 {
+    getrandom::u64().expect("the system has a source of random bytes")
+}

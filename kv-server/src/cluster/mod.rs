@@ -53,11 +53,20 @@ struct Agent {
 }
 
 impl Joining {
-    pub fn new(config: &Config, token: Option<kv_client::Token>) -> Result<Option<Self>, Error> {
+    pub fn new(
+        config: &Config,
+        listen: &[SocketAddr],
+        token: Option<kv_client::Token>,
+    ) -> Result<Option<Self>, Error> {
         let Some((endpoints, name)) = &config.cluster else { return Ok(None) };
+        if config.network.advertise.is_none() && listen.iter().any(|it| it.ip().is_unspecified()) {
+            return Err(Error::Setting(
+                "a node of a cluster that listens at every address needs --advertise".into(),
+            ));
+        }
         if config.network.tls.is_some()
             && config.tls_ca.is_none()
-            && env::var_os("FARKV_TLS_CA").is_none()
+            && env::var_os("FARKV_TLS_CA").is_none_or(|it| it.is_empty())
         {
             return Err(Error::Setting(
                 "a node of a cluster is a client of the others, so with TLS it needs --tls-ca"
@@ -76,13 +85,12 @@ impl Joining {
             Err(error @ (membership::Error::Denied(_) | membership::Error::Incompatible(_))) => {
                 return Err(unusable(error));
             }
-            Ok((_, Map { evicts: Some(evicts), .. }))
-                if evicts != config.evicts().unwrap_or_default() =>
+            // A region that is opened again has a policy of its own, which the agent checks.
+            Ok((_, map))
+                if config.evicts().is_some()
+                    || config.region.as_ref().is_none_or(|it| !it.exists()) =>
             {
-                let policy = if evicts { "evict" } else { "refuse" };
-                return Err(Error::Setting(format!(
-                    "the nodes of {name:?} have --when-full {policy}, and this one must too"
-                )));
+                check_policy(&map, config.evicts().unwrap_or_default()).map_err(unusable)?;
             }
             _ => {}
         }
@@ -130,6 +138,15 @@ impl Joining {
     }
 }
 
+fn check_policy(map: &Map, evicts: bool) -> Result<(), membership::Error> {
+    if map.evicts.is_none_or(|it| it == evicts) {
+        return Ok(());
+    }
+    let policy = if evicts { "refuse" } else { "evict" };
+    let why = format!("the cluster's nodes have --when-full {policy}, and this one must too");
+    Err(membership::Error::Setting(why))
+}
+
 impl Drop for Membership {
     fn drop(&mut self) {
         self.0.take().map(|(_, thread)| thread).map(JoinHandle::join);
@@ -175,6 +192,7 @@ impl Agent {
         else {
             return Ok(());
         };
+        check_policy(map, self.own.evicts)?;
         let all = registry.registrations()?;
         // Another node that has taken its address keeps it.
         let listed = all.iter().find(|it| it.address == self.own.address);

@@ -11,7 +11,8 @@ pub(crate) use self::network::Network;
 use crate::Error;
 
 /// What a node does about a write for which cleaning finds too little room.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "program", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum WhenFull {
     /// Refuse it, and keep every key.
@@ -22,7 +23,8 @@ pub enum WhenFull {
 }
 
 /// What a write has outlasted by the time that it is acknowledged.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "program", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Durability {
     /// The end of the node, if its region is in a file, but not that of its host.

@@ -8,7 +8,8 @@ use layouts::control::Access;
 use super::Config;
 
 /// What carries out compare-and-swap on a node that serves `rdma`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "program", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Atomics {
     /// The card, if it can.

@@ -192,13 +192,8 @@ impl Node {
             return Err("it returned a segment that it did not hold");
         };
         let segment = &self.segments[id];
-        let unit = match segment.contents.is_pages() {
-            true => self.geometry.page_bytes(),
-            false => layouts::Address::ALIGN,
-        };
-        let possible = segment.used..=self.geometry.segment_bytes();
-        if !possible.contains(&used)
-            || !used.is_multiple_of(unit)
+        if used < segment.used
+            || !self.geometry.is_possible_length(segment.contents, used)
             || expiries.0.len() > Expiries::MOST
         {
             return Err("it returned a segment with an impossible length");

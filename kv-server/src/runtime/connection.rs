@@ -78,8 +78,12 @@ impl Connection {
     ) -> Self {
         let (nonce, mut stage, mut output) = (fabric::control::nonce(), Stage::Request, Vec::new());
         if door != Door::Web {
-            let challenge =
-                Challenge { nonce, tls: identity.is_some(), pause: pause.map(str::to_owned) };
+            let challenge = Challenge {
+                nonce,
+                tls: identity.is_some(),
+                pause: pause.map(str::to_owned),
+                more: Vec::new(),
+            };
             (stage, output) = (Stage::Greeting, Greeting::ours());
             control::encode_frame(&challenge, &mut output);
         }

@@ -16,6 +16,8 @@ use std::{
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
 
+use crate::{Error, config::Network};
+
 /// Who connects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Door {
@@ -45,6 +47,26 @@ pub struct Doors {
 impl Doors {
     pub const TOKEN: Token = Token(1);
 
+    /// Opens those that the settings name. Returns where clients connect, and where the metrics are.
+    pub fn open(
+        network: &Network,
+        listen: &[SocketAddr],
+        registry: &Registry,
+    ) -> Result<(Self, SocketAddr, Option<SocketAddr>), Error> {
+        let mut doors = Self::default();
+        let at = |address: &str| {
+            let address = address.to_owned();
+            |cause| Error::Listen { address, cause }
+        };
+        let address = doors.listen(Door::Network, listen, registry).map_err(at(&network.listen))?;
+        let web = |it: &String| doors.listen(Door::Web, it, registry).map_err(at(it));
+        let metrics = network.metrics.as_ref().map(web).transpose()?;
+        if let Some(path) = &network.socket {
+            doors.listen_locally(path, registry).map_err(at(&path.to_string_lossy()))?;
+        }
+        Ok((doors, address, metrics))
+    }
+
     pub fn listen(
         &mut self,
         door: Door,
@@ -60,7 +82,7 @@ impl Doors {
 
     /// Takes the place of a socket that a dead node has left, and of nothing else. As on loopback,
     /// any user may connect who can reach it.
-    pub fn listen_locally(&mut self, path: &Path, registry: &Registry) -> io::Result<()> {
+    fn listen_locally(&mut self, path: &Path, registry: &Registry) -> io::Result<()> {
         let is_socket = fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
         if is_socket
             && UnixStream::connect(path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)

@@ -17,7 +17,7 @@ use std::{
         mpsc::{self, Sender},
     },
     thread::{self, JoinHandle},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use fabric::{Host, HostError, Region, Serving, Transport};
@@ -58,16 +58,8 @@ impl Server {
     pub fn start(config: Config) -> Result<Self, Error> {
         config.check()?;
         let (mut gate, addresses) = Gate::new(&config.network)?;
-        if config.cluster.is_some()
-            && config.network.advertise.is_none()
-            && addresses.iter().any(|it| it.ip().is_unspecified())
-        {
-            return Err(Error::Setting(
-                "a node of a cluster that listens at every address needs --advertise".into(),
-            ));
-        }
         #[cfg(feature = "cluster")]
-        let joining = crate::cluster::Joining::new(&config, gate.write_token())?;
+        let joining = crate::cluster::Joining::new(&config, &addresses, gate.write_token())?;
         #[cfg(feature = "cluster")]
         let mark = joining.as_ref().map_or(0, |it| it.location.mark());
         #[cfg(not(feature = "cluster"))]
@@ -76,19 +68,9 @@ impl Server {
         // An earlier node of this region has let go of the address once it has of the file.
         let Opened { region, geometry, origin, file, identity } = storage::open(&config, mark)?;
         gate.member = (mark != 0).then_some(identity);
-        let (network, poll, mut doors) = (config.network, Poll::new()?, Doors::default());
-        let at = |address: &str| {
-            let address = address.to_owned();
-            |cause| Error::Listen { address, cause }
-        };
-        let address = doors
-            .listen(Door::Network, &addresses[..], poll.registry())
-            .map_err(at(&network.listen))?;
-        let web = |it: &String| doors.listen(Door::Web, it, poll.registry()).map_err(at(it));
-        let metrics_address = network.metrics.as_ref().map(web).transpose()?;
-        if let Some(path) = &network.socket {
-            doors.listen_locally(path, poll.registry()).map_err(at(&path.to_string_lossy()))?;
-        }
+        let (network, poll) = (config.network, Poll::new()?);
+        let (mut doors, address, metrics_address) =
+            Doors::open(&network, &addresses, poll.registry())?;
         let mut snapshots = None;
         if let Some(path) = config.snapshot {
             let own = doors.listen(Door::Own, (Ipv4Addr::LOCALHOST, 0), poll.registry())?;
@@ -139,23 +121,7 @@ impl Server {
         let thread = thread::Builder::new().name("farkv-node".into());
         this.event_loop = Some((sender, thread.spawn(move || event_loop.run(&orders))?));
 
-        // A store that clients have emptied must not get their keys back.
-        let is_current = !was_loading
-            && this.origin == Origin::Reopened
-            && this.file.as_ref().is_some_and(|it| it.0.is_past_snapshot());
-        if let Some(snapshots) = snapshots {
-            if !is_current && let Some(snapshot) = snapshots.due_to_load(was_loading)? {
-                this.with_file(|file, region| file.mark_in_use(region, true))?;
-                snapshots.load(snapshot)?;
-                this.with_file(|file, region| file.mark_in_use(region, false))?;
-                this.origin = Origin::Snapshot;
-            }
-            this.saver =
-                config.snapshot_every.map(|it| snapshots.clone().repeat(it)).transpose()?;
-            this.snapshots = Some(snapshots);
-        }
-        let has_snapshots = this.snapshots.is_some();
-        this.with_file(|file, region| file.mark_past_snapshot(region, has_snapshots))?;
+        this.take_up_snapshots(snapshots, config.snapshot_every, was_loading)?;
         this.order(Order::Open)?;
         #[cfg(feature = "cluster")]
         if let (Some(joining), Some((sender, _))) = (joining, &this.event_loop) {
@@ -165,6 +131,31 @@ impl Server {
                 Some(joining.start(identity, &this.advertised, geometry.shape(), tell_node)?);
         }
         Ok(this)
+    }
+
+    /// Loads the snapshot if that is due, and from then on keeps it.
+    fn take_up_snapshots(
+        &mut self,
+        snapshots: Option<Snapshots>,
+        interval: Option<Duration>,
+        was_loading: bool,
+    ) -> Result<(), Error> {
+        // A store that clients have emptied must not get their keys back.
+        let is_current = !was_loading
+            && self.origin == Origin::Reopened
+            && self.file.as_ref().is_some_and(|it| it.0.is_past_snapshot());
+        if let Some(snapshots) = snapshots {
+            if !is_current && let Some(snapshot) = snapshots.due_to_load(was_loading)? {
+                self.with_file(|file, region| file.mark_in_use(region, true))?;
+                snapshots.load(snapshot)?;
+                self.with_file(|file, region| file.mark_in_use(region, false))?;
+                self.origin = Origin::Snapshot;
+            }
+            self.saver = interval.map(|it| snapshots.clone().repeat(it)).transpose()?;
+            self.snapshots = Some(snapshots);
+        }
+        let has_snapshots = self.snapshots.is_some();
+        self.with_file(|file, region| file.mark_past_snapshot(region, has_snapshots))
     }
 
     /// Where it listens.

@@ -15,7 +15,7 @@ fn family(f: &mut Formatter<'_>, name: &str, kind: &str, help: &str) -> fmt::Res
     writeln!(f, "# HELP farkv_{name} {help}\n# TYPE farkv_{name} {kind}")
 }
 
-fn labels(&(operation, transport, outcome): &Labels) -> String {
+fn labels(&Labels { operation, transport, outcome, .. }: &Labels) -> String {
     format!(
         r#"operation="{}",transport="{transport}",outcome="{}""#,
         operation.name(),

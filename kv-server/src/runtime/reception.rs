@@ -11,7 +11,6 @@ use layouts::control::{
     self, Access, Answer, Hello, Membership, NodeStats, Opening, ToNode, Welcome,
 };
 use mio::{Interest, Token, unix::SourceFd};
-use rustix::time::{ClockId, clock_gettime};
 
 use super::{
     connection::{Arrival, Connection, Stage, Turn},
@@ -224,11 +223,9 @@ impl EventLoop {
     }
 
     fn stats(&self) -> NodeStats {
-        let own = clock_gettime(ClockId::ThreadCPUTime);
-        let own_micros = own.tv_sec as u64 * 1_000_000 + own.tv_nsec as u64 / 1000;
         let mut stats = self.node.stats();
         (stats.cpu_micros, stats.denied_connections) =
-            (own_micros + self.host.cpu_micros(), self.denials.0);
+            (fabric::thread_cpu_micros() + self.host.cpu_micros(), self.denials.0);
         stats
     }
 }

@@ -124,9 +124,7 @@ impl Salvage<'_> {
             }
         }
         // A split that was not saved may have left words below it that were.
-        let root = geometry.node_address(Node::ROOT).0;
-        for address in (root..root - 8 + (16 << geometry.shape().depth_cap)).step_by(8).map(Address)
-        {
+        for address in geometry.directory_words() {
             if !visited.contains(&address) {
                 self.write(address, &[0; 8]);
             }
@@ -145,6 +143,7 @@ impl Salvage<'_> {
                 self.audit.lost_keys += 1;
                 continue;
             };
+            // Only a tie-break: either value was once written, and a cluster's versions have no order.
             let age = |it: &Found| u64::from(it.header.version());
             if by_key.get(&key).is_none_or(|other| age(other) < age(&found)) {
                 by_key.insert(key, found);

@@ -44,7 +44,7 @@ impl Snapshots {
         work: impl FnOnce(&Client) -> Result<T, snapshot::Error>,
     ) -> Result<T, Error> {
         let client =
-            Client::connect_with(&self.node.to_string(), self.options.clone()).map_err(Into::into);
+            Client::connect_with(self.node, self.options.clone()).map_err(Into::into);
         client.and_then(|it| work(&it)).map_err(|cause| Error::snapshot(&self.path, cause))
     }
 

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The versions of the wire protocol that this build speaks.
-pub const PROTOCOL_VERSIONS: RangeInclusive<u16> = 1..=1;
+const PROTOCOL_VERSIONS: RangeInclusive<u16> = 1..=1;
 /// The longest frame of a session. It holds a number for each segment of the largest region.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 /// The longest frame of a session that only reads. It holds a report.
@@ -115,6 +115,8 @@ pub struct Challenge {
     pub tls: bool,
     /// Why it is taking no clients for now, if it is not.
     pub pause: Option<String>,
+    /// Empty, and ignored. This frame is sent before a version is settled, so it can grow only here.
+    pub more: Vec<u8>,
 }
 
 /// A client's first frame.

@@ -140,8 +140,7 @@ impl Entry {
             _ => return None,
         };
         let (contents, used) = (*Contents::ALL.get(usize::from(bytes[1]))?, half(1));
-        let unit = if contents.is_pages() { geometry.page_bytes() } else { Address::ALIGN };
-        (used <= geometry.segment_bytes() && used.is_multiple_of(unit)).then_some(())?;
+        geometry.is_possible_length(contents, used).then_some(())?;
         let timers = (0..TIMERS).map(|it| (Moment(word(6 + it)), half(2 * (6 + TIMERS) + it)));
         Some(Self {
             usage,

@@ -119,7 +119,7 @@ impl History {
             let (it, request) = (&mut self.keys[key.number], request.clone());
             it.in_flight -= 1;
             let response = match *outcome {
-                Outcome::Value(ref range, version) => {
+                Outcome::Value(ref range, version, _) => {
                     Response::Value(Bytes(values[range.clone()].into()), version)
                 }
                 Outcome::Present(version) => Response::Present(version),

@@ -46,6 +46,8 @@ pub enum Request {
     Delete,
     DeleteVersion(Version),
     Increment(i64),
+    /// Its window is the time of the `Until` around it.
+    IncrementWithin(i64),
     Expire,
     Metadata,
     /// A write with a time to live.
@@ -63,6 +65,7 @@ impl Request {
             Self::Delete => Call::delete(key),
             Self::DeleteVersion(version) => Call::delete_version(key, *version),
             Self::Increment(by) => Call::increment(key, *by),
+            Self::IncrementWithin(by) => Call::increment_within(key, *by, Duration::MAX),
             Self::Expire => Call::expire(key, None),
             Self::Metadata => Call::metadata(key),
             Self::Until(ttl, write) => write.call(key).ttl(Duration::from_nanos(*ttl)),
@@ -77,7 +80,9 @@ impl Request {
     pub fn builds_on_absence(&self) -> bool {
         match self {
             Self::Until(_, write) => write.builds_on_absence(),
-            _ => matches!(self, Self::PutIfAbsent(_) | Self::Increment(_)),
+            _ => {
+                matches!(self, Self::PutIfAbsent(_) | Self::Increment(_) | Self::IncrementWithin(_))
+            }
         }
     }
 }
@@ -181,9 +186,16 @@ fn apply(
 ) -> (Response, Content) {
     let given = life.unwrap_or(FOR_EVER);
     let store = |value: &Bytes| (Response::Written(version), Some((value.clone(), version, given)));
-    let count = |sum: i64, kept| {
+    let count = |sum: i64, kept: Life| {
         let digits = Bytes(sum.to_string().as_bytes().into());
-        (Response::Counted(sum, version), Some((digits, version, life.unwrap_or(kept))))
+        let life = match (request, kept) {
+            (Request::Increment(_), _) => life.unwrap_or(kept),
+            (_, FOR_EVER) => given,
+            // It is not known whether the key had an expiry.
+            (_, (earliest, NEVER)) => (earliest.min(given.0), NEVER),
+            _ => kept,
+        };
+        (Response::Counted(sum, version), Some((digits, version, life)))
     };
     let response = match (request, content) {
         (Request::Until(_, write), _) => return apply(content, write, version, life),
@@ -214,8 +226,10 @@ fn apply(
         (Request::PutIfAbsent(_) | Request::CompareAndSwap(..) | Request::DeleteVersion(_), _) => {
             Response::Rejected(content.as_ref().map(|(_, current, _)| *current))
         }
-        (Request::Increment(by), None) => return count(*by, FOR_EVER),
-        (Request::Increment(by), Some((value, _, kept))) => {
+        (Request::Increment(by) | Request::IncrementWithin(by), None) => {
+            return count(*by, FOR_EVER);
+        }
+        (Request::Increment(by) | Request::IncrementWithin(by), Some((value, _, kept))) => {
             let number = str::from_utf8(&value.0).ok();
             match number.and_then(|it| it.parse::<i64>().ok()).map(|number| number.checked_add(*by))
             {

@@ -193,6 +193,7 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
         Some(4) => Request::CompareAndSwap(version, value()),
         Some(5) => Request::Delete,
         Some(6) => Request::DeleteVersion(version),
+        Some(7) if style >= 20 => Request::IncrementWithin(rng.i64(-9..=9)),
         Some(7) => Request::Increment(if style == 0 { i64::MAX } else { rng.i64(-9..=9) }),
         Some(8) => Request::Expire,
         _ => Request::Metadata,

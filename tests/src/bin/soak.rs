@@ -37,6 +37,7 @@ enum Scenario {
     Fallback(scenarios::Fallback),
     Crowd(scenarios::Crowd),
     Failover(scenarios::Failover),
+    Fixtures(farkv_tests::fixtures::Fixtures),
 }
 
 fn main() -> ExitCode {
@@ -78,5 +79,6 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::Fallback(it) => it.run(),
         Scenario::Crowd(it) => it.run(transport),
         Scenario::Failover(it) => it.run(transport),
+        Scenario::Fixtures(it) => it.run(),
     }
 }

@@ -161,10 +161,15 @@ impl Node {
 
     /// Starts another with the same flags and address.
     pub fn start_again(&mut self) -> Result<()> {
+        self.start_again_as(programs::kv_server())
+    }
+
+    /// Likewise, with any release's program.
+    pub fn start_again_as(&mut self, program: Command) -> Result<()> {
         let mut flags = self.flags.clone();
         let listen = flags.iter().position(|it| it == "--listen").context("it has no address")?;
         flags[listen + 1].clone_from(&self.target.address);
-        *self = Self::run(programs::kv_server(), flags, self.target.transport)?;
+        *self = Self::run(program, flags, self.target.transport)?;
         Ok(())
     }
 

@@ -96,7 +96,7 @@ impl Fallback {
             history.calls, history.in_doubt, metrics.fallbacks, metrics.returns
         );
         ensure!(
-            metrics.series.keys().all(|it| it.2 != Outcome::Failed),
+            metrics.series.keys().all(|it| it.outcome != Outcome::Failed),
             "a call failed: {:?}",
             metrics.series.keys()
         );
@@ -111,7 +111,7 @@ impl Fallback {
         let answered = |transport| {
             let series = client.metrics().series.into_iter();
             series
-                .filter(|it| it.0.1 == transport && it.0.2 == Outcome::Ok)
+                .filter(|it| it.0.transport == transport && it.0.outcome == Outcome::Ok)
                 .map(|it| it.1.calls)
                 .sum::<u64>()
         };

@@ -29,6 +29,9 @@ pub struct Restarts {
     /// The longest that the writers run before and after each kill; raise it to 2s in a guest
     #[arg(long, default_value = "200ms")]
     pub pace: humantime::Duration,
+    /// Upgrade and roll back instead: stop it cleanly, and take turns with this kv-server
+    #[arg(long, value_name = "PROGRAM")]
+    pub other_release: Option<PathBuf>,
 }
 
 impl Restarts {
@@ -55,13 +58,23 @@ impl Restarts {
             let mut writers = (1..=4).map(start).collect::<Result<Vec<_>>>()?;
             thread::sleep(self.pace.mul_f64(fastrand::f64()));
             cleaned += target.stats()?.cleaned_segments;
-            node.restart(Signal::KILL)?;
+            match &self.other_release {
+                None => node.restart(Signal::KILL)?,
+                Some(other) => {
+                    node.process.signal(Signal::TERM)?;
+                    node.process.finish()?;
+                    let programs = [other, &programs::kv_server_path()];
+                    node.start_again_as(Command::new(programs[round as usize % 2]))?;
+                }
+            }
             ensure!(node.origin()? == "reopened", "the store was {}", node.origin()?);
             thread::sleep(self.pace.mul_f64(fastrand::f64()));
             writers.iter_mut().try_for_each(Process::finish)?;
             let (history, present) =
                 judge_round(&client, logs, round).with_context(|| format!("in round {round}"))?;
             target.check()?;
+            let refused = history.not_applied;
+            ensure!(refused == 0, "{refused} calls did not wait for the new node");
             (calls, in_doubt) = (calls + history.calls, in_doubt + history.in_doubt);
             left.extend(present);
         }
@@ -71,7 +84,7 @@ impl Restarts {
         }
         let index = client.stats()?.index_bytes;
         println!(
-            "restarts over {transport}: {} kills of the node; {calls} calls are linearizable, \
+            "restarts over {transport}: {} ends of the node; {calls} calls are linearizable, \
              {in_doubt} of them cut short; {cleaned} segments cleaned; the index grew from {} to {}",
             self.rounds,
             ByteSize(first_index),

@@ -24,7 +24,7 @@ fn auto_takes_the_best_transport_and_says_why(served: Transport) -> Result<()> {
     let reason = client.transport_reason();
     assert_eq!(client.transport(), served);
     assert!(!reason.is_empty());
-    for other in Transport::ALL {
+    for &other in Transport::ALL {
         assert_eq!(reason.contains(&format!("cannot use {other}")), other < served, "{reason}");
     }
     if !cfg!(feature = "rdma") && cfg!(target_os = "linux") {
@@ -38,7 +38,7 @@ fn auto_takes_the_best_transport_and_says_why(served: Transport) -> Result<()> {
 
 fn a_named_transport_never_falls_back(served: Transport) -> Result<()> {
     let (_node, target) = crate::shaped_node(served, layouts::Shape::new(4 * MIB, 1))?;
-    for other in Transport::ALL.into_iter().filter(|&other| other != served) {
+    for other in Transport::ALL.iter().copied().filter(|&other| other != served) {
         let error = target.over(other).client().unwrap_err().downcast()?;
         let expected = format!("cannot use {other}");
         assert!(matches!(&error, Error::NotApplied(why) if why.starts_with(&expected)), "{error}");

@@ -20,6 +20,7 @@ use kv_client::{Call, Client, Damage, Error, Replies, Reply, Transport};
 use layouts::{
     Address, Geometry, Shape,
     control::{Opening, Welcome},
+    index::Slot,
     record::HEADER_BYTES,
 };
 
@@ -28,6 +29,7 @@ use crate::{Ended, MIB, scaled, shaped_node, value_of};
 over!([shm, tcp, rdma]:
     a_flipped_bit_makes_one_key_corrupt_until_it_is_put_or_deleted,
     a_flipped_bit_in_an_empty_slot_stops_no_insert,
+    a_key_in_two_slots_is_scanned_once_and_found_by_a_check,
     a_flipped_bit_anywhere_in_a_large_value_makes_it_corrupt,
     garbage_in_the_region_causes_no_panic_and_no_wrong_value,
 );
@@ -80,13 +82,34 @@ impl Meddler {
         self.run(&mut batch)
     }
 
-    /// Flips a bit of a byte in the record of a key that was written once.
-    fn flip(&mut self, key: &str, byte: usize) -> Result<()> {
+    /// Where the record is of a key that was written once.
+    fn record_of(&self, key: &str) -> usize {
         let mut records = (0..self.bytes.len()).step_by(Address::ALIGN as usize);
         let has_key = |&at: &usize| self.bytes[at + HEADER_BYTES..].starts_with(key.as_bytes());
-        let offset = records.find(has_key).expect("the key is in the region") + byte;
+        records.find(has_key).expect("the key is in the region")
+    }
+
+    /// Flips a bit of a byte in that record.
+    fn flip(&mut self, key: &str, byte: usize) -> Result<()> {
+        let offset = self.record_of(key) + byte;
         self.change(offset, |word| word ^ 4 << (offset % 8 * 8))
     }
+}
+
+/// A READ of a sound page can show this too, if the key expires and is put again meanwhile.
+fn a_key_in_two_slots_is_scanned_once_and_found_by_a_check(transport: Transport) -> Result<()> {
+    let (_node, target) = shaped_node(transport, Shape::new(4 * MIB, 1))?;
+    let (client, key) = (target.client()?, "the only key");
+    client.put(key, "value")?;
+    let mut meddler = Meddler::open(&target)?;
+    let record = Address(meddler.record_of(key) as u64);
+    let mut words =
+        meddler.bytes.as_chunks().0.iter().map(|it| Slot(u64::from_le_bytes(*it))).enumerate();
+    let (index, slot) = words.find(|it| it.1.is_live() && it.1.address() == record).unwrap();
+    meddler.change(8 * (index + 1), |_| slot.0)?;
+    assert_eq!(client.scan("").collect::<Result<Vec<_>, _>>()?, [key.as_bytes()]);
+    assert_eq!(client.check()?.damage, [Damage::DuplicateKey(key.into())]);
+    Ok(())
 }
 
 /// Keys that are named for the part of their record that is damaged, and a byte of that part.

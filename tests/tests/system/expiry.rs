@@ -9,11 +9,12 @@ use farkv_tests::{
 };
 use kv_client::{Call, Conditional, Replies, Reply, Transport};
 
-use crate::{MIB, scaled, value_of};
+use crate::{Ended, MIB, scaled, value_of};
 
 over!([shm, tcp, rdma]:
     an_expired_key_is_absent_to_every_call,
     a_time_to_live_is_read_kept_and_changed,
+    a_window_is_set_by_its_first_increment_and_ends_the_count,
     memory_comes_back_though_nobody_asks_for_the_keys,
 );
 
@@ -87,6 +88,24 @@ fn a_time_to_live_is_read_kept_and_changed(transport: Transport) -> Result<()> {
     assert_eq!(replies.get(1), Ok(Reply::Missing));
     client.put("key", "for ever")?;
     assert_eq!((hours("key")?, value_of(&client, counter)?.unwrap()), (None, b"1".to_vec()));
+    Ok(())
+}
+
+fn a_window_is_set_by_its_first_increment_and_ends_the_count(transport: Transport) -> Result<()> {
+    let node = Node::start(transport, 4 * MIB)?;
+    let client = node.target.client()?;
+    client.put("permanent", "5")?;
+    for (key, first) in [("new", 1), ("permanent", 6)] {
+        assert_eq!(client.increment_within(key, 1, HOUR)?, first);
+        assert_eq!(client.with_ttl(9 * HOUR).increment_within(key, 1, 5 * HOUR)?, first + 1);
+        Ended::of(node.target.kv().args(["incr", key, "--within", "3h"]))
+            .is(0, format!("{}\n", first + 2));
+        let left = client.metadata(key)?.unwrap().ttl().unwrap();
+        assert!(HOUR / 2 < left && left <= HOUR + LAG, "{left:?}");
+    }
+    client.increment_within("brief", 100, LAG)?;
+    eventually("it starts again", || Ok(client.increment_within("brief", 1, HOUR)? == 1))?;
+    assert!(client.metadata("brief")?.unwrap().ttl().is_some_and(|it| it > HOUR / 2));
     Ok(())
 }
 

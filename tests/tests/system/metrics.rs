@@ -48,8 +48,11 @@ fn every_call_is_counted_and_reaches_the_nodes_page(transport: Transport) -> Res
     );
 
     let metrics = client.metrics();
-    let counts: Vec<_> =
-        metrics.series.iter().map(|(labels, it)| (labels.0, labels.2, it.calls)).collect();
+    let counts: Vec<_> = metrics
+        .series
+        .iter()
+        .map(|(labels, it)| (labels.operation, labels.outcome, it.calls))
+        .collect();
     assert_eq!(
         counts,
         [
@@ -60,7 +63,7 @@ fn every_call_is_counted_and_reaches_the_nodes_page(transport: Transport) -> Res
             (Delete, Outcome::Failed, 2)
         ]
     );
-    let puts = metrics.series[&(Put, transport, Outcome::Ok)];
+    let puts = metrics.series[&kv_client::metrics::Labels::new(Put, transport, Outcome::Ok)];
     assert!(
         puts.total.count() == 100
             && !puts.on_wire.sum().is_zero()

@@ -1,14 +1,14 @@
 //! A store in a file: what it outlasts, and what is refused.
 
-use std::{fs, os::unix::fs::FileExt, path::Path, time::Duration};
+use std::{fs, path::Path, time::Duration};
 
 use anyhow::Result;
 use farkv_tests::{
     data,
+    fixtures::reboot,
     harness::{Node, eventually, programs},
 };
 use kv_client::Transport;
-use layouts::region::{Header, Status};
 use rustix::process::Signal;
 use tempfile::tempdir_in;
 
@@ -66,15 +66,6 @@ fn a_client_that_slept_through_a_restart_with_the_region_mapped_harms_nothing() 
     node.target.check()
 }
 
-/// Has the file look as if its host had been booted since it was last used.
-fn reboot(path: &Path) -> Result<()> {
-    let status = Status { boot: 1, ..Header::parse(&fs::read(path)?)?.status };
-    Ok(fs::File::options()
-        .write(true)
-        .open(path)?
-        .write_all_at(&status.encode(), Status::ADDRESS.0)?)
-}
-
 fn a_file_on_a_disk_needs_no_audit_after_a_clean_stop(transport: Transport) -> Result<()> {
     let folder = tempdir_in(DISK)?;
     let path = folder.path().join("region");
@@ -126,7 +117,7 @@ fn any_mix_of_old_and_new_blocks_is_audited_into_a_sound_store_and_its_losses_ar
         let server = Server::start(Config::default().region(&path).listen("127.0.0.1:0"))?;
         let Origin::Audited(audit) = server.origin() else { panic!("{:?}", server.origin()) };
         (lost_keys, lost_pages) = (lost_keys + audit.lost_keys, lost_pages + audit.lost_pages);
-        let client = kv_client::Client::connect(&server.address().to_string())?;
+        let client = kv_client::Client::connect(server.address())?;
         let report = client.check()?;
         assert_eq!((report.keys, report.damage), (audit.kept_keys, Vec::new()), "seed {seed}");
         assert!(seed % 6 < 5 || audit.kept_keys > 5000, "{audit:?}");

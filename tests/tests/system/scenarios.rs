@@ -66,12 +66,19 @@ fn a_cache_hits_about_as_often_as_lru(transport: Transport) -> Result<()> {
 }
 
 #[cfg(target_os = "linux")]
-over!([shm, tcp, rdma]: histories_across_kills_of_the_node_are_linearizable);
+over!([shm, tcp, rdma]: histories_across_kills_of_the_node_are_linearizable, an_upgrade_under_load_loses_no_write);
 
 #[cfg(target_os = "linux")]
 fn histories_across_kills_of_the_node_are_linearizable(transport: Transport) -> Result<()> {
     let pace = Duration::from_millis(scaled(transport, 400, 2000)).into();
-    farkv_tests::scenarios::Restarts { rounds: 6, pace }.run(transport)
+    farkv_tests::scenarios::Restarts { rounds: 6, pace, other_release: None }.run(transport)
+}
+
+#[cfg(target_os = "linux")]
+fn an_upgrade_under_load_loses_no_write(transport: Transport) -> Result<()> {
+    let pace = Duration::from_millis(scaled(transport, 400, 2000)).into();
+    let other_release = Some(farkv_tests::harness::programs::kv_server_path());
+    farkv_tests::scenarios::Restarts { rounds: 6, pace, other_release }.run(transport)
 }
 
 #[test]

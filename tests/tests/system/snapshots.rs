@@ -21,11 +21,44 @@ use crate::{Ended, MIB, scaled, value_of};
 
 over!([shm, tcp, rdma]:
     a_dump_under_writers_restores_into_a_store_of_another_size,
+    a_large_value_that_keeps_changing_is_dumped_with_its_own_expiry,
     a_node_saves_every_acknowledged_write_as_it_stops_and_loads_it_again,
 );
 
 fn kv(target: &Target, command: &str, file: impl AsRef<std::ffi::OsStr>) -> Ended {
     Ended::of(target.kv().arg(command).arg(file))
+}
+
+fn a_large_value_that_keeps_changing_is_dumped_with_its_own_expiry(
+    transport: Transport,
+) -> Result<()> {
+    let (old, new) = (Node::start(transport, 8 * MIB)?, Node::start(transport, 4 * MIB)?);
+    let (client, copy, is_over) =
+        (old.target.client()?, new.target.client()?, AtomicBool::new(false));
+    let put = |expires: bool| {
+        client.with_ttl(expires.then_some(30 * PATIENCE)).put("hot", [u8::from(expires); 20_000])
+    };
+    put(false)?;
+    let dumps = thread::scope(|scope| {
+        scope.spawn(|| {
+            (0..)
+                .take_while(|_| !is_over.load(Ordering::Relaxed))
+                .try_for_each(|it| put(it % 2 == 0).map(drop))
+        });
+        let dump = |_| {
+            let mut bytes = Vec::new();
+            client.dump(&mut bytes, |_| ControlFlow::Continue(())).map(|_| bytes)
+        };
+        let dumps: Result<Vec<_>, _> = (0..20).map(dump).collect();
+        is_over.store(true, Ordering::Relaxed);
+        dumps
+    })?;
+    for bytes in dumps {
+        assert_eq!(copy.restore_unchecked(&bytes[..])?.keys, 1);
+        let expires = copy.metadata("hot")?.unwrap().ttl().is_some();
+        assert!(value_of(&copy, "hot")?.unwrap() == [u8::from(expires); 20_000]);
+    }
+    Ok(())
 }
 
 fn a_dump_under_writers_restores_into_a_store_of_another_size(transport: Transport) -> Result<()> {

@@ -1,19 +1,18 @@
 //! Turns flags and properties into a checked [`Plan`], before anything is started.
 
 mod builtin;
+mod flags;
 pub mod java;
 mod properties;
 
 use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+pub use flags::{Arguments, Db, Options, respell};
 pub(crate) use properties::{Properties, read_text};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    cli::Arguments,
-    workload::{MAX_COUNT, Workload},
-};
+use crate::workload::{MAX_COUNT, Workload};
 
 const YEAR_SECONDS: f64 = 365.0 * 86400.0;
 

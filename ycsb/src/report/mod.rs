@@ -57,7 +57,6 @@ pub struct Report {
     pub server_cpu_ms: Option<f64>,
     /// The processor time of the driver's whole process during the phase. It includes the store's
     /// own threads, such as a cleaner's.
-    #[serde(default)]
     pub driver_cpu_ms: f64,
     /// By name: `READ`, `READ-FAILED`, `Intended-READ` and so on.
     pub sections: BTreeMap<String, Section>,

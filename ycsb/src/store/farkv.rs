@@ -136,7 +136,7 @@ impl Session for Lane<'_> {
 
     #[inline]
     fn cost(&self, index: usize) -> Cost {
-        let kv_client::Cost { round_trips, verbs, bytes } = self.replies.cost(index);
+        let kv_client::Cost { round_trips, verbs, bytes, .. } = self.replies.cost(index);
         Cost { round_trips, verbs, bytes }
     }
 }

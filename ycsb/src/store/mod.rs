@@ -1,113 +1,19 @@
-//! What the driver needs of a store, and the stores that `--db` can name.
+//! What the driver needs of a store, and the stores that it has.
 //!
 //! To add one, implement [`Store`] and [`Session`] in a module here, and give it a variant of
-//! [`Db`] and an arm in `Db::open`. The measuring loop is compiled once for each store.
+//! `Db` and an arm in `open`. The measuring loop is compiled once for each store.
 
-mod farkv;
-mod null;
+pub(crate) mod farkv;
+pub(crate) mod null;
 #[cfg(feature = "peers")]
-mod peers;
+pub(crate) mod peers;
 
-use std::{fmt::Display, ops::AddAssign, sync::atomic::AtomicBool, time::Duration};
+use std::{fmt::Display, ops::AddAssign, time::Duration};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::{Plan, Report, drive};
-
-/// The stores that this build can measure.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Db {
-    /// A FarKV memory node
-    Farkv,
-    /// Does nothing, to time the driver itself
-    Null,
-    /// The least that a checked read of mapped memory can cost
-    #[cfg(feature = "peers")]
-    Floor,
-    /// DashMap, in this process
-    #[cfg(feature = "peers")]
-    Dashmap,
-    /// papaya, in this process
-    #[cfg(feature = "peers")]
-    Papaya,
-    /// LMDB, in this process, with its file in memory
-    #[cfg(feature = "peers")]
-    Lmdb,
-    /// The Valkey or Redis at --server
-    #[cfg(feature = "peers")]
-    Valkey,
-    /// The memcached at --server
-    #[cfg(feature = "peers")]
-    Memcached,
-}
-
-/// The flags that say which store to use and how to reach it.
-#[derive(Debug, clap::Args)]
-#[command(next_help_heading = "Store")]
-pub struct Options {
-    /// The store to measure
-    #[arg(long, value_enum, default_value = "farkv")]
-    pub db: Db,
-    /// The node to use, or a cluster as etcd://HOST:PORT/NAME [default: start one in this process, which `run` loads first]
-    #[arg(long, value_name = "HOST:PORT")]
-    pub server: Option<String>,
-    /// How to reach the node
-    #[arg(long, default_value = "auto", value_parser = ["auto", "rdma", "shm", "tcp"])]
-    pub transport: String,
-    /// The token to prove [default: $FARKV_TOKEN, or the file that $FARKV_TOKEN_FILE names]
-    #[arg(long, value_name = "FILE", requires = "server")]
-    pub token_file: Option<std::path::PathBuf>,
-    /// Insist on TLS, and trust the authorities of this PEM file [default: $FARKV_TLS_CA]
-    #[arg(long, value_name = "FILE", requires = "server")]
-    pub tls_ca: Option<std::path::PathBuf>,
-    /// Consider only this RDMA device [default: $FARKV_RDMA_DEVICE, or the best]
-    #[arg(long, value_name = "NAME")]
-    pub rdma_device: Option<String>,
-    /// The traffic class over RDMA [default: $FARKV_RDMA_TRAFFIC_CLASS, or the node's]
-    #[arg(long, value_name = "CLASS")]
-    pub rdma_traffic_class: Option<u8>,
-    /// The size of the node that is started without --server [default: twice the data]
-    #[arg(long, conflicts_with = "server")]
-    pub size: Option<bytesize::ByteSize>,
-    /// The most memory for the client's address cache; 0 turns it off
-    #[arg(long, value_name = "SIZE")]
-    pub cache: Option<bytesize::ByteSize>,
-    /// Drive an shm lane as a card's is driven, to time the client's own work
-    #[arg(long)]
-    pub as_card: bool,
-    /// How long one call may take, such as 500ms
-    #[arg(long, value_name = "TIME", value_parser = crate::cli::duration)]
-    pub timeout: Option<Duration>,
-}
-
-/// An open store, as a function that carries out a plan on it.
-pub(crate) type Opened = Box<dyn Fn(&Plan, &AtomicBool) -> Result<Report>>;
-
-impl Db {
-    /// Opens this store, with room for `plan`.
-    pub(crate) fn open(self, options: &Options, plan: &Plan) -> Result<Opened> {
-        fn opened(store: impl Store + 'static) -> Opened {
-            Box::new(move |plan, stop| drive(&store, plan, stop))
-        }
-        Ok(match self {
-            Self::Farkv => opened(farkv::FarKv::open(options, plan)?),
-            Self::Null => opened(null::Null::new(plan)),
-            #[cfg(feature = "peers")]
-            Self::Floor => opened(peers::Floor::new(options, plan)?),
-            #[cfg(feature = "peers")]
-            Self::Dashmap => opened(peers::Dash::new(plan)),
-            #[cfg(feature = "peers")]
-            Self::Papaya => opened(peers::Papaya::new(plan)),
-            #[cfg(feature = "peers")]
-            Self::Lmdb => opened(peers::Lmdb::new(plan)?),
-            #[cfg(feature = "peers")]
-            Self::Valkey => opened(peers::Valkey::new(options)?),
-            #[cfg(feature = "peers")]
-            Self::Memcached => opened(peers::Memcached::new(options)?),
-        })
-    }
-}
+use crate::config::Options;
 
 /// A store that all the driver's threads use.
 pub trait Store: Sync {

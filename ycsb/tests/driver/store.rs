@@ -8,8 +8,7 @@ use std::{
 
 use clap::Parser;
 use ycsb::{
-    Phase, Plan, Report,
-    cli::Arguments,
+    Arguments, Phase, Plan, Report,
     store::{Call, Cost, Reply, Session, Store},
 };
 

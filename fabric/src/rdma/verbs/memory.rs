@@ -38,7 +38,8 @@ pub struct Registration {
 
 impl Registration {
     /// Registers a buffer for this process's own requests. The card touches it only for those, so
-    /// the registration may outlive the buffer.
+    /// the registration may outlive the buffer. On iWARP the node could write to it unasked, and is
+    /// trusted not to.
     pub fn local(domain: &Arc<Domain>, buffer: NonNull<[u8]>) -> Result<Self, Error> {
         // iWARP answers a READ with a WRITE.
         let answers =

@@ -21,8 +21,8 @@ use super::{
 };
 use crate::{
     Call, Error,
-    api::{Kind, Value},
     protocol::{Outcome, Place, Sighting},
+    types::{Kind, Value},
 };
 
 /// What a holder has of a key. Two that are equal and present are the same write.
@@ -176,8 +176,7 @@ impl Task {
             (self.version, self.ttl_micros) = (fleet.new_version(), call.ttl_micros);
         }
         let is_replicated = self.holders().len() > 1;
-        let peeks =
-            only_reads && is_replicated && self.placement.stage == Stage::Settled && !self.evicts;
+        let peeks = only_reads && is_replicated && map.reads_backups(&self.placement);
         self.step = match call.kind {
             Kind::Put if self.own.is_none() && !is_replicated => Step::Write,
             Kind::Put if self.own.is_none() && self.may_recall => Step::Recall,
@@ -204,7 +203,7 @@ impl Task {
                 _ if self.own.is_some() => None,
                 Kind::Reconcile { compares } => compares.then_some(Kind::Get),
                 _ if !is_source => None,
-                Kind::Increment(_) => Some(Kind::GetPlain),
+                Kind::Increment { .. } => Some(Kind::GetPlain),
                 Kind::Expire => Some(Kind::Get),
                 kind => kind.reads_value().then_some(kind),
             };
@@ -249,7 +248,7 @@ impl Task {
 
     fn own_value<'a>(&'a self, call: &Call<'a>) -> Value<'a> {
         match call.kind {
-            Kind::Increment(_) | Kind::Expire => Value::Whole(&self.derived),
+            Kind::Increment { .. } | Kind::Expire => Value::Whole(&self.derived),
             _ => call.value,
         }
     }

@@ -3,18 +3,18 @@
 use std::mem::{replace, take};
 
 use fabric::hooks::{Mistake, planted, reached};
-use layouts::{Moment, Version};
+use layouts::Version;
 use membership::{MOST_HOLDERS, Stage};
 
 use super::{Own, Step, Task, Verdict, content, unleased};
 use crate::{
     Call, Error,
-    api::Kind,
     cluster::{
         Fleet,
         order::{MOVED_BYTES, Report},
     },
     protocol::{Outcome, Sighting, Sink, absent, add},
+    types::Kind,
 };
 
 /// By the position of each one's holder.
@@ -196,7 +196,7 @@ impl Task {
             }
             return Verdict::Finished(match call.kind {
                 Kind::Delete | Kind::DeleteVersion(_) => Outcome::Deleted,
-                Kind::Increment(_) => Outcome::Counted(self.sum, self.version),
+                Kind::Increment { .. } => Outcome::Counted(self.sum, self.version),
                 Kind::Expire => Outcome::Present(self.version),
                 _ => Outcome::Written(self.version),
             });
@@ -209,16 +209,16 @@ impl Task {
             (Kind::Put, _) | (Kind::PutIfAbsent, None) | (Kind::Delete, Some(_)) => {}
             (Kind::CompareAndSwap(it) | Kind::DeleteVersion(it), Some(found))
                 if it == found.version => {}
-            (Kind::Increment(by), None) => self.set_sum(by),
+            (Kind::Increment { by, .. }, None) => self.set_sum(by),
             (Kind::Delete, None) if self.is_mending => return Verdict::Finished(Outcome::Deleted),
             (_, None) => return Verdict::Finished(absent(call)),
-            (Kind::Increment(by), Some(found)) => {
+            (Kind::Increment { by, .. }, Some(found)) => {
                 let value = self.read.as_ref().filter(|it| matches!(it.0, Outcome::Value(..)));
                 match add(value.map(|it| &it.1[..]), by) {
                     Ok(sum) => self.set_sum(sum),
                     Err(error) => return self.fail(error),
                 }
-                if call.ttl_micros == Call::NO_TTL && found.expiry != Moment::NEVER {
+                if call.keeps(found.expiry) {
                     self.ttl_micros = call.until(found.expiry).ttl_micros;
                 }
             }
@@ -255,9 +255,11 @@ impl Task {
                 if value.len() >= MOVED_BYTES && sink.values.is_empty() =>
             {
                 *sink.values = value;
-                Outcome::Value(0..sink.values.len(), found.version)
+                Outcome::Value(0..sink.values.len(), found.version, found.expiry)
             }
-            (Kind::Get | Kind::GetPlain, Outcome::Value(..)) => sink.append(&value, found.version),
+            (Kind::Get | Kind::GetPlain, Outcome::Value(..)) => {
+                sink.append(&value, found.version, found.expiry)
+            }
             (Kind::GetInto(_), filled) => filled,
             _ => Outcome::Present(found.version),
         })

@@ -22,6 +22,7 @@ mod outside {
         with_one_replica_only_a_lost_nodes_keys_are_unavailable,
         a_cache_takes_a_lost_nodes_keys_as_misses_and_stops_without_etcd,
         a_node_that_comes_back_with_old_data_serves_none_of_it,
+        a_caches_node_keeps_its_regions_policy_without_the_flag,
         without_etcd_calls_go_on_until_a_node_fails,
         a_damaged_copy_is_read_past_and_found_by_a_check,
     );
@@ -143,6 +144,20 @@ fn a_node_that_comes_back_with_old_data_serves_none_of_it(transport: Transport) 
     data::verify(&client, 100..300, data::sized(20))?;
     assert_eq!(client.scan("").count(), 200);
     Ok(())
+}
+
+fn a_caches_node_keeps_its_regions_policy_without_the_flag(transport: Transport) -> Result<()> {
+    let (mut cluster, folder) =
+        (Cluster::create(Etcd::start()?, transport, 1, PATIENCE)?, tempfile::tempdir()?);
+    let region = folder.path().join("region").to_string_lossy().into_owned();
+    cluster.add(&["--region", &region, "--when-full", "evict"])?;
+    cluster.settle()?;
+    let mut node = cluster.nodes.remove(0);
+    node.process.signal(Signal::TERM)?;
+    node.process.finish()?;
+    cluster.add(&["--region", &region])?;
+    cluster.settle()?;
+    data::put(&cluster.target.client()?, 0..10, data::sized(10)).map(drop)
 }
 
 fn without_etcd_calls_go_on_until_a_node_fails(transport: Transport) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `kv-server`: a memory node as a program.
+//! The node as a program, for FarKV's own binary, tests and packaging. It may change.
 
 mod arguments;
 
@@ -11,8 +11,7 @@ use std::{
     time::Duration,
 };
 
-use clap::Parser;
-use kv_server::{Origin, Server};
+use clap::{CommandFactory, Parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use signal_hook::{
@@ -20,9 +19,16 @@ use signal_hook::{
     iterator::Signals,
 };
 
-use crate::arguments::Arguments;
+use self::arguments::Arguments;
+use crate::{Origin, Server};
 
-fn main() -> ExitCode {
+/// Its flags.
+pub fn command() -> clap::Command {
+    Arguments::command()
+}
+
+/// Does what the process's arguments say.
+pub fn main() -> ExitCode {
     match serve(Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -47,7 +53,7 @@ fn serve(arguments: Arguments) -> Result<(), Box<dyn Error>> {
         Origin::Reopened => "reopened",
         Origin::Audited(_) => "audited",
         Origin::Snapshot => "snapshot",
-        _ => "new",
+        Origin::New => "new",
     };
     let transports: Vec<_> = server.transports().iter().map(|it| it.name()).collect();
     let metrics = server.metrics_address().map(|it| format!(" metrics={it}")).unwrap_or_default();

@@ -97,3 +97,16 @@ impl Error {
         Self::NotApplied(why.to_string().into())
     }
 }
+
+#[cfg(feature = "cluster")]
+impl From<membership::Error> for Error {
+    fn from(error: membership::Error) -> Self {
+        let why = error.to_string().into();
+        match error {
+            membership::Error::Setting(_) => Self::Setting(why),
+            membership::Error::Denied(_) => Self::Denied(why),
+            membership::Error::Incompatible(_) => Self::Incompatible(why),
+            _ => Self::NotApplied(why),
+        }
+    }
+}

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::Parser;
-use kv_server::{Atomics, Config, Durability, Transport, WhenFull};
 use tracing::level_filters::LevelFilter;
+
+use crate::{Atomics, Config, Durability, Transport, WhenFull};
 
 /// A FarKV memory node. It prints one line when it is ready, and stops on SIGTERM or SIGINT.
 #[derive(Parser)]

@@ -28,7 +28,11 @@ pub(crate) enum Kind {
     Put,
     PutIfAbsent,
     CompareAndSwap(Version),
-    Increment(i64),
+    Increment {
+        by: i64,
+        /// Whether the call's time to live is only for a key that has none.
+        is_window: bool,
+    },
     Expire,
     /// The kinds from here on are for keeping replicas in step. This one is `Metadata` that may
     /// also sign the record, or kill a slot whose record is damaged.
@@ -58,7 +62,7 @@ impl Kind {
     /// Whether it stores something in a key that is absent.
     #[inline]
     pub(crate) fn creates_key(self) -> bool {
-        matches!(self, Self::Put | Self::PutIfAbsent | Self::Increment(_))
+        matches!(self, Self::Put | Self::PutIfAbsent | Self::Increment { .. })
     }
 
     #[inline]
@@ -75,7 +79,7 @@ impl Kind {
         use Kind::*;
         matches!(
             self,
-            Put | PutIfAbsent | CompareAndSwap(_) | Increment(_) | Expire | Store | Claim
+            Put | PutIfAbsent | CompareAndSwap(_) | Increment { .. } | Expire | Store | Claim
         )
     }
 }
@@ -186,7 +190,13 @@ impl<'a> Call<'a> {
     /// Replies `Counted`.
     #[inline]
     pub fn increment(key: &'a [u8], by: i64) -> Self {
-        Self::new(Kind::Increment(by), key, &[])
+        Self::new(Kind::Increment { by, is_window: false }, key, &[])
+    }
+
+    /// Replies `Counted`.
+    #[inline]
+    pub fn increment_within(key: &'a [u8], by: i64, window: Duration) -> Self {
+        Self::new(Kind::Increment { by, is_window: true }, key, &[]).ttl(window)
     }
 
     /// Replies `Present` or `Missing`.
@@ -207,6 +217,13 @@ impl<'a> Call<'a> {
     #[must_use]
     pub fn parts(self, parts: &'a [&'a [u8]]) -> Self {
         Self { value: Value::Parts(parts), ..self }
+    }
+
+    /// Whether it is an increment that leaves its key this expiry, which the key had before.
+    #[inline(always)]
+    pub(crate) fn keeps(&self, expiry: Moment) -> bool {
+        matches!(self.kind, Kind::Increment { is_window, .. }
+            if expiry != Moment::NEVER && (is_window || self.ttl_micros == Self::NO_TTL))
     }
 
     /// The call with a handle's time to live, if it is a write that has none of its own.

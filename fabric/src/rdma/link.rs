@@ -1,0 +1,207 @@
+//! Feeds requests to a connected queue pair, and waits for their completions.
+
+use std::{
+    fmt, hint,
+    ops::Range,
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::{
+    Error,
+    requests::{Buffer, Requests},
+    verbs::{Completion, Manager, QueuePair, Registration},
+};
+use crate::{Batch, Deadline, control::Stream, wait};
+
+/// Polls between looks at the clock: about as long as a card's round trip.
+const POLLS: u32 = 256;
+/// How long to poll before sleeping. Waking costs an interrupt and some 10 µs.
+const POLLING: Duration = Duration::from_micros(100);
+
+/// Why a batch did not complete.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Stop {
+    #[error("no answer came in time")]
+    Late,
+    #[error(transparent)]
+    Unregistered(Error),
+    #[error("{0}")]
+    Invalid(Box<str>),
+    #[error("{0}")]
+    Failed(Box<str>),
+    /// The card has given a request up.
+    #[error("{0}")]
+    Lost(Box<str>),
+}
+
+impl Stop {
+    #[cold]
+    pub fn failed(cause: impl fmt::Display) -> Self {
+        Self::Failed(cause.to_string().into())
+    }
+}
+
+/// What a working lane has.
+pub(super) struct Link {
+    pub queue_pair: QueuePair,
+    pub _manager: Option<Manager>,
+    /// The connection that opened the lane. The node keeps its queue pair while this is open, and
+    /// closes it after destroying that, which ends a wait sooner than the card's retries would.
+    pub lifeline: Option<Stream>,
+    pub requests: Requests,
+    pub depth: usize,
+    /// Those of the requests that the card has yet to be given.
+    pub unposted: Range<usize>,
+    pub registered: Option<Registered>,
+}
+
+pub(super) struct Registered {
+    buffer_id: u64,
+    key: u32,
+    _registration: Registration,
+}
+
+impl Link {
+    /// # Safety
+    ///
+    /// After an error, the batch's buffer must be left alone until `wait` succeeds or this is dropped.
+    #[inline]
+    pub unsafe fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), Stop> {
+        let count = self.prepare(batch)?;
+        // SAFETY: every span lies in the buffer, which the caller keeps as said above.
+        unsafe { self.post(count, || {}, deadline) }
+    }
+
+    /// Makes the requests of a batch, and counts them.
+    #[inline(always)]
+    pub fn prepare(&mut self, batch: &mut Batch) -> Result<usize, Stop> {
+        let key = match &self.registered {
+            Some(known) if known.buffer_id == batch.buffer_id() => known.key,
+            _ if batch.cost().verbs == 0 => return Ok(0),
+            _ => self.register(batch)?,
+        };
+        let (verbs, buffer) = batch.parts();
+        let buffer = Buffer { start: buffer.as_mut_ptr().expose_provenance() as u64, key };
+        self.requests.prepare(verbs, buffer).map_err(|verb| {
+            Stop::Invalid(format!("{verb:?} is misaligned or outside the region").into())
+        })?;
+        Ok(self.requests.add_touches(batch.touches(), buffer))
+    }
+
+    /// Carries out the requests that were prepared, and calls `meanwhile` with the first in flight.
+    ///
+    /// # Safety
+    /// Their memory must be left alone until this or `wait` succeeds, or the link is dropped.
+    #[inline(always)]
+    pub unsafe fn post(
+        &mut self,
+        count: usize,
+        meanwhile: impl FnOnce(),
+        deadline: &mut Deadline,
+    ) -> Result<(), Stop> {
+        self.unposted = 0..count;
+        // SAFETY: the caller's promise.
+        let is_in_flight = unsafe { self.post_chain() }?;
+        meanwhile();
+        // SAFETY: likewise.
+        if is_in_flight { unsafe { self.complete(deadline) } } else { Ok(()) }
+    }
+
+    /// Gives the card as many more requests as it has room for. Says whether there were any.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub unsafe fn post_chain(&mut self) -> Result<bool, Stop> {
+        let Range { start, end } = self.unposted;
+        if start < end {
+            self.unposted.start = end.min(start + self.depth);
+            let chain = self.requests.chain(start..self.unposted.start);
+            // SAFETY: the caller's promise.
+            unsafe { self.queue_pair.post(chain) }.map_err(Stop::failed)?;
+        }
+        Ok(start < end)
+    }
+
+    /// Waits for the chain in flight, and carries out the rest.
+    ///
+    /// # Safety
+    /// As for [`Self::post`].
+    #[inline(always)]
+    pub unsafe fn complete(&mut self, deadline: &mut Deadline) -> Result<(), Stop> {
+        loop {
+            self.wait(deadline)?;
+            // SAFETY: the caller's promise.
+            if !unsafe { self.post_chain() }? {
+                return Ok(());
+            }
+        }
+    }
+
+    #[cold]
+    fn register(&mut self, batch: &mut Batch) -> Result<u32, Stop> {
+        // The old pages stay pinned even if they were freed, and count against the memlock limit.
+        self.registered = None;
+        let registration = Registration::local(self.queue_pair.domain(), batch.parts().1.into())
+            .map_err(Stop::Unregistered)?;
+        let (buffer_id, key) = (batch.buffer_id(), registration.local_key());
+        self.registered = Some(Registered { buffer_id, key, _registration: registration });
+        Ok(key)
+    }
+
+    /// Waits for the chain in flight.
+    #[inline]
+    pub fn wait(&self, deadline: &mut Deadline) -> Result<(), Stop> {
+        if self.poll(POLLS)? { Ok(()) } else { self.wait_longer(deadline) }
+    }
+
+    #[inline]
+    fn poll(&self, times: u32) -> Result<bool, Stop> {
+        for _ in 0..times {
+            match self.queue_pair.completions().poll() {
+                Completion::None => hint::spin_loop(),
+                Completion::Success => return Ok(true),
+                Completion::Failure(cause) => return Err(Stop::Lost(cause)),
+            }
+        }
+        Ok(false)
+    }
+
+    #[inline(never)]
+    fn wait_longer(&self, deadline: &mut Deadline) -> Result<(), Stop> {
+        let start = Instant::now();
+        let polling = POLLING.min(deadline.remaining().unwrap_or_default());
+        while start.elapsed() < polling {
+            if self.poll(POLLS)? {
+                return Ok(());
+            }
+        }
+        loop {
+            let channel = self.queue_pair.completions().arm().map_err(Stop::failed)?;
+            // The clock comes first: a thread that was stalled past its deadline still takes a
+            // completion that came meanwhile.
+            let left = deadline.remaining();
+            if self.poll(1)? {
+                return Ok(());
+            }
+            let lifeline = self.lifeline.as_ref().map(AsFd::as_fd);
+            let mut files = [channel, lifeline.unwrap_or(channel)]
+                .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+            wait::for_any(&mut files, Some(left.unwrap_or_default())).map_err(Stop::failed)?;
+            let [notified, hung_up] = files.map(|file| !file.revents().is_empty());
+            if notified {
+                self.queue_pair.completions().take_event();
+            }
+            if self.poll(1)? {
+                return Ok(());
+            } else if hung_up && lifeline.is_some() {
+                return Err(Stop::failed("the node closed the lane"));
+            } else if left.is_none() {
+                return Err(Stop::Late);
+            }
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! What users and every layer speak in. It depends on no other module.
+
+mod call;
+mod damage;
+mod error;
+mod metadata;
+mod options;
+
+pub use call::Call;
+pub(crate) use call::{Buffers, Kind, OwnedCall, Value, micros};
+pub use damage::Damage;
+pub use error::Error;
+pub use metadata::Metadata;
+pub use options::Options;

@@ -1,0 +1,44 @@
+//! The regions and snapshots of each release open, whole.
+
+use anyhow::Result;
+use farkv_tests::{
+    data,
+    fixtures::{folders, unpack, verify},
+    harness::{Node, programs},
+};
+use kv_client::Transport;
+
+use crate::MIB;
+
+over!([shm, tcp, rdma]: each_region_opens_and_takes_writes, each_snapshot_loads);
+
+fn each_region_opens_and_takes_writes(transport: Transport) -> Result<()> {
+    for folder in folders()? {
+        for (name, origin) in [("stopped.region.gz", "reopened"), ("killed.region.gz", "audited")] {
+            let work = tempfile::tempdir_in("/dev/shm")?;
+            let path = work.path().join("region");
+            unpack(&folder.join(name), &path)?;
+            let node = Node::keeping("--region", &path, transport, 4 * MIB)?;
+            assert_eq!(node.origin()?, origin, "{folder:?}");
+            let client = node.target.client()?;
+            verify(&client)?;
+            data::put(&client, [0; 300], data::sized(20_000))?;
+            data::delete(&client, [0])?;
+            assert!(client.node_stats()?.cleaned_segments > 0);
+            verify(&client)?;
+            node.target.check()?;
+        }
+    }
+    Ok(())
+}
+
+fn each_snapshot_loads(transport: Transport) -> Result<()> {
+    for folder in folders()? {
+        let (work, node) = (tempfile::tempdir()?, Node::start(transport, 8 * MIB)?);
+        let path = work.path().join("snapshot");
+        unpack(&folder.join("snapshot.gz"), &path)?;
+        programs::output_of(node.target.kv().arg("restore").arg(path))?;
+        verify(&node.target.client()?)?;
+    }
+    Ok(())
+}
