@@ -33,7 +33,7 @@ pub async fn batch(
     // `get_into` hands the whole buffer to its caller.
     let is_returned = |at| {
         let mut outcomes = record.endings.iter().map(|ending| &ending.outcome);
-        outcomes.any(|it| matches!(it, Outcome::Value(range, _) if range.contains(&at)))
+        outcomes.any(|it| matches!(it, Outcome::Value(range, ..) if range.contains(&at)))
     };
     if !(0..record.values.len()).all(is_returned) {
         world.fail("the values hold bytes that no call returned".to_owned());
