@@ -43,8 +43,7 @@ impl Snapshots {
         &self,
         work: impl FnOnce(&Client) -> Result<T, snapshot::Error>,
     ) -> Result<T, Error> {
-        let client =
-            Client::connect_with(self.node, self.options.clone()).map_err(Into::into);
+        let client = Client::connect_with(self.node, self.options.clone()).map_err(Into::into);
         client.and_then(|it| work(&it)).map_err(|cause| Error::snapshot(&self.path, cause))
     }
 
