@@ -48,7 +48,7 @@ pub fn format(geometry: &Geometry) -> Vec<(Address, Vec<u8>)> {
     writes
 }
 
-/// The ranges that must be zero for [`format`], apart from the first word. The log need not be.
+/// The ranges that must be zero for [`format()`], apart from the first word. The log need not be.
 pub fn ranges_to_zero(geometry: &Geometry) -> [std::ops::Range<u64>; 2] {
     let root = geometry.segment_start(FIRST_PAGE_SEGMENT) + geometry.page_bytes();
     let table = [0, geometry.segments()].map(|it| geometry.entry_address(SegmentId(it)).0);

@@ -17,7 +17,7 @@ pub fn soak_path() -> PathBuf {
     folder().join("soak")
 }
 
-/// The file of [`kv_server`].
+/// The file of [`kv_server()`].
 pub fn kv_server_path() -> PathBuf {
     folder().join(NODE)
 }
