@@ -133,7 +133,7 @@ impl Client {
                 Err(Stop::Disconnected) => continue,
                 Err(Stop::Starved(..)) => self.world.fail("a call returned `Starved`"),
                 Err(Stop::TimedOut) if self.world.now() < seat.due.get() => {
-                    self.world.fail("a call went round in circles without posting anything");
+                    self.world.fail("a call circled for a minute and posted nothing, or this process was stopped");
                 }
                 _ => {}
             }

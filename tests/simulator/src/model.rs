@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How many steps the search may take for one key. A time limit would not be repeatable.
-const SEARCH_LIMIT: u64 = 20_000_000;
+const SEARCH_LIMIT: u64 = if cfg!(test) { 100_000 } else { 20_000_000 };
 /// Stands for the version of a write that was never acknowledged, until a call has seen it.
 const UNSEEN: u64 = u64::MAX;
 
