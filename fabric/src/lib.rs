@@ -37,7 +37,7 @@ pub use layouts::{Transport, UnknownTransport};
 pub use marks::Marks;
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
-pub use memory::{OutOfRange, Region, prefetch, trim_heap};
+pub use memory::{OutOfRange, Region, gather_heap, prefetch, trim_heap};
 pub use settings::RdmaSettings;
 #[doc(hidden)]
 pub use tcp::Plan as TcpPlan;

@@ -42,7 +42,7 @@ impl Marks {
 
     /// Client: publishes the segments that the first of these verbs change or name, in place of
     /// any published before. Returns how many verbs that covers: at least one, if there is any.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, verbs: &[Verb]) -> usize {
         let words = self.words();
         let (mut count, mut covered, mut latest) = (0, 0, None);

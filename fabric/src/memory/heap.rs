@@ -1,4 +1,4 @@
-//! The allocator's spare memory.
+//! Advice to the kernel about the process's heap.
 
 /// Gives the kernel back what the process has freed, where its allocator would keep that for ever.
 pub fn trim_heap() {
@@ -7,4 +7,22 @@ pub fn trim_heap() {
     unsafe {
         libc::malloc_trim(0);
     }
+}
+
+/// Moves a table that is in use to huge pages, as far as the kernel has them, and says how many bytes
+/// now are. That takes about a millisecond a page, and all of the table becomes resident.
+pub fn gather_heap<T>(_table: &[T]) -> usize {
+    #[cfg(target_os = "linux")]
+    {
+        const PAGE: usize = super::linux::HUGE_PAGE_BYTES as usize;
+        let start = _table.as_ptr().cast::<u8>();
+        let skipped = start.addr().next_multiple_of(PAGE) - start.addr();
+        let pages = 0..size_of_val(_table).saturating_sub(skipped) / PAGE;
+        pages
+            .filter(|page| super::linux::collapse(start.wrapping_add(skipped + page * PAGE)))
+            .count()
+            * PAGE
+    }
+    #[cfg(not(target_os = "linux"))]
+    0
 }

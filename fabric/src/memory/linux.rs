@@ -64,7 +64,8 @@ pub(super) fn gather_huge_pages(file: &File, region: &Region) -> io::Result<bool
     for offset in (0..region.bytes).step_by(HUGE_PAGE_BYTES as usize) {
         // Collapsing needs one small page to be there, and copies all that are.
         file.write_all_at(&[0], offset + HUGE_PAGE_BYTES - 1)?;
-        is_all_huge &= collapse(region, offset);
+        // The page then belongs to the file, so every aligned mapping of it is huge too.
+        is_all_huge &= collapse(region.base.wrapping_add(offset as usize));
     }
     Ok(is_all_huge)
 }
@@ -90,12 +91,11 @@ pub(super) fn commit(file: &File, bytes: u64) -> io::Result<()> {
     Ok(())
 }
 
-/// Tries to put one stretch on a huge page. The page then belongs to the file, so every aligned
-/// mapping of it is huge too.
-fn collapse(region: &Region, offset: u64) -> bool {
-    let start = region.base.wrapping_add(offset as usize).cast();
+/// Tries to put one aligned stretch on a huge page.
+pub(super) fn collapse(start: *const u8) -> bool {
+    let start = start.cast_mut().cast();
     for _ in 0..3 {
-        // SAFETY: the range is mapped, and this advice leaves its contents as they are.
+        // SAFETY: this advice leaves the contents of any range as they are.
         if unsafe { libc::madvise(start, HUGE_PAGE_BYTES as usize, MADV_COLLAPSE) } == 0 {
             return true;
         }

@@ -155,6 +155,7 @@ impl ShmLane {
         }
     }
 
+    #[inline(always)]
     fn change(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
         self.check_writable()?;
         let (mut verbs, buffer) = batch.parts();

@@ -64,6 +64,7 @@ impl Client {
         is_due.then(|| (Instant::now(), Duration::ZERO))
     }
 
+    #[inline(always)]
     pub(super) fn perform(
         &self,
         calls: &[Call<'_>],
@@ -82,7 +83,10 @@ impl Client {
                 return result;
             }
         };
-        result.inspect_err(|_| self.count(calls, endings, timing))
+        // Here and below, a result that is passed on whole would be copied while its stores are in flight.
+        let Err(error) = result else { return Ok(()) };
+        self.count(calls, endings, timing);
+        Err(error)
     }
 
     /// After an error some calls are pending, and none is counted.
@@ -96,15 +100,22 @@ impl Client {
         timing: &mut Timing,
     ) -> Result<(), Stop> {
         worker.conduit_mut().on_wire = timing.map(|it| it.1);
-        let result = block_on(worker.perform(calls, endings, sink));
-        let lane = worker.conduit_mut();
-        if let (Some((_, sum)), Some(on_wire)) = (timing.as_mut(), lane.on_wire.take()) {
-            *sum = on_wire;
-        }
+        let mut note_wire = |worker: &mut LaneWorker| {
+            if let (Some((_, sum)), Some(on_wire)) =
+                (timing.as_mut(), worker.conduit_mut().on_wire.take())
+            {
+                *sum = on_wire;
+            }
+        };
         // With nothing left to do, a new session can wait for the next call.
-        if result.is_err() && endings.iter().any(|it| it.outcome.is_pending()) {
-            return result;
+        if let Err(stop) = block_on(worker.perform(calls, endings, sink))
+            && endings.iter().any(|it| it.outcome.is_pending())
+        {
+            note_wire(worker);
+            return Err(stop);
         }
+        note_wire(worker);
+        let lane = worker.conduit();
         for (call, ending) in calls.iter().zip(&*endings) {
             labels(call, lane.transport, ending).inspect(|&it| lane.counts.add(it));
         }

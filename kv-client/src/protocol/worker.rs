@@ -81,6 +81,7 @@ pub struct Worker<C: Conduit> {
     flushes: bool,
 }
 
+#[expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
 impl<C: Conduit> Worker<C> {
     /// Joins a session.
     pub fn new(session: Arc<Session>, conduit: C, deadline: Deadline) -> Self {
@@ -125,17 +126,20 @@ impl<C: Conduit> Worker<C> {
     }
 
     #[inline(always)]
-    pub(super) async fn begin(&mut self) -> Result<(), Stop> {
-        if self.is_unsettled {
-            Box::pin(self.settle()).await?;
+    pub(super) fn begin(&mut self) -> impl Future<Output = Result<(), Stop>> {
+        #[inline(always)]
+        async move {
+            if self.is_unsettled {
+                Box::pin(self.settle()).await?;
+            }
+            self.conduit.renew(&mut self.deadline);
+            self.cx.pin();
+            if self.cx.session.has_ended() {
+                self.cx.unpin();
+                return Err(Stop::Disconnected);
+            }
+            Ok(())
         }
-        self.conduit.renew(&mut self.deadline);
-        self.cx.pin();
-        if self.cx.session.has_ended() {
-            self.cx.unpin();
-            return Err(Stop::Disconnected);
-        }
-        Ok(())
     }
 
     #[inline(always)]
@@ -168,19 +172,25 @@ impl<C: Conduit> Worker<C> {
 
     /// Carries out the batch.
     #[inline(always)]
-    pub(super) async fn round(&mut self) -> Result<(), Stop> {
-        if self.flushes && self.batch.changes_region() {
-            return Box::pin(self.flushed_round()).await;
+    pub(super) fn round(&mut self) -> impl Future<Output = Result<(), Stop>> {
+        #[inline(always)]
+        async move {
+            if self.flushes && self.batch.changes_region() {
+                return Box::pin(self.flushed_round()).await;
+            }
+            self.run_batch().await
         }
-        self.run_batch().await
     }
 
     #[inline(always)]
-    pub(super) async fn run_batch(&mut self) -> Result<(), Stop> {
-        self.was_split = false;
-        let changes_region = self.batch.changes_region();
-        let result = self.conduit.run(&mut self.batch, &mut self.deadline).await;
-        result.map_err(|error| self.note_failure(&error, changes_region))
+    pub(super) fn run_batch(&mut self) -> impl Future<Output = Result<(), Stop>> {
+        #[inline(always)]
+        async move {
+            self.was_split = false;
+            let changes_region = self.batch.changes_region();
+            let result = self.conduit.run(&mut self.batch, &mut self.deadline).await;
+            result.map_err(|error| self.note_failure(&error, changes_region))
+        }
     }
 
     /// Like [`Self::round`], for rarer work, whose loops end by the deadline at the latest.

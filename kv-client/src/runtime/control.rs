@@ -15,7 +15,7 @@ use layouts::control::{MAX_FRAME_BYTES, ToClient, take_frame};
 use rustix::event::PollFlags;
 
 use super::{block_on, connection::Connection, pool::Pool};
-use crate::state::lock;
+use crate::state::{Session, lock};
 
 /// How soon, and at last how often, it looks whether a call that holds an answer back has ended.
 const FIRST_LOOK: Duration = Duration::from_micros(100);
@@ -41,6 +41,7 @@ fn converse(
     let session = &connection.session;
     let (mut input, mut scratch) = (Vec::new(), vec![0; 16 << 10]);
     let (mut look, mut is_flushed, mut reported) = (None::<Duration>, true, Instant::now());
+    let mut is_gathered = false;
     loop {
         let events = if is_flushed { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
         if connection.stream.wait(events, Some(look.unwrap_or(REPORT_INTERVAL)))? {
@@ -55,6 +56,7 @@ fn converse(
         if is_flushed && reported.elapsed() >= REPORT_INTERVAL {
             (reported, is_flushed) = (Instant::now(), !connection.report());
         }
+        is_gathered = is_gathered || gather_cache(session);
         let mut tends = look.is_some();
         while let Some(messages) = take_frame::<Vec<ToClient>>(&mut input, MAX_FRAME_BYTES)? {
             tends |= messages.iter().any(|it| matches!(it, ToClient::Ping(_) | ToClient::Recall));
@@ -72,6 +74,18 @@ fn converse(
             is_flushed = connection.flush();
         }
         look = session.owes_answer().then(|| look.map_or(FIRST_LOOK, |it| LAST_LOOK.min(it * 2)));
+    }
+}
+
+/// Has the address cache moved to huge pages, if it is time to. This thread must not take so long.
+fn gather_cache(session: &Arc<Session>) -> bool {
+    session.addresses.as_ref().is_some_and(|it| it.is_worth_gathering()) && {
+        let session = session.clone();
+        let gather = move || {
+            let bytes = session.addresses.as_ref().map_or(0, |it| it.gather());
+            tracing::debug!("{bytes} bytes of the address cache are on huge pages");
+        };
+        thread::Builder::new().name("farkv-pages".into()).spawn(gather).is_ok()
     }
 }
 

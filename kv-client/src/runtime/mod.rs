@@ -22,15 +22,16 @@ use std::{
 
 use fabric::{Deadline, Lane, Transport};
 
+#[cfg(feature = "cluster")]
+pub use self::wired::Wired;
 pub use self::{
-    address::reach, backoff::Backoff, connection::Choice, dial::Dialler, wired::LaneWorker,
+    address::reach, backoff::Backoff, connection::Choice, dial::Dialler, pool::Taken,
+    wired::LaneWorker,
 };
 use self::{
     connection::Connection,
     pool::{Pool, try_lock},
 };
-#[cfg(feature = "cluster")]
-pub use self::{pool::Taken, wired::Wired};
 use crate::{Error, Options, protocol::Stop, state::lock};
 
 const RECONNECTION_PAUSES: Backoff =
@@ -113,10 +114,9 @@ impl Runtime {
         if timeout.is_zero() {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
         }
-        let mut deadline = Deadline::after(timeout);
-        let contended = || self.pool.grow(self.connection(), self.options().timeout);
-        let Some(mut seat) = self.pool.take(&mut deadline, contended) else {
-            return Err(self.dialler.too_late(timeout));
+        let (mut seat, mut deadline) = match self.pool.take_idle() {
+            Some(seat) => (seat, Deadline::after(timeout)),
+            None => self.await_seat(timeout).ok_or_else(|| self.dialler.too_late(timeout))?,
         };
         loop {
             if let Some(worker) = &mut *seat {
@@ -131,8 +131,16 @@ impl Runtime {
                 }
             }
             *seat = None;
-            *seat = Some(self.reopen(&mut deadline)?);
+            deadline = seat.insert(self.reopen(deadline)?).deadline;
         }
+    }
+
+    /// A seat that nobody is using, and the deadline that the wait for it has begun.
+    #[cold]
+    fn await_seat(&self, timeout: Duration) -> Option<(Taken<'_>, Deadline)> {
+        let mut deadline = Deadline::after(timeout);
+        let contended = || self.pool.grow(self.connection(), self.options().timeout);
+        Some((self.pool.await_idle(&mut deadline, &contended)?, deadline))
     }
 
     /// Does some work with no time to wait, if a lane is idle and its verbs complete at once.
@@ -155,14 +163,17 @@ impl Runtime {
         }
     }
 
-    /// A lane of a live session. It keeps trying, so that calls ride out a restart of the node.
+    /// A lane of a live session, with this deadline. It keeps trying, so that calls ride out a restart of the node.
     #[cold]
-    fn reopen(&self, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
+    fn reopen(&self, mut deadline: Deadline) -> Result<LaneWorker, Error> {
         let (mut pauses, mut error) =
             (RECONNECTION_PAUSES, self.dialler.too_late(deadline.limit()));
         while deadline.remaining().is_some() {
-            let pause = match self.try_reopen(deadline) {
-                Ok(Some(worker)) => return Ok(worker),
+            let pause = match self.try_reopen(&mut deadline) {
+                Ok(Some(mut worker)) => {
+                    worker.deadline = deadline;
+                    return Ok(worker);
+                }
                 Ok(None) => GLANCE,
                 Err(other @ Error::NotApplied(_)) => {
                     error = other;
@@ -207,8 +218,7 @@ impl Runtime {
 #[cfg(feature = "cluster")]
 impl Runtime {
     pub fn take_briefly(&self) -> Option<Taken<'_>> {
-        let contended = || self.pool.grow(self.connection(), self.options().timeout);
-        self.pool.take(&mut Deadline::after(GLANCE), contended)
+        self.pool.take_idle().or_else(|| Some(self.await_seat(GLANCE)?.0))
     }
 
     /// Gives a lane of a live session to each idle seat that has none.

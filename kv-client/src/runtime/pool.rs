@@ -59,12 +59,6 @@ impl Pool {
         }
     }
 
-    /// A seat that nobody is using, or none by the deadline.
-    #[inline]
-    pub fn take(&self, deadline: &mut Deadline, contended: impl Fn()) -> Option<Taken<'_>> {
-        self.take_idle().or_else(|| self.await_idle(deadline, &contended))
-    }
-
     /// A seat that nobody is using, if there is one now.
     #[inline]
     pub fn take_idle(&self) -> Option<Taken<'_>> {
@@ -78,8 +72,9 @@ impl Pool {
         seats.find_map(|(index, seat)| try_lock(&seat.0).inspect(|_| LAST_SEAT.set(index)))
     }
 
+    /// A seat that nobody is using, or none by the deadline.
     #[cold]
-    fn await_idle(&self, deadline: &mut Deadline, contended: &dyn Fn()) -> Option<Taken<'_>> {
+    pub fn await_idle(&self, deadline: &mut Deadline, contended: &dyn Fn()) -> Option<Taken<'_>> {
         for tries in 0u32.. {
             if let Some(taken) = self.take_another() {
                 return Some(taken);

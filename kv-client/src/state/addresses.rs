@@ -6,7 +6,7 @@
 //! It takes no lock. An entry's first word is mixed with the other three, so an entry that two
 //! threads tear belongs to no key.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use layouts::{Address, Epoch, index::Slot};
 use siphasher::sip128::SipHasher13;
@@ -17,6 +17,9 @@ const WORDS: usize = 4;
 const SET_WORDS: usize = WAYS * WORDS;
 /// The bits of an entry's second word that hold the slot's address, in words.
 const PLACE: u64 = Address::LIMIT / 8 - 1;
+const SMALL_PAGE_BYTES: usize = 4096;
+/// A smaller cache may not cover one huge page.
+const LEAST_GATHERED_BYTES: usize = 4 << 20;
 
 /// What the cache knows a key by.
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,6 +45,8 @@ pub struct AddressCache {
     first: usize,
     sets: u64,
     hasher: SipHasher13,
+    /// How many more entries must be made before most of its pages have been touched.
+    until_busy: AtomicUsize,
 }
 
 impl AddressCache {
@@ -55,7 +60,18 @@ impl AddressCache {
         let words = <[AtomicU64]>::new_box_zeroed_with_elems(sets * SET_WORDS + 8).ok()?;
         let first = words.as_ptr().align_offset(64).min(8);
         let hasher = SipHasher13::new_with_keys(low, high);
-        (sets > 0).then_some(Self { words, first, sets: sets as u64, hasher })
+        let until_busy = (bytes / SMALL_PAGE_BYTES).into();
+        (sets > 0).then_some(Self { words, first, sets: sets as u64, hasher, until_busy })
+    }
+
+    /// Whether huge pages would now save TLB misses, and cost little more memory.
+    pub fn is_worth_gathering(&self) -> bool {
+        size_of_val(&*self.words) >= LEAST_GATHERED_BYTES && self.until_busy.load(Relaxed) == 0
+    }
+
+    /// Moves it to huge pages while it is in use. Returns the bytes that are on them.
+    pub fn gather(&self) -> usize {
+        fabric::gather_heap(&self.words)
     }
 
     #[inline]
@@ -78,11 +94,16 @@ impl AddressCache {
     pub fn insert(&self, id: KeyId, entry: Entry) {
         let set = self.set(id);
         let way = (set.iter().find(|way| has_mark(way, id)))
-            .or_else(|| set.iter().find(|way| way[1].load(Relaxed) == 0))
+            .or_else(|| self.take_empty(set))
             .unwrap_or(&set[scramble(id.check, entry.word.0) as usize % WAYS]);
         let rest = [(id.rest & !PLACE) | (entry.slot.0 / 8), entry.word.0, entry.tag.0];
         way[0].store(id.check ^ seal(rest), Relaxed);
         way[1..].iter().zip(rest).for_each(|(word, value)| word.store(value, Relaxed));
+    }
+
+    fn take_empty<'a>(&self, set: &'a [[AtomicU64; WORDS]]) -> Option<&'a [AtomicU64; WORDS]> {
+        _ = self.until_busy.fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1));
+        set.iter().find(|way| way[1].load(Relaxed) == 0)
     }
 
     pub fn remove(&self, id: KeyId) {
@@ -148,6 +169,20 @@ mod tests {
         assert!(found.len() > 9_850, "{}", found.len());
         cache.remove(id(found[0].0));
         assert_eq!(cache.get(id(found[0].0)), None);
+    }
+
+    #[test]
+    fn only_a_large_cache_with_many_keys_is_gathered_and_it_keeps_them() {
+        for (bytes, is_large) in [(8 << 20, true), (1 << 20, false)] {
+            let cache = AddressCache::with_secret(bytes, [1, 2]).unwrap();
+            let id = |number: u64| cache.identify(&number.to_le_bytes());
+            (0..10_000).for_each(|number| cache.insert(id(number % 100), entry(number)));
+            assert!(!cache.is_worth_gathering());
+            (0..2_048).for_each(|number| cache.insert(id(number), entry(number)));
+            assert_eq!(cache.is_worth_gathering(), is_large);
+            assert!(cache.gather() <= bytes);
+            assert!((0..2_048).all(|number| cache.get(id(number)) == Some(entry(number))));
+        }
     }
 
     #[test]

@@ -68,8 +68,8 @@ impl Options {
     }
 
     /// Bounds the address cache, which takes 32 bytes a key and saves round trips on `rdma` and
-    /// `tcp`. The default is 64 MiB, touched only as it fills, and a cluster's nodes share it. Zero
-    /// turns it off.
+    /// `tcp`. The default is 64 MiB, and a cluster's nodes share it. Zero turns it off. Each key
+    /// touches up to 4 KiB of it, and once most has been touched it moves to huge pages.
     pub fn cache_bytes(mut self, bytes: usize) -> Self {
         self.cache_bytes = bytes;
         self
