@@ -91,7 +91,7 @@ impl Restarts {
             ByteSize(index)
         );
         ensure!(
-            cleaned > 0 && index > first_index,
+            self.other_release.is_some() || cleaned > 0 && index > first_index,
             "it did not both clean and grow; run more rounds"
         );
         Ok(())

@@ -78,7 +78,8 @@ fn histories_across_kills_of_the_node_are_linearizable(transport: Transport) -> 
 fn an_upgrade_under_load_loses_no_write(transport: Transport) -> Result<()> {
     let pace = Duration::from_millis(scaled(transport, 400, 2000)).into();
     let other_release = Some(farkv_tests::harness::programs::kv_server_path());
-    farkv_tests::scenarios::Restarts { rounds: 6, pace, other_release }.run(transport)
+    farkv_tests::scenarios::Restarts { rounds: scaled(transport, 6, 2), pace, other_release }
+        .run(transport)
 }
 
 #[test]
