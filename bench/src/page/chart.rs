@@ -131,7 +131,16 @@ pub fn lines(x: Axis, y: Axis, panels: &[Lines]) -> Result<String> {
                     spreads.map(|(x, y)| PathElement::new([(x, y[0]), (x, y[2])], color)),
                 )?;
             }
-            (chart.configure_series_labels().position(SeriesLabelPosition::UpperRight))
+            let rises = lines.iter().any(|(_, points)| match &points[..] {
+                [first, .., last] => last.1.spread()[1] > 2.0 * first.1.spread()[1],
+                _ => false,
+            });
+            let corner = if rises {
+                SeriesLabelPosition::UpperLeft
+            } else {
+                SeriesLabelPosition::UpperRight
+            };
+            (chart.configure_series_labels().position(corner))
                 .label_font((FONT, 15))
                 .background_style(WHITE.mix(0.8))
                 .draw()?;

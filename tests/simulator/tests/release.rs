@@ -18,6 +18,11 @@ fn has_hooks(arguments: &[&str]) -> bool {
 #[test]
 fn no_build_has_the_hooks_unless_it_asks_for_them() {
     assert!(!has_hooks(&[]));
-    assert!(!has_hooks(&["--workspace"]));
-    assert!(has_hooks(&["--workspace", "--features=simulation"]));
+    assert!(has_hooks(&["--features=simulation"]));
+    // Cargo would have to download this package's dependencies to say.
+    for manifest in
+        [include_str!("../../../python/Cargo.toml"), include_str!("../../../python/pyproject.toml")]
+    {
+        assert!(!manifest.contains("simulat"));
+    }
 }
