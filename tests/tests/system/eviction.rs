@@ -17,16 +17,21 @@ fn keys_that_another_client_reads_stay_and_the_rest_go(transport: Transport) -> 
     let (writer, reader) = (node.target.client()?, node.target.client()?);
     let (hot, large) = (0..scaled(transport, 3000, 100), data::value(0, 0, 200_000));
     data::put(&writer, hot.clone(), data::sized(300))?;
-    ["hot", "cold"].iter().try_for_each(|key| writer.put(key, &large).map(drop))?;
+    ["hot", "cold", "colder"].iter().try_for_each(|key| writer.put(key, &large).map(drop))?;
     for round in 1..=scaled(transport, 80, 20) {
         data::verify(&reader, hot.clone(), data::sized(300))?;
         assert!(value_of(&reader, "hot")?.is_some_and(|it| it == large), "round {round}");
         reader.expire("hot", None)?;
         // Asking is not reading.
         reader.contains("cold")?;
+        reader.contains("colder")?;
         data::put(&writer, round * 10_000..round * 10_000 + 128, data::sized(8000))?;
     }
-    assert!(!reader.contains("cold")? && !reader.contains(data::key(10_000))?);
+    // About one key in 700 shares a bucket and a fingerprint with a hot one, and gets its signs.
+    assert!(!reader.contains("cold")? || !reader.contains("colder")?, "no large value has gone");
+    let stayed: Vec<_> =
+        (10_000..10_032).filter(|&it| reader.contains(data::key(it)).unwrap()).collect();
+    assert!(stayed.len() <= 3, "{stayed:?} have stayed");
     node.target.check()
 }
 
