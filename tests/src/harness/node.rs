@@ -155,6 +155,9 @@ impl Node {
         self.process.signal(signal)?;
         if signal != Signal::KILL {
             self.process.finish()?;
+        } else if !self.flags.iter().any(|it| it == "--region") {
+            // Only a node with a region waits by itself for the last one to let go of the address.
+            self.process.wait()?;
         }
         self.start_again()
     }
