@@ -188,13 +188,17 @@ impl ShmLane {
             Address(address.0 - bytes as u64)
         };
         let bytes = direct.buffers().map(<[u8]>::len).sum::<usize>() as u32;
+        let span = Span { offset: 0, bytes };
         let outcome = match direct {
             Direct::Read(buffers) => {
-                buffers.iter_mut().try_for_each(|it| self.region().read(next(it.len()), it))
+                let outcome =
+                    buffers.iter_mut().try_for_each(|it| self.region().read(next(it.len()), it));
+                self.region().flush(&[Verb::Read { address: first, span }]);
+                outcome
             }
             Direct::Write(buffers) => {
                 self.check_writable()?;
-                let whole = [Verb::Write { address: first, span: Span { offset: 0, bytes } }];
+                let whole = [Verb::Write { address: first, span }];
                 self.marks.publish(&whole);
                 began = !self.marks.is_revoked();
                 let mut buffers = buffers.iter().filter(|_| began);
