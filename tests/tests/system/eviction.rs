@@ -3,8 +3,9 @@
 use anyhow::Result;
 use farkv_tests::{data, harness::Node};
 use kv_client::Transport;
+use layouts::{Geometry, Shape, index::KeyHash};
 
-use crate::{MIB, scaled, value_of};
+use crate::{MIB, scaled, shaped_node, value_of};
 
 over!([shm, tcp, rdma]:
     keys_that_another_client_reads_stay_and_the_rest_go,
@@ -13,26 +14,35 @@ over!([shm, tcp, rdma]:
 );
 
 fn keys_that_another_client_reads_stay_and_the_rest_go(transport: Transport) -> Result<()> {
-    let node = Node::evicting(transport, 8 * MIB)?;
-    let (writer, reader) = (node.target.client()?, node.target.client()?);
+    // Short fingerprints, so that some keys share one.
+    let shape = Shape { evicts: true, fingerprint_bits: 9, ..Shape::new(8 * MIB, 1) };
+    let ((_node, target), geometry) = (shaped_node(transport, shape)?, Geometry::new(shape)?);
+    let (writer, reader) = (target.client()?, target.client()?);
     let (hot, large) = (0..scaled(transport, 3000, 100), data::value(0, 0, 200_000));
     data::put(&writer, hot.clone(), data::sized(300))?;
-    ["hot", "cold", "colder"].iter().try_for_each(|key| writer.put(key, &large).map(drop))?;
+    ["hot", "cold"].iter().try_for_each(|key| writer.put(key, &large).map(drop))?;
     for round in 1..=scaled(transport, 80, 20) {
         data::verify(&reader, hot.clone(), data::sized(300))?;
         assert!(value_of(&reader, "hot")?.is_some_and(|it| it == large), "round {round}");
         reader.expire("hot", None)?;
         // Asking is not reading.
         reader.contains("cold")?;
-        reader.contains("colder")?;
         data::put(&writer, round * 10_000..round * 10_000 + 128, data::sized(8000))?;
     }
-    // About one key in 700 shares a bucket and a fingerprint with a hot one, and gets its signs.
-    assert!(!reader.contains("cold")? || !reader.contains("colder")?, "no large value has gone");
-    let stayed: Vec<_> =
-        (10_000..10_032).filter(|&it| reader.contains(data::key(it)).unwrap()).collect();
-    assert!(stayed.len() <= 3, "{stayed:?} have stayed");
-    node.target.check()
+    assert!(!reader.contains("cold")?);
+    // A read signs a record before it has seen its key, so a hot key may keep its twin.
+    let hash = |number| KeyHash::of(data::key(number).as_ref(), &geometry);
+    let are_twins = |a: KeyHash, b: KeyHash| {
+        a.fingerprint(&geometry) == b.fingerprint(&geometry)
+            && a.buckets(&geometry).iter().any(|it| b.buckets(&geometry).contains(it))
+    };
+    for cold in (1..=scaled(transport, 8, 1)).flat_map(|round| round * 10_000..round * 10_000 + 128)
+    {
+        if reader.contains(data::key(cold))? {
+            assert!(hot.clone().any(|it| are_twins(hash(it), hash(cold))), "{cold} has stayed");
+        }
+    }
+    target.check()
 }
 
 fn writes_go_on_while_every_key_is_being_read(transport: Transport) -> Result<()> {
