@@ -55,6 +55,9 @@ unsafe impl Sync for Region {}
 impl Region {
     /// The most that one call to `prefetch` asks for. The CPU follows a longer run by itself.
     const PREFETCH_BYTES: u32 = 512;
+    /// Writes append to a log, and a compare-and-swap waits for those before it. So each fetches
+    /// the lines this far on, a page that the CPU would not cross by itself.
+    const WRITE_AHEAD: u64 = 4096;
 
     /// Memory for a node. On Linux it can be shared with clients, is on huge pages where possible,
     /// and is all taken now, so that no later access can fail.
@@ -277,6 +280,7 @@ impl Region {
     #[inline(always)]
     fn store(&self, address: Address, data: &[u8]) -> Result<(), OutOfRange> {
         let shared = self.locate(address, data.len())?;
+        self.prefetch(Address(address.0 + Self::WRITE_AHEAD), data.len() as u32);
         // SAFETY: as in `load`.
         unsafe { copy::store(shared, data) };
         fence(Ordering::Release);

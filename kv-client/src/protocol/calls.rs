@@ -256,9 +256,13 @@ impl Machines for Calls<'_, '_, '_> {
 
     #[inline(always)]
     fn absorb(&mut self, index: usize, batch: &Batch, cx: &mut Context) -> bool {
-        let operation = &mut self.operations[index];
-        let result = operation.absorb(&self.calls[index], batch, &mut self.sink, cx);
-        file(result, operation, &mut self.endings[index], cx)
+        let (operation, ending) = (&mut self.operations[index], &mut self.endings[index]);
+        let call = &self.calls[index];
+        // Apart from the rest, so that a write's outcome goes from registers to its place.
+        if operation.has_won(batch) {
+            return file(Ok(Some(operation.absorb_win(call, batch, cx))), operation, ending, cx);
+        }
+        file(operation.absorb(call, batch, &mut self.sink, cx), operation, ending, cx)
     }
 
     fn restart(&mut self, index: usize, call_ends: bool, cx: &mut Context) {

@@ -67,14 +67,8 @@ impl<C: Conduit> Worker<C> {
         out: &mut Vec<u8>,
     ) -> Result<(), Stop> {
         self.deadline.renew();
-        self.call(async |this| {
-            this.batch.clear();
-            let span = this.batch.read(at, bytes);
-            this.slow_round().await?;
-            this.batch.data(span).clone_into(out);
-            Ok(())
-        })
-        .await
+        out.resize(bytes as usize, 0);
+        self.call(async |this| this.read_into(at, &mut [out], || ()).await).await
     }
 
     /// Reads the signs of a stretch of the log.

@@ -143,7 +143,7 @@ impl Operation {
         Posted::Verbs
     }
 
-    /// Takes the results of its verbs.
+    /// Takes the results of its verbs, unless it [has won](Self::has_won).
     #[inline(always)]
     pub fn absorb(
         &mut self,
@@ -153,7 +153,9 @@ impl Operation {
         cx: &mut Context,
     ) -> Result<Option<Outcome>, Error> {
         match self.step {
-            Step::Swap | Step::Expire => return Ok(self.absorb_swap(call, batch, cx)),
+            Step::Swap | Step::Expire => {
+                return Ok(self.absorb_loss(call, Slot(batch.word(self.swap)), cx));
+            }
             Step::Kill => return Ok(self.absorb_kill(call, Slot(batch.word(self.swap)), cx)),
             _ => {}
         }

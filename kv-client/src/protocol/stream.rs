@@ -75,20 +75,33 @@ impl<C: Conduit> Worker<C> {
         let (mut step, mut unhashed) = (Vec::new(), Vec::new());
         for (address, bytes) in self.steps(start, bytes)? {
             into.take(bytes, &mut step);
-            if !self.direct(address, Direct::Read(&mut step), &mut || hash(&unhashed, sum))? {
-                hash(&unhashed, sum);
-                self.batch.clear();
-                let span = self.batch.read(address, bytes.next_multiple_of(8) as u32);
-                self.slow_round().await?;
-                let mut data = self.batch.data(span);
-                for buffer in &mut step {
-                    buffer.copy_from_slice(&data[..buffer.len()]);
-                    data = &data[buffer.len()..];
-                }
-            }
+            self.read_into(address, &mut step, || hash(&unhashed, sum)).await?;
             std::mem::swap(&mut step, &mut unhashed);
         }
         hash(&unhashed, sum);
+        Ok(())
+    }
+
+    /// In a call: fills some buffers with one READ, with no copy between if the lane can reach them.
+    pub(super) async fn read_into(
+        &mut self,
+        address: Address,
+        buffers: &mut [&mut [u8]],
+        mut meanwhile: impl FnMut(),
+    ) -> Result<(), Stop> {
+        if self.direct(address, Direct::Read(buffers), &mut meanwhile)? {
+            return Ok(());
+        }
+        meanwhile();
+        let bytes: usize = buffers.iter().map(|it| it.len()).sum();
+        self.batch.clear();
+        let span = self.batch.read(address, bytes.next_multiple_of(8) as u32);
+        self.slow_round().await?;
+        let mut data = self.batch.data(span);
+        for buffer in buffers {
+            buffer.copy_from_slice(&data[..buffer.len()]);
+            data = &data[buffer.len()..];
+        }
         Ok(())
     }
 

@@ -144,18 +144,16 @@ impl Operation {
         }
     }
 
+    /// Whether its last verbs were the CAS that ends it, and that found what it expected.
     #[inline(always)]
-    pub(super) fn absorb_swap(
-        &mut self,
-        call: &Call<'_>,
-        batch: &Batch,
-        cx: &mut Context,
-    ) -> Option<Outcome> {
-        let (Lookup { slot, word: expected, .. }, found) =
-            (self.lookup, Slot(batch.word(self.swap)));
-        if found != expected {
-            return self.absorb_loss(call, found, cx);
-        }
+    pub fn has_won(&self, batch: &Batch) -> bool {
+        matches!(self.step, Step::Swap | Step::Expire)
+            && batch.word(self.swap) == self.lookup.word.0
+    }
+
+    #[inline(always)]
+    pub fn absorb_win(&mut self, call: &Call<'_>, batch: &Batch, cx: &mut Context) -> Outcome {
+        let Lookup { slot, word: expected, .. } = self.lookup;
         if expected.is_live() {
             cx.note_dead(expected.address(), expected.class().bytes());
         }
@@ -164,7 +162,7 @@ impl Operation {
         let had_expired = self.replaced != Span::NONE && self.absorb_replaced(call, batch, cx);
         self.lookup.word = new;
         if self.step == Step::Expire {
-            return Some(absent(call));
+            return absent(call);
         }
         // The record of a claim stays in hand, to be counted as dead like any deleted one.
         if new.is_live()
@@ -174,13 +172,13 @@ impl Operation {
             let owner = bulk.grant.take().map_or(self.version, |it| it.version);
             cx.report(owner, Fate::Live(bulk.expiry));
         }
-        Some(match call.kind {
+        match call.kind {
             Kind::Delete if had_expired => Outcome::Missing,
             Kind::Delete | Kind::DeleteVersion(_) | Kind::Remove => Outcome::Deleted,
             Kind::Increment { .. } => Outcome::Counted(self.sum.0, self.version),
             Kind::Expire => Outcome::Present(self.version),
             _ => Outcome::Written(self.version),
-        })
+        }
     }
 
     /// Reports the end of a large value. Says whether the record that was replaced had expired.
@@ -199,7 +197,12 @@ impl Operation {
         header.is_some_and(|it| cx.has_passed(it.expiry()))
     }
 
-    fn absorb_loss(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
+    pub(super) fn absorb_loss(
+        &mut self,
+        call: &Call<'_>,
+        found: Slot,
+        cx: &mut Context,
+    ) -> Option<Outcome> {
         let Lookup { slot, word: expected, source, .. } = self.lookup;
         if call.kind.has_place() {
             return self.lose_place(found);
