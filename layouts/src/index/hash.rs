@@ -3,7 +3,7 @@
 use std::hint::select_unpredictable;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use twox_hash::XxHash3_64;
 
 use super::Slot;
 use crate::Geometry;
@@ -16,7 +16,7 @@ impl KeyHash {
     /// Hashes a key.
     #[inline]
     pub fn of(key: &[u8], geometry: &Geometry) -> Self {
-        Self(xxh3_64_with_seed(key, geometry.shape().seed))
+        Self(XxHash3_64::oneshot_with_seed(geometry.shape().seed, key))
     }
 
     /// The first `depth` bits, of at most 32.

@@ -15,7 +15,7 @@ mod bulk;
 mod class;
 mod walk;
 
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 pub use self::{
     bulk::{MAX_VALUE_BYTES, Manifest, Size, Sum},
@@ -37,17 +37,6 @@ const FLAGS: u64 = 0xf000;
 const EXPIRES: u64 = 0x1000;
 const BULK: u64 = 0x2000;
 const OWNED: u64 = 0x4000;
-
-/// Beyond 240 bytes xxh3 uses vectors, and only `twox_hash` picks the widest at run time.
-#[inline(always)]
-fn xxh3(bytes: &[u8]) -> u64 {
-    if bytes.len() <= 240 { xxh3_64(bytes) } else { long_xxh3(bytes) }
-}
-
-#[inline(never)]
-fn long_xxh3(bytes: &[u8]) -> u64 {
-    twox_hash::XxHash3_64::oneshot(bytes)
-}
 
 /// How many bytes to transfer for a header and this many more: whole words.
 #[inline]
@@ -149,6 +138,9 @@ impl Header {
     /// Where the key starts.
     #[inline]
     pub fn key_start(&self) -> usize {
+        if self.lengths & FLAGS == 0 {
+            return HEADER_BYTES;
+        }
         // Each nibble of the constant is the count of the bits in its own number.
         HEADER_BYTES + (0x3221_2110 >> (self.lengths >> 10 & 28) & 3) * 8
     }
@@ -218,7 +210,8 @@ impl Header {
         let (key_start, key_end) = (self.key_start(), self.key_end());
         out[key_start..key_end].copy_from_slice(key);
         out[key_end..][..body.len()].copy_from_slice(body);
-        let checksum = xxh3(&out[8..self.covered_end()]) & !HEAD_CHECK | self.check() & HEAD_CHECK;
+        let checksum = XxHash3_64::oneshot(&out[8..self.covered_end()]) & !HEAD_CHECK
+            | self.check() & HEAD_CHECK;
         out[..8].copy_from_slice(&(checksum ^ at.0).to_le_bytes());
     }
 
@@ -261,7 +254,7 @@ impl<'a> Record<'a> {
         let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
         let covered = bytes.get(8..header.covered_end())?;
         let (key, body) = covered[header.key_start() - 8..].split_at(header.key_bytes());
-        let sound = (xxh3(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
+        let sound = (XxHash3_64::oneshot(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
         sound.then_some(Self { header, key, body })
     }
 }

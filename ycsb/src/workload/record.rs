@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use fastrand::Rng;
-use xxhash_rust::xxh3::xxh3_64;
+use twox_hash::XxHash3_64;
 
 use super::lengths::{Lengths, MAX_BYTES};
 use crate::config::Properties;
@@ -149,7 +149,7 @@ impl Records {
 }
 
 fn seed(key: &[u8], field: usize) -> u64 {
-    xxh3_64(key).wrapping_add((field as u64) << 32)
+    XxHash3_64::oneshot(key).wrapping_add((field as u64) << 32)
 }
 
 /// The `nth` eight bytes of a pattern, each from `0` to `o`.
