@@ -259,3 +259,26 @@ impl Client {
         self.store.run(self.timeout, work)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use kv_server::{Config, Server};
+
+    use super::*;
+
+    /// A window runs again in a new session, which may refuse what the last one carried out.
+    #[test]
+    fn a_call_that_has_ended_keeps_its_outcome_when_its_window_runs_again() -> anyhow::Result<()> {
+        let node = Server::start(Config::new(16 << 20).listen("127.0.0.1:0"))?;
+        let client = Client::connect(node.address())?;
+        let (refused, written) = (Call::put(b"", b"value"), Outcome::Written(7.into()));
+        let calls = [refused, Call::put(b"key", b"value"), refused];
+        let mut endings = [&written, &written, &Outcome::Pending]
+            .map(|outcome| Ending { outcome: outcome.clone(), ..Ending::PENDING });
+        client.perform(&calls, &mut endings, Sink::new(&mut Vec::new()))?;
+        let outcomes = endings.map(|it| it.outcome);
+        assert_eq!(outcomes, [written.clone(), written, Outcome::Failed(Error::EmptyKey)]);
+        assert!(!client.contains("key")?, "a call was carried out twice");
+        Ok(())
+    }
+}
