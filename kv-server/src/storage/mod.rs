@@ -10,6 +10,7 @@ mod snapshots;
 
 use std::{io, sync::Arc};
 
+use bytesize::ByteSize;
 use fabric::Region;
 use layouts::Geometry;
 
@@ -47,7 +48,10 @@ pub fn open(config: &Config, cluster: u64) -> Result<Opened, Error> {
             .map_err(|why| Error::region(path, why));
     }
     let geometry = config.geometry(Config::DEFAULT_SIZE, seed)?;
-    let region = Arc::new(Region::create(geometry.shape().region_bytes).map_err(Error::Memory)?);
+    let bytes = geometry.shape().region_bytes;
+    // This is slow for a large node, which would seem to hang.
+    tracing::info!("taking {} of memory", ByteSize(bytes));
+    let region = Arc::new(Region::create(bytes).map_err(Error::Memory)?);
     for (address, bytes) in layouts::region::format(&geometry) {
         region.write(address, &bytes).map_err(io::Error::other)?;
     }
