@@ -18,18 +18,23 @@ use crate::{
 
 const VALUE_BYTES: usize = 8;
 const STEPS: u64 = 10;
+/// A step is at least a page of keys. The inserts of a batch race for slots while the pages are few,
+/// so two steps on the first page would differ only by the luck of the hash.
+const STEP_KEYS: u64 = 1000;
 /// A record, its share of the index, and room for the pages that splitting leaves behind.
 const NODE_BYTES_PER_KEY: u64 = 80;
 /// What a client may use besides its address cache: directory, lanes, cleaner, and this scenario.
 const ALLOWANCE: ByteSize = ByteSize::mib(8);
 /// How far round trips may be above those at the first step.
 const FLAT: f64 = 1.05;
+/// The most round trips of an insert at the last step, since those races pad a small first one.
+const LAST_INSERT: f64 = 2.3;
 
 /// The index grows under readers with no wrong miss, flat round trips and bounded client memory
 #[derive(Args, Debug)]
 pub struct Grow {
-    /// How many keys to end with; figures are taken at each tenth
-    #[arg(long, default_value_t = 50_000_000, value_parser = clap::value_parser!(u64).range(1000..))]
+    /// How many keys to end with; figures are taken in up to ten steps
+    #[arg(long, default_value_t = 50_000_000, value_parser = clap::value_parser!(u64).range(5 * STEP_KEYS..))]
     pub keys: u64,
     /// Clients that read meanwhile
     #[arg(long, default_value_t = 2)]
@@ -68,8 +73,9 @@ impl Grow {
     fn write(&self, target: &Target, client: &Client, written: &AtomicU64) -> Result<()> {
         let bound = ByteSize((self.cache.0 + ALLOWANCE.0) * (self.readers + 1));
         let mut at_first = None;
-        for step in 0..STEPS {
-            let (from, to) = (self.keys * step / STEPS, self.keys * (step + 1) / STEPS);
+        let steps = STEPS.min(self.keys / STEP_KEYS);
+        for step in 0..steps {
+            let (from, to) = (self.keys * step / steps, self.keys * (step + 1) / steps);
             let mut put_trips = 0;
             for first in (from..to).step_by(256) {
                 let end = to.min(first + 256);
@@ -95,6 +101,7 @@ impl Grow {
             );
             let (first_put, first_get) = *at_first.get_or_insert((put, get));
             ensure!(put <= first_put * FLAT && get <= first_get * FLAT, "round trips have grown");
+            ensure!(to < self.keys || put <= LAST_INSERT, "inserts take too many round trips");
             if !self.no_memory {
                 let memory = private_memory()?;
                 println!("{to} keys: {} clients use {memory} (bound {bound})", self.readers + 1);
