@@ -13,6 +13,7 @@ mod deadline;
 mod diagnosis;
 pub mod hooks;
 mod host;
+pub mod interrupt;
 mod lane;
 mod marks;
 mod memory;

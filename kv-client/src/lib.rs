@@ -41,6 +41,7 @@ pub use api::{
 pub use fabric::{
     Cost, Registered, Transport,
     control::{BadToken, Token},
+    interrupt::interruptible,
 };
 pub use layouts::{Version, control::NodeStats, metrics};
 #[cfg(feature = "cluster")]

@@ -2,18 +2,20 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    os::fd::OwnedFd,
     path::PathBuf,
     time::Duration,
 };
 
 use rustix::{
-    io::{FdFlags, fcntl_setfd},
+    event::PollFlags,
+    io::Errno,
     net::{self, AddressFamily, SocketAddrUnix, SocketType, sockopt},
 };
 
 use super::{Stream, Token, Trust, time_left};
-use crate::Deadline;
+use crate::{Deadline, wait};
 
 /// A socket at which a node listens.
 #[derive(Clone, Debug)]
@@ -49,13 +51,11 @@ impl Peer {
     pub(super) fn connect(&self, deadline: &mut Deadline) -> io::Result<Stream> {
         match &self.place {
             Place::Tcp(address) => {
-                let socket = TcpStream::connect_timeout(address, time_left(deadline)?)?;
+                let socket = connect_tcp(*address, deadline)?;
                 keep_alive(&socket).and_then(|()| Stream::new(socket))
             }
             Place::Unix(path) => {
-                let stream =
-                    Stream::new(net::socket(AddressFamily::UNIX, SocketType::STREAM, None)?)?;
-                fcntl_setfd(&stream, FdFlags::CLOEXEC)?;
+                let stream = Stream::new(new_socket(AddressFamily::UNIX)?)?;
                 net::connect(&stream, &SocketAddrUnix::new(path)?)?;
                 Ok(stream)
             }
@@ -63,9 +63,40 @@ impl Peer {
     }
 }
 
+/// A stream socket that never blocks, and that a program which this one runs does not inherit.
+fn new_socket(family: AddressFamily) -> io::Result<OwnedFd> {
+    #[cfg(not(target_vendor = "apple"))]
+    let socket = net::socket_with(family, SocketType::STREAM, net::SocketFlags::CLOEXEC, None)?;
+    #[cfg(target_vendor = "apple")]
+    let socket = {
+        let socket = net::socket(family, SocketType::STREAM, None)?;
+        rustix::io::fcntl_setfd(&socket, rustix::io::FdFlags::CLOEXEC)?;
+        sockopt::set_socket_nosigpipe(&socket, true)?;
+        socket
+    };
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    Ok(socket)
+}
+
+/// Unlike the standard library's, this wait can be interrupted.
+fn connect_tcp(address: SocketAddr, deadline: &mut Deadline) -> io::Result<OwnedFd> {
+    let mut left = time_left(deadline)?;
+    let socket =
+        new_socket(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
+    match net::connect(&socket, &address) {
+        Err(Errno::INPROGRESS | Errno::INTR) => {}
+        connected => connected?,
+    }
+    while !wait::for_one(&socket, PollFlags::OUT, Some(left))? {
+        left = time_left(deadline)?;
+    }
+    sockopt::socket_error(&socket)??;
+    Ok(socket)
+}
+
 /// A client may have nothing to send, and would then never learn that the node's host has vanished.
 /// The kernel of a node that is merely stopped goes on answering these probes.
-fn keep_alive(socket: &TcpStream) -> io::Result<()> {
+fn keep_alive(socket: &OwnedFd) -> io::Result<()> {
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
     sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{Deadline, tickets::lock, wait};
 
-/// Apple has no such flag; there the standard library turns the signal off for the socket.
+/// Apple has no such flag; there the signal is turned off when the socket is made.
 #[cfg(target_vendor = "apple")]
 const NO_SIGNAL: SendFlags = SendFlags::empty();
 #[cfg(not(target_vendor = "apple"))]

@@ -21,6 +21,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Deadline,
     control::{OpenError, closed, frame, time_left},
+    interrupt,
 };
 
 const BACKLOG: i32 = 4096;
@@ -42,7 +43,8 @@ pub(super) fn connect(name: &str, deadline: &mut Deadline) -> io::Result<OwnedFd
     let socket = socket(SocketFlags::empty())?;
     let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
     loop {
-        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(time_left(deadline)?))?;
+        let limit = interrupt::slice(time_left(deadline)?);
+        sockopt::set_socket_timeout(&socket, Timeout::Send, Some(limit))?;
         match net::connect(&socket, &address) {
             Err(Errno::AGAIN | Errno::INTR) => {}
             connected => return Ok(connected.map(|()| socket)?),

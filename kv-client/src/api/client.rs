@@ -1,8 +1,11 @@
 //! The handle, and the calls on keys.
 
-use std::{slice, time::Duration};
+use std::{
+    slice,
+    time::{Duration, Instant},
+};
 
-use fabric::Registered;
+use fabric::{Registered, interrupt};
 use layouts::Version;
 
 use super::store::Store;
@@ -38,7 +41,9 @@ impl Client {
     /// Connects with settings.
     pub fn connect_with(address: impl ToString, options: Options) -> Result<Self, Error> {
         let (address, timeout) = (address.to_string(), options.timeout);
-        Ok(Self { store: Store::connect(&address, options)?, ttl_micros: Call::NO_TTL, timeout })
+        // etcd's client and the card's driver have waits that cannot be interrupted.
+        let store = interrupt::abandonable(move || Store::connect(&address, options));
+        Ok(Self { store: store.map_err(Error::not_applied)??, ttl_micros: Call::NO_TTL, timeout })
     }
 
     /// A clone whose writes give their keys this time to live: `client.with_ttl(ttl).put(..)`.
@@ -201,8 +206,14 @@ impl Client {
         values.clear();
         endings.clear();
         endings.resize_with(calls.len(), || Ending::PENDING);
+        let is_long = calls.len() > WINDOW;
         let mut windows = calls.chunks(WINDOW).zip(endings.chunks_mut(WINDOW));
         let result = windows.try_for_each(|(calls, out)| {
+            // A long batch on a node that answers at once would never consult a deadline.
+            if is_long && interrupt::poll(Instant::now) {
+                self.count(calls, out, None);
+                return Err(Error::interrupted());
+            }
             let sink = Sink { values, buffers };
             if self.ttl_micros == Call::NO_TTL {
                 return self.perform(calls, out, sink);

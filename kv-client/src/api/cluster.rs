@@ -1,5 +1,6 @@
 //! The client's calls, where a cluster takes the place of a node.
 
+use fabric::interrupt;
 use membership::{Location, NodeId, Progress, Registry};
 
 use super::{CheckReport, Stats, store::Store};
@@ -12,7 +13,8 @@ use crate::{
 };
 
 pub fn check_ready(location: &Location, options: &Options) -> Result<(), Error> {
-    let (_, map) = Registry::new(location, &options.etcd, options.timeout)?.map()?;
+    let mut registry = Registry::new(location, &options.etcd, options.timeout)?;
+    let (_, map) = interrupt::abandonable(move || registry.map()).map_err(Error::not_applied)??;
     match map.placements.iter().filter(|it| it.members == 0 || map.is_lost(it)).count() {
         0 => Ok(()),
         count => Err(Error::not_applied(format_args!(

@@ -4,13 +4,13 @@ use std::{
     io::IoSlice,
     net::Shutdown,
     sync::{
-        Arc, Condvar, Mutex, PoisonError,
+        Arc, Condvar, Mutex,
         atomic::{AtomicBool, AtomicU8, Ordering},
     },
     time::Duration,
 };
 
-use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::Stream};
+use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::Stream, interrupt};
 use layouts::control::{Ticket, ToNode, Welcome, encode_frame};
 use rustix::event::PollFlags;
 
@@ -191,13 +191,18 @@ impl Connection {
 
     /// `is_ready` is told whether the cleaner runs. False if the deadline passes first.
     pub fn wait(&self, mut is_ready: impl FnMut(bool) -> bool, deadline: &mut Deadline) -> bool {
-        let mut has_cleaner = lock(&self.has_cleaner);
-        while !is_ready(*has_cleaner) {
-            let Some(left) = deadline.remaining() else { return false };
-            let woken = self.changed.wait_timeout(has_cleaner, left);
-            has_cleaner = woken.unwrap_or_else(PoisonError::into_inner).0;
+        loop {
+            // Not under the lock: the check for an interruption may block, and the control thread
+            // would then miss its lease.
+            let left = deadline.remaining();
+            let has_cleaner = lock(&self.has_cleaner);
+            match (is_ready(*has_cleaner), left) {
+                (false, Some(left)) => {
+                    drop(self.changed.wait_timeout(has_cleaner, interrupt::slice(left)))
+                }
+                (is_ready, _) => return is_ready,
+            }
         }
-        true
     }
 
     /// Lets the cleaner finish its victim, and leaves in good order.

@@ -16,7 +16,6 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     task::{Context, Poll, Waker},
-    thread,
     time::Duration,
 };
 
@@ -181,7 +180,7 @@ impl Runtime {
                 }
                 Err(fatal) => return Err(fatal),
             };
-            thread::sleep(pause.min(deadline.remaining().unwrap_or_default()));
+            deadline.sleep(pause);
         }
         Err(error)
     }
@@ -230,13 +229,13 @@ impl Runtime {
         while vacant().map(|mut seat| seat.take()).is_some() {
             let Some(worker) = self.try_reopen(&mut Deadline::after(self.options().timeout))?
             else {
-                thread::sleep(GLANCE);
+                std::thread::sleep(GLANCE);
                 continue;
             };
             // Calls take a vacant seat only for as long as it takes to see that it is.
             if let Some(mut seat) = (0..100).find_map(|_| {
                 vacant().or_else(|| {
-                    thread::sleep(GLANCE / 10);
+                    std::thread::sleep(GLANCE / 10);
                     None
                 })
             }) {

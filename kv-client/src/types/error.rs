@@ -6,7 +6,8 @@ use std::fmt::Display;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The node could not be reached, or the deadline passed. It is safe to try again.
+    /// The node could not be reached, the deadline passed, or the call was
+    /// [interrupted](crate::interruptible). It is safe to try again.
     #[error("not applied: {0}")]
     NotApplied(Box<str>),
     /// The lane failed with the write in flight. It may have happened, or may yet until the node
@@ -93,7 +94,16 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn interrupted() -> Self {
+        Self::NotApplied("the call was interrupted".into())
+    }
+
+    #[cold]
     pub(crate) fn not_applied(why: impl Display) -> Self {
+        // To the code that waited, an interruption looks like a deadline, and it blames the node.
+        if fabric::interrupt::has_happened() {
+            return Self::interrupted();
+        }
         Self::NotApplied(why.to_string().into())
     }
 }

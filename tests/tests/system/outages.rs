@@ -12,6 +12,8 @@ use kv_server::Config;
 
 use crate::{MIB, scaled, value_of};
 
+mod interruption;
+
 over!([shm, rdma]: clients_read_and_write_while_the_node_is_stopped);
 over!([shm, tcp, rdma]:
     a_stop_of_the_node_counts_against_no_client,
