@@ -10,6 +10,8 @@ mod connector;
 pub mod control;
 mod cpu;
 mod deadline;
+#[cfg(target_os = "linux")]
+mod death_mark;
 mod diagnosis;
 pub mod hooks;
 mod host;
@@ -31,6 +33,8 @@ pub use batch::{Batch, Cost, Span, Touch, Verb};
 pub use connector::{AnyLane, CardOptions, ConnectError, Connector};
 pub use cpu::thread_cpu_micros;
 pub use deadline::Deadline;
+#[cfg(target_os = "linux")]
+pub use death_mark::DeathMark;
 pub use diagnosis::{Finding, Verdict, diagnose};
 pub use host::{FenceEvent, Host, HostError, Serving};
 pub use lane::{Direct, Lane, LaneError};
