@@ -2,7 +2,9 @@
 
 from farkv._asyncio import AsyncClient
 from farkv._client import Client
-from farkv._native import Call, Metadata, Node, Registration
+from farkv._native import VERSION as _VERSION
+from farkv._native import Call, Metadata, Registration
+from farkv._node import Node
 from farkv.errors import (
     BufferTooSmallError,
     ClosedError,
@@ -18,6 +20,8 @@ from farkv.errors import (
     SizeError,
     UnavailableError,
 )
+
+__version__ = _VERSION
 
 __all__ = [
     "AsyncClient",

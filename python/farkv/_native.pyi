@@ -1,10 +1,22 @@
 from collections.abc import Sequence
 from types import GenericAlias
-from typing import Any, Generic, Literal, Self, TypeVar, final
+from typing import Any, Final, Generic, Self, TypeVar, final
 
-from farkv._types import Buffer, Buffers, Key, Path, Time
+from farkv._types import Buffer, Buffers, Key, Time
 
-__all__ = ["Bell", "Call", "Connection", "Keys", "Metadata", "Node", "Pending", "Registration"]
+__all__ = [
+    "VERSION",
+    "Bell",
+    "Call",
+    "Connection",
+    "Keys",
+    "Metadata",
+    "Pending",
+    "Registration",
+    "Server",
+]
+
+VERSION: Final[str]
 
 _T_co = TypeVar("_T_co", covariant=True)
 
@@ -49,25 +61,17 @@ class Call(Generic[_T_co]):
     def increment_within(key: Key, by: int, window: Time) -> Call[int]: ...
 
 @final
-class Node:
-    def __new__(
-        cls,
-        size: int | str,
-        *,
-        listen: str = "127.0.0.1:0",
-        when_full: Literal["refuse", "evict"] = "refuse",
-        transports: Sequence[str] | None = None,
-        lease: Time | None = None,
-        token: str | None = None,
-        insecure: bool = False,
-    ) -> Self: ...
+class Server:
+    def __new__(cls, settings: dict[str, Any]) -> Self: ...
     @property
     def address(self) -> str: ...
     @property
+    def advertised(self) -> str: ...
+    @property
+    def metrics_address(self) -> str | None: ...
+    @property
     def transports(self) -> list[str]: ...
     def close(self) -> None: ...
-    def __enter__(self) -> Self: ...
-    def __exit__(self, *_details: object) -> None: ...
 
 @final
 class Registration:
@@ -95,17 +99,7 @@ class Keys:
 
 @final
 class Connection:
-    def __new__(
-        cls,
-        address: str,
-        transport: str | None,
-        timeout: Time,
-        lanes: int,
-        cache_bytes: int | None,
-        token: str | None,
-        token_file: Path | None,
-        tls_ca: Path | None,
-    ) -> Self: ...
+    def __new__(cls, address: str, settings: dict[str, Any]) -> Self: ...
     def is_connected(self) -> bool: ...
     def transport(self) -> str: ...
     def close(self) -> None: ...

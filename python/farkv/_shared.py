@@ -13,6 +13,8 @@ T = TypeVar("T")
 # As many calls as one round trip carries.
 WINDOW = 64
 
+_NOT_PICKLED = {"_connection", "_connecting"}
+
 
 class Connected:
     def __init__(
@@ -26,11 +28,28 @@ class Connected:
         token: str | None = None,
         token_file: Path | None = None,
         tls_ca: Path | None = None,
+        rdma_device: str | None = None,
+        rdma_traffic_class: int | None = None,
+        time_one_in: int | None = None,
+        etcd_ca: Path | None = None,
+        etcd_cert: Path | None = None,
+        etcd_key: Path | None = None,
+        etcd_user: str | None = None,
+        etcd_password_file: Path | None = None,
     ) -> None:
-        self._connection = Connection(
-            address, transport, timeout, lanes, cache_bytes, token, token_file, tls_ca
-        )
+        self._settings = settings_of(locals())
+        self._address = self._settings.pop("address")
+        self._connection = Connection(address, self._settings)
         self._start()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A client is pickled as its settings. A `token` is among them, and a file is its path."""
+        return {name: it for name, it in vars(self).items() if name not in _NOT_PICKLED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The copy connects at its first call, so unpickling neither waits nor needs the node."""
+        vars(self).update(state)
+        self._connection = Connection(self._address, self._settings)
 
     def _start(self) -> None:
         """Does what a kind of client does as it is made."""
@@ -44,6 +63,11 @@ class Connected:
         """This client's calls and their times, by operation, transport and outcome."""
         figures: dict[str, Any] = json.loads(self._connection.metrics())
         return figures
+
+
+def settings_of(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments by name, from its `locals()`."""
+    return {name: it for name, it in arguments.items() if name != "self"}
 
 
 def unwrap(result: T | Exception) -> T:

@@ -5,7 +5,7 @@ class FarKVError(Exception):
     """The base of them all."""
 
 
-class NotAppliedError(FarKVError):
+class NotAppliedError(FarKVError, ConnectionError):
     """The node could not be reached, or the deadline passed. It is safe to try again."""
 
 
@@ -13,7 +13,7 @@ class UnavailableError(NotAppliedError):
     """Every node of the cluster that has the key is down."""
 
 
-class MaybeAppliedError(FarKVError):
+class MaybeAppliedError(FarKVError, ConnectionError):
     """The lane failed with the write in flight. Read the key to find out what happened."""
 
 
@@ -38,7 +38,7 @@ class ClosedError(FarKVError):
 
 
 class NodeError(FarKVError):
-    """An embedded node could not start."""
+    """An embedded node could not start, or failed before it stopped or while it did."""
 
 
 class SizeError(FarKVError, ValueError):

@@ -11,8 +11,10 @@ use pyo3::{
 };
 
 use crate::{
-    errors::{duration, exception},
-    memory::{Access, Memory},
+    borrows::Borrow,
+    errors::exception,
+    memory::{Access, Memory, slices},
+    settings::duration,
 };
 
 /// A value up to this size is copied at once, so that the caller's memory is not borrowed.
@@ -59,7 +61,7 @@ pub struct Arguments {
     pub kind: Kind,
     pub key: Vec<u8>,
     /// The parts of its value, or its buffers.
-    memory: Vec<Memory>,
+    pub memory: Vec<Memory>,
     ttl: Option<Duration>,
 }
 
@@ -67,14 +69,10 @@ impl Arguments {
     /// Whether an async call must use the memory itself, and not a copy.
     pub fn borrows(&self) -> bool {
         self.kind == Kind::GetInto
-            || self.parts().iter().map(|it| it.len()).sum::<usize>() > COPIED_BYTES
+            || self.memory.iter().map(|it| it.addresses().len()).sum::<usize>() > COPIED_BYTES
     }
 
-    pub fn parts(&self) -> Vec<&[u8]> {
-        self.memory.iter().filter(|_| self.kind != Kind::GetInto).map(Memory::bytes).collect()
-    }
-
-    pub fn call<'a>(&'a self, parts: &'a [&'a [u8]], buffers: Range<usize>) -> kv_client::Call<'a> {
+    fn call<'a>(&'a self, parts: &'a [&'a [u8]], buffers: Range<usize>) -> kv_client::Call<'a> {
         use kv_client::Call;
         let (key, whole) = (&self.key[..], if let [whole] = parts { whole } else { &[][..] });
         let call = match self.kind {
@@ -124,18 +122,29 @@ impl Arguments {
     }
 }
 
-/// Carries out a batch. It needs no GIL.
-pub fn perform(client: &Client, all: &[Arc<Arguments>]) -> Replies {
-    let parts: Vec<_> = all.iter().map(|it| it.parts()).collect();
-    let (mut buffers, mut replies) = (Vec::new(), Replies::default());
-    let calls = all.iter().zip(&parts).map(|(it, parts)| {
-        let first = buffers.len();
-        buffers
-            .extend(it.memory.iter().filter(|_| it.kind == Kind::GetInto).map(Memory::bytes_mut));
-        it.call(parts, first..buffers.len())
+/// The client's form of some calls, given the parts of all their values in order.
+pub fn client_calls<'a>(
+    all: &'a [Arc<Arguments>],
+    mut sources: &'a [&'a [u8]],
+) -> Vec<kv_client::Call<'a>> {
+    let mut buffers = 0..0;
+    let calls = all.iter().map(|it| {
+        if it.kind == Kind::GetInto {
+            buffers = buffers.end..buffers.end + it.memory.len();
+            return it.call(&[], buffers.clone());
+        }
+        let parts;
+        (parts, sources) = sources.split_at(it.memory.len());
+        it.call(parts, 0..0)
     });
-    let calls: Vec<_> = calls.collect();
-    client.batch_into(&calls, &mut buffers, &mut replies);
+    calls.collect()
+}
+
+/// Carries out a batch, and ends its borrow. It needs no GIL.
+pub fn perform(client: &Client, mut borrow: Borrow) -> Replies {
+    let (all, mut replies) = (borrow.calls().clone(), Replies::default());
+    let (sources, mut destinations) = slices(&mut borrow);
+    client.batch_into(&client_calls(&all, &sources), &mut destinations, &mut replies);
     replies
 }
 

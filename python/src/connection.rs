@@ -2,23 +2,28 @@
 
 use std::{
     cell::RefCell,
-    path::PathBuf,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Mutex, OnceLock},
 };
 
 use kv_client::{
-    AsyncClient, Client, Error, Options, Registered, Scan, Transport,
+    AsyncClient, Client, Error, Options, Registered, Scan,
     metrics::{Histogram, Metrics},
 };
-use pyo3::{IntoPyObjectExt, exceptions::PyValueError, prelude::*, types::PyBytes};
+use pyo3::{
+    IntoPyObjectExt,
+    prelude::*,
+    types::{PyBytes, PyDict},
+};
 use serde_json::json;
 
 use crate::{
     bell::{Finish, Pending},
-    call::{Arguments, Call, Key, perform, results},
-    errors::{duration, exception, parse_token, raise},
+    borrows::{Borrow, Calls},
+    call::{Call, Key, client_calls, perform, results},
+    errors::{exception, raise},
     local::{Local, lock},
-    memory::{Access, Memory, new_bytes},
+    memory::{Access, Memory, new_bytes, slices},
+    settings::options,
 };
 
 /// A longer value is read straight into its `bytes`, once a first try has told its length.
@@ -47,7 +52,7 @@ pub struct Connection {
     state: Mutex<State>,
 }
 
-fn arguments(calls: Vec<PyRef<'_, Call>>) -> Vec<Arc<Arguments>> {
+fn arguments(calls: Vec<PyRef<'_, Call>>) -> Calls {
     calls.iter().map(|call| call.0.clone()).collect()
 }
 
@@ -92,31 +97,8 @@ impl Connection {
 #[pymethods]
 impl Connection {
     #[new]
-    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
-    fn new(
-        address: String,
-        transport: Option<&str>,
-        timeout: &Bound<'_, PyAny>,
-        lanes: usize,
-        cache_bytes: Option<usize>,
-        token: Option<&str>,
-        token_file: Option<PathBuf>,
-        tls_ca: Option<PathBuf>,
-    ) -> PyResult<Self> {
-        let transport =
-            transport.filter(|&it| it != "auto").map(str::parse::<Transport>).transpose();
-        let transport = transport.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        let mut options = Options::default()
-            .transport(transport)
-            .timeout(duration("timeout", timeout)?)
-            .lanes(lanes);
-        if let Some(bytes) = cache_bytes {
-            options = options.cache_bytes(bytes);
-        }
-        options = token.map(parse_token).transpose()?.into_iter().fold(options, Options::token);
-        options = token_file.iter().fold(options, Options::token_file);
-        options = tls_ca.iter().fold(options, Options::tls_ca);
-        Ok(Self { address, options, state: Mutex::new(State::Unconnected) })
+    fn new(address: String, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
+        Ok(Self { address, options: options(settings)?, state: Mutex::new(State::Unconnected) })
     }
 
     fn is_connected(&self) -> bool {
@@ -155,25 +137,28 @@ impl Connection {
         calls: Vec<PyRef<'py, Call>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let all = arguments(calls);
-        results(py, &all, &self.wait(py, |client| Ok(perform(client, &all)))?)
+        let borrow = Borrow::new(py, all.clone())?;
+        results(py, &all, &self.wait(py, |client| Ok(perform(client, borrow)))?)
     }
 
     fn submit(&self, py: Python<'_>, calls: Vec<PyRef<'_, Call>>) -> PyResult<Pending> {
         let client = self
             .handles(py, |it| it.asynchronous.get_or_init(|| it.blocking.clone().into()).clone())?;
         let all = arguments(calls);
-        let borrows = all.iter().any(|it| it.borrows());
-        Ok(Pending::new(borrows, async move {
-            let replies = if borrows {
-                let all = all.clone();
-                client.run(move |client| perform(client, &all)).await
-            } else {
-                let parts: Vec<_> = all.iter().map(|it| it.parts()).collect();
-                let calls: Vec<_> =
-                    all.iter().zip(&parts).map(|(it, parts)| it.call(parts, 0..0)).collect();
-                client.batch(&calls).await
-            };
-            Box::new(move |py: Python<'_>| results(py, &all, &replies)?.into_py_any(py)) as Finish
+        let finish = |all: Calls, replies| -> Finish {
+            Box::new(move |py| results(py, &all, &replies)?.into_py_any(py))
+        };
+        let mut borrow = Borrow::new(py, all.clone())?;
+        if all.iter().any(|it| it.borrows()) {
+            return Ok(Pending::new(true, async move {
+                finish(all, client.run(move |client| perform(client, borrow)).await)
+            }));
+        }
+        let copies: Vec<_> = slices(&mut borrow).0.into_iter().map(<[u8]>::to_vec).collect();
+        Ok(Pending::new(false, async move {
+            let sources: Vec<_> = copies.iter().map(Vec::as_slice).collect();
+            let replies = client.batch(&client_calls(&all, &sources)).await;
+            finish(all, replies)
         }))
     }
 

@@ -1,7 +1,5 @@
 //! Turns errors into the exceptions of `farkv.errors`.
 
-use std::time::Duration;
-
 use kv_client::Error;
 use pyo3::{call::PyCallArgs, exceptions::PyValueError, prelude::*};
 
@@ -30,17 +28,9 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
     raise(py, class, (error.to_string(),))
 }
 
-/// Seconds, or a `timedelta`.
-pub fn duration(name: &str, time: &Bound<'_, PyAny>) -> PyResult<Duration> {
-    let seconds: f64 = match time.getattr_opt("total_seconds")? {
-        Some(method) => method.call0()?.extract()?,
-        None => time.extract()?,
-    };
-    Duration::try_from_secs_f64(seconds).map_err(|_| {
-        PyValueError::new_err(format!("{name} must be a finite time from zero up, not {seconds} s"))
-    })
-}
-
-pub fn parse_token(text: &str) -> PyResult<kv_client::Token> {
-    text.parse().map_err(|error: kv_client::BadToken| PyValueError::new_err(error.to_string()))
+pub fn node_exception(py: Python<'_>, error: kv_server::Error) -> PyErr {
+    match error {
+        kv_server::Error::Setting(why) => PyValueError::new_err(why),
+        other => raise(py, "NodeError", (other.to_string(),)),
+    }
 }

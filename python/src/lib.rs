@@ -1,12 +1,14 @@
 //! The native half of the `farkv` package. `farkv/_native.pyi` has its types.
 
 mod bell;
+mod borrows;
 mod call;
 mod connection;
 mod errors;
 mod local;
 mod memory;
 mod node;
+mod settings;
 
 #[pyo3::pymodule]
 mod _native {
@@ -15,6 +17,9 @@ mod _native {
         bell::{Bell, Pending},
         call::{Call, Metadata},
         connection::{Connection, Keys, Registration},
-        node::Node,
+        node::Server,
     };
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

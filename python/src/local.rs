@@ -20,6 +20,12 @@ impl<T> Local<T> {
     pub fn get(&self) -> Option<&T> {
         self.value.as_ref().filter(|_| self.owner == process::id())
     }
+
+    /// None in another process.
+    pub fn into_inner(mut self) -> Option<T> {
+        self.get()?;
+        self.value.take()
+    }
 }
 
 impl<T> Drop for Local<T> {

@@ -1,23 +1,32 @@
 //! The bytes of a Python object, by the buffer protocol or DLPack, for use without the GIL.
 //!
-//! Python cannot lend memory exclusively. As with any extension, the caller must leave it alone
-//! during a call; if not, a value comes out wrong, and no length or pointer depends on that.
+//! [`Borrow`] keeps FarKV's own calls from aliasing memory that one of them writes. Python cannot
+//! lend memory exclusively, so other code must leave it alone during a call, as with any extension.
+//! If it does not, a value comes out wrong, and no length or pointer depends on that.
 
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::{CStr, c_char, c_int},
+    ops::Range,
     ptr::{self, NonNull},
     slice,
 };
 
-use dlpark::{DlpackFlags, python::from_dlpack};
-use pyo3::{
-    buffer::PyUntypedBuffer,
-    exceptions::{PyBufferError, PyTypeError},
-    ffi,
-    prelude::*,
-    types::{PyBytes, PyList, PyTuple},
+use dlpark::{
+    DlpackFlags,
+    ffi::{DLDataTypeCode, DLDeviceType},
+    python::from_dlpack,
 };
+use pyo3::{
+    exceptions::{PyBufferError, PyTypeError},
+    ffi, intern,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyBytes, PyList, PyString, PyTuple},
+};
+
+use crate::borrows::Borrow;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -48,73 +57,190 @@ impl Memory {
     }
 
     pub fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
-        let (start, bytes, is_read_only, is_contiguous, export): (
-            _,
-            _,
-            _,
-            _,
-            Box<dyn Send + Sync>,
-        ) = match PyUntypedBuffer::get(object) {
-            // Its bytes are pointers to objects.
-            Ok(it) if it.format().to_bytes().ends_with(b"O") => {
-                return Err(PyTypeError::new_err("an array of objects has no bytes to store"));
-            }
-            Ok(it) => {
-                (it.buf_ptr(), it.len_bytes(), it.readonly(), it.is_c_contiguous(), Box::new(it))
-            }
-            Err(_) if object.hasattr("__dlpack__")? => {
-                let it = from_dlpack(object.as_borrowed(), None, None)?;
-                let invalid = |error| PyBufferError::new_err(format!("bad tensor: {error}"));
-                let tensor = it.validate().map_err(invalid)?;
-                // Plain memory, and memory that CUDA or ROCm has pinned.
-                if ![1, 3, 11].contains(&tensor.device().device_type.0) {
-                    return Err(PyBufferError::new_err("the tensor is not in the CPU's memory"));
-                }
-                let start =
-                    tensor.data_ptr().cast_mut().wrapping_byte_add(tensor.byte_offset() as usize);
-                let (bytes, is_compact) =
-                    (tensor.num_bytes(), tensor.is_compact().map_err(invalid)?);
-                let is_read_only =
-                    it.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
-                (start, bytes, is_read_only, is_compact, Box::new(it))
-            }
-            Err(error) if error.is_instance_of::<PyTypeError>(object.py()) => {
-                let kind = object.get_type().name()?;
-                return Err(PyTypeError::new_err(format!(
-                    "expected a buffer or a DLPack tensor, not {kind}"
-                )));
-            }
-            Err(error) => return Err(error),
-        };
-        if !is_contiguous {
+        let export = Export::new(object)?;
+        if !export.is_contiguous {
             return Err(PyBufferError::new_err(
                 "the buffer is not C-contiguous; copy it, or pass its parts as a list",
             ));
         }
-        if is_read_only && access == Access::Write {
+        if export.is_read_only && access == Access::Write {
             return Err(PyBufferError::new_err("the buffer is read-only"));
         }
-        let (start, bytes) =
-            NonNull::new(start.cast()).map_or((NonNull::dangling(), 0), |it| (it, bytes));
-        Ok(Self { start, bytes, access, _export: export })
+        let start = match NonNull::new(export.start) {
+            Some(start) => start,
+            None if export.bytes == 0 => NonNull::dangling(),
+            None => return Err(PyBufferError::new_err("the buffer has a shape but no memory")),
+        };
+        Ok(Self { start, bytes: export.bytes, access, _export: export.owner })
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the export keeps that many bytes there.
-        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.bytes) }
+    pub fn addresses(&self) -> Range<usize> {
+        self.start.addr().get()..self.start.addr().get() + self.bytes
     }
 
-    #[expect(clippy::mut_from_ref, reason = "see the module's comment")]
-    pub fn bytes_mut(&self) -> &mut [u8] {
-        assert!(self.access == Access::Write);
-        // SAFETY: as above, and the exporter has said that they may be written.
-        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.bytes) }
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    fn raw(&self) -> *mut [u8] {
+        ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.bytes)
     }
 }
 
+/// For registering, which takes the addresses and touches no byte.
 impl AsMut<[u8]> for Memory {
     fn as_mut(&mut self) -> &mut [u8] {
-        self.bytes_mut()
+        assert!(self.access == Access::Write);
+        // SAFETY: the export keeps that many bytes there, and says that they may be written.
+        unsafe { &mut *self.raw() }
+    }
+}
+
+/// The bytes that a borrow reads, and those that it writes, each in the order of its calls.
+pub fn slices(borrow: &mut Borrow) -> (Vec<&[u8]>, Vec<&mut [u8]>) {
+    let (mut sources, mut destinations) = (Vec::new(), Vec::new());
+    for memory in borrow.memory() {
+        match memory.access {
+            // SAFETY: the export keeps the bytes there, and no borrow writes them during this one.
+            Access::Read => sources.push(unsafe { &*memory.raw() }),
+            // SAFETY: likewise; they may be written, and overlap nothing else that is borrowed.
+            Access::Write => destinations.push(unsafe { &mut *memory.raw() }),
+        }
+    }
+    (sources, destinations)
+}
+
+/// What either protocol says of an object's memory.
+struct Export {
+    start: *mut u8,
+    bytes: usize,
+    is_read_only: bool,
+    is_contiguous: bool,
+    owner: Box<dyn Send + Sync>,
+}
+
+impl Export {
+    fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let is_tensor = || object.hasattr(intern!(object.py(), "__dlpack__"));
+        // SAFETY: the object lives, and this thread has the GIL.
+        let is_buffer = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
+        // NumPy's `str` is a buffer of UCS-4, which nobody means to store.
+        if is_buffer && !object.is_instance_of::<PyString>() {
+            return match View::of_any_type(object) {
+                Ok(view) => Self::of_buffer(object, view),
+                Err(_) if is_tensor()? => Self::of_tensor(object),
+                Err(error) => Err(error),
+            };
+        }
+        if is_tensor()? {
+            return Self::of_tensor(object);
+        }
+        let kind = object.get_type().name()?;
+        Err(PyTypeError::new_err(format!("expected a buffer or a DLPack tensor, not {kind}")))
+    }
+
+    fn of_buffer(object: &Bound<'_, PyAny>, view: Box<View>) -> PyResult<Self> {
+        static CHECK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        if !view.holds_numbers() {
+            let check = CHECK.import(object.py(), "farkv._buffers", "check_no_pointers")?;
+            check.call1((object, String::from_utf8_lossy(view.format())))?;
+        }
+        Ok(Self {
+            start: view.0.buf.cast(),
+            bytes: view.0.len as usize,
+            is_read_only: view.0.readonly != 0,
+            // SAFETY: the exporter has filled the view in.
+            is_contiguous: unsafe { ffi::PyBuffer_IsContiguous(&view.0, b'C' as c_char) } != 0,
+            owner: view,
+        })
+    }
+
+    fn of_tensor(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        static CAPSULE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let capsule =
+            CAPSULE.import(object.py(), "farkv._buffers", "dlpack_capsule")?.call1((object,))?;
+        let owner = from_dlpack(capsule.as_borrowed(), None, None)?;
+        let invalid = |error| PyBufferError::new_err(format!("bad tensor: {error}"));
+        let (tensor, flags) = (owner.validate().map_err(invalid)?, owner.flags());
+        let on_host = [DLDeviceType::CPU, DLDeviceType::CUDAHOST, DLDeviceType::ROCMHOST];
+        if !on_host.contains(&tensor.device().device_type) {
+            return Err(PyBufferError::new_err("the tensor is not in the CPU's memory"));
+        }
+        if tensor.dtype().code == DLDataTypeCode::OPAQUEHANDLE {
+            return Err(PyTypeError::new_err("the tensor holds pointers, not plain bytes"));
+        }
+        let data = NonNull::new(tensor.data_ptr().cast::<u8>().cast_mut());
+        let offset = tensor.byte_offset() as usize;
+        let is_padded = flags.contains(DlpackFlags::IS_SUBBYTE_TYPE_PADDED);
+        let padded_bytes = || tensor.num_elements() * tensor.dtype().element_size();
+        Ok(Self {
+            start: data.map_or(ptr::null_mut(), |it| it.as_ptr().wrapping_add(offset)),
+            bytes: if is_padded { padded_bytes() } else { tensor.num_bytes() },
+            is_read_only: flags.intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED),
+            is_contiguous: tensor.strides().is_none_or(|it| is_row_major(tensor.shape(), it)),
+            owner: Box::new(owner),
+        })
+    }
+}
+
+/// The stride of a dimension of 1 is never used, so producers leave any number there.
+fn is_row_major(shape: &[i64], strides: &[i64]) -> bool {
+    let mut dimensions = shape.iter().zip(strides).rev().filter(|&(&length, _)| length != 1);
+    let next = |expected: i64, (&length, &stride): (&i64, &i64)| {
+        expected.checked_mul(length).filter(|_| stride == expected)
+    };
+    shape.contains(&0) || dimensions.try_fold(1, next).is_some()
+}
+
+/// A `Py_buffer`. PyO3's wrapper refuses one with no shape or strides, as scalars and ctypes give.
+/// It stays in its box, since an exporter may point its shape at its length.
+struct View(ffi::Py_buffer);
+
+// SAFETY: it is only read, and is released with the GIL.
+unsafe impl Send for View {}
+// SAFETY: as above.
+unsafe impl Sync for View {}
+
+impl View {
+    fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Box<Self>> {
+        let mut view = Box::new(Self(ffi::Py_buffer::new()));
+        // SAFETY: both live. A failure leaves the view with no object, and releasing that is a no-op.
+        match unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut view.0, flags) } {
+            0 => Ok(view),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+
+    /// NumPy exports a type that has no format code, such as bfloat16 or a date, only if no format
+    /// is asked for. Its `dtype` then says whether it holds objects.
+    fn of_any_type(object: &Bound<'_, PyAny>) -> PyResult<Box<Self>> {
+        Self::new(object, ffi::PyBUF_FULL_RO).or_else(|error| {
+            let has_dtype = object.getattr("dtype").and_then(|it| it.getattr("hasobject")).is_ok();
+            if has_dtype { Self::new(object, ffi::PyBUF_INDIRECT) } else { Err(error) }
+        })
+    }
+
+    /// Empty if none was asked for.
+    fn format(&self) -> &[u8] {
+        // SAFETY: a format is a C string that lives as long as the view.
+        NonNull::new(self.0.format)
+            .map_or(&[], |it| unsafe { CStr::from_ptr(it.as_ptr()) }.to_bytes())
+    }
+
+    /// Whether each item is plainly one number. ctypes gives a union the format of a byte.
+    fn holds_numbers(&self) -> bool {
+        match self.format() {
+            [b'B'] => self.0.itemsize == 1,
+            [code] | [b'<' | b'>' | b'=', code] => b"bBc?hHiIlLqQnNefdg".contains(code),
+            _ => false,
+        }
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // SAFETY: this is its one release. With no interpreter left, there is nothing to release.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&mut self.0) });
     }
 }
 

@@ -1,102 +1,49 @@
-//! A memory node inside a Python process.
+//! A memory node inside a Python process. `farkv.Node` wraps it.
 
 use std::sync::Mutex;
 
-use bytesize::ByteSize;
-use kv_server::{Config, Server, Transport, WhenFull};
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
-    errors::{duration, parse_token, raise},
+    errors::node_exception,
     local::{Local, lock},
+    settings::config,
 };
 
-#[derive(FromPyObject)]
-enum Size {
-    Bytes(u64),
-    Text(String),
-}
-
-/// A memory node in this process, on threads that never need the GIL. Its data ends with it.
-///
-/// `size` is bytes, or text such as "4GiB". `when_full` is "refuse" or "evict".
-#[pyclass(frozen, module = "farkv")]
-pub struct Node {
-    server: Mutex<Option<Local<Server>>>,
-    /// Where clients connect, as HOST:PORT.
+#[pyclass(frozen, module = "farkv._native")]
+pub struct Server {
+    server: Mutex<Option<Local<kv_server::Server>>>,
     #[pyo3(get)]
     address: String,
-    /// What it serves, the best first.
+    #[pyo3(get)]
+    advertised: String,
+    #[pyo3(get)]
+    metrics_address: Option<String>,
     #[pyo3(get)]
     transports: Vec<&'static str>,
 }
 
 #[pymethods]
-impl Node {
+impl Server {
     #[new]
-    #[pyo3(signature = (size, *, listen="127.0.0.1:0", when_full="refuse", transports=None, lease=None,
-        token=None, insecure=false))]
-    #[expect(clippy::too_many_arguments, reason = "they are Python's")]
-    fn new(
-        py: Python<'_>,
-        size: Size,
-        listen: &str,
-        when_full: &str,
-        transports: Option<Vec<String>>,
-        lease: Option<&Bound<'_, PyAny>>,
-        token: Option<&str>,
-        insecure: bool,
-    ) -> PyResult<Self> {
-        let size = match size {
-            Size::Bytes(bytes) => bytes,
-            Size::Text(text) => {
-                let bad = |why| PyValueError::new_err(format!("{text:?} is no size: {why}"));
-                text.parse::<ByteSize>().map_err(bad)?.0
-            }
-        };
-        let when_full = match when_full {
-            "refuse" => WhenFull::Refuse,
-            "evict" => WhenFull::Evict,
-            other => {
-                return Err(PyValueError::new_err(format!(
-                    "when_full is \"refuse\" or \"evict\", not {other:?}"
-                )));
-            }
-        };
-        let transports: Result<Vec<Transport>, _> =
-            transports.iter().flatten().map(|it| it.parse()).collect();
-        let transports = transports.map_err(|error| PyValueError::new_err(error.to_string()))?;
-        let lease = lease.map_or(Ok(Config::DEFAULT_LEASE), |it| duration("lease", it))?;
-        let config = Config::new(size)
-            .listen(listen)
-            .when_full(when_full)
-            .transports(&transports)
-            .lease(lease)
-            .insecure(insecure);
-        let config = token.map(parse_token).transpose()?.into_iter().fold(config, Config::token);
-        let server = py.detach(|| Server::start(config)).map_err(|error| match error {
-            kv_server::Error::Setting(why) => PyValueError::new_err(why),
-            other => raise(py, "NodeError", (other.to_string(),)),
-        })?;
-        let (address, transports) = (
-            server.address().to_string(),
-            server.transports().iter().map(|it| it.name()).collect(),
-        );
-        Ok(Self { server: Mutex::new(Some(Local::new(server))), address, transports })
+    fn new(py: Python<'_>, settings: &Bound<'_, PyDict>) -> PyResult<Self> {
+        let config = config(settings)?;
+        let started = py.detach(|| kv_server::Server::start(config));
+        py.check_signals()?;
+        let server = started.map_err(|error| node_exception(py, error))?;
+        Ok(Self {
+            address: server.address().to_string(),
+            advertised: server.advertised().to_owned(),
+            metrics_address: server.metrics_address().map(|it| it.to_string()),
+            transports: server.transports().iter().map(|it| it.name()).collect(),
+            server: Mutex::new(Some(Local::new(server))),
+        })
     }
 
-    /// Stops it.
-    fn close(&self, py: Python<'_>) {
-        let server = lock(&self.server).take();
-        py.detach(|| drop(server));
-    }
-
-    fn __enter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
-        this
-    }
-
-    #[pyo3(signature = (*_details))]
-    fn __exit__(&self, py: Python<'_>, _details: &Bound<'_, PyAny>) {
-        self.close(py);
+    /// No signal cuts this short, since the last snapshot would be lost.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let server = lock(&self.server).take().and_then(Local::into_inner);
+        let stopped = py.detach(|| server.map_or(Ok(()), kv_server::Server::stop));
+        stopped.map_err(|error| node_exception(py, error))
     }
 }

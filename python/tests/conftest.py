@@ -1,6 +1,9 @@
 """Every test that takes `node` or `client` runs over each transport in FARKV_TRANSPORTS."""
 
 import os
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -36,3 +39,29 @@ def eventually():
             time.sleep(0.01)
 
     return wait
+
+
+class Stoppable:
+    """A node in a process of its own."""
+
+    def __init__(self, process):
+        self.process = process
+        self.address = process.stdout.readline().strip()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+
+    def resume(self):
+        self.process.send_signal(signal.SIGCONT)
+
+
+@pytest.fixture
+def stoppable():
+    serve = "import farkv; it = farkv.Node('32MiB', lease=3600); print(it.address); input()"
+    command, pipe = [sys.executable, "-uc", serve], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        try:
+            yield Stoppable(process)
+        finally:
+            process.kill()

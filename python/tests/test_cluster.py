@@ -46,7 +46,8 @@ def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(tmp_path, eventual
         stack.enter_context(running("etcd", f"--data-dir={tmp_path}/etcd", peer, *urls))
         eventually(lambda: kv("cluster", "create", "--replicas", "1").returncode == 0)
         flags = f"--listen 127.0.0.1:0 --size 16MiB --lease 1h --etcd {etcd} --cluster pool".split()
-        nodes = [stack.enter_context(running(PROGRAMS / "kv-server", *flags)) for _ in range(2)]
+        program = stack.enter_context(running(PROGRAMS / "kv-server", *flags))
+        embedded = stack.enter_context(farkv.Node("16MiB", lease=3600, etcd=etcd, cluster="pool"))
         eventually(is_healthy)
 
         client = stack.enter_context(farkv.Client(address, timeout=120))
@@ -59,6 +60,8 @@ def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(tmp_path, eventual
                 return await asyncio.gather(*(tasks.increment("count") for _ in range(20)))
 
         assert sorted(asyncio.run(count())) == list(range(1, 21))
-        nodes[0].terminate()
+        with farkv.Client(embedded.address, timeout=120) as member:
+            assert 0 < member.stats()["keys"] < 65
+        program.terminate()
         with pytest.raises(farkv.UnavailableError, match="is down"):
             eventually(lambda: not all(client.contains(key) for key in keys))
