@@ -42,6 +42,9 @@ pub enum Order {
     /// The cluster has a map of this number.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Map(u64),
+    /// Whether the node is a serving member of its cluster, or why not.
+    #[allow(dead_code)]
+    Membership(Result<(), String>),
     /// Fence all but the node's own client, and then answer.
     Close(Sender<()>),
 }
@@ -52,6 +55,8 @@ pub struct EventLoop {
     pub(super) gate: Gate,
     /// Why clients are turned away for now, if they are.
     pub(super) pause: Option<&'static str>,
+    /// Why it is no serving member of its cluster, if so. It is then not ready, but takes clients.
+    pub(super) exclusion: Option<String>,
     pub(super) node: Node,
     pub(super) host: Host,
     pub(super) connections: BTreeMap<Token, Connection>,
@@ -88,6 +93,7 @@ impl EventLoop {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let since_1970 = since_1970.max(Moment(0).until(node.time()));
         Self {
+            exclusion: gate.member.map(|_| "it has not yet joined its cluster".to_owned()),
             poll,
             doors,
             gate,
@@ -165,6 +171,7 @@ impl EventLoop {
             match orders.try_recv() {
                 Ok(Order::Open) => self.pause = None,
                 Ok(Order::Map(number)) => self.node.learn_map(number),
+                Ok(Order::Membership(state)) => self.exclusion = state.err(),
                 Ok(Order::Close(waiter)) => {
                     (self.pause, self.fencing.1) = (Some("it is stopping"), Some(waiter));
                     for connection in self.connections.values().filter(|it| it.door != Door::Own) {

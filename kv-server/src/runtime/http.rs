@@ -5,6 +5,7 @@ const MAX_REQUEST_BYTES: usize = 16 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
     Metrics,
+    Alive,
     Ready,
     /// It gets this status.
     Wrong(&'static str),
@@ -18,6 +19,7 @@ pub fn take_request(input: &mut Vec<u8>) -> Option<Request> {
         Ok(status) if status.is_partial() && input.len() <= MAX_REQUEST_BYTES => return None,
         Ok(status) if status.is_complete() => match (head.method?, head.path?.split('?').next()?) {
             ("GET", "/metrics") => Request::Metrics,
+            ("GET", "/alive") => Request::Alive,
             ("GET", "/ready") => Request::Ready,
             ("GET", _) => Request::Wrong("404 Not Found"),
             _ => Request::Wrong("405 Method Not Allowed"),

@@ -202,14 +202,15 @@ impl EventLoop {
     }
 
     fn respond(&self, request: Request) -> Vec<u8> {
-        match (request, self.pause) {
+        match (request, self.pause.or(self.exclusion.as_deref())) {
             (Request::Metrics, _) => {
                 http::response("200 OK", &Page(self.stats(), &self.metrics).to_string())
             }
+            (Request::Alive, _) => http::response("200 OK", "alive\n"),
             (Request::Ready, None) => http::response("200 OK", "ready\n"),
             (Request::Ready, Some(why)) => http::response("503 Service Unavailable", why),
             (Request::Wrong(status), _) => {
-                http::response(status, "try GET /metrics or GET /ready\n")
+                http::response(status, "try GET /metrics, /alive or /ready\n")
             }
         }
     }
