@@ -1,8 +1,8 @@
 //! What can be said on the command line.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{env, ffi::OsString, path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
 use kv_client::{Client, Options, Transport, Version};
 
@@ -99,18 +99,14 @@ fn ttl(text: &str) -> Result<Option<Duration>> {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Print exactly the bytes of a key's value
-    Get(Key),
+    /// Print exactly the bytes of a key's value, or for several keys a line each
+    Get(Get),
     /// Store a value
     Put(Put),
-    /// Delete a key
-    Del {
-        #[command(flatten)]
-        key: Key,
-        /// Only if the key has this version
-        #[arg(long, value_name = "VERSION")]
-        if_version: Option<Version>,
-    },
+    /// Delete some keys, or all that have a prefix
+    Del(Del),
+    /// Delete every key, and print how many there were
+    Clear,
     /// Add to a decimal value, and print the sum; an absent key counts as 0
     Incr {
         #[command(flatten)]
@@ -226,6 +222,67 @@ pub struct Key {
 impl Key {
     pub fn bytes(&self) -> Result<Vec<u8>> {
         bytes(&self.key, self.escaped)
+    }
+}
+
+#[derive(Args)]
+pub struct Keys {
+    /// Any 1 to 4,096 bytes
+    #[arg(index = 1, allow_hyphen_values = true, required = true)]
+    key: Option<OsString>,
+    /// More keys; if any of several starts with a dash, put -- before them all
+    // These take no leading dash, or they would swallow the flags that follow the first key.
+    #[arg(index = 2, value_name = "KEY")]
+    more: Vec<OsString>,
+    /// The keys are written as scan prints them, with \\, \n, \r, \t and \xHH
+    #[arg(long)]
+    escaped: bool,
+}
+
+impl Keys {
+    pub fn all(&self) -> Result<Vec<Vec<u8>>> {
+        // Else `kv del --prefx user:` would delete two keys, and not report the misspelt flag.
+        let looks_like_flag = |key: &&OsString| {
+            key.as_encoded_bytes().starts_with(b"-")
+                && env::args_os().take_while(|it| it != "--").any(|it| it == **key)
+        };
+        if let Some(flag) = self.key.iter().find(looks_like_flag).filter(|_| !self.more.is_empty())
+        {
+            bail!("unexpected argument {flag:?}; if it is a key, put -- before the keys");
+        }
+        self.key.iter().chain(&self.more).map(|key| bytes(key, self.escaped)).collect()
+    }
+}
+
+#[derive(Args)]
+pub struct Get {
+    #[command(flatten)]
+    pub keys: Keys,
+    /// Even for one key, print it, a tab and its value, with unprintable bytes escaped
+    #[arg(long)]
+    pub lines: bool,
+}
+
+#[derive(Args)]
+#[command(mut_arg("key", |key| key.required(false).required_unless_present("prefix")))]
+pub struct Del {
+    #[command(flatten)]
+    pub keys: Keys,
+    /// Only if the key has this version
+    #[arg(long, value_name = "VERSION", conflicts_with = "more")]
+    pub if_version: Option<Version>,
+    /// Delete every key that starts with these bytes, and print how many there were
+    #[arg(long, allow_hyphen_values = true, conflicts_with_all = ["key", "if_version"])]
+    prefix: Option<OsString>,
+}
+
+impl Del {
+    pub fn prefix(&self) -> Result<Option<Vec<u8>>> {
+        ensure!(
+            self.prefix.as_ref().is_none_or(|it| !it.is_empty()),
+            "--prefix is empty, so nothing was deleted; to delete every key, use `kv clear`"
+        );
+        self.prefix.as_ref().map(|prefix| bytes(prefix, self.keys.escaped)).transpose()
     }
 }
 

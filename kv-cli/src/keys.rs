@@ -15,8 +15,7 @@ use crate::{
     complain,
 };
 
-pub fn get(node: &Node, key: &Key, out: &mut impl Write) -> Result<Status> {
-    let key = key.bytes()?;
+pub fn get(node: &Node, key: &[u8], out: &mut impl Write) -> Result<Status> {
     let Some(entry) = node.connect()?.get(key)? else { return Ok(Status::No) };
     out.write_all(&entry.value)?;
     Ok(Status::Done)
@@ -63,12 +62,12 @@ pub fn put(node: &Node, put: &Put, out: &mut impl Write) -> Result<Status> {
     Ok(Status::Done)
 }
 
-pub fn delete(node: &Node, key: &Key, if_version: Option<Version>) -> Result<Status> {
-    let (key, client) = (key.bytes()?, node.connect()?);
+pub fn delete(node: &Node, key: &[u8], if_version: Option<Version>) -> Result<Status> {
+    let client = node.connect()?;
     Ok(match if_version {
-        None if client.delete(&key)? => Status::Done,
+        None if client.delete(key)? => Status::Done,
         None => Status::No,
-        Some(version) => match client.delete_version(&key, version)? {
+        Some(version) => match client.delete_version(key, version)? {
             Conditional::Applied(()) => Status::Done,
             Conditional::Rejected { current } => rejected(current),
         },

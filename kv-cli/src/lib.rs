@@ -5,6 +5,7 @@ mod cluster;
 mod doctor;
 mod escape;
 mod keys;
+mod several;
 mod snapshots;
 mod store;
 mod top;
@@ -19,8 +20,8 @@ use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Arguments, Command};
 
-/// The exit status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The exit status, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Status {
     Done = 0,
     /// A miss, a lost compare, or damage.
@@ -50,13 +51,21 @@ pub fn main() -> ExitCode {
 fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
     let out = &mut BufWriter::new(io::stdout().lock());
     let status = match command {
-        Command::Get(key) => keys::get(node, key, out),
+        Command::Get(get) => match &get.keys.all()?[..] {
+            [key] if !get.lines => keys::get(node, key, out),
+            keys => several::get(node, keys, out),
+        },
         Command::Version(key) => keys::describe(node, key, |it| it.version().to_string(), out),
         Command::Len(key) => keys::describe(node, key, |it| it.value_len().to_string(), out),
         Command::Ttl(key) => keys::describe(node, key, keys::seconds_left, out),
         Command::Expire { key, ttl } => keys::expire(node, key, *ttl),
         Command::Put(put) => keys::put(node, put, out),
-        Command::Del { key, if_version } => keys::delete(node, key, *if_version),
+        Command::Del(del) => match (del.prefix()?, &del.keys.all()?[..]) {
+            (Some(prefix), _) => several::clear(node, Some(&prefix), out),
+            (None, [key]) => keys::delete(node, key, del.if_version),
+            (None, keys) => several::delete(node, keys),
+        },
+        Command::Clear => several::clear(node, None, out),
         Command::Incr { key, by, ttl, within } => {
             keys::increment(node, key, *by, ttl.map(Into::into), within.map(Into::into), out)
         }

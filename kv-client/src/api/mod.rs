@@ -5,6 +5,7 @@ mod client;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod cursor;
+mod deletion;
 mod dispatch;
 mod inspect;
 mod metering;
@@ -17,6 +18,7 @@ mod store;
 pub use asynchronous::{AsyncClient, AsyncScan};
 pub use client::Client;
 pub(crate) use cursor::Cursor;
+pub use deletion::Deletion;
 pub use inspect::{CheckReport, Scan, Stats};
 pub use replies::{Replies, Reply};
 pub use results::{Conditional, Entry};

@@ -1,11 +1,13 @@
 //! The `kv` program.
 
+mod several;
+
 use std::{ffi::OsStr, fs::File, io, os::unix::ffi::OsStrExt};
 
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Node, Target, programs},
+    harness::{Cluster, Etcd, Node, PATIENCE, Target, programs},
 };
 use kv_client::Transport;
 
@@ -15,6 +17,11 @@ over!([shm, tcp, rdma]: the_exit_status_tells_a_miss_from_an_error);
 
 fn start() -> Result<Node> {
     Node::start(Transport::Tcp, 16 * MIB)
+}
+
+/// Nodes that keep two copies of each key.
+fn cluster(nodes: usize) -> Result<Cluster> {
+    Cluster::create(Etcd::start()?, Transport::Tcp, 2, PATIENCE / 15)?.grown(nodes)
 }
 
 fn kv(target: &Target, arguments: &[&str]) -> Ended {
