@@ -18,6 +18,7 @@ mod stamp;
 pub mod tcp;
 mod transport;
 mod units;
+pub mod xxh3;
 
 pub use expiry::{Expiries, Moment};
 pub use geometry::{Geometry, GeometryError, Shape};

@@ -54,13 +54,14 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
 fn conditions(results: &Results) -> String {
     let mut groups = Vec::<([String; 3], Vec<String>)>::new();
     for (row, raw) in results {
-        let machine = format!(
-            "{}{}; nodes {} huge pages",
-            if raw.emulated { "Emulated, with Soft-RoCE: " } else { "" },
-            raw.machine,
-            if raw.huge_pages { "on" } else { "not on" },
-        );
-        let runs = format!("{}, {} s each", raw.date, raw.run_seconds);
+        let emulated = if raw.emulated { "Emulated, with Soft-RoCE: " } else { "" };
+        let (mut machine, mut runs) = (format!("{emulated}{}", raw.machine), raw.date.clone());
+        // Neither pages nor time bear on a count of instructions.
+        if *row != Row::Instructions {
+            machine +=
+                &format!("; nodes {} huge pages", if raw.huge_pages { "on" } else { "not on" });
+            runs += &format!(", {} s each", raw.run_seconds);
+        }
         let (key, link) =
             ([machine, runs, raw.versions.join(", ")], format!("[{row}](raw/{row}.json)"));
         match groups.iter_mut().find(|group| group.0 == key) {

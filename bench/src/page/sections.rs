@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     raw::{Case, Raw},
-    rows::{KEYS, Row, cluster, large, names::*},
+    rows::{KEYS, Row, cluster, instructions, large, names::*},
 };
 
 const RATE: &str = "million operations a second";
@@ -87,6 +87,19 @@ impl Page {
                 ));
                 let times = each(&[FARKV, DASHMAP_GET], nanoseconds);
                 self.table(raw, "nanoseconds an operation", &[&times[..], &[ROUND_TRIPS]].concat());
+            }
+            Row::Instructions => {
+                self.say(
+                    "## Instructions\n\nCallgrind's count for the calling thread, with the loop that \
+                     makes the calls. The keys exist and have 16 bytes, the store's seed is fixed, and \
+                     nothing needs cleaning. Two runs agree to within 0.3%, so each figure is from one. \
+                     `scripts/instructions COMMIT` compares the working tree with a commit.",
+                );
+                let label = |case: &Case| {
+                    format!("{} of {} bytes, {} at a time", case.work, case.level, case.pipeline)
+                };
+                let columns = each(&instructions::LANES, |run| count(run, "instructions"));
+                self.say(figures(raw, "instructions a call", label, &columns));
             }
             Row::Trips => self.operations(raw, "`tcp`"),
             Row::Memory => self.memory(raw),

@@ -2,6 +2,7 @@
 
 pub mod cluster;
 mod curves;
+pub mod instructions;
 pub mod large;
 mod memory;
 mod rdma;
@@ -65,6 +66,8 @@ pub enum Row {
     Rdma,
     /// The client's own time on a lane that completes at once
     Lane,
+    /// The instructions of each GET and PUT, on shm and on that lane
+    Instructions,
     /// The round trips of each operation on tcp
     Trips,
     /// Memory against Valkey's, and the address cache's
@@ -103,6 +106,7 @@ impl Row {
             Self::Rdma if machine::rdma_device().is_none() => return rdma::in_guest(lab),
             Self::Rdma => rdma::measure,
             Self::Lane => speed::lane,
+            Self::Instructions => instructions::measure,
             Self::Trips => trips::tcp,
             Self::Memory => memory::measure,
             Self::Large => large::shm,

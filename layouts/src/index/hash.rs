@@ -3,10 +3,9 @@
 use std::hint::select_unpredictable;
 
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash3_64;
 
 use super::Slot;
-use crate::Geometry;
+use crate::{Geometry, xxh3};
 
 /// The hash of a key in one store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,7 +15,7 @@ impl KeyHash {
     /// Hashes a key.
     #[inline]
     pub fn of(key: &[u8], geometry: &Geometry) -> Self {
-        Self(XxHash3_64::oneshot_with_seed(geometry.shape().seed, key))
+        Self(xxh3::hash_key(key, geometry.shape().seed))
     }
 
     /// The first `depth` bits, of at most 32.

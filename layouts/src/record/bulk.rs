@@ -8,8 +8,6 @@
 //! The value's **front** is in the record, and the rest fills whole segments, so a large value
 //! wastes no room. The part of the body before the front is the **manifest**.
 
-use std::hash::Hasher;
-
 use super::{HEADER_BYTES, OPTIONAL_BYTES};
 use crate::{Address, Geometry, SegmentId};
 
@@ -103,9 +101,9 @@ fn padding(key_bytes: usize) -> usize {
 /// Where the rest of a bulk value is, and what its bytes must come to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
-    /// The [`Sum`] of the front.
+    /// The [`Sum`](super::Sum) of the front.
     pub front_sum: u64,
-    /// The [`Sum`] of the rest.
+    /// The [`Sum`](super::Sum) of the rest.
     pub rest_sum: u64,
     /// The segments of the rest, in order. The last may not be full.
     pub segments: Vec<SegmentId>,
@@ -133,28 +131,6 @@ impl Manifest {
             && segments.iter().all(|segment| segment.0 < geometry.segments());
         let (front_sum, rest_sum) = (u64::from_le_bytes(*front_sum), u64::from_le_bytes(*rest_sum));
         is_possible.then_some(Self { front_sum, rest_sum, segments })
-    }
-}
-
-/// The xxh3 of bytes that come a stretch at a time.
-#[derive(Clone, Default)]
-pub struct Sum(twox_hash::XxHash3_64);
-
-impl Sum {
-    /// Takes the next stretch.
-    pub fn add(&mut self, bytes: &[u8]) {
-        self.0.write(bytes);
-    }
-
-    /// The hash of all so far.
-    pub fn finish(&self) -> u64 {
-        self.0.finish()
-    }
-}
-
-impl std::fmt::Debug for Sum {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Sum({:#x})", self.finish())
     }
 }
 

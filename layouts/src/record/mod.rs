@@ -15,14 +15,13 @@ mod bulk;
 mod class;
 mod walk;
 
-use twox_hash::XxHash3_64;
-
 pub use self::{
-    bulk::{MAX_VALUE_BYTES, Manifest, Size, Sum},
+    bulk::{MAX_VALUE_BYTES, Manifest, Size},
     class::SizeClass,
     walk::{Found, sound_records},
 };
-use crate::{Geometry, Moment, Stamp, Version, stamp::mix};
+pub use crate::xxh3::Sum;
+use crate::{Geometry, Moment, Stamp, Version, stamp::mix, xxh3};
 
 /// The size of the header, without its optional words.
 pub const HEADER_BYTES: usize = 21;
@@ -210,8 +209,8 @@ impl Header {
         let (key_start, key_end) = (self.key_start(), self.key_end());
         out[key_start..key_end].copy_from_slice(key);
         out[key_end..][..body.len()].copy_from_slice(body);
-        let checksum = XxHash3_64::oneshot(&out[8..self.covered_end()]) & !HEAD_CHECK
-            | self.check() & HEAD_CHECK;
+        let checksum =
+            xxh3::hash(&out[8..self.covered_end()]) & !HEAD_CHECK | self.check() & HEAD_CHECK;
         out[..8].copy_from_slice(&(checksum ^ at.0).to_le_bytes());
     }
 
@@ -254,7 +253,7 @@ impl<'a> Record<'a> {
         let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
         let covered = bytes.get(8..header.covered_end())?;
         let (key, body) = covered[header.key_start() - 8..].split_at(header.key_bytes());
-        let sound = (XxHash3_64::oneshot(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
+        let sound = (xxh3::hash(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
         sound.then_some(Self { header, key, body })
     }
 }
