@@ -7,6 +7,7 @@ mod network;
 mod node;
 mod process;
 pub mod programs;
+mod release;
 
 use std::{
     thread,
@@ -20,6 +21,7 @@ pub use guests::between_guests;
 pub use network::Island;
 pub use node::{Node, Target, field};
 pub use process::Process;
+pub use release::Release;
 
 /// How long to wait for what must happen. It is far beyond what a busy emulated guest needs.
 pub const PATIENCE: Duration = Duration::from_secs(120);

@@ -8,7 +8,7 @@ use kv_client::{Client, NodeStats, Options, Transport};
 use layouts::control::Opening;
 use rustix::process::Signal;
 
-use super::{PATIENCE, Process, programs};
+use super::{PATIENCE, Process, Release, programs};
 
 /// Where a node is, and how to reach it.
 #[derive(Args, Clone, Debug)]
@@ -50,28 +50,28 @@ impl Target {
         .1)
     }
 
-    fn command(&self, program: &str, first: &[&str]) -> Command {
-        let mut command = programs::named(program);
-        command.args(first).args(["--server", &self.address, "--transport", self.transport.name()]);
+    /// Adds the flags that lead a client's program here.
+    pub(super) fn given_to(&self, mut command: Command) -> Command {
+        command.args(["--server", &self.address, "--transport", self.transport.name()]);
         command.args(["--timeout", &format!("{}s", PATIENCE.as_secs())]);
         command
     }
 
     /// `kv`, still without its subcommand.
     pub fn kv(&self) -> Command {
-        self.command("kv", &[])
+        Release::today().kv(self)
     }
 
     /// `ycsb load` or `ycsb run`.
     pub fn ycsb(&self, phase: &str) -> Command {
-        self.command("ycsb", &[phase])
+        let mut command = programs::named("ycsb");
+        command.arg(phase);
+        self.given_to(command)
     }
 
     /// Starts a [worker](crate::workers), and waits until it has connected.
     pub fn worker(&self, role: &[&str]) -> Result<Process> {
-        let worker = Process::start(self.command("worker", &[]).args(role))?;
-        worker.line()?;
-        Ok(worker)
+        Release::today().worker(self, role)
     }
 
     /// Fails unless `kv check` finds the store sound.

@@ -45,7 +45,12 @@ pub fn kv_server() -> Command {
 
 /// `kv`, `ycsb` or `worker`.
 pub fn named(name: &str) -> Command {
-    let mut command = Command::new(soak_path());
+    acting_as(&soak_path(), name)
+}
+
+/// Likewise, from any release's `soak`.
+pub(super) fn acting_as(soak: &Path, name: &str) -> Command {
+    let mut command = Command::new(soak);
     command.arg0(name);
     for name in ["FARKV_SERVER", "FARKV_TOKEN", "FARKV_TOKEN_FILE", "FARKV_TLS_CA"] {
         command.env_remove(name);

@@ -20,7 +20,7 @@ pub use failover::{Event, Failover};
 pub use fallback::Fallback;
 pub use growth::Grow;
 pub use restarts::{PowerCut, Reopen, Restarts};
-pub use signals::Signals;
+pub use signals::{Signals, judge_round};
 pub use workloads::{Guests, Workloads};
 
 /// A share, as a percentage.

@@ -128,11 +128,7 @@ impl Signals {
 
 /// Reads every key last of all, so that a lost write shows, and judges the round. Returns what that
 /// read found. The logs are kept if it fails.
-pub(super) fn judge_round(
-    client: &Client,
-    mut logs: TempDir,
-    round: u64,
-) -> Result<(History, Vec<Seen>)> {
+pub fn judge_round(client: &Client, mut logs: TempDir, round: u64) -> Result<(History, Vec<Seen>)> {
     let judge = || {
         let reads: Vec<_> = keys(round).map(|key| (key, Request::Get)).collect();
         let present = Recorder::create(&logs.path().join("last"))?.call(client, &reads)?;

@@ -1,6 +1,7 @@
 //! Clients in processes of their own. Each prints a line once it has connected, and ends when its
 //! input does.
 
+mod race;
 pub(crate) mod recorded;
 
 use std::{io, path::PathBuf, time::Duration};
@@ -10,10 +11,11 @@ use clap::{Parser, Subcommand};
 use kv_client::Client;
 use rustix::time::{ClockId, clock_gettime};
 
+pub use self::{
+    race::{COUNTERS, judge_race},
+    recorded::{BALLAST, BALLAST_BYTES},
+};
 use crate::{data, harness::Target};
-
-/// How many counters the racers share.
-pub const COUNTERS: u64 = 3;
 
 #[derive(Parser)]
 struct Arguments {
@@ -46,7 +48,7 @@ pub fn main() -> Result<()> {
     let client = target.client_with(|options| options.timeout(*timeout))?;
     match role {
         Role::Obey => obey(&client),
-        Role::Race { name, rounds } => race(&client, &name, rounds),
+        Role::Race { name, rounds } => race::run(&client, &name, rounds),
         Role::Record { log, round, number } => recorded::work(&client, &log, round, number),
         Role::Workload { log, round, number, name } => {
             recorded::workload(&client, &log, round, number, name == 'f')
@@ -72,22 +74,6 @@ fn obey(client: &Client) -> Result<()> {
         };
         println!("{}", answer.unwrap_or_else(|error| error.to_string()));
     }
-    Ok(())
-}
-
-fn race(client: &Client, name: &str, rounds: u64) -> Result<()> {
-    println!("ready");
-    io::stdin().read_line(&mut String::new())?;
-    let (mut sums, mut won) = (Vec::new(), Vec::new());
-    for round in 0..rounds {
-        let sum = client.increment(format!("counter:{}", round % COUNTERS), 1)?;
-        sums.push(sum);
-        // The sum names the election, so that all who are running stand for the same few.
-        if client.put_if_absent(format!("election:{}", sum / 4), name)?.is_applied() {
-            won.push(sum / 4);
-        }
-    }
-    println!("{}\n{}", serde_json::to_string(&sums)?, serde_json::to_string(&won)?);
     Ok(())
 }
 

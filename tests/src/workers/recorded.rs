@@ -14,6 +14,7 @@ use crate::{
 
 /// Keys that always have the same value. Writing them again mixes live records into each segment.
 pub const BALLAST: Range<u64> = 0..1000;
+/// The length of their values.
 pub const BALLAST_BYTES: usize = 1500;
 const KEYS: u64 = 256;
 

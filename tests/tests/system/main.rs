@@ -1,14 +1,21 @@
 //! FarKV as its users have it: real processes, over each transport.
 
-/// Makes each of some functions of a transport into one test for each transport.
+/// Makes each of some functions of a transport into one test for each transport. An attribute in
+/// front goes on every test.
 macro_rules! over {
-    ($transports:tt: $($test:ident),+ $(,)?) => { $(over!(@test $test $transports);)+ };
-    (@test $test:ident [$($transport:ident),+]) => { mod $test { $(over!(@$transport $test);)+ } };
-    (@shm $test:ident) => { #[cfg(target_os = "linux")] over!(@one $test shm Shm); };
-    (@tcp $test:ident) => { over!(@one $test tcp Tcp); };
-    (@rdma $test:ident) => { #[cfg(feature = "rdma")] over!(@one $test rdma Rdma); };
-    (@one $test:ident $name:ident $transport:ident) => {
+    (#[$attribute:meta] $transports:tt: $($test:ident),+ $(,)?) => {
+        $(over!(@test $test $transports [#[$attribute]]);)+
+    };
+    ($transports:tt: $($test:ident),+ $(,)?) => { $(over!(@test $test $transports []);)+ };
+    (@test $test:ident [$($transport:ident),+] $with:tt) => {
+        mod $test { $(over!(@$transport $test $with);)+ }
+    };
+    (@shm $test:ident $with:tt) => { #[cfg(target_os = "linux")] over!(@one $test shm Shm $with); };
+    (@tcp $test:ident $with:tt) => { over!(@one $test tcp Tcp $with); };
+    (@rdma $test:ident $with:tt) => { #[cfg(feature = "rdma")] over!(@one $test rdma Rdma $with); };
+    (@one $test:ident $name:ident $transport:ident [$($attribute:tt)*]) => {
         #[test]
+        $($attribute)*
         fn $name() -> anyhow::Result<()> {
             super::$test(kv_client::Transport::$transport)
         }
@@ -32,6 +39,8 @@ mod expiry;
 mod fencing;
 mod formats;
 mod large;
+#[cfg(target_os = "linux")]
+mod last_release;
 mod limits;
 mod memory;
 mod metrics;
