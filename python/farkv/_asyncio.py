@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, overload
 from farkv._loop import finish
 from farkv._native import Call, Connection, Metadata, Registration
 from farkv._shared import Connected, T, presence_checks, unwrap
+from farkv._threads import in_thread
 from farkv._types import Buffer, Buffers, Key, Time
 
 
@@ -25,7 +26,7 @@ class AsyncClient(Connected):
         if not self._connection.is_connected():
             loop, attempt = asyncio.get_running_loop(), self._connecting
             if attempt is None or attempt.done() or attempt.get_loop() is not loop:
-                attempt = self._connecting = loop.run_in_executor(None, self._connection.transport)
+                attempt = self._connecting = loop.create_task(in_thread(self._connection.transport))
             await asyncio.shield(attempt)
         return self._connection
 
@@ -100,23 +101,32 @@ class AsyncClient(Connected):
 
     async def scan(self, prefix: Key = b"") -> AsyncIterator[bytes]:
         keys = (await self._connected()).scan(prefix)
-        while some := await asyncio.to_thread(keys.more):
+        while some := await in_thread(keys.more):
             for key in some:
                 yield unwrap(key)
 
-    async def register(self, buffer: Buffer) -> Registration:
-        return await asyncio.to_thread(self._connection.register, buffer)
+    async def delete_prefix(self, prefix: Key) -> int:
+        return await in_thread(lambda: self._connection.delete_prefix(prefix))
 
-    async def stats(self) -> dict[str, float]:
-        figures: dict[str, float] = json.loads(await asyncio.to_thread(self._connection.stats))
+    async def clear(self) -> int:
+        return await in_thread(self._connection.clear)
+
+    async def register(self, buffer: Buffer) -> Registration:
+        return await in_thread(lambda: self._connection.register(buffer))
+
+    async def stats(self) -> dict[str, Any]:
+        figures: dict[str, Any] = json.loads(await in_thread(self._connection.stats))
         return figures
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._connection.close)
+        await in_thread(self._connection.close)
 
     async def __aenter__(self) -> Self:
         await self._connected()
         return self
 
-    async def __aexit__(self, *details: object) -> None:
+    async def __aexit__(self, kind: object = None, error: object = None, *_: object) -> None:
+        # `asyncio.run` turns Ctrl-C into a cancellation.
+        if isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
+            await in_thread(self._connection.abandon)
         await self.close()

@@ -14,7 +14,9 @@ class Client(Connected):
 
     Every call is linearizable, ends within `timeout` seconds, and waits without the GIL. A str key
     is its UTF-8 bytes. Times are seconds or a timedelta. After a fork, the child's first call makes
-    a connection of its own.
+    a connection of its own, and so does that of a pickled copy.
+
+    Ctrl-C ends a call that waits. A write may then have been applied.
     """
 
     def _start(self) -> None:
@@ -112,6 +114,18 @@ class Client(Connected):
         while some := keys.more():
             yield from map(unwrap, some)
 
+    def delete_prefix(self, prefix: Key) -> int:
+        """Deletes the keys with a prefix, which cannot be empty, and says how many.
+
+        It is not atomic, and a key that is written meanwhile may stay. If it fails, call it again.
+        It raises CorruptError, after deleting the rest, if damage has made some key unreadable.
+        """
+        return self._connection.delete_prefix(prefix)
+
+    def clear(self) -> int:
+        """Deletes every key, in the way of `delete_prefix`, and says how many."""
+        return self._connection.clear()
+
     def register(self, buffer: Buffer) -> Registration:
         """Pins a buffer for the card, for as long as what this returns is kept.
 
@@ -119,9 +133,9 @@ class Client(Connected):
         """
         return self._connection.register(buffer)
 
-    def stats(self) -> dict[str, float]:
-        """The store's keys, bytes, clients and cleaning. It reads the whole index."""
-        figures: dict[str, float] = json.loads(self._connection.stats())
+    def stats(self) -> dict[str, Any]:
+        """The figures of `kv stats`, such as keys, bytes and hit rate. It reads the whole index."""
+        figures: dict[str, Any] = json.loads(self._connection.stats())
         return figures
 
     def close(self) -> None:
@@ -131,5 +145,7 @@ class Client(Connected):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *details: object) -> None:
+    def __exit__(self, kind: object = None, error: object = None, *_: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._connection.abandon()
         self.close()

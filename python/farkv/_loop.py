@@ -38,10 +38,12 @@ async def finish(pending: Pending[T]) -> T:
         try:
             await future
         except asyncio.CancelledError as error:
-            if not pending.borrows:
-                pending.cancel()
+            if pending.cancel():
                 raise
             cancelled = error
+        except GeneratorExit:
+            pending.cancel()
+            raise
         finally:
             waiters.futures.pop(token, None)
     if cancelled is not None:

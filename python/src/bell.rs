@@ -10,7 +10,10 @@ use std::{
 
 use pyo3::prelude::*;
 
-use crate::local::{Local, lock};
+use crate::{
+    interrupt::Cancellable,
+    local::{Local, lock},
+};
 
 struct Clapper {
     woken: Mutex<Vec<u64>>,
@@ -64,14 +67,17 @@ type Boxed = Pin<Box<dyn Future<Output = Finish> + Send>>;
 #[pyclass(frozen, generic, module = "farkv._native")]
 pub struct Pending {
     future: Mutex<Option<Local<Mutex<Boxed>>>>,
-    /// Whether it uses the caller's memory until it ends.
-    #[pyo3(get)]
-    borrows: bool,
+    /// Present if the call uses the caller's memory until it ends.
+    batch: Local<Option<Arc<Cancellable>>>,
 }
 
 impl Pending {
-    pub fn new(borrows: bool, future: impl Future<Output = Finish> + Send + 'static) -> Self {
-        Self { future: Mutex::new(Some(Local::new(Mutex::new(Box::pin(future))))), borrows }
+    pub fn new(
+        batch: Option<Arc<Cancellable>>,
+        future: impl Future<Output = Finish> + Send + 'static,
+    ) -> Self {
+        let future = Mutex::new(Some(Local::new(Mutex::new(Box::pin(future) as Boxed))));
+        Self { future, batch: Local::new(batch) }
     }
 }
 
@@ -98,9 +104,12 @@ impl Pending {
         }
     }
 
-    /// Drops the future. A call that has not reached a lane then does nothing.
-    fn cancel(&self) {
-        let taken = lock(&self.future).take();
+    /// Drops the future, and a call that has not reached a lane then does nothing. False if the call
+    /// is using the caller's memory: it is then told to end soon, and must be polled until it has.
+    fn cancel(&self) -> bool {
+        let is_free = self.batch.get().and_then(Option::as_ref).is_none_or(|it| it.cancel());
+        let taken = lock(&self.future).take_if(|_| is_free);
         drop(taken);
+        is_free
     }
 }

@@ -1,8 +1,8 @@
 //! A client for one process. Every wait is without the GIL.
 
 use std::{
-    cell::RefCell,
-    sync::{Mutex, OnceLock},
+    cell::Cell,
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use kv_client::{
@@ -21,6 +21,7 @@ use crate::{
     borrows::{Borrow, Calls},
     call::{Call, Key, client_calls, perform, results},
     errors::{exception, raise},
+    interrupt::{Cancellable, wait, wait_briefly},
     local::{Local, lock},
     memory::{Access, Memory, new_bytes, slices},
     settings::options,
@@ -30,7 +31,7 @@ use crate::{
 const SCRATCH_BYTES: usize = 128 << 10;
 
 thread_local! {
-    static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; SCRATCH_BYTES]);
+    static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
 struct Handles {
@@ -69,7 +70,7 @@ impl Connection {
                 State::Unconnected => {}
                 State::Closed => break,
             }
-            let client = py.detach(|| Client::connect_with(&self.address, self.options.clone()));
+            let client = wait(py, || Client::connect_with(&self.address, self.options.clone()))?;
             let client = client.map_err(|error| exception(py, &error))?;
             let is_wanted = !self.is_connected() && !matches!(*lock(&self.state), State::Closed);
             if is_wanted {
@@ -78,19 +79,40 @@ impl Connection {
                     asynchronous: OnceLock::new(),
                 }));
             } else {
-                py.detach(|| drop(client));
+                wait(py, || drop(client))?;
             }
         }
         Err(raise(py, "ClosedError", ("the client is closed",)))
     }
 
-    fn wait<T: Send>(
+    /// Deletes the keys with a prefix, or with None every key.
+    fn delete_all(&self, py: Python<'_>, prefix: Option<Key>) -> PyResult<u64> {
+        let deletion = self.run(py, |client| match prefix {
+            Some(prefix) => client.delete_prefix(&prefix.0),
+            None => client.clear(),
+        })?;
+        let (keys, unreadable) = (deletion.keys, deletion.unreadable);
+        if unreadable == 0 {
+            return Ok(keys);
+        }
+        let why = format!(
+            "{keys} keys are deleted, but {unreadable} damaged records are left, whose keys cannot \
+             be read; `kv check` lists them"
+        );
+        Err(raise(py, "CorruptError", (why,)))
+    }
+
+    fn mark_closed(&self) -> State {
+        std::mem::replace(&mut *lock(&self.state), State::Closed)
+    }
+
+    fn run<T: Send>(
         &self,
         py: Python<'_>,
         work: impl FnOnce(&Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
         let client = self.handles(py, |it| it.blocking.clone())?;
-        py.detach(move || work(&client)).map_err(|error| exception(py, &error))
+        wait(py, move || work(&client))?.map_err(|error| exception(py, &error))
     }
 }
 
@@ -110,23 +132,32 @@ impl Connection {
         self.handles(py, |it| it.blocking.transport().name())
     }
 
-    fn close(&self, py: Python<'_>) {
-        let old = std::mem::replace(&mut *lock(&self.state), State::Closed);
-        py.detach(|| drop(old));
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let old = self.mark_closed();
+        wait(py, || drop(old))
+    }
+
+    /// Closes without waiting for a node that does not answer at once.
+    fn abandon(&self, py: Python<'_>) {
+        let old = self.mark_closed();
+        wait_briefly(py, || drop(old));
     }
 
     fn get<'py>(&self, py: Python<'py>, key: Key) -> PyResult<Option<Bound<'py, PyBytes>>> {
         let client = self.handles(py, |it| it.blocking.clone())?;
-        let read = |out: &mut [u8]| py.detach(|| client.get_into_slices(&key.0, &mut [out]));
-        let mut found = SCRATCH.with_borrow_mut(|scratch| {
-            Ok(read(scratch)?.map(|(bytes, _)| PyBytes::new(py, &scratch[..bytes])))
-        });
+        let read = |out: &mut [u8]| wait(py, || client.get_into_slices(&key.0, &mut [out]));
+        // It is taken, not borrowed, since a signal's handler may call `get` during the wait.
+        let mut scratch = SCRATCH.take();
+        scratch.resize(SCRATCH_BYTES, 0);
+        let first = read(&mut scratch)?;
+        let mut found = first.map(|it| it.map(|(bytes, _)| PyBytes::new(py, &scratch[..bytes])));
+        SCRATCH.set(scratch);
         while let Err(Error::BufferTooSmall { needed, .. }) = found {
             let (whole, result) = new_bytes(py, needed, read)?;
             let cut = |bytes| {
                 if bytes == needed { whole } else { PyBytes::new(py, &whole.as_bytes()[..bytes]) }
             };
-            found = result.map(|it| it.map(|it| it.0).map(cut));
+            found = result?.map(|it| it.map(|it| it.0).map(cut));
         }
         found.map_err(|error| exception(py, &error))
     }
@@ -138,7 +169,7 @@ impl Connection {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let all = arguments(calls);
         let borrow = Borrow::new(py, all.clone())?;
-        results(py, &all, &self.wait(py, |client| Ok(perform(client, borrow)))?)
+        results(py, &all, &self.run(py, |client| Ok(perform(client, borrow)))?)
     }
 
     fn submit(&self, py: Python<'_>, calls: Vec<PyRef<'_, Call>>) -> PyResult<Pending> {
@@ -150,12 +181,13 @@ impl Connection {
         };
         let mut borrow = Borrow::new(py, all.clone())?;
         if all.iter().any(|it| it.borrows()) {
-            return Ok(Pending::new(true, async move {
-                finish(all, client.run(move |client| perform(client, borrow)).await)
+            let batch = Arc::new(Cancellable::new(borrow));
+            return Ok(Pending::new(Some(batch.clone()), async move {
+                finish(all, client.run(move |client| batch.perform(client)).await)
             }));
         }
         let copies: Vec<_> = slices(&mut borrow).0.into_iter().map(<[u8]>::to_vec).collect();
-        Ok(Pending::new(false, async move {
+        Ok(Pending::new(None, async move {
             let sources: Vec<_> = copies.iter().map(Vec::as_slice).collect();
             let replies = client.batch(&client_calls(&all, &sources)).await;
             finish(all, replies)
@@ -164,12 +196,20 @@ impl Connection {
 
     fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>) -> PyResult<Registration> {
         let memory = Memory::new(buffer, Access::Write)?;
-        let registered = self.wait(py, |client| client.register(memory))?;
+        let registered = self.run(py, |client| client.register(memory))?;
         Ok(Registration(Mutex::new(Some(Local::new(registered)))))
     }
 
     fn scan(&self, py: Python<'_>, prefix: Key) -> PyResult<Keys> {
         Ok(Keys(Local::new(Mutex::new(self.handles(py, |it| it.blocking.scan(&prefix.0))?))))
+    }
+
+    fn delete_prefix(&self, py: Python<'_>, prefix: Key) -> PyResult<u64> {
+        self.delete_all(py, Some(prefix))
+    }
+
+    fn clear(&self, py: Python<'_>) -> PyResult<u64> {
+        self.delete_all(py, None)
     }
 
     /// As JSON.
@@ -191,7 +231,7 @@ impl Connection {
 
     /// As JSON.
     fn stats(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(serde_json::to_string(&self.wait(py, Client::stats)?)
+        Ok(serde_json::to_string(&self.run(py, Client::stats)?)
             .expect("figures have a form in JSON"))
     }
 }
@@ -230,7 +270,7 @@ impl Keys {
             .0
             .get()
             .ok_or_else(|| raise(py, "ClosedError", ("the scan is another process's",)))?;
-        let keys: Vec<_> = py.detach(|| lock(scan).by_ref().take(1024).collect());
+        let keys: Vec<_> = wait(py, || lock(scan).by_ref().take(1024).collect())?;
         let convert = |key: Result<Vec<u8>, Error>| match key {
             Ok(key) => PyBytes::new(py, &key).into_bound_py_any(py),
             Err(error) => exception(py, &error).into_value(py).into_bound_py_any(py),

@@ -5,6 +5,7 @@ mod borrows;
 mod call;
 mod connection;
 mod errors;
+mod interrupt;
 mod local;
 mod memory;
 mod node;

@@ -45,6 +45,8 @@ def test_every_call_has_its_coroutine(node):
             assert await client.get_into("large", buffer) == len(value)
         assert (buffer, await client.get("large")) == (value, value)
         assert (await client.stats())["keys"] == 1
+        await client.put("other", b"")
+        assert (await client.delete_prefix("la"), await client.clear()) == (1, 1)
 
     run(node, test)
 

@@ -72,6 +72,17 @@ def test_leading_keys_are_counted_up_to_the_first_that_is_absent(client):
         client.count_leading("block:1")
 
 
+def test_keys_are_deleted_by_prefix_or_all_at_once(client):
+    client.batch(Call.put(f"{kind}:{number}", b"") for kind in "ab" for number in range(100))
+    with pytest.raises(ValueError, match="clear"):
+        client.delete_prefix("")
+    with pytest.raises(TypeError):
+        client.delete_prefix(None)
+    assert (client.delete_prefix("a:"), client.delete_prefix(b"a:")) == (100, 0)
+    assert {key[:2] for key in client.scan()} == {b"b:"}
+    assert (client.clear(), client.stats()["keys"]) == (100, 0)
+
+
 def test_threads_share_a_client(client):
     with ThreadPoolExecutor(4) as threads:
         sums = threads.map(lambda _: client.increment("count"), range(200))
