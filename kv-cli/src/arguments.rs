@@ -152,7 +152,7 @@ pub enum Command {
     },
     /// Audit the store while it is in use; exit with 1 if it is damaged
     Check,
-    /// Print keys, bytes, index load, clients and cleaning
+    /// Print keys, bytes, index load, clients, cleaning, hit rate, policy, uptime and version
     Stats {
         /// As one JSON object
         #[arg(long)]
@@ -160,8 +160,14 @@ pub enum Command {
     },
     /// Print the transport in use, and why
     Transport,
-    /// Exit with 0 if the node is taking clients, and else with 1; it needs no token
-    Ready,
+    /// Exit with 0 if the node answers at all, and else with 1; it needs no token
+    Alive,
+    /// Exit with 0 if the node or cluster is serving, and else say why and exit with 1; it needs no token
+    Ready {
+        /// Keep trying for this long, such as 30s
+        #[arg(long, value_name = "TIME")]
+        wait: Option<humantime::Duration>,
+    },
     /// Check this host's RDMA and memory, and with --server each transport; exit with 1 on a fault
     Doctor {
         /// The size of the node that this host is to run [default: 1GiB, or none with --server]

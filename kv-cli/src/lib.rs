@@ -5,6 +5,7 @@ mod cluster;
 mod doctor;
 mod escape;
 mod keys;
+mod probes;
 mod several;
 mod snapshots;
 mod store;
@@ -76,7 +77,8 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
         Command::Stats { json } => store::stats(node, *json, out),
         Command::Transport => store::transport(node, out),
         Command::Cluster(command) => cluster::run(node, command, out),
-        Command::Ready => doctor::ready(node),
+        Command::Alive => probes::alive(node),
+        Command::Ready { wait } => probes::ready(node, wait.map(Into::into)),
         Command::Doctor { size } => doctor::examine(node, *size, out),
         Command::Top { interval, count } => top::show(node, **interval, *count, out),
     }?;

@@ -1,6 +1,6 @@
 //! The commands on the whole store.
 
-use std::io::Write;
+use std::{io::Write, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -65,7 +65,7 @@ pub fn stats(node: &Node, json: bool, out: &mut impl Write) -> Result<Status> {
     Ok(Status::Done)
 }
 
-fn table(stats: &Stats) -> [(&'static str, String); 10] {
+fn table(stats: &Stats) -> [(&'static str, String); 14] {
     let node = &stats.node;
     let share = |bytes: u64| {
         format!("{} ({:.1}%)", ByteSize(bytes), 100.0 * bytes as f64 / node.region_bytes as f64)
@@ -80,6 +80,12 @@ fn table(stats: &Stats) -> [(&'static str, String); 10] {
         node.retired_segments,
         node.lost_segments
     );
+    let hit_rate = stats.hit_rate.map_or("no gets yet".to_owned(), |rate| {
+        format!("{:.1}% ({} hits, {} misses)", 100.0 * rate, stats.hits, stats.misses)
+    });
+    let uptime = stats.uptime_seconds.map(|it| Duration::from_secs(it as u64));
+    let or_unknown =
+        |text: Option<String>| text.unwrap_or("unknown: a node is too old to say".into());
     [
         ("keys", stats.keys.to_string()),
         ("size", size),
@@ -97,6 +103,13 @@ fn table(stats: &Stats) -> [(&'static str, String); 10] {
             ),
         ),
         ("node cpu", format!("{:.3} s", node.cpu_micros as f64 / 1e6)),
+        ("hit rate", hit_rate),
+        ("policy", format!("{} when full", stats.when_full.name())),
+        ("uptime", or_unknown(uptime.map(|it| humantime::format_duration(it).to_string()))),
+        (
+            "version",
+            or_unknown(stats.version.as_ref().map(|it| Escaped(it.as_bytes()).to_string())),
+        ),
     ]
 }
 

@@ -36,7 +36,8 @@ mod state;
 mod types;
 
 pub use api::{
-    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Entry, Replies, Reply, Scan, Stats,
+    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Deletion, Entry, Policy, Replies,
+    Reply, Scan, Stats,
 };
 pub use fabric::{
     Cost, Registered, Transport,

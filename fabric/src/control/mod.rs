@@ -12,7 +12,7 @@ use std::{
 };
 
 use layouts::control::{
-    self, Answer, Challenge, Greeting, Hello, MAX_FRAME_BYTES, MAX_OPENING_BYTES, Opening,
+    self, Answer, Challenge, Greeting, Hello, MAX_FRAME_BYTES, MAX_OPENING_BYTES, Message, Opening,
     WireError,
 };
 use rustix::event::PollFlags;
@@ -43,6 +43,9 @@ pub enum OpenError {
     /// The node said no, for now.
     #[error("the node refused: {0}")]
     Refused(String),
+    /// The node answers, but says that it is not ready.
+    #[error("alive but not ready: {0}")]
+    NotReady(String),
     /// One side does not trust the other, and trying again will not help.
     #[error("{0}")]
     Denied(String),
@@ -66,17 +69,25 @@ pub fn nonce() -> [u8; 16] {
     bytes
 }
 
-/// Connects to a node, and fails unless it is taking clients. This needs no token.
-pub fn greet(node: &Peer, deadline: &mut Deadline) -> Result<(Stream, Challenge), OpenError> {
-    let stream = node.connect(deadline)?;
+/// Connects to a node, and settles the stream's version. This needs no token, and succeeds with any
+/// node that is alive.
+pub fn hail(node: &Peer, deadline: &mut Deadline) -> Result<(Stream, Challenge), OpenError> {
+    let mut stream = node.connect(deadline)?;
     // A node that has already said no may have closed.
     _ = send_all(&stream, &Greeting::ours(), deadline);
     let mut greeting = [0; Greeting::BYTES];
     read_exact(&stream, &mut greeting, deadline)?;
-    Greeting::settle(&greeting)?;
-    match read_frame(&stream, MAX_OPENING_BYTES, deadline)? {
-        Challenge { pause: Some(why), .. } => Err(OpenError::refused(why)),
-        challenge => Ok((stream, challenge)),
+    stream.settle(&greeting)?;
+    let challenge = read_frame(&stream, MAX_OPENING_BYTES, deadline)?;
+    Ok((stream, challenge))
+}
+
+/// Like [`hail`], but fails unless the node is ready.
+pub fn greet(node: &Peer, deadline: &mut Deadline) -> Result<(Stream, Challenge), OpenError> {
+    let (stream, challenge) = hail(node, deadline)?;
+    match challenge.pause.as_deref().or(challenge.not_ready()) {
+        Some(why) => Err(OpenError::NotReady(printable(why.to_owned()))),
+        None => Ok((stream, challenge)),
     }
 }
 
@@ -86,7 +97,12 @@ pub(crate) fn enter(
     opening: &Opening,
     deadline: &mut Deadline,
 ) -> Result<Stream, OpenError> {
-    let (mut stream, Challenge { nonce, tls, .. }) = greet(node, deadline)?;
+    let (mut stream, Challenge { nonce, tls, pause, .. }) = hail(node, deadline)?;
+    if let Some(why) = pause {
+        return Err(OpenError::refused(why));
+    } else if !stream.version().has(opening) {
+        return Err(WireError::TooOld { spoken: stream.version(), needed: opening.since() }.into());
+    }
     let denied = |why: &str| Err(OpenError::Denied(why.to_owned()));
     match (&node.tls, &node.place) {
         (None, _) if tls => {
@@ -118,6 +134,18 @@ pub fn open<T: DeserializeOwned>(
     let stream = enter(node, opening, deadline)?;
     let answer: Answer<T> = read_frame(&stream, MAX_FRAME_BYTES, deadline)?;
     Ok((stream, answer.map_err(OpenError::refused)?))
+}
+
+/// Like [`open`], for an answer that the caller can do without: none if the node is too old to give it.
+pub fn ask_if_spoken<T: DeserializeOwned>(
+    node: &Peer,
+    opening: &Opening,
+    deadline: &mut Deadline,
+) -> Result<Option<T>, OpenError> {
+    match open(node, opening, deadline) {
+        Err(OpenError::Wire(WireError::TooOld { .. })) => Ok(None),
+        result => result.map(|(_, answer)| Some(answer)),
+    }
 }
 
 /// The node's side: answers an opening without waiting. So little has been sent on its connection

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use layouts::control::{Greeting, WireError, WireVersion};
 use rustix::{
     event::PollFlags,
     net::{self, SendAncillaryBuffer, SendFlags},
@@ -30,6 +31,7 @@ const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
 pub struct Stream {
     socket: OwnedFd,
     tls: Option<Box<Mutex<Tls>>>,
+    version: WireVersion,
 }
 
 impl Stream {
@@ -39,7 +41,17 @@ impl Stream {
         rustix::io::ioctl_fionbio(&socket, true)?;
         // A Unix socket has no such delay.
         _ = net::sockopt::set_tcp_nodelay(&socket, true);
-        Ok(Self { socket, tls: None })
+        Ok(Self { socket, tls: None, version: WireVersion::OLDEST })
+    }
+
+    /// Takes the peer's greeting, and with it the connection's version.
+    pub fn settle(&mut self, greeting: &[u8; Greeting::BYTES]) -> Result<(), WireError> {
+        Greeting::settle(greeting).map(|version| self.version = version)
+    }
+
+    /// The version of the protocol that both ends speak. Send the peer only what that has.
+    pub fn version(&self) -> WireVersion {
+        self.version
     }
 
     /// The node's side: all that follows is in TLS. Receiving carries the handshake out.

@@ -71,7 +71,7 @@ impl Client {
     pub(super) fn stats_of(&self, cluster: &Cluster) -> Result<Stats, Error> {
         let (map, mut sum) = (cluster.map(), Stats::default());
         for node in self.each_node() {
-            let mut it = node?.1.stats()?;
+            let mut it = node?.1.usage()?;
             it.node.clients = it.node.clients.saturating_sub(1);
             sum.index_load += it.index_load * it.index_bytes as f64;
             sum.keys += it.keys;

@@ -1,7 +1,4 @@
-//! The calls that go through the whole index: scan, stats and check.
-
-use layouts::control::NodeStats;
-use serde::Serialize;
+//! The calls that go through the whole index: scan, check, and the survey that stats makes too.
 
 use super::Cursor;
 use crate::{Client, Damage, Error, protocol::Survey, runtime::block_on};
@@ -34,28 +31,6 @@ impl Iterator for Scan {
         }
         self.found.pop()
     }
-}
-
-/// A store's figures. While clients write they are approximate. A cluster counts each key once, and
-/// the bytes of every copy.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Keys in the index. One that has expired counts until a call or the cleaner meets it.
-    pub keys: u64,
-    /// The room that their records take.
-    pub live_bytes: u64,
-    /// The room that the pages of the index take.
-    pub index_bytes: u64,
-    /// Bytes that cleaning can get back. Those in segments that clients hold count as free.
-    pub dead_bytes: u64,
-    /// The rest of the segments' bytes, with the reserve for cleaning.
-    pub free_bytes: u64,
-    /// The share of the index's slots that hold a key, from 0 to 1.
-    pub index_load: f64,
-    /// Segments, clients and cleaning.
-    #[serde(flatten)]
-    pub node: NodeStats,
 }
 
 /// What [`Client::check`] found.
@@ -96,22 +71,6 @@ impl Client {
         Scan { client: self.clone(), prefix, cursor: Cursor::START, found: Vec::new() }
     }
 
-    /// Counts keys and bytes. It reads the whole index, about 12 bytes a key, and no record.
-    pub fn stats(&self) -> Result<Stats, Error> {
-        #[cfg(feature = "cluster")]
-        if let super::store::Store::Cluster(cluster) = &self.store {
-            return cluster.across_maps(self.timeout, || self.stats_of(cluster));
-        }
-        let Survey { keys, live_bytes, index_bytes, slots, .. } = self.survey(false, |_| {})?;
-        let node = self.node_stats()?;
-        let live_bytes = live_bytes + node.large_bytes;
-        let dead_bytes = node.used_bytes.saturating_sub(live_bytes + index_bytes);
-        let all_bytes = node.segments.saturating_mul(node.segment_bytes);
-        let free_bytes = all_bytes.saturating_sub(live_bytes + index_bytes + dead_bytes);
-        let index_load = keys as f64 / slots as f64;
-        Ok(Stats { keys, live_bytes, index_bytes, dead_bytes, free_bytes, index_load, node })
-    }
-
     /// Audits the store while others use it: every slot names a sound record, no key has two
     /// slots, and no segment is lost. It reads every record. In a cluster it audits each node, and
     /// compares the versions and values of each key's replicas.
@@ -129,7 +88,11 @@ impl Client {
         Ok(CheckReport { keys, ..report })
     }
 
-    fn survey(&self, checks: bool, mut note: impl FnMut(Damage)) -> Result<Survey, Error> {
+    pub(super) fn survey(
+        &self,
+        checks: bool,
+        mut note: impl FnMut(Damage),
+    ) -> Result<Survey, Error> {
         let (mut survey, mut cursor) = (Survey::default(), Cursor::START);
         let mut value = Vec::new();
         while !cursor.has_ended() {

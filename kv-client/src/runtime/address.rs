@@ -12,7 +12,7 @@ use fabric::{
     Deadline,
     control::{OpenError, Peer, Place, Token, Trust},
 };
-use layouts::control::WireError;
+use layouts::control::WireError::{Incompatible, NotFarKv, TooOld};
 
 use crate::{Error, Options};
 
@@ -39,11 +39,14 @@ pub fn reach<T>(
         };
         failure = match open(&peer, if left == 1 { &mut *deadline } else { &mut share }) {
             Ok(opened) => return Ok((peer, opened)),
-            Err(OpenError::Wire(error @ (WireError::Incompatible(_) | WireError::NotFarKv))) => {
+            Err(OpenError::Wire(error @ (Incompatible(_) | TooOld { .. } | NotFarKv))) => {
                 return Err(Error::Incompatible(format!("at {address}, {error}").into()));
             }
             Err(OpenError::Denied(why)) => {
                 return Err(Error::Denied(format!("at {address}, {why}").into()));
+            }
+            Err(error @ OpenError::NotReady(_)) => {
+                Error::not_applied(format_args!("the node at {address} is {error}"))
             }
             Err(error) => {
                 Error::not_applied(format_args!("cannot reach a node at {address}: {error}"))

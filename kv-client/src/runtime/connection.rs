@@ -11,7 +11,7 @@ use std::{
 };
 
 use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::Stream, interrupt};
-use layouts::control::{Ticket, ToNode, Welcome, encode_frame};
+use layouts::control::{Ticket, ToNode, Welcome};
 use rustix::event::PollFlags;
 
 use super::{
@@ -151,10 +151,7 @@ impl Connection {
     pub fn flush(&self) -> bool {
         let mut unsent = lock(&self.unsent);
         let was_stuck = !unsent.is_empty();
-        let messages = self.session.outgoing();
-        if !messages.is_empty() {
-            encode_frame(&messages, &mut unsent);
-        }
+        self.stream.version().encode_messages(&self.session.outgoing(), &mut unsent);
         while !unsent.is_empty() && !self.session.has_ended() {
             match self.stream.send(&[IoSlice::new(&unsent)]) {
                 // A running node soon takes the rest. A stopped one pings when it wakes, and then the

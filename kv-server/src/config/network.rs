@@ -76,7 +76,7 @@ impl Config {
         self
     }
 
-    /// Serves `/metrics` and `/ready` over HTTP at `HOST:PORT`, to anyone.
+    /// Serves `/metrics`, `/alive` and `/ready` over HTTP at `HOST:PORT`, to anyone.
     pub fn metrics(mut self, address: impl Into<String>) -> Self {
         self.network.metrics = Some(address.into());
         self

@@ -75,15 +75,17 @@ impl Connection {
         door: Door,
         identity: Option<Identity>,
         pause: Option<&str>,
+        not_ready: Option<&str>,
     ) -> Self {
         let (nonce, mut stage, mut output) = (fabric::control::nonce(), Stage::Request, Vec::new());
         if door != Door::Web {
-            let challenge = Challenge {
+            let mut challenge = Challenge {
                 nonce,
                 tls: identity.is_some(),
                 pause: pause.map(str::to_owned),
                 more: Vec::new(),
             };
+            not_ready.inspect(|why| challenge.set_not_ready(why));
             (stage, output) = (Stage::Greeting, Greeting::ours());
             control::encode_frame(&challenge, &mut output);
         }
@@ -135,7 +137,7 @@ impl Connection {
         Ok(match self.stage {
             Stage::Greeting => {
                 let Some(greeting) = self.input.first_chunk() else { return Ok(None) };
-                Greeting::settle(greeting)?;
+                self.stream.settle(greeting)?;
                 self.input.clear();
                 self.stage = Stage::Hello;
                 self.identity.take().map(|it| self.stream.accept_tls(&it)).transpose()?;

@@ -11,11 +11,7 @@ use std::{
 };
 
 use fabric::{FenceEvent, Host, Region};
-use layouts::{
-    ClientId, Moment,
-    control::{self, ToClient},
-    metrics::Metrics,
-};
+use layouts::{ClientId, Moment, control::ToClient, metrics::Metrics};
 use mio::{Events, Poll, Token};
 
 use super::{
@@ -78,7 +74,7 @@ pub struct EventLoop {
     fences: VecDeque<FenceEvent>,
     region: Arc<Region>,
     /// When it started, by both clocks. Keys expire by the steady one.
-    started: (Instant, Duration),
+    pub(super) started: (Instant, Duration),
 }
 
 impl EventLoop {
@@ -225,7 +221,7 @@ impl EventLoop {
                 let Some(connection) = token.and_then(|it| self.connections.get_mut(it)) else {
                     continue;
                 };
-                control::encode_frame(&messages, &mut connection.output);
+                connection.stream.version().encode_messages(&messages, &mut connection.output);
                 if connection.flush().is_err() {
                     self.node.dismiss(client);
                     settled = false;

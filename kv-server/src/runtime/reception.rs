@@ -8,7 +8,7 @@ use std::{
 
 use fabric::control::Stream;
 use layouts::control::{
-    self, Access, Answer, Hello, Membership, NodeStats, Opening, ToNode, Welcome,
+    self, Access, Answer, Hello, Membership, NodeStats, Opening, Profile, ToNode, Welcome,
 };
 use mio::{Interest, Token, unix::SourceFd};
 
@@ -39,7 +39,9 @@ impl EventLoop {
                 Ok(stream) => {
                     let identity = self.gate.identity.clone().filter(|_| door == Door::Network);
                     let pause = self.pause.filter(|_| door != Door::Own);
-                    self.connections.insert(token, Connection::new(stream, door, identity, pause));
+                    let connection =
+                        Connection::new(stream, door, identity, pause, self.exclusion.as_deref());
+                    self.connections.insert(token, connection);
                     self.handshakes.insert(token);
                 }
                 Err(error) => tracing::debug!("dropping a new connection: {error}"),
@@ -135,6 +137,7 @@ impl EventLoop {
         match opening {
             Opening::Stats => control::encode_frame(&Answer::Ok(self.stats()), out),
             Opening::Metrics => control::encode_frame(&Answer::Ok(&self.metrics), out),
+            Opening::Profile => control::encode_frame(&Answer::Ok(self.profile()), out),
             Opening::Session => self.admit(token, connection, access, None),
             Opening::Member(it, None) => self.admit(token, connection, access, Some(it)),
             Opening::Successor(ticket) | Opening::Member(_, Some(ticket)) => {
@@ -221,6 +224,11 @@ impl EventLoop {
             self.denials.1 = Some(Instant::now());
             tracing::warn!(so_far = self.denials.0, "turned a client away: {why}");
         }
+    }
+
+    fn profile(&self) -> Profile {
+        let uptime_micros = self.started.0.elapsed().as_micros() as u64;
+        Profile { version: env!("CARGO_PKG_VERSION").to_owned(), uptime_micros }
     }
 
     fn stats(&self) -> NodeStats {

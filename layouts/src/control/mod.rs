@@ -6,19 +6,18 @@
 //! session, each later frame is a list of [`ToNode`] or of [`ToClient`].
 
 mod session;
+mod version;
 
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-pub use self::session::*;
+pub use self::{session::*, version::*};
 use crate::{
     ClientId, Epoch, Moment, Shape,
     lane::{LaneRequest, Offers},
 };
 
-/// The versions of the wire protocol that this build speaks.
-const PROTOCOL_VERSIONS: RangeInclusive<u16> = 1..=1;
 /// The longest frame of a session. It holds a number for each segment of the largest region.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 /// The longest frame of a session that only reads. It holds a report.
@@ -36,40 +35,15 @@ pub enum WireError {
     NotFarKv,
     #[error(
         "the peer speaks protocol versions {} to {} and this build {} to {}; upgrade the older",
-        .0.start(), .0.end(), PROTOCOL_VERSIONS.start(), PROTOCOL_VERSIONS.end()
+        .0.start(), .0.end(), WireVersion::OLDEST, WireVersion::NEWEST
     )]
     Incompatible(RangeInclusive<u16>),
+    #[error("the peer speaks protocol version {spoken}, and this needs {needed}; upgrade the peer")]
+    TooOld { spoken: WireVersion, needed: WireVersion },
     #[error("a frame of {bytes} bytes is over the limit of {limit}")]
     TooLong { bytes: usize, limit: usize },
     #[error("a frame is malformed")]
     Malformed,
-}
-
-/// The first bytes in each direction: a magic number, and the oldest and newest version spoken.
-#[derive(Debug)]
-pub struct Greeting;
-
-impl Greeting {
-    /// Its size, in every version.
-    pub const BYTES: usize = 12;
-    const MAGIC: [u8; 8] = *b"FarKVnet";
-
-    /// This build's greeting.
-    pub fn ours() -> Vec<u8> {
-        let (oldest, newest) = PROTOCOL_VERSIONS.into_inner();
-        [&Self::MAGIC[..], &oldest.to_le_bytes(), &newest.to_le_bytes()].concat()
-    }
-
-    /// The newest version that both this build and the sender of a greeting speak.
-    pub fn settle(theirs: &[u8; Self::BYTES]) -> Result<u16, WireError> {
-        let [magic @ .., a, b, c, d] = *theirs;
-        if magic != Self::MAGIC {
-            return Err(WireError::NotFarKv);
-        }
-        let theirs = u16::from_le_bytes([a, b])..=u16::from_le_bytes([c, d]);
-        let common = PROTOCOL_VERSIONS.rev().find(|version| theirs.contains(version));
-        common.ok_or(WireError::Incompatible(theirs))
-    }
 }
 
 /// Appends a message's frame to `out`.
@@ -115,8 +89,25 @@ pub struct Challenge {
     pub tls: bool,
     /// Why it is taking no clients for now, if it is not.
     pub pause: Option<String>,
-    /// Empty, and ignored. This frame is sent before a version is settled, so it can grow only here.
+    /// This frame is sent before a version is settled, so it can grow only here. It is empty, or
+    /// starts with [`Challenge::not_ready`] in postcard. Bytes after that are ignored.
     pub more: Vec<u8>,
+}
+
+impl Challenge {
+    /// A frame over [`MAX_OPENING_BYTES`] would turn every client away, so a reason is cut to this.
+    const MOST_REASON_BYTES: usize = 1000;
+
+    /// Why the node is not ready, although it takes clients. Release 0.1 neither says nor reads it.
+    pub fn not_ready(&self) -> Option<&str> {
+        postcard::from_bytes(&self.more).ok().flatten()
+    }
+
+    /// Gives that reason.
+    pub fn set_not_ready(&mut self, why: &str) {
+        let why = &why[..why.floor_char_boundary(Self::MOST_REASON_BYTES)];
+        self.more = postcard::to_stdvec(&Some(why)).expect("any text has an encoding");
+    }
 }
 
 /// A client's first frame.
@@ -152,6 +143,17 @@ pub enum Opening {
     Successor(Ticket),
     /// A session with a node of a cluster, which may be a successor too.
     Member(Membership, Option<Ticket>),
+    /// Answered with a [`Profile`].
+    Profile,
+}
+
+/// What a node's process is.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    /// Its release, such as `0.2.0`.
+    pub version: String,
+    /// How long it has been running, in microseconds.
+    pub uptime_micros: u64,
 }
 
 /// What a client of a cluster takes a node to be.
@@ -281,10 +283,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn greetings_settle_on_the_newest_common_version() {
-        assert_eq!(Greeting::settle(b"FarKVnet\x01\0\x09\0"), Ok(1));
-        assert_eq!(Greeting::settle(b"FarKVnet\x02\0\x09\0"), Err(WireError::Incompatible(2..=9)));
-        assert_eq!(Greeting::settle(b"GET / HTTP/1"), Err(WireError::NotFarKv));
+    fn a_challenge_stays_within_its_limit_and_later_notices_are_ignored() {
+        let mut challenge = Challenge::default();
+        assert_eq!(challenge.not_ready(), None);
+        challenge.set_not_ready(&"é".repeat(MAX_OPENING_BYTES));
+        challenge.more.extend([1, 2, 3]);
+        let mut wire = Vec::new();
+        encode_frame(&challenge, &mut wire);
+        let read: Challenge = take_frame(&mut wire, MAX_OPENING_BYTES).unwrap().unwrap();
+        assert_eq!(read.not_ready(), Some(&*"é".repeat(500)));
     }
 
     #[test]

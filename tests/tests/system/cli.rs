@@ -2,12 +2,12 @@
 
 mod several;
 
-use std::{ffi::OsStr, fs::File, io, os::unix::ffi::OsStrExt};
+use std::{ffi::OsStr, fs::File, io, os::unix::ffi::OsStrExt, time::Instant};
 
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Cluster, Etcd, Node, PATIENCE, Target, programs},
+    harness::{Cluster, Etcd, Node, PATIENCE, Target, eventually, programs},
 };
 use kv_client::Transport;
 
@@ -94,9 +94,7 @@ fn a_time_to_live_is_set_read_and_changed() -> Result<()> {
     kv(target, &["ttl", "key"]).is(0, "never\n");
     kv(target, &["len", "key"]).is(0, "2\n");
     kv(target, &["expire", "key", "0s"]).is(0, "");
-    farkv_tests::harness::eventually("it expires", || {
-        Ok(kv(target, &["get", "key"]).status == Some(1))
-    })?;
+    eventually("it expires", || Ok(kv(target, &["get", "key"]).status == Some(1)))?;
     for command in [&["ttl", "key"][..], &["len", "key"], &["expire", "key", "1s"]] {
         kv(target, command).is(1, "");
     }
@@ -195,4 +193,47 @@ fn stats_show_keys_bytes_index_clients_and_cleaning() -> Result<()> {
         assert!(words.contains(part), "{words}");
     }
     Ok(())
+}
+
+/// `age` is at least that of the youngest node.
+fn expect_hits_uptime_version_and_policy(
+    target: &Target,
+    policy: &str,
+    age: Instant,
+) -> Result<()> {
+    let json =
+        || serde_json::from_slice::<serde_json::Value>(&kv(target, &["stats", "--json"]).out);
+    let (first, between) = (json()?, Instant::now());
+    assert!(first["hit_rate"].is_null() && first["hits"] == 0, "{first}");
+    let client = target.client()?;
+    data::put(&client, 0..30, data::sized(10))?;
+    (0..40).try_for_each(|it| client.get(data::key(it)).map(drop))?;
+    assert!(!client.contains("absent")? && !client.delete("absent")?);
+    eventually("the gets are reported", || Ok(client.stats()?.hit_rate == Some(0.75)))?;
+
+    let (least, json) = (between.elapsed().as_secs_f64(), json()?);
+    assert!(json["hits"] == 30 && json["misses"] == 10 && json["hit_rate"] == 0.75, "{json}");
+    assert!(json["when_full"] == policy && json["version"] == env!("CARGO_PKG_VERSION"), "{json}");
+    let uptime = json["uptime_seconds"].as_f64().unwrap();
+    assert!((least..age.elapsed().as_secs_f64()).contains(&uptime), "{json}");
+    let table = kv(target, &["stats"]);
+    let lines =
+        ["hit rate  75.0% (30 hits, 10 misses)\n", &format!("policy    {policy} when full\n")];
+    assert!(lines.iter().all(|it| table.text().contains(it)), "{table:?}");
+    assert!(table.text().ends_with(concat!("s\nversion   ", env!("CARGO_PKG_VERSION"), "\n")));
+    Ok(())
+}
+
+#[test]
+fn stats_show_a_nodes_hit_rate_uptime_version_and_policy() -> Result<()> {
+    let (age, node) = (Instant::now(), Node::evicting(Transport::Tcp, 4 * MIB)?);
+    expect_hits_uptime_version_and_policy(&node.target, "evict", age)
+}
+
+#[test]
+#[ignore = "needs etcd, which `scripts/test outside` provides"]
+fn outside_stats_show_a_clusters_hit_rate_uptime_version_and_policy() -> Result<()> {
+    let cluster = cluster(2)?;
+    let (age, cluster) = (Instant::now(), cluster.grown(1)?);
+    expect_hits_uptime_version_and_policy(&cluster.target, "refuse", age)
 }

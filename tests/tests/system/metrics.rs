@@ -2,17 +2,17 @@
 
 use std::{
     io::{Read, Write},
-    net::TcpStream,
+    net::{TcpListener, TcpStream},
     process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Node, Target, eventually},
+    harness::{Node, Process, Target, eventually, programs},
 };
 use kv_client::{
     Transport,
@@ -79,9 +79,13 @@ fn every_call_is_counted_and_reaches_the_nodes_page(transport: Transport) -> Res
     eventually("the page has both", || {
         Ok(fetch(&node, "GET /metrics")?.1.lines().any(|it| it == line))
     })?;
-    for (request, status) in
-        [("GET /ready", "200"), ("GET /", "404"), ("PUT /metrics", "405"), ("\0", "400")]
-    {
+    for (request, status) in [
+        ("GET /ready", "200"),
+        ("GET /alive", "200"),
+        ("GET /", "404"),
+        ("PUT /metrics", "405"),
+        ("\0", "400"),
+    ] {
         assert!(fetch(&node, request)?.0.contains(status), "{request}");
     }
     Ok(())
@@ -127,11 +131,7 @@ fn top_shows_the_calls_of_other_clients() -> Result<()> {
 fn the_doctor_times_a_read_over_each_transport(transport: Transport) -> Result<()> {
     let mut node = start(transport)?;
     let kv = |target: &Target, command| {
-        Ended::of(farkv_tests::harness::programs::named("kv").args([
-            command,
-            "--server",
-            &target.address,
-        ]))
+        Ended::of(programs::named("kv").args([command, "--server", &target.address]))
     };
     let report = kv(&node.target, "doctor");
     for name in [transport.name(), "tcp"] {
@@ -150,5 +150,44 @@ fn the_doctor_times_a_read_over_each_transport(transport: Transport) -> Result<(
         report.text()
     );
     kv(&node.target, "ready").is(1, "");
+    kv(&node.target, "alive").is(1, "");
     Ok(())
+}
+
+#[test]
+fn a_clusters_node_that_has_never_reached_etcd_is_alive_and_not_ready() -> Result<()> {
+    let silent = TcpListener::bind("127.0.0.1:0")?;
+    let etcd = silent.local_addr()?.to_string();
+    let flags = ["--metrics", "127.0.0.1:0", "--etcd", &etcd, "--cluster", "pool", "--lease", "1s"];
+    let flags =
+        flags.into_iter().chain(["--listen", "127.0.0.1:0", "--size", "4MiB", "--log", "off"]);
+    let node = Node::run(programs::kv_server(), flags.map(Into::into).collect(), Transport::Tcp)?;
+
+    Ended::of(node.target.kv().arg("alive")).is(0, "");
+    assert!(fetch(&node, "GET /alive")?.0.contains("200"));
+    let (status, why) = fetch(&node, "GET /ready")?;
+    assert!(status.contains("503") && !why.is_empty(), "{status}");
+    let began = Instant::now();
+    for command in [&["ready"][..], &["ready", "--wait", "300ms"]] {
+        let ended = Ended::of(node.target.kv().args(command));
+        ended.is(1, "");
+        assert!(ended.errors.contains("is alive but not ready: "), "{ended:?}");
+    }
+    assert!(began.elapsed() >= Duration::from_millis(300));
+    assert_eq!(node.target.client()?.get("it still takes clients")?, None);
+    Ok(())
+}
+
+#[test]
+fn ready_waits_for_a_node_that_is_not_yet_listening() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("socket");
+    let (socket, early) = (path.to_str().unwrap(), std::os::unix::net::UnixListener::bind(&path)?);
+    let mut waiting =
+        Process::start(programs::named("kv").args(["ready", "--wait", "1h", "--server", socket]))?;
+    // Its first attempt is seen to fail.
+    drop((early.accept()?, early));
+    std::fs::remove_file(socket)?;
+    let _node = Node::flagged(&["--socket", socket], Transport::Tcp, 4 * MIB)?;
+    waiting.finish()
 }

@@ -225,3 +225,20 @@ fn every_message_of_protocol_1_keeps_its_bytes() {
     assert!(changed.is_empty(), "these are not as released:\n{}", changed.join("\n"));
     assert_eq!(ours.len(), golden.lines().count());
 }
+
+#[test]
+fn every_message_that_protocol_2_adds_keeps_its_bytes() {
+    let mut samples = Samples::default();
+    let mut challenge = Challenge::default();
+    challenge.set_not_ready("why");
+    samples.raw("challenge.more", &challenge.more);
+    samples.frame("hello.profile", Hello { opening: Opening::Profile, proof: None });
+    let profile = Profile { version: "1.2.3".into(), uptime_micros: 300 };
+    samples.frame("answer.profile", Answer::Ok(profile));
+    let golden = [
+        ("answer.profile", "090000000005312e322e33ac02"),
+        ("challenge.more", "0103776879"),
+        ("hello.profile", "020000000600"),
+    ];
+    assert_eq!(samples.0, golden.map(|(name, hex)| (name.into(), hex.into())).into());
+}
