@@ -173,6 +173,9 @@ pub enum Command {
         /// The size of the node that this host is to run [default: 1GiB, or none with --server]
         #[arg(long)]
         size: Option<bytesize::ByteSize>,
+        /// The file that the node is to keep its store in; what it already holds is not needed again
+        #[arg(long, value_name = "PATH")]
+        region: Option<PathBuf>,
     },
     /// Show what the node's clients are doing, live
     Top {

@@ -72,6 +72,10 @@ impl Cursor {
         mut visit: impl FnMut(&mut LaneWorker, KeyHash) -> Result<Option<KeyHash>, Stop>,
     ) -> Result<(), Error> {
         let Some(hash) = self.next.take() else { return Ok(()) };
+        // A node that answers at once never makes a call consult its deadline.
+        if fabric::interrupt::poll(std::time::Instant::now) {
+            return Err(Error::interrupted());
+        }
         self.next = client.run(|worker| {
             let seed = worker.session().geometry.shape().seed;
             match *self.store.get_or_insert(seed) == seed {

@@ -41,6 +41,9 @@ pub enum Order {
     /// Whether the node is a serving member of its cluster, or why not.
     #[allow(dead_code)]
     Membership(Result<(), String>),
+    /// Go on with this node, and then answer. No client may have been admitted yet.
+    #[allow(dead_code)]
+    Replace(Box<Node>, Sender<()>),
     /// Fence all but the node's own client, and then answer.
     Close(Sender<()>),
 }
@@ -168,6 +171,10 @@ impl EventLoop {
                 Ok(Order::Open) => self.pause = None,
                 Ok(Order::Map(number)) => self.node.learn_map(number),
                 Ok(Order::Membership(state)) => self.exclusion = state.err(),
+                Ok(Order::Replace(node, waiter)) => {
+                    self.node = *node;
+                    _ = waiter.send(());
+                }
                 Ok(Order::Close(waiter)) => {
                     (self.pause, self.fencing.1) = (Some("it is stopping"), Some(waiter));
                     for connection in self.connections.values().filter(|it| it.door != Door::Own) {

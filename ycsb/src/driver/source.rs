@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use twox_hash::XxHash3_64;
+use layouts::xxh3;
 
 use super::{
     Shared, Stage,
@@ -51,7 +51,7 @@ impl<'a> Source<'a> {
             inserts: &shared.inserts,
             phase: stage.phase,
             work: stage.work.as_ref().map_or(0..u64::MAX, |work| thread.part(work)),
-            rng: Rng::with_seed(XxHash3_64::oneshot(stream.as_bytes())),
+            rng: Rng::with_seed(xxh3::hash(stream.as_bytes())),
             chooser: plan.workload.chooser.clone(),
             kinds: [Kind::Insert; BLOCK],
             keys: Decimals::new(),

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use fastrand::Rng;
-use twox_hash::XxHash3_64;
+use layouts::xxh3;
 
 use super::lengths::{Lengths, MAX_BYTES};
 use crate::config::Properties;
@@ -149,7 +149,7 @@ impl Records {
 }
 
 fn seed(key: &[u8], field: usize) -> u64 {
-    XxHash3_64::oneshot(key).wrapping_add((field as u64) << 32)
+    xxh3::hash(key).wrapping_add((field as u64) << 32)
 }
 
 /// The `nth` eight bytes of a pattern, each from `0` to `o`.

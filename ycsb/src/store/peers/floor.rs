@@ -11,12 +11,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use layouts::xxh3;
 use layouts::{
     Address,
     index::{Slot, Survey},
     record::{HEADER_BYTES, SizeClass},
 };
-use twox_hash::XxHash3_64;
 
 use super::{Answer, Answers, Peer, mapped::Memory};
 use crate::{
@@ -73,7 +73,7 @@ impl Floor {
 impl Table {
     #[inline(always)]
     fn place(&self, key: &[u8], seed: u64) -> Place {
-        let hash = XxHash3_64::oneshot_with_seed(seed, key);
+        let hash = xxh3::hash_key(key, seed);
         let bucket = |bits: u64| ((bits * self.buckets) >> 32) as usize * BUCKET_BYTES;
         let second = hash.wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let fingerprint = (hash as u16 & FINGERPRINT_MASK).max(1);
@@ -111,7 +111,7 @@ impl Table {
         body[..key.len()].copy_from_slice(key);
         body[key.len()..][..value.len()].copy_from_slice(value);
         let checked = HEADER_BYTES - CHECKSUM_BYTES + key.len() + value.len();
-        checksum.copy_from_slice(&XxHash3_64::oneshot(&rest[..checked]).to_le_bytes());
+        checksum.copy_from_slice(&xxh3::hash(&rest[..checked]).to_le_bytes());
 
         let (bucket, offset) = empty.locate();
         let slot = Slot::new(Address(start as u64), class, place.fingerprint);
@@ -133,7 +133,7 @@ fn take(record: &[u8], key: &[u8], answers: &mut Answers) -> Option<u64> {
     let lengths = u64::from_le_bytes(lengths);
     let key_end = HEADER_BYTES + lengths as u32 as usize;
     let end = key_end + (lengths >> 32) as usize;
-    let checksum = XxHash3_64::oneshot(copy.get(CHECKSUM_BYTES..end)?);
+    let checksum = xxh3::hash(copy.get(CHECKSUM_BYTES..end)?);
     (checksum.to_le_bytes() == stored && copy[HEADER_BYTES..key_end] == *key).then(|| {
         answers.list.push(Answer::Value(start + key_end..start + end));
         checksum
