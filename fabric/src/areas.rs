@@ -19,6 +19,8 @@ pub(crate) struct Area {
     /// With the card of each session that has used it, and may yet.
     #[cfg(all(feature = "rdma", target_os = "linux"))]
     pub(crate) registration: Mutex<Vec<(Weak<()>, Arc<crate::rdma::Registration>)>>,
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    process: crate::fork::Process,
     /// A box that nothing touches until it is dropped, so that its bytes stay borrowed.
     owner: NonNull<Owner>,
 }
@@ -31,7 +33,11 @@ unsafe impl Sync for Area {}
 impl Drop for Area {
     fn drop(&mut self) {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
-        lock(&self.registration).clear();
+        match std::mem::take(&mut *lock(&self.registration)) {
+            own if self.process.is_current() => drop(own),
+            // The child of a fork has neither the card's file nor its queues.
+            inherited => std::mem::forget(inherited),
+        }
         // SAFETY: it came from a box, and no `Registered` is left to use its bytes.
         drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
@@ -61,6 +67,8 @@ impl Areas {
             bytes,
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             registration: Mutex::default(),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            process: crate::fork::Process::current(),
             owner,
         });
         let mut areas = lock(&self.all);

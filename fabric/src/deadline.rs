@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::interrupt;
+use crate::{fork, interrupt};
 
 /// A time limit. It starts when it is first consulted, so a call that never waits reads no clock.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +54,7 @@ impl Deadline {
     ) -> io::Result<Option<T>> {
         let (sender, receiver) = mpsc::channel();
         let thread = thread::Builder::new().name(name.into());
-        let thread = thread.spawn(move || _ = sender.send(work()))?;
+        let thread = fork::spawn(thread, move || _ = sender.send(work()))?;
         while let Some(left) = self.remaining() {
             match receiver.recv_timeout(interrupt::slice(left)) {
                 Ok(output) => return Ok(Some(output)),

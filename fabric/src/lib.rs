@@ -13,6 +13,7 @@ mod deadline;
 #[cfg(target_os = "linux")]
 mod death_mark;
 mod diagnosis;
+pub mod fork;
 pub mod hooks;
 mod host;
 pub mod interrupt;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
     os::fd::OwnedFd,
     path::PathBuf,
     time::Duration,
@@ -15,7 +15,7 @@ use rustix::{
 };
 
 use super::{Stream, Token, Trust, time_left};
-use crate::{Deadline, wait};
+use crate::{Deadline, fork};
 
 /// A socket at which a node listens.
 #[derive(Clone, Debug)]
@@ -48,14 +48,28 @@ impl Peer {
         if let Place::Tcp(address) = self.place { address.ip() } else { Ipv4Addr::LOCALHOST.into() }
     }
 
-    pub(super) fn connect(&self, deadline: &mut Deadline) -> io::Result<Stream> {
+    /// The addresses of a `HOST:PORT`. The system's resolver has no time limit, so it runs on a
+    /// thread that can be left behind.
+    pub fn resolve(name: &str, deadline: &mut Deadline) -> io::Result<Vec<SocketAddr>> {
+        if let Ok(literal) = name.parse() {
+            return Ok(vec![literal]);
+        }
+        let name = name.to_owned();
+        let look_up =
+            move || fork::postponed_briefly(|| name.to_socket_addrs().map(Vec::from_iter));
+        let late = || Err(io::Error::other("its name was not resolved in time"));
+        deadline.run_on_thread("farkv-resolver", look_up)?.unwrap_or_else(late)
+    }
+
+    /// Opens a connection, and says nothing on it.
+    pub fn connect(&self, deadline: &mut Deadline) -> io::Result<Stream> {
         match &self.place {
             Place::Tcp(address) => {
-                let socket = connect_tcp(*address, deadline)?;
-                keep_alive(&socket).and_then(|()| Stream::new(socket))
+                let stream = connect_tcp(*address, deadline)?;
+                keep_alive(&stream).map(|()| stream)
             }
             Place::Unix(path) => {
-                let stream = Stream::new(new_socket(AddressFamily::UNIX)?)?;
+                let stream = new_stream(AddressFamily::UNIX)?;
                 net::connect(&stream, &SocketAddrUnix::new(path)?)?;
                 Ok(stream)
             }
@@ -63,7 +77,11 @@ impl Peer {
     }
 }
 
-/// A stream socket that never blocks, and that a program which this one runs does not inherit.
+fn new_stream(family: AddressFamily) -> io::Result<Stream> {
+    fork::postponed(|| new_socket(family).and_then(Stream::new))
+}
+
+/// A stream socket that a program which this one runs does not inherit.
 fn new_socket(family: AddressFamily) -> io::Result<OwnedFd> {
     #[cfg(not(target_vendor = "apple"))]
     let socket = net::socket_with(family, SocketType::STREAM, net::SocketFlags::CLOEXEC, None)?;
@@ -74,20 +92,19 @@ fn new_socket(family: AddressFamily) -> io::Result<OwnedFd> {
         sockopt::set_socket_nosigpipe(&socket, true)?;
         socket
     };
-    rustix::io::ioctl_fionbio(&socket, true)?;
     Ok(socket)
 }
 
 /// Unlike the standard library's, this wait can be interrupted.
-fn connect_tcp(address: SocketAddr, deadline: &mut Deadline) -> io::Result<OwnedFd> {
+fn connect_tcp(address: SocketAddr, deadline: &mut Deadline) -> io::Result<Stream> {
     let mut left = time_left(deadline)?;
     let socket =
-        new_socket(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
+        new_stream(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
     match net::connect(&socket, &address) {
         Err(Errno::INPROGRESS | Errno::INTR) => {}
         connected => connected?,
     }
-    while !wait::for_one(&socket, PollFlags::OUT, Some(left))? {
+    while !socket.wait(PollFlags::OUT, Some(left))? {
         left = time_left(deadline)?;
     }
     sockopt::socket_error(&socket)??;
@@ -96,7 +113,7 @@ fn connect_tcp(address: SocketAddr, deadline: &mut Deadline) -> io::Result<Owned
 
 /// A client may have nothing to send, and would then never learn that the node's host has vanished.
 /// The kernel of a node that is merely stopped goes on answering these probes.
-fn keep_alive(socket: &OwnedFd) -> io::Result<()> {
+fn keep_alive(socket: &Stream) -> io::Result<()> {
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, Duration::from_secs(5))?;
     sockopt::set_tcp_keepintvl(socket, Duration::from_secs(1))?;

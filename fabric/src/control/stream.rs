@@ -18,7 +18,12 @@ use super::{
     time_left,
     tls::{Identity, Tls, Trust},
 };
-use crate::{Deadline, tickets::lock, wait};
+use crate::{
+    Deadline,
+    fork::{self, CloseOnFork},
+    tickets::lock,
+    wait,
+};
 
 /// Apple has no such flag; there the signal is turned off when the socket is made.
 #[cfg(target_vendor = "apple")]
@@ -29,15 +34,15 @@ const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
 /// One thread may receive while another sends.
 #[derive(Debug)]
 pub struct Stream {
-    socket: OwnedFd,
+    socket: CloseOnFork<OwnedFd>,
     tls: Option<Box<Mutex<Tls>>>,
     version: WireVersion,
 }
 
 impl Stream {
-    /// Takes a connected socket.
+    /// Takes a socket, in the same [`fork::postponed`] section that opened or accepted it.
     pub fn new(socket: impl Into<OwnedFd>) -> io::Result<Self> {
-        let socket = socket.into();
+        let socket = CloseOnFork::new(socket.into());
         rustix::io::ioctl_fionbio(&socket, true)?;
         // A Unix socket has no such delay.
         _ = net::sockopt::set_tcp_nodelay(&socket, true);
@@ -56,7 +61,7 @@ impl Stream {
 
     /// The node's side: all that follows is in TLS. Receiving carries the handshake out.
     pub fn accept_tls(&mut self, identity: &Identity) -> io::Result<()> {
-        identity.begin().map(|tls| self.tls = Some(Box::new(tls.into())))
+        fork::postponed(|| identity.begin()).map(|tls| self.tls = Some(Box::new(tls.into())))
     }
 
     pub(super) fn connect_tls(
@@ -65,9 +70,10 @@ impl Stream {
         name: &str,
         deadline: &mut Deadline,
     ) -> io::Result<()> {
-        trust.begin(name).and_then(|mut tls| {
+        // A handshake takes the process-wide locks of the cryptographic library.
+        fork::postponed(|| trust.begin(name)).and_then(|mut tls| {
             while tls.is_handshaking() {
-                if !tls.advance(&mut self.plain())? {
+                if !fork::postponed(|| tls.advance(&mut self.plain()))? {
                     self.wait(PollFlags::IN, Some(time_left(deadline)?))?;
                 }
             }
@@ -96,7 +102,31 @@ impl Stream {
                 Ok(0) => Err(closed()),
                 received => received.or_else(nothing_yet),
             },
-            Some(tls) => lock(tls).receive(self.plain(), room),
+            Some(tls) => match &mut *lock(tls) {
+                tls if tls.is_handshaking() => fork::postponed(|| tls.receive(self.plain(), room)),
+                tls => tls.receive(self.plain(), room),
+            },
+        }
+    }
+
+    /// Sends all of some bytes by a deadline.
+    pub fn send_all(&self, mut bytes: &[u8], deadline: &mut Deadline) -> io::Result<()> {
+        loop {
+            bytes = &bytes[self.send(&[IoSlice::new(bytes)])?..];
+            if bytes.is_empty() {
+                return Ok(());
+            }
+            self.wait(PollFlags::OUT, Some(time_left(deadline)?))?;
+        }
+    }
+
+    /// Receives at least one byte by a deadline. `room` must not be empty.
+    pub fn receive_some(&self, room: &mut [u8], deadline: &mut Deadline) -> io::Result<usize> {
+        loop {
+            match self.receive(&mut [IoSliceMut::new(room)])? {
+                0 => _ = self.wait(PollFlags::IN, Some(time_left(deadline)?))?,
+                bytes => return Ok(bytes),
+            }
         }
     }
 

@@ -25,6 +25,7 @@ use crate::{
     Deadline, RdmaSettings, Region,
     control::{self, Stream},
     cpu::CpuTotal,
+    fork,
     tcp::Atomics,
     tickets::{check_lane_count, lock},
 };
@@ -133,7 +134,7 @@ impl RdmaHost {
         let (card, lanes, stream) = (self.card.clone(), lanes.clone(), stream.clone());
         let mut meter = self.cpu.meter();
         let thread = thread::Builder::new().name("farkv-rdma".into()).stack_size(STACK_BYTES);
-        let thread = thread.spawn(move || {
+        let thread = fork::spawn(thread, move || {
             if let Err(why) = serve(&card, lanes, &request, access, &stream) {
                 // A peer that has gone needs no answer.
                 _ = control::answer::<()>(&stream, &Err(why.to_string()));

@@ -23,4 +23,4 @@ pub(crate) use diagnosis::diagnose;
 pub(crate) use error::Error;
 pub(crate) use host::RdmaHost;
 pub(crate) use lane::RdmaLane;
-pub(crate) use verbs::Registration;
+pub(crate) use verbs::{Registration, release_inherited_mappings};

@@ -20,6 +20,7 @@ use super::{lender::Lender, socket};
 use crate::{
     control::{OpenError, nonce},
     cpu::{CpuMeter, CpuTotal},
+    fork::{self, CloseOnFork},
     tickets::{Tickets, lock},
     wait,
 };
@@ -40,8 +41,8 @@ pub(crate) struct ShmHost {
 struct Shared {
     tickets: Tickets,
     lender: Arc<Mutex<Lender>>,
-    listener: OwnedFd,
-    stop: OwnedFd,
+    listener: CloseOnFork<OwnedFd>,
+    stop: CloseOnFork<OwnedFd>,
 }
 
 impl ShmHost {
@@ -50,17 +51,18 @@ impl ShmHost {
         tickets: Tickets,
         cpu: &CpuTotal,
     ) -> io::Result<Self> {
-        lock(&lender).reopen(Access::Read).map_err(io::Error::other)?;
+        fork::postponed(|| lock(&lender).reopen(Access::Read).map(drop))
+            .map_err(io::Error::other)?;
         let socket = format!("farkv-{:032x}", u128::from_ne_bytes(nonce()));
         let shared = Arc::new(Shared {
             tickets,
             lender,
             listener: socket::listen(&socket)?,
-            stop: eventfd(0, EventfdFlags::CLOEXEC)?,
+            stop: CloseOnFork::open(|| eventfd(0, EventfdFlags::CLOEXEC))?,
         });
         let (theirs, meter) = (shared.clone(), cpu.meter());
         let thread = thread::Builder::new().name("farkv-shm".into());
-        Ok(Self { socket, shared, thread: Some(thread.spawn(move || theirs.serve(meter))?) })
+        Ok(Self { socket, shared, thread: Some(fork::spawn(thread, move || theirs.serve(meter))?) })
     }
 
     pub(crate) fn socket(&self) -> &str {
@@ -98,7 +100,7 @@ impl Shared {
     }
 
     /// Waits for something to do, and does it. Returns whether to go on.
-    fn turn(&self, waiting: &mut VecDeque<(OwnedFd, Instant)>) -> io::Result<bool> {
+    fn turn(&self, waiting: &mut VecDeque<(CloseOnFork<OwnedFd>, Instant)>) -> io::Result<bool> {
         let limit = waiting.front().map(|(_, since)| REQUEST_TIME.saturating_sub(since.elapsed()));
         let sockets =
             [&self.stop, &self.listener].into_iter().chain(waiting.iter().map(|(s, _)| s));
@@ -119,7 +121,7 @@ impl Shared {
             false
         });
         if called {
-            match accept_with(&self.listener, SocketFlags::CLOEXEC) {
+            match CloseOnFork::open(|| accept_with(&self.listener, SocketFlags::CLOEXEC)) {
                 Err(Errno::AGAIN | Errno::INTR) => {}
                 accepted => waiting.push_back((accepted?, Instant::now())),
             }
@@ -135,6 +137,11 @@ impl Shared {
     }
 
     fn respond(&self, request: ShmRequest, socket: impl AsFd) -> io::Result<()> {
+        // A child that kept the lent file would keep the lane's lock.
+        fork::postponed(|| self.lend(request, socket))
+    }
+
+    fn lend(&self, request: ShmRequest, socket: impl AsFd) -> io::Result<()> {
         // The ticket is checked under this lock, so a fence cannot miss a new lane.
         let mut lender = lock(&self.lender);
         let answer = match request {

@@ -18,6 +18,7 @@ use super::socket;
 use crate::{
     Batch, ConnectError, Deadline, Direct, LaneError, Marks, OutOfRange, Region, Span, Verb,
     control::{self, OpenError, Peer, Place, time_left},
+    fork::{self, CloseOnFork, Process},
     tickets::lock,
     wait,
 };
@@ -26,7 +27,8 @@ use crate::{
 /// They are weak, so that they do not keep a dead node's memory.
 static MAPPINGS: Mutex<Vec<(Name, Weak<Region>)>> = Mutex::new(Vec::new());
 
-type Name = (String, Access);
+/// The process is part of it, since the child of a fork inherits the list and not the mappings.
+type Name = (String, Access, Process);
 
 #[derive(Debug)]
 pub(crate) struct ShmConnector {
@@ -57,21 +59,11 @@ impl ShmConnector {
             Place::Unix(_) => Asker::Door(node.clone()),
             Place::Tcp(_) => Asker::Abstract(socket.to_owned()),
         };
-        let (ticket, name) = (welcome.ticket, (socket.to_owned(), welcome.admission.access));
+        let ticket = welcome.ticket;
+        let name = (socket.to_owned(), welcome.admission.access, Process::current());
         let (_, file) = asker.ask(ShmRequest::Region(ticket), deadline).map_err(explain)?;
-        let mut mappings = lock(&MAPPINGS);
-        mappings.retain(|(_, region)| region.strong_count() > 0);
-        let known = mappings.iter().filter(|it| it.0 == name).find_map(|it| it.1.upgrade());
-        let region = match known {
-            Some(region) => region,
-            None => {
-                let failed = |why| ConnectError::Unusable(format!("cannot map the region: {why}"));
-                let region = Region::map(&file, geometry.shape().region_bytes).map_err(failed)?;
-                let region = Arc::new(region.flushing(welcome.admission.flushes));
-                mappings.push((name, Arc::downgrade(&region)));
-                region
-            }
-        };
+        let region = fork::postponed(|| map_once(name, &file, geometry, welcome))
+            .map_err(|why| ConnectError::Unusable(format!("cannot map the region: {why}")))?;
         Ok(Self { asker, ticket, geometry, region })
     }
 
@@ -80,6 +72,23 @@ impl ShmConnector {
         let marks = Marks::new(self.region.clone(), self.geometry, lane);
         Ok(ShmLane { marks: marks.ok_or(WireError::Malformed)?, fault: None, _claim: claim })
     }
+}
+
+fn map_once(
+    name: Name,
+    file: &File,
+    geometry: Geometry,
+    welcome: &Welcome,
+) -> io::Result<Arc<Region>> {
+    let mut mappings = lock(&MAPPINGS);
+    mappings.retain(|(_, region)| region.strong_count() > 0);
+    if let Some(known) = mappings.iter().filter(|it| it.0 == name).find_map(|it| it.1.upgrade()) {
+        return Ok(known);
+    }
+    let region = Region::map(file, geometry.shape().region_bytes)?;
+    let region = Arc::new(region.flushing(welcome.admission.flushes));
+    mappings.push((name, Arc::downgrade(&region)));
+    Ok(region)
 }
 
 fn explain(error: OpenError) -> ConnectError {
@@ -92,7 +101,11 @@ fn explain(error: OpenError) -> ConnectError {
 }
 
 impl Asker {
-    fn ask(&self, request: ShmRequest, deadline: &mut Deadline) -> Result<(u32, File), OpenError> {
+    fn ask(
+        &self,
+        request: ShmRequest,
+        deadline: &mut Deadline,
+    ) -> Result<(u32, CloseOnFork<File>), OpenError> {
         let socket: Box<dyn AsFd> = match (self, request) {
             (Self::Abstract(name), _) => {
                 let socket = socket::connect(name, deadline)?;
@@ -114,7 +127,7 @@ impl Asker {
         let (answer, file) = socket::receive::<Answer<u32>>(&socket)?;
         let lost =
             || io::Error::other("the node's file did not arrive; raise the limit on open files");
-        Ok((answer.map_err(OpenError::refused)?, file.ok_or_else(lost)?.into()))
+        Ok((answer.map_err(OpenError::refused)?, file.ok_or_else(lost)?))
     }
 }
 
@@ -124,7 +137,7 @@ pub(crate) struct ShmLane {
     /// The verb that ended the lane, if it was not the node.
     fault: Option<OutOfRange>,
     /// While this is open, the node gives the marks to no other lane.
-    _claim: File,
+    _claim: CloseOnFork<File>,
 }
 
 impl ShmLane {

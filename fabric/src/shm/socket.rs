@@ -1,6 +1,7 @@
 //! Frames that carry a file descriptor, on a Unix socket that keeps them whole.
 
 use std::{
+    fs::File,
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
@@ -21,25 +22,28 @@ use serde::{Serialize, de::DeserializeOwned};
 use crate::{
     Deadline,
     control::{OpenError, closed, frame, time_left},
+    fork::{self, CloseOnFork},
     interrupt,
 };
 
 const BACKLOG: i32 = 4096;
 
-fn socket(flags: SocketFlags) -> io::Result<OwnedFd> {
+fn socket(flags: SocketFlags) -> io::Result<CloseOnFork<OwnedFd>> {
     let flags = flags | SocketFlags::CLOEXEC;
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?)
+    Ok(CloseOnFork::open(|| {
+        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)
+    })?)
 }
 
 /// A listener that never blocks.
-pub(super) fn listen(name: &str) -> io::Result<OwnedFd> {
+pub(super) fn listen(name: &str) -> io::Result<CloseOnFork<OwnedFd>> {
     let listener = socket(SocketFlags::NONBLOCK)?;
     net::bind(&listener, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
     net::listen(&listener, BACKLOG)?;
     Ok(listener)
 }
 
-pub(super) fn connect(name: &str, deadline: &mut Deadline) -> io::Result<OwnedFd> {
+pub(super) fn connect(name: &str, deadline: &mut Deadline) -> io::Result<CloseOnFork<OwnedFd>> {
     let socket = socket(SocketFlags::empty())?;
     let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
     loop {
@@ -71,19 +75,24 @@ pub(super) fn send<T: Serialize>(
 /// Takes a frame that has arrived, and the file that came with it.
 pub(super) fn receive<T: DeserializeOwned>(
     socket: impl AsFd,
-) -> Result<(T, Option<OwnedFd>), OpenError> {
+) -> Result<(T, Option<CloseOnFork<File>>), OpenError> {
+    let (mut input, file) = fork::postponed(|| receive_bytes(socket))?;
+    Ok((control::take_frame(&mut input, MAX_OPENING_BYTES)?.ok_or(WireError::Malformed)?, file))
+}
+
+fn receive_bytes(socket: impl AsFd) -> io::Result<(Vec<u8>, Option<CloseOnFork<File>>)> {
     let mut input = vec![0; MAX_OPENING_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut files = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let received = net::recvmsg(socket, &mut [IoSliceMut::new(&mut input)], &mut files, flags);
-    input.truncate(received.map_err(io::Error::from)?.bytes);
+    input.truncate(received?.bytes);
     if input.is_empty() {
-        return Err(closed().into());
+        return Err(closed());
     }
     let file = files.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
     });
-    Ok((control::take_frame(&mut input, MAX_OPENING_BYTES)?.ok_or(WireError::Malformed)?, file))
+    Ok((input, file.map(|it| CloseOnFork::new(it.into()))))
 }

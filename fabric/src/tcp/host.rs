@@ -15,7 +15,7 @@ use super::{
     Atomics,
     responder::{Flags, Responder, Service},
 };
-use crate::{Region, control::Stream, cpu::CpuTotal, tickets::check_lane_count};
+use crate::{Region, control::Stream, cpu::CpuTotal, fork, tickets::check_lane_count};
 
 /// The most lanes of all clients together, since each is a thread.
 const MAX_LANES: usize = 8192;
@@ -74,7 +74,7 @@ impl TcpHost {
         );
         let responder = responder.map_err(|why| format!("it has no memory for a lane: {why}"))?;
         let thread = thread::Builder::new().name("farkv-tcp".into()).stack_size(STACK_BYTES);
-        let thread = thread.spawn(|| responder.run());
+        let thread = fork::spawn(thread, || responder.run());
         let thread = thread.map_err(|why| format!("it cannot start one more thread: {why}"))?;
         let served = Served { flags, stream: Arc::downgrade(stream), thread };
         self.lanes.entry(client).or_default().push(served);

@@ -16,6 +16,7 @@ use super::{dispatch::Dispatcher, queue::Answer};
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
     protocol::{Ending, Outcome, Sink},
+    runtime::spawn,
     types::{Kind, OwnedCall, micros},
 };
 
@@ -69,10 +70,7 @@ impl AsyncClient {
         let (address, (sender, receiver)) = (address.to_string(), oneshot::channel());
         let connect =
             move || _ = sender.send(Client::connect_with(&address, options).map(Self::from));
-        thread::Builder::new()
-            .name("farkv-dialler".into())
-            .spawn(connect)
-            .map_err(Error::not_applied)?;
+        spawn("farkv-dialler", connect).map_err(Error::not_applied)?;
         receiver.await.expect("connecting panicked")
     }
 
@@ -86,6 +84,11 @@ impl AsyncClient {
     #[must_use]
     pub fn with_timeout(&self, timeout: Duration) -> Self {
         Self { timeout, ..self.clone() }
+    }
+
+    /// Like [`Client::is_inherited`].
+    pub fn is_inherited(&self) -> bool {
+        self.dispatcher.client().is_inherited()
     }
 
     /// A blocking handle on the same connection, with the same settings.
@@ -280,7 +283,7 @@ impl AsyncClient {
     fn at_once(&self, call: Call<'_>) -> Option<Answer> {
         let (client, mut ending, mut value) =
             (self.dispatcher.client(), Ending::PENDING, Vec::new());
-        (call.value.len() <= AT_ONCE_BYTES).then_some(())?;
+        (call.value.len() <= AT_ONCE_BYTES && !client.is_inherited()).then_some(())?;
         client.store.node()?.without_waiting(|worker| {
             let (endings, sink) = (slice::from_mut(&mut ending), Sink::new(&mut value));
             _ = client.perform_on(worker, &[call], endings, sink, &mut client.begin_timing());

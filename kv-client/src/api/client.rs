@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use fabric::{Registered, interrupt};
+use fabric::{Registered, fork::Process, interrupt};
 use layouts::Version;
 
 use super::store::Store;
@@ -29,6 +29,7 @@ pub struct Client {
     pub(super) store: Store,
     pub(super) ttl_micros: u64,
     pub(super) timeout: Duration,
+    pub(super) process: Process,
 }
 
 impl Client {
@@ -43,7 +44,21 @@ impl Client {
         let (address, timeout) = (address.to_string(), options.timeout);
         // etcd's client and the card's driver have waits that cannot be interrupted.
         let store = interrupt::abandonable(move || Store::connect(&address, options));
-        Ok(Self { store: store.map_err(Error::not_applied)??, ttl_micros: Call::NO_TTL, timeout })
+        let store = store.map_err(Error::not_applied)??;
+        Ok(Self { store, ttl_micros: Call::NO_TTL, timeout, process: Process::current() })
+    }
+
+    /// Whether this process is the child of a fork, and the client is its parent's. Its calls then
+    /// give [`Error::Inherited`], and dropping it leaves the parent's session alone.
+    #[inline(always)]
+    pub fn is_inherited(&self) -> bool {
+        !self.process.is_current()
+    }
+
+    /// Comes before any use of the store. In the child of a fork, its locks may be held for good.
+    #[inline(always)]
+    pub(super) fn check_process(&self) -> Result<(), Error> {
+        if self.is_inherited() { Err(Error::Inherited) } else { Ok(()) }
     }
 
     /// A clone whose writes give their keys this time to live: `client.with_ttl(ttl).put(..)`.
@@ -67,6 +82,7 @@ impl Client {
     /// It stays registered when the client connects again. Other transports need no registering.
     /// Going over the memlock limit gives [`Error::NotApplied`].
     pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
+        self.check_process()?;
         let memory = self.store.shared().card.areas.add(memory);
         self.run(|it| it.conduit().register(&memory).map_err(Stop::Failed))?;
         Ok(memory)
@@ -267,6 +283,7 @@ impl Client {
         &self,
         work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Error> {
+        self.check_process()?;
         self.store.run(self.timeout, work)
     }
 }

@@ -17,6 +17,7 @@ use super::queue::{Answer, Queue};
 use crate::{
     Call, Client, Error,
     protocol::{Ending, Outcome, Sink},
+    runtime::spawn,
     state::lock,
     types::OwnedCall,
 };
@@ -49,10 +50,6 @@ struct Shared {
 
 pub struct Dispatcher(Option<Arc<Shared>>);
 
-fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> bool {
-    thread::Builder::new().name(name.into()).spawn(body).is_ok()
-}
-
 impl Dispatcher {
     pub fn new(client: Client) -> Self {
         let most_threads = client.store.shared().options.lanes.max(THREADS);
@@ -71,7 +68,10 @@ impl Dispatcher {
     /// Has a call carried out in one window with the others that are waiting.
     pub fn request(&self, call: &Call<'_>, timeout: Duration) -> Receiver<Answer> {
         let (call, (answer, receiver)) = (OwnedCall::new(call), oneshot::channel());
-        self.submit(|queue| queue.add_request(call, timeout, answer));
+        match self.client().check_process() {
+            Ok(()) => self.submit(|queue| queue.add_request(call, timeout, answer)),
+            Err(error) => _ = answer.send(Err(error)),
+        }
         receiver
     }
 
@@ -87,7 +87,12 @@ impl Dispatcher {
                 _ = answer.send(catch_unwind(AssertUnwindSafe(work)));
             }
         };
-        self.submit(|queue| queue.add_work(Box::new(work), timeout));
+        if self.client().is_inherited() {
+            // The threads stayed in the parent, and the work's calls fail at once.
+            work();
+        } else {
+            self.submit(|queue| queue.add_work(Box::new(work), timeout));
+        }
         receiver
     }
 
@@ -98,7 +103,7 @@ impl Dispatcher {
         add(&mut state.queue);
         if !state.has_timer {
             let own = shared.clone();
-            state.has_timer = spawn("farkv-timer", move || own.keep_time());
+            state.has_timer = spawn("farkv-timer", move || own.keep_time()).is_ok();
         } else if state.queue.alarm != alarm {
             shared.alarm_changed.notify_one();
         }
@@ -108,12 +113,13 @@ impl Dispatcher {
 
 impl Drop for Dispatcher {
     fn drop(&mut self) {
-        let Some(shared) = self.0.take() else { return };
+        // In the child of a fork, the queue's lock may be held by a thread that is not there.
+        let Some(shared) = self.0.take().filter(|it| !it.client.is_inherited()) else { return };
         lock(&shared.state).is_closed = true;
         shared.filled.notify_all();
         shared.alarm_changed.notify_one();
         // Closing a client waits for the node, which a task must not.
-        spawn("farkv-closer", move || drop(shared));
+        _ = spawn("farkv-closer", move || drop(shared));
     }
 }
 
@@ -130,7 +136,7 @@ impl Shared {
             self.filled.notify_one();
         } else if state.threads < self.most_threads {
             let (own, number) = (self.clone(), state.threads);
-            state.threads += usize::from(spawn("farkv-async", move || own.serve(number)));
+            state.threads += usize::from(spawn("farkv-async", move || own.serve(number)).is_ok());
             assert!(state.threads > 0, "cannot start a thread");
         }
     }
@@ -205,7 +211,7 @@ impl Shared {
             }
             // With no time left its calls fail at once, but it is the user's code, and may block.
             if !work.is_empty() {
-                spawn("farkv-late", move || work.into_iter().for_each(|work| work()));
+                _ = spawn("farkv-late", move || work.into_iter().for_each(|work| work()));
             }
             thread::sleep(pause);
             state = lock(&self.state);

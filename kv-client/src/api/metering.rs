@@ -71,6 +71,7 @@ impl Client {
         endings: &mut [Ending],
         Sink { values, buffers }: Sink<'_, '_>,
     ) -> Result<(), Error> {
+        self.check_process()?;
         let mut timing = self.begin_timing();
         let result = match &self.store {
             Store::Node(runtime) => runtime.run(self.timeout, |it| {

@@ -29,17 +29,26 @@ impl Client {
 
     /// The transport in use.
     pub fn transport(&self) -> Transport {
+        if self.is_inherited() {
+            return self.store.shared().options.transport.unwrap_or(Transport::Tcp);
+        }
         self.store.transport()
     }
 
     /// Why that transport, and no better one.
     pub fn transport_reason(&self) -> String {
+        if let Err(error) = self.check_process() {
+            return error.to_string();
+        }
         self.store.look(|it| it.choice().reason).unwrap_or_else(|| "it was the last in use".into())
     }
 
     /// What the node serves, the best first.
     pub fn node_transports(&self) -> Vec<Transport> {
-        self.store.look(Runtime::served).unwrap_or_default()
+        self.check_process()
+            .ok()
+            .and_then(|()| self.store.look(Runtime::served))
+            .unwrap_or_default()
     }
 
     /// What the node knows without reading the index, or the sum for a cluster's nodes. This is
@@ -50,7 +59,7 @@ impl Client {
 
     /// What this client and its clones have done since it connected.
     pub fn metrics(&self) -> Metrics {
-        self.store.shared().meters.read()
+        self.check_process().map(|()| self.store.shared().meters.read()).unwrap_or_default()
     }
 
     /// What all clients have reported to the node since it started. Each does so once a second.
@@ -79,6 +88,7 @@ impl Client {
         opening: &Opening,
         add: impl Fn(&mut T, &T),
     ) -> Result<T, Error> {
+        self.check_process()?;
         let Dialler { options, .. } = self.store.shared();
         self.nodes().iter().try_fold(T::default(), |mut sum, address| {
             let deadline = &mut Deadline::after(self.timeout);

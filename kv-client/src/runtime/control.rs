@@ -6,7 +6,6 @@ use std::{
     error::Error,
     io::{self, IoSliceMut},
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
@@ -25,7 +24,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 const CLEANING_STEP: Duration = Duration::from_secs(30);
 
 pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
-    thread::Builder::new().name("farkv-control".into()).spawn(move || {
+    super::spawn("farkv-control", move || {
         let Err(reason) = converse(&connection, &pool);
         connection.abort(&reason.to_string());
         // An `shm` lane would keep the whole region of a dead node in memory.
@@ -85,7 +84,7 @@ fn gather_cache(session: &Arc<Session>) -> bool {
             let bytes = session.addresses.as_ref().map_or(0, |it| it.gather());
             tracing::debug!("{bytes} bytes of the address cache are on huge pages");
         };
-        thread::Builder::new().name("farkv-pages".into()).spawn(gather).is_ok()
+        super::spawn("farkv-pages", gather).is_ok()
     }
 }
 
@@ -98,8 +97,7 @@ fn receive(connection: &Arc<Connection>, messages: Vec<ToClient>) {
     messages.into_iter().for_each(|message| connection.session.receive(message));
     if !*has_cleaner && connection.session.has_job() {
         let own = connection.clone();
-        *has_cleaner =
-            thread::Builder::new().name("farkv-cleaner".into()).spawn(move || clean(&own)).is_ok();
+        *has_cleaner = super::spawn("farkv-cleaner", move || clean(&own)).is_ok();
         if !*has_cleaner {
             connection.session.decline_job();
             connection.flush();

@@ -10,16 +10,21 @@ mod pool;
 mod wired;
 
 use std::{
+    io,
     pin::pin,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, PoisonError,
         atomic::{AtomicBool, Ordering},
     },
     task::{Context, Poll, Waker},
+    thread::{self, Thread},
     time::Duration,
 };
 
-use fabric::{Deadline, Lane, Transport};
+use fabric::{
+    Deadline, Lane, Transport,
+    fork::{self, Process},
+};
 
 #[cfg(feature = "cluster")]
 pub use self::wired::Wired;
@@ -50,6 +55,11 @@ pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     }
 }
 
+/// Starts a thread that is never joined.
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<Thread> {
+    fork::spawn(thread::Builder::new().name(name.into()), work).map(|it| it.thread().clone())
+}
+
 #[derive(Debug)]
 pub struct Runtime {
     pub dialler: Dialler,
@@ -60,11 +70,14 @@ pub struct Runtime {
     dialling: Mutex<()>,
     /// Whether the latest session is over `shm`.
     is_mapped: AtomicBool,
+    process: Process,
 }
 
 impl Runtime {
     pub fn start(dialler: Dialler) -> Result<Self, Error> {
         let Options { lanes, timeout, .. } = dialler.options;
+        // The collector is made once, and a child that was forked meanwhile would wait for that.
+        fork::postponed(crossbeam_epoch::default_collector);
         let pool = Arc::new(Pool::new(lanes));
         let (connection, first) = dialler.dial(&pool, None, &mut Deadline::after(timeout))?;
         let is_mapped = first.conduit().mapping().is_some().into();
@@ -75,6 +88,7 @@ impl Runtime {
             current: connection.clone().into(),
             dialling: Mutex::new(()),
             is_mapped,
+            process: Process::current(),
         };
         for _ in 1..lanes {
             this.pool.add(connection.open_worker(&mut Deadline::after(timeout))?);
@@ -229,13 +243,13 @@ impl Runtime {
         while vacant().map(|mut seat| seat.take()).is_some() {
             let Some(worker) = self.try_reopen(&mut Deadline::after(self.options().timeout))?
             else {
-                std::thread::sleep(GLANCE);
+                thread::sleep(GLANCE);
                 continue;
             };
             // Calls take a vacant seat only for as long as it takes to see that it is.
             if let Some(mut seat) = (0..100).find_map(|_| {
                 vacant().or_else(|| {
-                    std::thread::sleep(GLANCE / 10);
+                    thread::sleep(GLANCE / 10);
                     None
                 })
             }) {
@@ -253,6 +267,11 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
+        if !self.process.is_current() {
+            // The session is the parent's, its locks may be held, and its memory is not mapped here.
+            let current = self.current.get_mut().unwrap_or_else(PoisonError::into_inner);
+            return std::mem::forget((self.pool.clone(), current.clone()));
+        }
         self.pool.dismiss(|_| true);
         self.connection().close(self.options().timeout);
     }

@@ -97,7 +97,7 @@ impl Pool {
             return;
         }
         let pool = self.clone();
-        let spawned = thread::Builder::new().name("farkv-opener".into()).spawn(move || {
+        let spawned = super::spawn("farkv-opener", move || {
             match connection.open_worker(&mut Deadline::after(timeout)) {
                 Ok(worker) => {
                     pool.add(worker);

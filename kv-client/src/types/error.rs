@@ -68,6 +68,9 @@ pub enum Error {
     /// An increment would leave the range of `i64`.
     #[error("the sum does not fit in a 64-bit integer")]
     Overflow,
+    /// This process is the child of a fork, and the client is its parent's. Nothing was sent.
+    #[error("this client was made before the process forked, and is the parent's; connect again")]
+    Inherited,
 }
 
 impl Error {

@@ -14,6 +14,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use fabric::fork::{self, CloseOnFork};
 use mio::{Interest, Registry, Token, unix::SourceFd};
 
 use crate::{Error, config::Network};
@@ -33,8 +34,8 @@ pub enum Door {
 
 #[derive(Debug)]
 enum Listener {
-    Tcp(TcpListener),
-    Unix(UnixListener, PathBuf),
+    Tcp(CloseOnFork<TcpListener>),
+    Unix(CloseOnFork<UnixListener>, PathBuf),
 }
 
 #[derive(Debug, Default)]
@@ -73,9 +74,10 @@ impl Doors {
         address: impl ToSocketAddrs,
         registry: &Registry,
     ) -> io::Result<SocketAddr> {
-        let listener = TcpListener::bind(address)?;
+        let addresses = Vec::from_iter(fork::postponed_briefly(|| address.to_socket_addrs())?);
+        let listener = CloseOnFork::open(|| TcpListener::bind(&*addresses))?;
         let bound = listener.local_addr()?;
-        prepare(&listener, registry)?;
+        prepare(&*listener, registry)?;
         self.listeners.push((door, Listener::Tcp(listener)));
         Ok(bound)
     }
@@ -89,8 +91,8 @@ impl Doors {
         {
             fs::remove_file(path)?;
         }
-        let listener = UnixListener::bind(path)?;
-        let prepared = prepare(&listener, registry);
+        let listener = CloseOnFork::open(|| UnixListener::bind(path))?;
+        let prepared = prepare(&*listener, registry);
         self.listeners.push((Door::Local, Listener::Unix(listener, std::path::absolute(path)?)));
         prepared.and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o666)))
     }
@@ -100,11 +102,9 @@ impl Doors {
         let was_backlogged = std::mem::take(&mut self.is_backlogged);
         for (door, listener) in &self.listeners {
             let is_drained = (0..256).find_map(|_| {
-                let accepted = match listener {
-                    Listener::Tcp(it) => it.accept().map(|it| it.0.into()),
-                    Listener::Unix(it, _) => it.accept().map(|it| it.0.into()),
-                };
-                match accepted.map(|socket| take(*door, socket)).err()? {
+                // `take` makes the socket close-on-fork, as a `Stream`.
+                let accept = || listener.accept().map(|socket| take(*door, socket));
+                match fork::postponed(accept).err()? {
                     error if error.kind() == ErrorKind::ConnectionAborted => None,
                     error if error.kind() == ErrorKind::WouldBlock => Some(true),
                     error => {
@@ -127,10 +127,21 @@ fn prepare(listener: &(impl std::os::fd::AsFd + AsRawFd), registry: &Registry) -
     registry.register(&mut SourceFd(&listener.as_raw_fd()), Doors::TOKEN, Interest::READABLE)
 }
 
+impl Listener {
+    fn accept(&self) -> io::Result<OwnedFd> {
+        match self {
+            Self::Tcp(it) => it.accept().map(|it| it.0.into()),
+            Self::Unix(it, _) => it.accept().map(|it| it.0.into()),
+        }
+    }
+}
+
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Self::Unix(_, path) = self {
-            _ = fs::remove_file(path);
+        match self {
+            // A child that was just forked has a copy until it first runs. This frees the port now.
+            Self::Tcp(it) => _ = rustix::net::shutdown(&*it, rustix::net::Shutdown::Both),
+            Self::Unix(_, path) => _ = fs::remove_file(path),
         }
     }
 }

@@ -8,20 +8,28 @@ use std::{
 
 use rdma_sys::ibv_comp_channel;
 
-use super::{Context, Error, Handle, destroyed};
+use super::{Context, Error, Handle, destroyed, inheritance::Files};
+use crate::fork;
 
 /// A completion channel that never blocks.
 #[derive(Debug)]
 pub struct Channel {
     pub(super) handle: Handle<ibv_comp_channel>,
     pub(super) context: Arc<Context>,
+    files: Files,
 }
 
 impl Channel {
     pub fn new(context: Arc<Context>) -> Result<Self, Error> {
-        // SAFETY: the context is open.
-        let channel = unsafe { (context.library.ibv_create_comp_channel)(context.handle.raw()) };
-        let channel = Self { handle: Handle::new("ibv_create_comp_channel", channel)?, context };
+        let channel = fork::postponed(|| {
+            // SAFETY: the context is open.
+            let channel =
+                unsafe { (context.library.ibv_create_comp_channel)(context.handle.raw()) };
+            let handle = Handle::new("ibv_create_comp_channel", channel)?;
+            // SAFETY: the channel lives, and its file is open until it is destroyed.
+            let files = unsafe { Files::new(&[(*channel).fd]) };
+            Ok::<_, Error>(Self { handle, context, files })
+        })?;
         rustix::io::ioctl_fionbio(&channel, true)
             .map_err(|cause| Error::Verb { call: "ioctl(FIONBIO)", cause: cause.into() })?;
         Ok(channel)
@@ -49,7 +57,8 @@ impl AsFd for Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         // SAFETY: its queue owns it, and has been destroyed.
-        let code = unsafe { (self.context.library.ibv_destroy_comp_channel)(self.handle.raw()) };
-        destroyed("ibv_destroy_comp_channel", code);
+        let destroy =
+            || unsafe { (self.context.library.ibv_destroy_comp_channel)(self.handle.raw()) };
+        self.files.close_with(|| destroyed("ibv_destroy_comp_channel", destroy()));
     }
 }

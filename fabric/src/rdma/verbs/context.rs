@@ -6,7 +6,8 @@ use rdma_sys::{
     ibv_context, ibv_device, ibv_device_attr, ibv_gid_entry, ibv_port_attr, ibv_transport_type,
 };
 
-use super::{Error, Handle, check, destroyed, library::Library};
+use super::{Error, Handle, check, destroyed, inheritance::Files, library::Library};
+use crate::fork;
 
 /// The most entries that fit in one request to the kernel, whose lengths have 16 bits.
 const MAX_GIDS: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
@@ -17,11 +18,17 @@ pub struct Context {
     pub(super) library: &'static Library,
     pub(super) handle: Handle<ibv_context>,
     name: String,
+    files: Files,
 }
 
 impl Context {
     /// Tries to open every device, or only the one with this name.
     pub fn open_all(only: Option<&str>) -> Result<Vec<Result<Arc<Self>, Error>>, Error> {
+        // The library's list of devices is under a process-wide lock.
+        fork::postponed(|| Self::open_listed(only))
+    }
+
+    fn open_listed(only: Option<&str>) -> Result<Vec<Result<Arc<Self>, Error>>, Error> {
         let library = Library::get()?;
         let mut count = 0;
         // SAFETY: it only writes the count.
@@ -61,7 +68,12 @@ impl Context {
     ) -> Result<Arc<Self>, Error> {
         // SAFETY: the caller's promise.
         match NonNull::new(unsafe { (library.ibv_open_device)(device) }) {
-            Some(context) => Ok(Arc::new(Self { library, handle: Handle(context), name })),
+            Some(context) => {
+                // SAFETY: the context is open, and so are its files until it is closed.
+                let files =
+                    unsafe { Files::new(&[context.as_ref().cmd_fd, context.as_ref().async_fd]) };
+                Ok(Arc::new(Self { library, handle: Handle(context), name, files }))
+            }
             None => Err(Error::CannotOpen { cause: io::Error::last_os_error(), device: name }),
         }
     }
@@ -114,8 +126,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every child holds this, so none is left.
-        destroyed("ibv_close_device", unsafe {
-            (self.library.ibv_close_device)(self.handle.raw())
-        });
+        let close = || unsafe { (self.library.ibv_close_device)(self.handle.raw()) };
+        self.files.close_with(|| destroyed("ibv_close_device", close()));
     }
 }

@@ -16,7 +16,7 @@ use rdma_sys::{
     rdma_conn_param, rdma_event_channel,
 };
 
-use crate::rdma::Error;
+use crate::{fork, rdma::Error};
 
 macro_rules! functions {
     ($library:ident in $file:literal: $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
@@ -33,8 +33,10 @@ macro_rules! functions {
                 if let Some(library) = LIBRARY.get() {
                     return Ok(library);
                 }
-                let library = Self::load($file).map_err(explain)?;
-                Ok(LIBRARY.get_or_init(|| library))
+                fork::postponed(|| {
+                    let library = Self::load($file).map_err(explain)?;
+                    Ok(LIBRARY.get_or_init(|| library))
+                })
             }
 
             fn load(file: &str) -> Result<Self, libloading::Error> {

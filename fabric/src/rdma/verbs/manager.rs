@@ -22,13 +22,14 @@ use rustix::{
 
 use super::{
     Context, Error, Handle, QueuePair, Rights, check,
+    inheritance::Files,
     library::ManagerLibrary,
     queue_pair::{ACK_TIMEOUT, RETRIES},
 };
 use crate::{
     Deadline,
     control::{nonce, time_left},
-    wait,
+    fork, wait,
 };
 
 /// One end of a managed connection, or a place where one is awaited. Dropping it disconnects.
@@ -38,6 +39,7 @@ pub struct Manager {
     channel: Handle<rdma_event_channel>,
     /// Its own, and then any that a request has brought.
     ids: Vec<Handle<rdma_cm_id>>,
+    files: Files,
 }
 
 fn raw_address(address: PortAddress, port: u16) -> SocketAddrAny {
@@ -47,12 +49,21 @@ fn raw_address(address: PortAddress, port: u16) -> SocketAddrAny {
 impl Manager {
     /// One that is bound to an address of this host.
     pub fn new(address: PortAddress) -> Result<Self, Error> {
+        // librdmacm has process-wide locks, which it takes to make, bind and destroy ids and to
+        // report their events.
+        fork::postponed(|| Self::bind(address))
+    }
+
+    fn bind(address: PortAddress) -> Result<Self, Error> {
         let library = ManagerLibrary::get()?;
         // SAFETY: it takes nothing.
         let channel = Handle::new("rdma_create_event_channel", unsafe {
             (library.rdma_create_event_channel)()
         })?;
-        let (mut this, mut id) = (Self { library, channel, ids: Vec::new() }, ptr::null_mut());
+        // SAFETY: the channel lives, and its file is open until it is destroyed.
+        let files = unsafe { Files::new(&[(*channel.raw()).fd]) };
+        let (mut this, mut id) =
+            (Self { library, channel, ids: Vec::new(), files }, ptr::null_mut());
         // SAFETY: the channel lives, and the call only writes the id.
         check("rdma_create_id", unsafe {
             (library.rdma_create_id)(
@@ -118,7 +129,7 @@ impl Manager {
             self.destroy_last();
         }
         // SAFETY: the listener lives, and is not used again.
-        unsafe { (self.library.rdma_destroy_id)(self.ids.remove(0).raw()) };
+        fork::postponed(|| unsafe { (self.library.rdma_destroy_id)(self.ids.remove(0).raw()) });
         Ok(())
     }
 
@@ -217,10 +228,12 @@ impl Manager {
         let mut raw = ptr::null_mut();
         // SAFETY: the channel lives. The event and its data last until it is acknowledged.
         let (kind, data, name) = unsafe {
-            check(
-                "rdma_get_cm_event",
-                (self.library.rdma_get_cm_event)(self.channel.raw(), &mut raw),
-            )?;
+            fork::postponed_briefly(|| {
+                check(
+                    "rdma_get_cm_event",
+                    (self.library.rdma_get_cm_event)(self.channel.raw(), &mut raw),
+                )
+            })?;
             let (kind, mut data) = ((*raw).event, None);
             if kind == event::RDMA_CM_EVENT_CONNECT_REQUEST {
                 self.ids.extend(Handle::new("rdma_get_cm_event", (*raw).id).ok());
@@ -238,7 +251,8 @@ impl Manager {
 
     fn destroy_last(&mut self) {
         // SAFETY: the id lives, all its events are acknowledged, and it is not used again.
-        self.ids.pop().map(|id| unsafe { (self.library.rdma_destroy_id)(id.raw()) });
+        let destroy = |id: Handle<_>| unsafe { (self.library.rdma_destroy_id)(id.raw()) };
+        fork::postponed(|| self.ids.pop().map(destroy));
     }
 }
 
@@ -248,7 +262,8 @@ impl Drop for Manager {
             self.destroy_last();
         }
         // SAFETY: its ids are gone, and it is not used again.
-        unsafe { (self.library.rdma_destroy_event_channel)(self.channel.raw()) };
+        let destroy = || unsafe { (self.library.rdma_destroy_event_channel)(self.channel.raw()) };
+        self.files.close_with(destroy);
     }
 }
 
