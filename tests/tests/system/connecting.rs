@@ -88,7 +88,7 @@ fn a_silent_or_garbled_peer_gives_an_error_by_the_deadline() -> Result<()> {
 }
 
 #[test]
-fn an_address_without_a_port_is_named_in_the_error() {
-    let error = kv_client::Client::connect("127.0.0.1").unwrap_err();
-    assert!(error.to_string().contains(r#""127.0.0.1" is no HOST:PORT"#), "{error}");
+fn text_that_is_no_address_is_named_in_the_error() {
+    let error = kv_client::Client::connect("7420").unwrap_err();
+    assert!(error.to_string().contains(r#""7420" is no HOST:PORT"#), "{error}");
 }
