@@ -16,21 +16,17 @@ pub struct RdmaSettings {
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 impl RdmaSettings {
     pub(crate) fn or_environment(&self) -> Result<Self, crate::rdma::Error> {
-        let read = |name| {
-            let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
-            Some(value).filter(|it| !it.is_empty())
-        };
+        use crate::control::text_variable as read;
+
         let (name, expected) = ("FARKV_RDMA_TRAFFIC_CLASS", "a number from 0 to 255");
         let parse = |value: String| {
             value.parse().or(Err(crate::rdma::Error::Setting { name, value, expected }))
         };
         let traffic_class =
             self.traffic_class.map(Ok).or_else(|| read(name).map(parse)).transpose()?;
-        Ok(Self {
-            device: self.device.clone().or_else(|| read("FARKV_RDMA_DEVICE")),
-            traffic_class,
-            ..*self
-        })
+        let device =
+            self.device.as_deref().map(str::trim).filter(|it| !it.is_empty()).map(Into::into);
+        Ok(Self { device: device.or_else(|| read("FARKV_RDMA_DEVICE")), traffic_class, ..*self })
     }
 }
 

@@ -4,6 +4,7 @@ use std::{env, ffi::OsString, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
+use fabric::control::{HostPort, NODE_PORT, text_variable};
 use kv_client::{Client, Options, Transport, Version};
 
 use crate::escape::unescape;
@@ -20,11 +21,20 @@ pub struct Arguments {
     pub command: Command,
 }
 
+impl Arguments {
+    /// Those of this process, and its variables.
+    pub fn read() -> Self {
+        let mut this = Self::parse();
+        this.node.server = this.node.server.or_else(|| text_variable("FARKV_SERVER"));
+        this
+    }
+}
+
 #[derive(Args)]
 pub struct Node {
-    /// A node's address, the path of its socket, or etcd://HOST:PORT/NAME [default: 127.0.0.1:7420]
+    /// A node's address, the path of its socket, or etcd://HOST:PORT/NAME [default: $FARKV_SERVER, or 127.0.0.1:7420]
     #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "HOST:PORT", env = "FARKV_SERVER")]
+    #[arg(long, global = true, value_name = "HOST:PORT")]
     pub server: Option<String>,
     /// The token to prove [default: $FARKV_TOKEN, or the file that $FARKV_TOKEN_FILE names]
     #[arg(help_heading = "Connection")]
@@ -44,12 +54,12 @@ pub struct Node {
     rdma_traffic_class: Option<u8>,
     /// auto, rdma, shm or tcp. auto takes the best that works; a named one never falls back
     #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "NAME", value_parser = transport)]
+    #[arg(long, global = true, value_name = "NAME", value_parser = flags::transport)]
     #[arg(default_value = "auto")]
     pub transport: std::option::Option<Transport>,
     /// The deadline of connecting and of each call, such as 500ms
     #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "TIME", value_parser = timeout)]
+    #[arg(long, global = true, value_name = "TIME", value_parser = flags::deadline)]
     #[arg(default_value_t = Options::DEFAULT_TIMEOUT.into())]
     pub timeout: humantime::Duration,
     #[command(flatten)]
@@ -79,22 +89,15 @@ impl Node {
     }
 }
 
-fn transport(name: &str) -> Result<Option<Transport>, &'static str> {
-    match name {
-        "auto" => Ok(None),
-        _ => name.parse().map(Some).map_err(|_| "use auto, rdma, shm or tcp"),
-    }
-}
-
-fn timeout(text: &str) -> Result<humantime::Duration> {
-    const LONGEST: Duration = Duration::from_secs(24 * 3600);
-    let time = humantime::parse_duration(text)?;
-    ensure!(!time.is_zero() && time <= LONGEST, "it must be above zero, and at most a day");
-    Ok(time.into())
-}
-
-fn ttl(text: &str) -> Result<Option<Duration>> {
-    Ok(if text == "never" { None } else { Some(humantime::parse_duration(text)?) })
+/// A node as a cluster's map names it: by its id, or by its address with a port.
+fn member(text: &str) -> Result<String> {
+    let text = text.trim();
+    let is_id = text.len() == 16 && text.bytes().all(|it| it.is_ascii_hexdigit());
+    Ok(if is_id {
+        text.to_ascii_lowercase()
+    } else {
+        HostPort::parse(text, NODE_PORT)?.to_string()
+    })
 }
 
 #[derive(Subcommand)]
@@ -114,11 +117,11 @@ pub enum Command {
         /// What to add, which may be negative
         #[arg(default_value_t = 1, allow_negative_numbers = true)]
         by: i64,
-        /// Expire the key after this time, such as 30s; otherwise it keeps its expiry
-        #[arg(long, value_name = "TIME")]
+        /// Expire the key after this time, such as 30s; 0 expires it at once, and with none it keeps its expiry
+        #[arg(long, value_name = "TIME", value_parser = flags::time)]
         ttl: Option<humantime::Duration>,
         /// Likewise, but only if it has no expiry yet, so that the count starts again each TIME
-        #[arg(long, value_name = "TIME", conflicts_with = "ttl")]
+        #[arg(long, value_name = "TIME", value_parser = flags::time, conflicts_with = "ttl")]
         within: Option<humantime::Duration>,
     },
     /// Print the seconds that a key has left, or "never"
@@ -127,8 +130,8 @@ pub enum Command {
     Expire {
         #[command(flatten)]
         key: Key,
-        /// Such as 30s, or never
-        #[arg(value_name = "TIME", value_parser = ttl, required = true)]
+        /// Such as 30s, or never; 0 expires it at once
+        #[arg(value_name = "TIME", value_parser = flags::time_to_live, required = true)]
         ttl: std::option::Option<Duration>,
     },
     /// Print the length of a key's value, without reading it
@@ -165,13 +168,13 @@ pub enum Command {
     /// Exit with 0 if the node or cluster is serving, and else say why and exit with 1; it needs no token
     Ready {
         /// Keep trying for this long, such as 30s
-        #[arg(long, value_name = "TIME")]
+        #[arg(long, value_name = "TIME", value_parser = flags::time)]
         wait: Option<humantime::Duration>,
     },
     /// Check this host's RDMA and memory, and with --server each transport; exit with 1 on a fault
     Doctor {
         /// The size of the node that this host is to run [default: 1GiB, or none with --server]
-        #[arg(long)]
+        #[arg(long, value_parser = flags::size)]
         size: Option<bytesize::ByteSize>,
         /// The file that the node is to keep its store in; what it already holds is not needed again
         #[arg(long, value_name = "PATH")]
@@ -180,7 +183,7 @@ pub enum Command {
     /// Show what the node's clients are doing, live
     Top {
         /// The time between two screens
-        #[arg(long, value_name = "TIME", default_value = "2s", value_parser = timeout)]
+        #[arg(long, value_name = "TIME", default_value = "2s", value_parser = flags::deadline)]
         interval: humantime::Duration,
         /// Stop after this many
         #[arg(long)]
@@ -208,6 +211,7 @@ pub enum Cluster {
     /// Move a node's keys to the others, and wait until it can be stopped
     Drain {
         /// Its address or its id, as status prints them
+        #[arg(value_parser = member)]
         node: String,
         /// It is gone for good: give up the keys that only it has
         #[arg(long)]
@@ -308,9 +312,9 @@ pub struct Put {
     /// Only if the key has this version
     #[arg(long, value_name = "VERSION")]
     pub if_version: Option<Version>,
-    /// Expire the key after this time, such as 30s
-    #[arg(long, value_name = "TIME")]
-    pub ttl: Option<humantime::Duration>,
+    /// Expire the key after this time, such as 30s; 0 expires it at once
+    #[arg(long, value_name = "TIME", default_value = "never", value_parser = flags::time_to_live)]
+    pub ttl: std::option::Option<Duration>,
     /// Print the version of this write
     #[arg(long)]
     pub print_version: bool,

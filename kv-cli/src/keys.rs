@@ -48,7 +48,8 @@ pub fn put(node: &Node, put: &Put, out: &mut impl Write) -> Result<Status> {
         b"-" => read_input()?,
         bytes => bytes.to_vec(),
     };
-    let client = node.connect()?.with_ttl(put.ttl.map(Into::into));
+    let client = node.connect()?.with_ttl(put.ttl);
+    warn_if_zero(put.ttl);
     let outcome = match put.if_version {
         Some(version) => client.compare_and_swap(key, version, value)?,
         None if put.if_absent => client.put_if_absent(key, value)?,
@@ -83,12 +84,20 @@ pub fn increment(
     out: &mut impl Write,
 ) -> Result<Status> {
     let (key, client) = (key.bytes()?, node.connect()?);
+    warn_if_zero(ttl.or(window));
     let sum = match window {
         Some(window) => client.increment_within(key, by, window)?,
         None => client.with_ttl(ttl).increment(key, by)?,
     };
     writeln!(out, "{sum}")?;
     Ok(Status::Done)
+}
+
+/// To memcached, 0 means never.
+fn warn_if_zero(ttl: Option<Duration>) {
+    if ttl.is_some_and(|it| it.is_zero()) {
+        complain("warning: a time to live of 0 expires the key at once; to keep it, give none");
+    }
 }
 
 fn rejected(current: Option<Version>) -> Status {

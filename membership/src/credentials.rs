@@ -1,11 +1,8 @@
 //! How to be let in by etcd.
 
-use std::{
-    env,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use fabric::control::read_text;
+use fabric::control::{read_lines, text_variable, variable};
 use ureq::{config::ConfigBuilder, typestate::AgentScope};
 
 use crate::Error;
@@ -37,37 +34,29 @@ pub struct Credentials {
 
 type Builder = ConfigBuilder<AgentScope>;
 
-fn variable(name: &str) -> Option<std::ffi::OsString> {
-    env::var_os(format!("FARKV_ETCD_{name}")).filter(|it| !it.is_empty())
-}
-
 fn path(own: &Option<PathBuf>, name: &str) -> Option<PathBuf> {
     own.clone().or_else(|| variable(name).map(PathBuf::from))
 }
 
-fn read(path: &Path, what: &str) -> Result<String, Error> {
-    read_text(path)
-        .map_err(|why| Error::Setting(format!("cannot read {what} from {path:?}: {why}")))
+/// The first line of a file that is not blank.
+fn read_password(path: PathBuf) -> Result<String, Error> {
+    let lines = read_lines(&path).map_err(|why| {
+        Error::Setting(format!("cannot read etcd's password from {path:?}: {why}"))
+    })?;
+    Ok(lines.into_iter().next().unwrap_or_default().1)
 }
 
 impl Credentials {
     /// The user and the password, if there are any.
     pub(crate) fn login(&self) -> Result<Option<(String, String)>, Error> {
-        let text = |name| variable(name).map(|it| it.to_string_lossy().into_owned());
-        let password = match text("PASSWORD").filter(|_| self.password_file.is_none()) {
-            None => path(&self.password_file, "PASSWORD_FILE")
-                .map(|it| read(&it, "etcd's password"))
-                .transpose()?
-                .map(|it| {
-                    it.lines()
-                        .map(str::trim)
-                        .find(|it| !it.is_empty())
-                        .unwrap_or_default()
-                        .to_owned()
-                }),
-            given => given,
-        };
-        match (self.user.clone().or_else(|| text("USER")), password) {
+        let password =
+            match variable("FARKV_ETCD_PASSWORD").filter(|_| self.password_file.is_none()) {
+                Some(password) => Some(password.to_string_lossy().into_owned()),
+                None => path(&self.password_file, "FARKV_ETCD_PASSWORD_FILE")
+                    .map(read_password)
+                    .transpose()?,
+            };
+        match (self.user.clone().or_else(|| text_variable("FARKV_ETCD_USER")), password) {
             (None, None) => Ok(None),
             (Some(user), Some(password)) => Ok(Some((user, password))),
             _ => Err(Error::Setting("logging in to etcd needs both a user and a password".into())),
@@ -76,8 +65,9 @@ impl Credentials {
 
     /// Sets TLS up if it is asked for, and says whether it is.
     pub(crate) fn secure(&self, builder: Builder, insists: bool) -> Result<(Builder, bool), Error> {
-        let own = (path(&self.certificate, "CERT"), path(&self.private_key, "KEY"));
-        match (path(&self.ca, "CA"), own) {
+        let own =
+            (path(&self.certificate, "FARKV_ETCD_CERT"), path(&self.private_key, "FARKV_ETCD_KEY"));
+        match (path(&self.ca, "FARKV_ETCD_CA"), own) {
             (None, (None, None)) if !insists => Ok((builder, false)),
             (None, _) => Err(Error::Setting(
                 "TLS to etcd needs its authority; give --etcd-ca, or set FARKV_ETCD_CA".into(),

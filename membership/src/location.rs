@@ -2,9 +2,12 @@
 
 use std::fmt;
 
+use fabric::control::HostPort;
+
 use crate::Error;
 
 const SCHEME: &str = "etcd://";
+const ETCD_PORT: u16 = 2379;
 const MOST_NAME_BYTES: usize = 64;
 
 /// The endpoints of an etcd, and the name of one cluster in it.
@@ -18,13 +21,10 @@ pub struct Location {
 }
 
 impl Location {
-    /// From endpoints between commas, each `HOST:PORT` with or without `http://` or `https://`.
+    /// From endpoints between commas, each `HOST` or `HOST:PORT`, with or without `http://` or `https://`.
     pub fn new(endpoints: &str, name: &str) -> Result<Self, Error> {
-        let is_plain = |text: &str, more: &[u8]| {
-            !text.is_empty()
-                && text.bytes().all(|it| it.is_ascii_alphanumeric() || more.contains(&it))
-        };
-        if !is_plain(name, b"._-") || name.len() > MOST_NAME_BYTES {
+        let is_plain = |it: u8| it.is_ascii_alphanumeric() || b"._-".contains(&it);
+        if !name.bytes().all(is_plain) || !(1..=MOST_NAME_BYTES).contains(&name.len()) {
             return Err(Error::Setting(format!(
                 "{name:?} is no name of a cluster: use 1 to {MOST_NAME_BYTES} letters, digits, dots, dashes and underscores"
             )));
@@ -39,13 +39,13 @@ impl Location {
             let bare =
                 ["https://", "http://", SCHEME].into_iter().find_map(|it| url.strip_prefix(it));
             let bare = bare.unwrap_or(&url).trim_end_matches('/');
-            let is_address = |(host, port): (&str, &str)| {
-                is_plain(host, b"._-:[]") && port.parse::<u16>().is_ok_and(|it| it != 0)
+            let bad = |why: &dyn fmt::Display| {
+                Error::Setting(format!("{url:?} is no HOST:PORT of etcd: {why}"))
             };
-            if !bare.rsplit_once(':').is_some_and(is_address) {
-                return Err(Error::Setting(format!("{url:?} is no HOST:PORT of etcd")));
+            match HostPort::parse(bare, ETCD_PORT).map_err(|why| bad(&why))? {
+                HostPort { port: 0, .. } => return Err(bad(&"its port is 0")),
+                endpoint => this.endpoints.push(endpoint.to_string()),
             }
-            this.endpoints.push(bare.to_owned());
         }
         Ok(this)
     }
@@ -95,19 +95,16 @@ mod tests {
         assert_eq!(clean.to_string(), "etcd://a:1,[::1]:2/pool");
         assert_eq!(Location::parse(" ETCD://A:1, [::1]:2/pool/\n"), Some(Ok(clean.clone())));
         assert_eq!(Location::new("http://a:1/, http://[::1]:2,", "pool"), Ok(clean));
+        let bare = Location::parse("etcd://a,::1,[::2]/pool").unwrap().unwrap();
+        assert_eq!(bare.to_string(), "etcd://a:2379,[::1]:2379,[::2]:2379/pool");
         assert_eq!(Location::parse("localhost:7420"), None);
     }
 
     #[test]
     fn a_bad_one_is_refused_and_a_password_in_it_is_not_repeated() {
-        for bad in [
-            "etcd://a:1",
-            "etcd://a/b",
-            "etcd:///b",
-            "etcd://a:0/b",
-            "etcd://a:1/b c",
-            "etcd://me:secret@a:1/b",
-        ] {
+        for bad in
+            ["etcd://a:1", "etcd:///b", "etcd://a:0/b", "etcd://a:1/b c", "etcd://me:secret@a:1/b"]
+        {
             assert!(!Location::parse(bad).unwrap().unwrap_err().to_string().contains("secret"));
         }
     }

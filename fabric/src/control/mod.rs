@@ -1,5 +1,7 @@
 //! The blocking end of a connection to a node: the handshake, the opening and its answer.
 
+mod host_port;
+mod inputs;
 mod peer;
 mod stream;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
@@ -21,6 +23,8 @@ use serde::{Serialize, de::DeserializeOwned};
 #[cfg(target_os = "linux")]
 pub(crate) use self::stream::closed;
 pub use self::{
+    host_port::{BadAddress, HostPort, NODE_PORT},
+    inputs::{read_lines, read_text, text_variable, variable},
     peer::{Peer, Place},
     stream::Stream,
     tls::{Identity, Trust},
@@ -29,7 +33,6 @@ pub use self::{
 use crate::Deadline;
 #[cfg(feature = "tls")]
 pub use tls::pem;
-pub use token::read_text;
 
 /// Why a connection could not be opened.
 #[derive(Debug, thiserror::Error)]

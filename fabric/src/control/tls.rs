@@ -13,8 +13,8 @@ use rustls::{
 };
 
 use super::{
+    read_text,
     stream::{Plain, closed, nothing_yet},
-    token::read_text,
 };
 
 /// All of one kind in a PEM file, however it was saved, and never none.

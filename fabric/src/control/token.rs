@@ -1,19 +1,14 @@
 //! A shared secret, and the proof of it that crosses the wire in its place.
 
-use std::{
-    fmt,
-    fs::File,
-    io::{self, Read},
-    path::Path,
-    str::FromStr,
-};
+use std::{fmt, io, path::Path, str::FromStr};
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
+use super::read_lines;
+
 /// Whoever has seen one proof can try guesses at leisure, so a token must not be short.
 const BYTES: std::ops::RangeInclusive<usize> = 16..=1024;
-const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// Text that is no token. It never repeats that text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -44,14 +39,10 @@ impl Token {
 
     /// The tokens of a file, one to a line. There is at least one.
     pub fn read_all(path: &Path) -> io::Result<Vec<Self>> {
-        let text = read_text(path)?;
-        let lines = (1..)
-            .zip(text.lines().flat_map(|it| it.split('\r')))
-            .filter(|it| !it.1.trim().is_empty());
-        let parse = |(number, line): (u32, &str)| {
+        let parse = |(number, line): (usize, String)| {
             line.parse().map_err(|why| io::Error::other(format!("line {number}: {why}")))
         };
-        let tokens: Vec<_> = lines.map(parse).collect::<Result<_, _>>()?;
+        let tokens: Vec<_> = read_lines(path)?.into_iter().map(parse).collect::<Result<_, _>>()?;
         if tokens.is_empty() {
             Err(io::Error::other(format!("it is empty; {BadToken}")))
         } else {
@@ -80,25 +71,6 @@ impl fmt::Debug for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Token(..)")
     }
-}
-
-/// A small file in UTF-8 or, with a byte order mark, UTF-16.
-pub fn read_text(path: &Path) -> io::Result<String> {
-    let mut bytes = Vec::new();
-    if File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other("it has over 1 MiB"));
-    }
-    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit))
-            .collect::<Result<_, _>>()
-            .ok()
-    };
-    let text = match &bytes[..] {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
-    };
-    text.ok_or_else(|| io::Error::other("it is not text"))
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! From a node's address and the client's options to a connection.
 
 use std::{
-    env, io,
+    io,
     net::{SocketAddr, ToSocketAddrs},
     path::{Path, PathBuf},
     sync::mpsc,
@@ -10,7 +10,7 @@ use std::{
 
 use fabric::{
     Deadline,
-    control::{OpenError, Peer, Place, Token, Trust},
+    control::{self, BadAddress, HostPort, NODE_PORT, OpenError, Peer, Place, Token, Trust},
 };
 use layouts::control::WireError::{Incompatible, NotFarKv, TooOld};
 
@@ -26,17 +26,22 @@ pub fn reach<T>(
     let unknown =
         |why| Error::not_applied(format_args!("{address:?} is no HOST:PORT of a node: {why}"));
     let (token, trust) = (token(options)?, trust(options)?);
-    let host = address.rsplit_once(':').map_or(address, |it| it.0).trim_matches(['[', ']']);
-    let places = resolve(address, deadline).map_err(unknown)?;
+    let (address, host, places) = match socket_path(address) {
+        Some(path) => {
+            let place = Place::Unix(std::path::absolute(path).map_err(unknown)?);
+            (address.to_owned(), String::new(), vec![place])
+        }
+        None => {
+            let node = HostPort::parse(address, NODE_PORT).map_err(explain).map_err(unknown)?;
+            (node.to_string(), node.host.clone(), resolve(node, deadline).map_err(unknown)?)
+        }
+    };
     let mut failure = unknown(io::Error::other("it has no address"));
     for (left, place) in (1..=places.len() as u32).rev().zip(places) {
         // One that drops packets must leave time for the next.
         let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / left);
-        let peer = Peer {
-            place,
-            token: token.clone(),
-            tls: trust.clone().map(|it| (it, host.to_owned())),
-        };
+        let peer =
+            Peer { place, token: token.clone(), tls: trust.clone().map(|it| (it, host.clone())) };
         failure = match open(&peer, if left == 1 { &mut *deadline } else { &mut share }) {
             Ok(opened) => return Ok((peer, opened)),
             Err(OpenError::Wire(error @ (Incompatible(_) | TooOld { .. } | NotFarKv))) => {
@@ -57,7 +62,7 @@ pub fn reach<T>(
 }
 
 fn variable(options: &Options, name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|it| options.reads_environment && !it.is_empty()).map(PathBuf::from)
+    control::variable(name).filter(|_| options.reads_environment).map(PathBuf::from)
 }
 
 fn token(options: &Options) -> Result<Option<Token>, Error> {
@@ -81,16 +86,26 @@ fn trust(options: &Options) -> Result<Option<Trust>, Error> {
         .map_err(|why| Error::Setting(why.to_string().into()))
 }
 
-/// The system's resolver has no time limit, so it runs on a thread that can be left behind.
-fn resolve(address: &str, deadline: &mut Deadline) -> io::Result<Vec<Place>> {
-    if let Some(path) =
-        address.strip_prefix("unix:").or(address.starts_with(['/', '.']).then_some(address))
-    {
-        return Ok(vec![Place::Unix(std::path::absolute(path)?)]);
-    } else if let Ok(literal) = address.parse::<SocketAddr>() {
-        return Ok(vec![Place::Tcp(literal)]);
+fn socket_path(address: &str) -> Option<&str> {
+    match address.trim_start() {
+        path if path.starts_with(['/', '.']) => Some(path),
+        other => {
+            other.split_once(':').filter(|it| it.0.eq_ignore_ascii_case("unix")).map(|it| it.1)
+        }
     }
-    let (name, (sender, receiver)) = (address.to_owned(), mpsc::channel());
+}
+
+fn explain(why: BadAddress) -> io::Error {
+    let hint = if why == BadAddress::Host { "; a socket's path starts with / or ./" } else { "" };
+    io::Error::other(format!("{why}{hint}"))
+}
+
+/// The system's resolver has no time limit, so it runs on a thread that can be left behind.
+fn resolve(name: HostPort, deadline: &mut Deadline) -> io::Result<Vec<Place>> {
+    if let Ok(literal) = name.host.parse() {
+        return Ok(vec![Place::Tcp(SocketAddr::new(literal, name.port))]);
+    }
+    let (sender, receiver) = mpsc::channel();
     let look_up =
         move || _ = sender.send(name.to_socket_addrs().map(|all| all.map(Place::Tcp).collect()));
     thread::Builder::new().name("farkv-resolver".into()).spawn(look_up)?;

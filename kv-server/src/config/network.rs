@@ -1,11 +1,18 @@
 //! The settings that say where a node is reached, how, and by whom.
 
-use std::path::PathBuf;
+use std::{net::SocketAddr, path::PathBuf};
 
-use fabric::{RdmaSettings, Transport, control::Token};
+use fabric::{
+    RdmaSettings, Transport,
+    control::{HostPort, NODE_PORT, Token},
+};
 use layouts::control::Access;
 
 use super::Config;
+use crate::Error;
+
+/// The port of the metrics, if their address names none.
+const METRICS_PORT: u16 = 9420;
 
 /// What carries out compare-and-swap on a node that serves `rdma`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,19 +59,44 @@ impl Default for Network {
     }
 }
 
+fn parse(address: &str, default_port: u16, purpose: &str) -> Result<HostPort, Error> {
+    HostPort::parse(address, default_port)
+        .map_err(|why| Error::Setting(format!("{address:?} is no HOST:PORT to {purpose}: {why}")))
+}
+
+impl Network {
+    /// Where clients are to connect.
+    pub fn listen_address(&self) -> Result<HostPort, Error> {
+        parse(&self.listen, NODE_PORT, "listen at")
+    }
+
+    /// The address that a node which is bound to `bound` gives as its own.
+    #[allow(dead_code)]
+    pub fn advertised(&self, bound: SocketAddr) -> Result<String, Error> {
+        let Some(address) = &self.advertise else { return Ok(bound.to_string()) };
+        match parse(address, bound.port(), "advertise")? {
+            HostPort { port: 0, .. } => Err(Error::Setting(format!(
+                "{address:?} is no HOST:PORT to advertise: its port is 0"
+            ))),
+            address => Ok(address.to_string()),
+        }
+    }
+}
+
 impl Config {
     /// Where a node listens unless told otherwise.
     pub const DEFAULT_LISTEN: &str = "127.0.0.1:7420";
     /// How many clients it takes unless told otherwise.
     pub const DEFAULT_MAX_CLIENTS: usize = 4096;
 
-    /// Listens at `HOST:PORT`. Port 0 picks a free one. Beyond loopback, that needs a token.
+    /// Listens at `HOST:PORT`, or at port 7420 of `HOST`. Port 0 picks a free one. Beyond loopback, that needs a token.
     pub fn listen(mut self, address: impl Into<String>) -> Self {
         self.network.listen = address.into();
         self
     }
 
-    /// The `HOST:PORT` by which others reach it, where that is not the one that it listens at.
+    /// The `HOST:PORT` by which others reach it, where that is not the one that it listens at. A bare
+    /// `HOST` has the port that it listens at.
     pub fn advertise(mut self, address: impl Into<String>) -> Self {
         self.network.advertise = Some(address.into());
         self
@@ -76,9 +108,13 @@ impl Config {
         self
     }
 
-    /// Serves `/metrics`, `/alive` and `/ready` over HTTP at `HOST:PORT`, to anyone.
+    /// Serves `/metrics`, `/alive` and `/ready` over HTTP to anyone, at `HOST:PORT` or at port 9420 of `HOST`.
     pub fn metrics(mut self, address: impl Into<String>) -> Self {
-        self.network.metrics = Some(address.into());
+        let address = address.into();
+        // Text that is no address is kept for the error of binding it.
+        let complete =
+            HostPort::parse(&address, METRICS_PORT).map(|it| format!("{}:{}", it.host, it.port));
+        self.network.metrics = Some(complete.unwrap_or(address));
         self
     }
 

@@ -1,6 +1,7 @@
 //! The `kv` program.
 
 mod several;
+mod values;
 
 use std::{ffi::OsStr, fs::File, io, os::unix::ffi::OsStrExt, time::Instant};
 
@@ -112,7 +113,7 @@ fn bad_input_is_refused_with_its_cause() -> Result<()> {
     Ended::of(put().stdin(File::open("/dev/zero")?)).failed_with("too large");
     Ended::fed(&mut put(), &vec![0; 16 << 20])?.failed_with("the limit is");
     kv(target, &["put", "--ttl", "soon", "key", "value"]).failed_with("--ttl");
-    kv(target, &["expire", "key", "30"]).failed_with("unit");
+    kv(target, &["expire", "key", "30x"]).failed_with("such as 500ms");
     kv(target, &["get", ""]).failed_with("cannot be empty");
     kv(target, &["get", &"k".repeat(4097)]).failed_with("the limit is 4096");
     kv(target, &["get", "--escaped", r"\q"]).failed_with("backslash");
@@ -120,8 +121,8 @@ fn bad_input_is_refused_with_its_cause() -> Result<()> {
     kv(target, &["put", "--if-absnt", "key", "value"]).failed_with("unexpected argument");
     kv(target, &["put", "--if-absent", "--if-version", "1", "key", "v"])
         .failed_with("cannot be used");
-    for (flag, value) in [("--transport", "udp"), ("--timeout", "0s"), ("--timeout", "999years")] {
-        let arguments = ["stats", "--server", &target.address, flag, value];
+    for (flag, value) in [("--transport", "udp"), ("--timeout", "0s"), ("--timeout", "-1")] {
+        let arguments = ["stats", "--server", &target.address, &format!("{flag}={value}")];
         Ended::of(programs::named("kv").args(arguments)).failed_with(flag);
     }
     kv(target, &["scan"]).is(0, "");
