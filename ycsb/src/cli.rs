@@ -15,7 +15,7 @@ use signal_hook::{
     flag,
 };
 
-use crate::{Arguments, Phase, Plan, Report, note, open::open, respell, series};
+use crate::{Arguments, Phase, Plan, Report, note, open::open, respell, series, warn};
 
 /// Runs the core workloads of the Yahoo! Cloud Serving Benchmark.
 ///
@@ -68,7 +68,7 @@ pub fn main() -> ExitCode {
 /// The whole of `ycsb load` or `ycsb run`, which takes over the process's signals.
 pub fn measure(phase: Phase, arguments: &Arguments) -> Result<Report> {
     let plan = Plan::new(phase, arguments)?;
-    plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    warn(&plan.warnings);
     let (text, json) = (plan.output.export_file.as_deref(), arguments.json.as_deref());
     // A wrong path should show now, not after an hour's run. An old report stays until then.
     for path in text.into_iter().chain(json) {

@@ -11,6 +11,7 @@ use crate::{
     config::Db,
     drive,
     store::{Store, farkv, null},
+    warn,
 };
 
 /// An open store, as a function that carries out a plan on it.
@@ -22,7 +23,8 @@ pub(crate) fn open(arguments: &Arguments, plan: &Plan) -> Result<Opened> {
         Box::new(move |plan, stop| drive(&store, plan, stop))
     }
     let options = &arguments.store;
-    Ok(match arguments.binding.unwrap_or(options.db) {
+    warn(options.unused_by(arguments.db()));
+    Ok(match arguments.db() {
         Db::Farkv => opened(farkv::FarKv::open(options, plan)?),
         Db::Null => opened(null::Null::new(plan)),
         #[cfg(feature = "peers")]

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use clap::Parser;
 
-use crate::{Arguments, Phase, Plan, note, open::open, respell};
+use crate::{Arguments, Phase, Plan, open::open, respell, warn};
 
 /// Ends with the input, or with the problem of the first phase that has one. `common` is what
 /// `arguments` were parsed from.
@@ -26,8 +26,8 @@ pub fn serve(arguments: &Arguments, common: &[OsString]) -> Result<Option<String
         if line.trim().is_empty() {
             continue;
         }
-        let plan = plan(&line, common).with_context(|| format!("line {number}"))?;
-        plan.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+        let plan = plan(&line, common, arguments).with_context(|| format!("line {number}"))?;
+        warn(&plan.warnings);
         let report = drive(&plan, &AtomicBool::new(false))?;
         writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)
             .context("cannot print the report")?;
@@ -38,7 +38,7 @@ pub fn serve(arguments: &Arguments, common: &[OsString]) -> Result<Option<String
     Ok(None)
 }
 
-fn plan(line: &str, common: &[OsString]) -> Result<Plan> {
+fn plan(line: &str, common: &[OsString], opened: &Arguments) -> Result<Plan> {
     let mut words = line.split_whitespace();
     let phase = match words.next() {
         Some("load") => Phase::Load,
@@ -47,5 +47,15 @@ fn plan(line: &str, common: &[OsString]) -> Result<Plan> {
     };
     let all = ["ycsb".into()].into_iter().chain(common.iter().cloned());
     let arguments = Arguments::try_parse_from(all.chain(words.map(|word| respell(word.into()))))?;
-    Ok(Plan { loads_first: false, ..Plan::new(phase, &arguments)? })
+    let mut plan = Plan { loads_first: false, ..Plan::new(phase, &arguments)? };
+    let store = |it: &Arguments| format!("{:?}", (it.db(), &it.store));
+    if store(&arguments) != store(opened) {
+        plan.warnings.push("the store's flags have no effect on a line of a series".into());
+    }
+    if arguments.json.is_some() || plan.output.export_file.is_some() {
+        plan.warnings.push(
+            "--json and exportfile have no effect in a series, which prints its reports".into(),
+        );
+    }
+    Ok(plan)
 }

@@ -31,7 +31,13 @@ impl Shell {
 
     #[track_caller]
     fn ycsb(&self, arguments: &str, status: i32) -> Output {
+        self.ycsb_with(&[], arguments, status)
+    }
+
+    #[track_caller]
+    fn ycsb_with(&self, variables: &[(&str, &str)], arguments: &str, status: i32) -> Output {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ycsb"));
+        command.env_clear().envs(variables.iter().copied());
         let output = command.args(arguments.split(' ')).current_dir(&self.0).output().unwrap();
         let [out, err] =
             [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
@@ -41,6 +47,10 @@ impl Shell {
 }
 
 impl Output {
+    fn warnings(&self) -> Vec<&str> {
+        self.err.lines().filter_map(|line| line.strip_prefix("warning: ")).collect()
+    }
+
     /// The number on the report's line that starts with `measure`.
     #[track_caller]
     fn figure(&self, measure: &str) -> f64 {
@@ -97,6 +107,86 @@ fn an_unknown_property_gets_a_warning_with_the_nearest_known_one() {
     let warning = "warning: unknown property \"readportion\" (-p) is ignored; the nearest known \
                    one is readproportion\n";
     assert!(output.err.starts_with(warning), "{}", output.err);
+}
+
+#[test]
+fn a_name_is_suggested_only_when_it_is_near_or_is_another_ports() {
+    for (name, ending) in [
+        ("Record_Count", "one is recordcount"),
+        ("treadcount", "one is threadcount"),
+        ("zipfian_const", "requestdistribution=truezipf and truezipf.skew"),
+        ("warmuptime", "use --warmup"),
+        ("redis.host", "is ignored"),
+        ("deleteproportion", "is ignored"),
+        ("histogram.buckets", "is ignored"),
+        ("label", "is ignored"),
+    ] {
+        let output = Shell::new().ycsb(&format!("load null {QUICK} -p {name}=1"), 0);
+        assert!(matches!(output.warnings()[..], [it] if it.ends_with(ending)), "{}", output.err);
+    }
+}
+
+#[test]
+fn files_in_the_manner_of_other_ports_run_as_the_originals_do() {
+    let shell = Shell::new();
+    let bytes_read = |text: &str| {
+        shell.write("file", &format!("readproportion=1\nupdateproportion=0\nfieldcount=1\n{text}"));
+        let output = shell.ycsb(&format!("run -P file {QUICK} --seed 1 --transport tcp"), 0);
+        (output.figure("[READ], BytesPerOp").round(), output.warnings().len())
+    };
+    let (constant, _) = bytes_read("fieldlength=2000");
+    for (text, warnings) in [
+        ("fieldlength=2000\nworkload=core\nreadallfields=true", 0),
+        ("fieldlength=2000\nworkload=core\nmeasurementtype=histogram\nhistogram.buckets=9", 2),
+        ("fieldlength=2000\nfieldlengthminimum=2000\nfieldlengthdistribution=uniform", 0),
+        ("fieldlength = 2000 # bytes\nworkload = \"core\"\nreadallfields = 1", 0),
+    ] {
+        let (bytes, count) = bytes_read(text);
+        assert!((bytes - constant).abs() < 50.0 && count == warnings, "{text}: {bytes}, {count}");
+    }
+    let (uniform, warnings) = bytes_read("fieldlength=2000\nfield_len_dist=uniform");
+    assert!(uniform < 0.75 * constant && warnings == 0, "{uniform} of {constant}");
+}
+
+#[test]
+fn a_setting_gets_a_warning_exactly_when_it_has_no_effect() {
+    let shell = Shell::new();
+    for (setting, enabler) in [
+        ("-p truezipf.skew=2", "-p requestdistribution=truezipf"),
+        ("-p hotspotopnfraction=1", "-p requestdistribution=hotspot"),
+        ("-p exponential.frac=0.5", "-p requestdistribution=exponential"),
+        ("-p minfieldlength=5", "-p fieldlengthdistribution=uniform"),
+        ("-p status.interval=5", "-s"),
+        ("-p hdrhistogram.output.path=log", "-p hdrhistogram.fileoutput=true"),
+        ("-p readallfields=false", "-p readallfields=true"),
+        ("--timeout 1m", "--db farkv"),
+        ("--rdma-traffic-class 106", ""),
+        ("--as-card --db farkv --transport tcp", ""),
+        ("--etcd-user me --db farkv", ""),
+        ("-p table=mine", ""),
+    ] {
+        let arguments = format!("run --db null -P c {QUICK} {setting}");
+        let output = shell.ycsb(&arguments, 0);
+        let name = setting.trim_start_matches("-p ").split([' ', '=']).next().unwrap();
+        let is_right = |it: &str| it.starts_with(name) && it.contains("has no effect");
+        assert!(matches!(output.warnings()[..], [it] if is_right(it)), "{}", output.err);
+        if !enabler.is_empty() {
+            assert_eq!(shell.ycsb(&format!("{arguments} {enabler}"), 0).warnings(), [""; 0]);
+        }
+    }
+}
+
+#[test]
+fn farkv_server_gets_a_warning_while_the_driver_starts_its_own_node() {
+    let (shell, node) = (Shell::new(), node(Transport::Tcp));
+    let (address, load) = (node.address().to_string(), format!("load -P c {QUICK}"));
+    let output = shell.ycsb_with(&[("FARKV_SERVER", &address)], &load, 0);
+    assert!(output.warnings()[0].starts_with("FARKV_SERVER has no effect"), "{}", output.err);
+    assert_eq!(kv_client::Client::connect(&address).unwrap().scan("").count(), 0);
+    for (value, arguments) in [("", load.clone()), (&address, format!("{load} --server {address}"))]
+    {
+        assert_eq!(shell.ycsb_with(&[("FARKV_SERVER", value)], &arguments, 0).warnings(), [""; 0]);
+    }
 }
 
 #[test]

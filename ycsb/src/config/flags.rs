@@ -1,16 +1,22 @@
 //! The flags of `load`, `run` and `series`.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{ffi::OsString, path::PathBuf};
 
-use anyhow::Result;
 use clap::{Parser, value_parser};
+use kv_client::Transport;
 
 /// The arguments of `load` and `run`.
 #[derive(Debug, Parser)]
 #[command(args_override_self = true)]
 pub struct Arguments {
     /// The same as --db, where the original takes it
-    #[arg(value_enum, value_name = "DB", conflicts_with = "db", hide_possible_values = true)]
+    #[arg(
+        value_enum,
+        ignore_case = true,
+        value_name = "DB",
+        conflicts_with = "db",
+        hide_possible_values = true
+    )]
     pub(crate) binding: Option<Db>,
     /// A properties file, or a built-in workload from a to f; later ones win
     #[arg(short = 'P', value_name = "FILE")]
@@ -31,8 +37,8 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub(crate) pipeline: u16,
     /// Run the workload for this long, such as 2s, before measuring
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    pub(crate) warmup: Option<Duration>,
+    #[arg(long, value_name = "TIME", value_parser = ::flags::time)]
+    pub(crate) warmup: Option<humantime::Duration>,
     /// Time only one batch in N, since reading the clock costs as much as a fast call
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..))]
     pub(crate) sample: u16,
@@ -52,11 +58,10 @@ pub struct Arguments {
     pub(crate) store: Options,
 }
 
-/// Parses a time with its unit, or bare seconds as in the original's properties.
-fn duration(text: &str) -> Result<Duration> {
-    match text.parse() {
-        Ok(seconds) => Ok(Duration::try_from_secs_f64(seconds)?),
-        Err(_) => Ok(humantime::parse_duration(text)?),
+impl Arguments {
+    /// The store to measure.
+    pub(crate) fn db(&self) -> Db {
+        self.binding.unwrap_or(self.store.db)
     }
 }
 
@@ -92,14 +97,14 @@ pub enum Db {
 #[command(next_help_heading = "Store")]
 pub struct Options {
     /// The store to measure
-    #[arg(long, value_enum, default_value = "farkv")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "farkv")]
     pub db: Db,
     /// The node to use, or a cluster as etcd://HOST:PORT/NAME [default: start one in this process, which `run` loads first]
     #[arg(long, value_name = "HOST:PORT")]
     pub server: Option<String>,
-    /// How to reach the node
-    #[arg(long, default_value = "auto", value_parser = ["auto", "rdma", "shm", "tcp"])]
-    pub transport: String,
+    /// How to reach the node: auto, rdma, shm or tcp
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = ::flags::transport)]
+    pub transport: std::option::Option<Transport>,
     /// The token to prove [default: $FARKV_TOKEN, or the file that $FARKV_TOKEN_FILE names]
     #[arg(long, value_name = "FILE", requires = "server")]
     pub token_file: Option<PathBuf>,
@@ -113,17 +118,19 @@ pub struct Options {
     #[arg(long, value_name = "CLASS")]
     pub rdma_traffic_class: Option<u8>,
     /// The size of the node that is started without --server [default: twice the data]
-    #[arg(long, conflicts_with = "server")]
+    #[arg(long, conflicts_with = "server", value_parser = ::flags::size)]
     pub size: Option<bytesize::ByteSize>,
     /// The most memory for the client's address cache; 0 turns it off
-    #[arg(long, value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", value_parser = ::flags::size)]
     pub cache: Option<bytesize::ByteSize>,
     /// Drive an shm lane as a card's is driven, to time the client's own work
     #[arg(long)]
     pub as_card: bool,
     /// How long one call may take, such as 500ms
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    pub timeout: Option<Duration>,
+    #[arg(long, value_name = "TIME", value_parser = ::flags::deadline)]
+    pub timeout: Option<humantime::Duration>,
+    #[command(flatten)]
+    pub etcd: kv_client::EtcdCredentials,
 }
 
 /// The original's long flags have one dash.

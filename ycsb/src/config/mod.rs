@@ -1,14 +1,16 @@
 //! Turns flags and properties into a checked [`Plan`], before anything is started.
 
+mod advice;
 mod builtin;
 mod flags;
 pub mod java;
 mod properties;
+mod unused;
 
 use std::{collections::BTreeMap, ops::Range, path::PathBuf, time::Duration};
 
+pub use self::flags::{Arguments, Db, Options, respell};
 use anyhow::{Context, Result, ensure};
-pub use flags::{Arguments, Db, Options, respell};
 pub(crate) use properties::{Properties, read_text};
 use serde::{Deserialize, Serialize};
 
@@ -115,12 +117,12 @@ impl Plan {
             pipeline: arguments.pipeline.into(),
             target,
             time_limit,
-            warmup: arguments.warmup.filter(|warmup| !warmup.is_zero()),
+            warmup: arguments.warmup.filter(|warmup| !warmup.is_zero()).map(Into::into),
             seed: arguments.seed.unwrap_or_else(|| fastrand::u64(..MAX_COUNT)),
             client,
             output: Output::read(properties, target.is_some())?,
             // These two come last, when every known property has been read.
-            warnings: properties.unknown(),
+            warnings: properties.warnings(),
             properties: properties.used(),
         })
     }
@@ -182,7 +184,14 @@ fn gather(arguments: &Arguments) -> Result<Properties> {
 
 impl Output {
     fn read(properties: &mut Properties, paced: bool) -> Result<Self> {
-        properties.choice("measurementtype", &["hdrhistogram"])?;
+        let others =
+            ["histogram", "timeseries", "raw", "csv", "hdrhistogram+histogram", "hdrhistogram+raw"];
+        let measurement =
+            properties.choice("measurementtype", &[&["hdrhistogram"], &others[..]].concat())?;
+        if measurement.is_some_and(|it| others.contains(&it)) {
+            properties
+                .unused("measurementtype", "latencies are always measured as by hdrhistogram");
+        }
         properties.parsed("exporter", "the text exporter; for JSON use --json FILE", |class| {
             class.ends_with(".TextMeasurementsExporter").then_some(())
         })?;
@@ -197,13 +206,21 @@ impl Output {
         )?;
         let prefix = properties.text("hdrhistogram.output.path").unwrap_or_default();
         let status_seconds = properties.whole("status.interval", 10, 1..=YEAR_SECONDS as u64)?;
+        let (status, logs) =
+            (properties.flag("status")?, properties.flag("hdrhistogram.fileoutput")?);
+        if !status {
+            properties.unused("status.interval", "it needs -s");
+        }
+        if !logs {
+            properties.unused("hdrhistogram.output.path", "it needs hdrhistogram.fileoutput=true");
+        }
         Ok(Self {
             actual: interval != "intended",
             intended: interval != "op",
             percentiles: percentiles.unwrap_or(vec![50.0, 95.0, 99.0]),
-            status: properties.flag("status")?,
+            status,
             status_interval: Duration::from_secs(status_seconds),
-            histogram_prefix: properties.flag("hdrhistogram.fileoutput")?.then_some(prefix),
+            histogram_prefix: logs.then_some(prefix),
             export_file: properties.text("exportfile").map(PathBuf::from),
         })
     }

@@ -15,8 +15,11 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::{builtin, java};
+use super::{advice, builtin, java};
 
+/// YCSB-cpp's and go-ycsb's names for properties, and the original's.
+const SYNONYMS: [(&str, &str); 2] =
+    [("field_len_dist", "fieldlengthdistribution"), ("fieldlengthminimum", "minfieldlength")];
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 struct Setting {
@@ -30,6 +33,8 @@ struct Setting {
 pub struct Properties {
     settings: BTreeMap<String, Setting>,
     known: BTreeSet<&'static str>,
+    /// Those that are known but change nothing in this workload, and why.
+    unused: BTreeMap<&'static str, String>,
 }
 
 /// The text of a small file in any of the usual encodings.
@@ -38,6 +43,13 @@ pub fn read_text(path: &Path) -> Result<String> {
     File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than 16 MiB");
     java::decode(&bytes)
+}
+
+/// A number or a word without the quotes, or the comment after it, that TOML and shells allow. Neither
+/// can be part of one.
+fn bare(value: &str) -> &str {
+    let value = value.split('#').next().unwrap_or(value).trim_end();
+    ['"', '\''].iter().find_map(|&it| value.strip_prefix(it)?.strip_suffix(it)).unwrap_or(value)
 }
 
 impl Properties {
@@ -54,7 +66,7 @@ impl Properties {
                 true => format!("workload {}", path.display()),
                 false => format!("{path:?} line {line}"),
             };
-            self.settings.insert(name, Setting { value, origin, built_in });
+            self.insert(&name, Setting { value, origin, built_in });
         }
         Ok(())
     }
@@ -62,7 +74,18 @@ impl Properties {
     /// Sets one property from a flag.
     pub fn set(&mut self, name: &str, value: &str, flag: &str) {
         let setting = Setting { value: value.trim().into(), origin: flag.into(), built_in: false };
-        self.settings.insert(name.trim().into(), setting);
+        self.insert(name.trim(), setting);
+    }
+
+    fn insert(&mut self, name: &str, setting: Setting) {
+        let name = SYNONYMS.iter().find(|it| it.0 == name).map_or(name, |it| it.1);
+        self.settings.insert(name.into(), setting);
+    }
+
+    /// Has `name` warned about if the user set it, since it changes nothing for this reason.
+    pub fn unused(&mut self, name: &'static str, why: impl Display) {
+        self.known.insert(name);
+        self.unused.insert(name, why.to_string());
     }
 
     /// Whether a built-in workload had the last word on `name`.
@@ -94,8 +117,7 @@ impl Properties {
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>> {
         let Some(text) = self.text(name) else { return Ok(None) };
-        let hint = if text.contains('#') { "; a comment needs a line of its own" } else { "" };
-        parse(&text).map(Some).ok_or_else(|| self.error(name, format!("expected {wanted}{hint}")))
+        parse(bare(&text)).map(Some).ok_or_else(|| self.error(name, format!("expected {wanted}")))
     }
 
     /// A whole number within `range`.
@@ -134,26 +156,24 @@ impl Properties {
         })
     }
 
-    /// `true` or `false`, and false if it is not set.
+    /// `true` or `false`, or 1 or 0 as in YCSB-cpp, and false if it is not set.
     pub fn flag(&mut self, name: &'static str) -> Result<bool> {
-        Ok(self.choice(name, &["true", "false"])? == Some("true"))
+        Ok(matches!(self.choice(name, &["true", "false", "1", "0"])?, Some("true" | "1")))
     }
 
-    /// A warning for each property that nothing has read.
-    pub fn unknown(&self) -> Vec<String> {
-        let unknown = self.settings.iter().filter(|(name, _)| !self.known.contains(name.as_str()));
-        let warn = |(name, setting): (&String, &Setting)| {
+    /// A warning for each property that nothing has read, or that is [unused](Self::unused).
+    pub fn warnings(&self) -> Vec<String> {
+        let warn = |(name, Setting { origin, built_in, .. }): (&String, &Setting)| {
+            if self.known.contains(name.as_str()) {
+                let why = self.unused.get(name.as_str()).filter(|_| !built_in)?;
+                return Some(format!("{name} ({origin}) has no effect: {why}"));
+            }
             let name: String = name.chars().take(80).collect();
-            let lower = name.to_lowercase();
-            let likeness = |known: &str| strsim::jaro_winkler(&lower, known);
-            let nearest = self.known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-            format!(
-                "unknown property {name:?} ({}) is ignored; the nearest known one is {}",
-                setting.origin,
-                nearest.unwrap_or(&"")
-            )
+            let advice = advice::for_unknown(&name, self.known.iter().copied());
+            let advice = advice.map(|it| format!("; {it}")).unwrap_or_default();
+            Some(format!("unknown property {name:?} ({origin}) is ignored{advice}"))
         };
-        unknown.map(warn).collect()
+        self.settings.iter().filter_map(warn).collect()
     }
 
     /// The properties that were both set and read. Others may be another binding's passwords.

@@ -4,11 +4,11 @@ use std::{mem, time::Duration};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use kv_client::{Client, Replies, Transport};
+use kv_client::{Client, Replies};
 use kv_server::{Config, Server};
 
 use super::{Call, Cost, Options, Reply, Session, Store};
-use crate::{Plan, note};
+use crate::{Plan, note, warn};
 
 const LEAST_NODE_BYTES: u64 = 64 << 20;
 
@@ -20,10 +20,7 @@ pub struct FarKv {
 
 impl FarKv {
     pub fn open(options: &Options, plan: &Plan) -> Result<Self> {
-        let transport = match options.transport.as_str() {
-            "auto" => None,
-            name => Some(name.parse::<Transport>().map_err(anyhow::Error::msg)?),
-        };
+        let transport = options.transport;
         let (address, node) = match &options.server {
             Some(address) => (address.clone(), None),
             None => {
@@ -40,6 +37,7 @@ impl FarKv {
         let mut settings = kv_client::Options::default()
             .transport(transport)
             .lanes(plan.threads as usize)
+            .etcd(options.etcd.clone())
             .like_a_card(options.as_card);
         settings = options.token_file.iter().fold(settings, kv_client::Options::token_file);
         settings = options.tls_ca.iter().fold(settings, kv_client::Options::tls_ca);
@@ -52,13 +50,14 @@ impl FarKv {
             settings = settings.without_environment();
         }
         if let Some(timeout) = options.timeout {
-            settings = settings.timeout(timeout);
+            settings = settings.timeout(*timeout);
         }
         if let Some(cache) = options.cache {
             settings = settings.cache_bytes(cache.as_u64().try_into()?);
         }
         let client = Client::connect_with(&address, settings)?;
         note(format_args!("transport: {} ({})", client.transport(), client.transport_reason()));
+        warn(options.unused_over(client.transport()));
         Ok(Self { client, node })
     }
 }

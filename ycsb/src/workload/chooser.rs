@@ -19,6 +19,14 @@ use crate::config::Properties;
 
 const NAMES: &[&str] =
     &["uniform", "zipfian", "latest", "hotspot", "sequential", "exponential", "truezipf"];
+/// The properties that only one distribution uses, and which.
+const SETTINGS: [(&str, &str); 5] = [
+    ("hotspotdatafraction", "hotspot"),
+    ("hotspotopnfraction", "hotspot"),
+    ("truezipf.skew", "truezipf"),
+    ("exponential.percentile", "exponential"),
+    ("exponential.frac", "exponential"),
+];
 /// The original's "zipfian" ranks this many items, whatever the number of records.
 const SCRAMBLED_ITEMS: u64 = 10_000_000_001;
 /// Redraws run out only where nearly all of the key space is still to be inserted.
@@ -61,7 +69,11 @@ impl Chooser {
         };
         let percentile = between("exponential.percentile", 100.0)?.unwrap_or(95.0);
         let fraction = between("exponential.frac", 1e6)?.unwrap_or(0.857_142_857_1);
-        let shape = match properties.choice("requestdistribution", NAMES)? {
+        let chosen = properties.choice("requestdistribution", NAMES)?;
+        for (name, owner) in SETTINGS.into_iter().filter(|it| Some(it.1) != chosen) {
+            properties.unused(name, format_args!("it needs requestdistribution={owner}"));
+        }
+        let shape = match chosen {
             Some("zipfian") => Shape::Scrambled {
                 ranks: Zipfian::new(SCRAMBLED_ITEMS),
                 key_space: count + expected_inserts + 1,

@@ -33,6 +33,15 @@ impl Lengths {
         let bound = if matches!(name, Some("uniform" | "zipfian")) { most } else { MAX_BYTES };
         let least = properties.whole("minfieldlength", most.min(1), 0..=bound)?;
         let file = properties.text("fieldlengthhistogram").unwrap_or("hist.txt".into());
+        let unused: &[_] = match name {
+            Some("uniform" | "zipfian") => &["fieldlengthhistogram"],
+            Some("histogram") => &["fieldlength", "minfieldlength"],
+            _ => &["minfieldlength", "fieldlengthhistogram"],
+        };
+        for setting in unused {
+            let chosen = name.unwrap_or("constant");
+            properties.unused(setting, format_args!("fieldlengthdistribution is {chosen}"));
+        }
         Ok(match name {
             Some("uniform") => Self::Uniform { least: least as usize, most: most as usize },
             Some("zipfian") => {

@@ -84,18 +84,20 @@ pub struct Workload {
 
 impl Workload {
     pub fn read(properties: &mut Properties, phase: Phase) -> Result<Self> {
-        properties.parsed("workload", "site.ycsb.workloads.CoreWorkload", |class| {
-            (class.rsplit('.').next() == Some("CoreWorkload")).then_some(())
+        properties.parsed("workload", "core, or site.ycsb.workloads.CoreWorkload", |class| {
+            let name = class.rsplit('.').next()?.to_ascii_lowercase();
+            matches!(&*name, "core" | "coreworkload").then_some(())
         })?;
-        // A record is one value under its bare key, so these change nothing that is sent.
         for name in ["table", "fieldnameprefix"] {
-            properties.text(name);
+            properties.unused(name, "a record is one value under its bare key");
         }
-        for name in ["readallfields", "readallfieldsbyname"] {
-            properties.flag(name)?;
+        for (name, actual) in [("readallfields", true), ("readallfieldsbyname", false)] {
+            if properties.flag(name)? != actual {
+                properties.unused(name, "a read always gets the whole record");
+            }
         }
         for name in ["minscanlength", "maxscanlength", "scanlengthdistribution"] {
-            properties.text(name);
+            properties.unused(name, "there are no scans");
         }
 
         let mut proportion = |name, default| properties.real(name, default, 1e9);
@@ -124,6 +126,9 @@ impl Workload {
         let operation_count = properties.whole("operationcount", 0, 0..=MAX_COUNT)?;
         let expected_inserts = (operation_count as f64 * (insert / sum) * 2.0) as u64;
         let records = Records::read(properties)?;
+        if phase == Phase::Run && insert == sum {
+            properties.unused("requestdistribution", "every operation is an insert");
+        }
         let reads_first = read_modify_write > 0.0 || (update > 0.0 && records.partial_updates);
         Ok(Self {
             single_calls: phase == Phase::Load || !reads_first,

@@ -26,7 +26,10 @@ pub struct Memcached {
 
 impl Memcached {
     pub fn new(options: &Options) -> Result<Self> {
-        Ok(Self { endpoint: Endpoint::new(options)?, timeout: options.timeout })
+        Ok(Self {
+            endpoint: Endpoint::new(options, 11211)?,
+            timeout: options.timeout.map(Into::into),
+        })
     }
 
     fn connect(&self) -> Result<Link> {

@@ -13,6 +13,7 @@ mod valkey;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use fabric::control::HostPort;
 
 pub use self::{
     floor::Floor,
@@ -104,10 +105,16 @@ enum Endpoint {
 }
 
 impl Endpoint {
-    fn new(options: &Options) -> Result<Self> {
+    fn new(options: &Options, default_port: u16) -> Result<Self> {
         let server = options.server.clone();
         let server = server.context("this store needs --server HOST:PORT, or a socket's path")?;
-        Ok(if server.contains('/') { Self::Unix(server) } else { Self::Tcp(server) })
+        if server.contains('/') {
+            return Ok(Self::Unix(server));
+        }
+        // Valkey's client takes `USER:PASSWORD@` before the host.
+        let (login, host) = server.split_at(server.rfind('@').map_or(0, |at| at + 1));
+        let host = HostPort::parse(host, default_port).context("--server is no HOST:PORT")?;
+        Ok(Self::Tcp(format!("{login}{host}")))
     }
 
     fn transport(&self) -> String {

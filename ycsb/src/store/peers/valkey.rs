@@ -17,13 +17,13 @@ pub struct Valkey {
 
 impl Valkey {
     pub fn new(options: &Options) -> Result<Self> {
-        let endpoint = Endpoint::new(options)?;
+        let endpoint = Endpoint::new(options, 6379)?;
         let info = match &endpoint {
             Endpoint::Tcp(address) => format!("redis://{address}").into_connection_info(),
             Endpoint::Unix(path) => redis::ConnectionAddr::Unix(path.into()).into_connection_info(),
         };
         let info = info?.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        Ok(Self { endpoint, client: Client::open(info)?, timeout: options.timeout })
+        Ok(Self { endpoint, client: Client::open(info)?, timeout: options.timeout.map(Into::into) })
     }
 
     fn connect(&self) -> Result<Connection> {
