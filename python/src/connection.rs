@@ -6,7 +6,7 @@ use std::{
 };
 
 use kv_client::{
-    AsyncClient, Client, Error, Options, Registered, Scan,
+    AsyncClient, Client, Deletion, Error, Options, Registered, Scan,
     metrics::{Histogram, Metrics},
 };
 use pyo3::{
@@ -57,6 +57,17 @@ fn arguments(calls: Vec<PyRef<'_, Call>>) -> Calls {
     calls.iter().map(|call| call.0.clone()).collect()
 }
 
+fn count_deleted(py: Python<'_>, Deletion { keys, unreadable, .. }: Deletion) -> PyResult<u64> {
+    if unreadable == 0 {
+        return Ok(keys);
+    }
+    let why = format!(
+        "{keys} keys are deleted, but {unreadable} damaged records are left, whose keys cannot be \
+         read; `kv check` lists them"
+    );
+    Err(raise(py, "CorruptError", (why,)))
+}
+
 impl Connection {
     /// Connects if this process has not, as after a fork.
     fn handles<T>(&self, py: Python<'_>, pick: impl Fn(&Handles) -> T) -> PyResult<T> {
@@ -83,23 +94,6 @@ impl Connection {
             }
         }
         Err(raise(py, "ClosedError", ("the client is closed",)))
-    }
-
-    /// Deletes the keys with a prefix, or with None every key.
-    fn delete_all(&self, py: Python<'_>, prefix: Option<Key>) -> PyResult<u64> {
-        let deletion = self.run(py, |client| match prefix {
-            Some(prefix) => client.delete_prefix(&prefix.0),
-            None => client.clear(),
-        })?;
-        let (keys, unreadable) = (deletion.keys, deletion.unreadable);
-        if unreadable == 0 {
-            return Ok(keys);
-        }
-        let why = format!(
-            "{keys} keys are deleted, but {unreadable} damaged records are left, whose keys cannot \
-             be read; `kv check` lists them"
-        );
-        Err(raise(py, "CorruptError", (why,)))
     }
 
     fn mark_closed(&self) -> State {
@@ -205,11 +199,11 @@ impl Connection {
     }
 
     fn delete_prefix(&self, py: Python<'_>, prefix: Key) -> PyResult<u64> {
-        self.delete_all(py, Some(prefix))
+        count_deleted(py, self.run(py, |client| client.delete_prefix(&prefix.0))?)
     }
 
     fn clear(&self, py: Python<'_>) -> PyResult<u64> {
-        self.delete_all(py, None)
+        count_deleted(py, self.run(py, Client::clear)?)
     }
 
     /// As JSON.

@@ -83,6 +83,18 @@ def test_keys_are_deleted_by_prefix_or_all_at_once(client):
     assert (client.clear(), client.stats()["keys"]) == (100, 0)
 
 
+def test_stats_have_the_hit_rate_uptime_version_and_policy(node, client):
+    assert client.stats()["hit_rate"] is None
+    client.put("key", b"")
+    # A client reports its calls as it leaves.
+    with farkv.Client(node.address, timeout=120) as reader:
+        reader.batch(map(Call.get, ["key", "key", "key", "absent"]))
+    stats = client.stats()
+    assert (stats["hits"], stats["misses"], stats["hit_rate"]) == (3, 1, 0.75)
+    assert (stats["version"], stats["when_full"]) == (farkv.__version__, "refuse")
+    assert stats["uptime_seconds"] > 0
+
+
 def test_threads_share_a_client(client):
     with ThreadPoolExecutor(4) as threads:
         sums = threads.map(lambda _: client.increment("count"), range(200))
@@ -99,11 +111,11 @@ def test_bad_arguments_name_their_cause(client):
         (lambda: client.put("key", b"", ttl=-1), ValueError, "ttl"),
         (lambda: client.put("key", b"", ttl=float("nan")), ValueError, "ttl"),
         (lambda: farkv.Client("127.0.0.1:1", transport="udp"), ValueError, "udp"),
-        (lambda: farkv.Client("nonsense"), farkv.NotAppliedError, "HOST:PORT"),
+        (lambda: farkv.Client("no host"), farkv.NotAppliedError, "HOST:PORT"),
         (lambda: farkv.Node("much"), ValueError, "much"),
         (lambda: farkv.Node(1), ValueError, "4 MiB"),
         (lambda: farkv.Node("4MiB", when_full="drop"), ValueError, "drop"),
-        (lambda: farkv.Node("4MiB", listen="nonsense"), farkv.NodeError, "nonsense"),
+        (lambda: farkv.Node("4MiB", listen="no host"), farkv.NodeError, "no host"),
     ]:
         with pytest.raises(kind, match=words):
             call()

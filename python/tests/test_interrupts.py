@@ -152,7 +152,7 @@ async def tasks(call):
         "asyncio.run(tasks(lambda it: it.get('key')))",
         "asyncio.run(tasks(lambda it: it.get_into('key', bytearray(5))))",
         "asyncio.run(tasks(lambda it: it.clear()))",
-        "pause(); asyncio.run(farkv.AsyncClient(**settings).get('key'))",
+        "asyncio.run(tasks(lambda _: farkv.AsyncClient(**settings).get('key')))",
     ],
 )
 def test_ctrl_c_ends_a_program_with_its_usual_traceback(stoppable, last_line):
