@@ -1,10 +1,6 @@
 //! A host and a port, as people write them.
 
-use std::{
-    fmt, io,
-    net::{Ipv6Addr, SocketAddr, ToSocketAddrs},
-    vec,
-};
+use std::{fmt, net::Ipv6Addr};
 
 /// The port of a node whose address names none.
 pub const NODE_PORT: u16 = 7420;
@@ -56,6 +52,15 @@ impl HostPort {
         let port = port.map_or(Ok(default_port), str::parse).or(Err(BadAddress::Port))?;
         Ok(Self { host: host.to_owned(), port })
     }
+
+    /// As the standard library resolves it, which takes the name of a zone only without brackets.
+    pub fn for_resolver(&self) -> String {
+        if self.host.contains('%') {
+            format!("{}:{}", self.host, self.port)
+        } else {
+            self.to_string()
+        }
+    }
 }
 
 fn is_name(text: &str) -> bool {
@@ -72,14 +77,6 @@ impl fmt::Display for HostPort {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { host, port } = self;
         if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
-    }
-}
-
-impl ToSocketAddrs for HostPort {
-    type Iter = vec::IntoIter<SocketAddr>;
-
-    fn to_socket_addrs(&self) -> io::Result<Self::Iter> {
-        (&*self.host, self.port).to_socket_addrs()
     }
 }
 

@@ -8,16 +8,12 @@ mod stream;
 mod tls;
 mod token;
 
-use std::{
-    io::{self, IoSlice, IoSliceMut},
-    time::Duration,
-};
+use std::{io, time::Duration};
 
 use layouts::control::{
     self, Answer, Challenge, Greeting, Hello, MAX_FRAME_BYTES, MAX_OPENING_BYTES, Message, Opening,
     WireError,
 };
-use rustix::event::PollFlags;
 use serde::{Serialize, de::DeserializeOwned};
 
 #[cfg(target_os = "linux")]
@@ -77,7 +73,7 @@ pub fn nonce() -> [u8; 16] {
 pub fn hail(node: &Peer, deadline: &mut Deadline) -> Result<(Stream, Challenge), OpenError> {
     let mut stream = node.connect(deadline)?;
     // A node that has already said no may have closed.
-    _ = send_all(&stream, &Greeting::ours(), deadline);
+    _ = stream.send_all(&Greeting::ours(), deadline);
     let mut greeting = [0; Greeting::BYTES];
     read_exact(&stream, &mut greeting, deadline)?;
     stream.settle(&greeting)?;
@@ -123,7 +119,7 @@ pub(crate) fn enter(
         _ => {}
     }
     let proof = node.token.as_ref().map(|token| token.prove(&nonce));
-    send_all(&stream, &frame(&Hello { opening: opening.clone(), proof }), deadline)?;
+    stream.send_all(&frame(&Hello { opening: opening.clone(), proof }), deadline)?;
     let verdict: Answer<()> = read_frame(&stream, MAX_OPENING_BYTES, deadline)?;
     verdict.map(|()| stream).map_err(|why| OpenError::Denied(printable(why)))
 }
@@ -154,23 +150,13 @@ pub fn ask_if_spoken<T: DeserializeOwned>(
 /// The node's side: answers an opening without waiting. So little has been sent on its connection
 /// that the socket has room.
 pub(crate) fn answer<T: Serialize>(stream: &Stream, answer: &Answer<T>) -> io::Result<()> {
-    send_all(stream, &frame(answer), &mut Deadline::after(Duration::ZERO))
+    stream.send_all(&frame(answer), &mut Deadline::after(Duration::ZERO))
 }
 
 pub(crate) fn frame<T: Serialize>(message: &T) -> Vec<u8> {
     let mut frame = Vec::new();
     control::encode_frame(message, &mut frame);
     frame
-}
-
-fn send_all(stream: &Stream, mut bytes: &[u8], deadline: &mut Deadline) -> io::Result<()> {
-    loop {
-        bytes = &bytes[stream.send(&[IoSlice::new(bytes)])?..];
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        stream.wait(PollFlags::OUT, Some(time_left(deadline)?))?;
-    }
 }
 
 fn read_frame<T: DeserializeOwned>(
@@ -191,10 +177,8 @@ fn read_frame<T: DeserializeOwned>(
 
 fn read_exact(stream: &Stream, mut out: &mut [u8], deadline: &mut Deadline) -> io::Result<()> {
     while !out.is_empty() {
-        match stream.receive(&mut [IoSliceMut::new(out)])? {
-            0 => _ = stream.wait(PollFlags::IN, Some(time_left(deadline)?))?,
-            bytes => out = &mut out[bytes..],
-        }
+        let bytes = stream.receive_some(out, deadline)?;
+        out = &mut out[bytes..];
     }
     Ok(())
 }

@@ -48,6 +48,7 @@ impl Cursor {
         #[cfg(feature = "cluster")]
         if let Store::Cluster(cluster) = &client.store {
             let (listing, next) = (self.listing.get_or_insert_default(), self.next.take());
+            client.check_process()?;
             block_on(listing.step(&mut cluster.fleet(client.timeout), prefix, found))?;
             self.next = next.filter(|_| !listing.has_ended());
             return Ok(());

@@ -77,6 +77,7 @@ impl Client {
     pub fn check(&self) -> Result<CheckReport, Error> {
         #[cfg(feature = "cluster")]
         if let super::store::Store::Cluster(cluster) = &self.store {
+            self.check_process()?;
             return cluster.across_maps(self.timeout, || self.check_of(cluster));
         }
         let mut report = CheckReport::default();

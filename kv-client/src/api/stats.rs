@@ -76,6 +76,7 @@ impl Client {
     pub fn stats(&self) -> Result<Stats, Error> {
         #[cfg(feature = "cluster")]
         if let super::store::Store::Cluster(cluster) = &self.store {
+            self.check_process()?;
             return cluster.across_maps(self.timeout, || self.complete(self.stats_of(cluster)?));
         }
         self.complete(self.usage()?)

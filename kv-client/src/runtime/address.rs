@@ -2,10 +2,7 @@
 
 use std::{
     io,
-    net::{SocketAddr, ToSocketAddrs},
     path::{Path, PathBuf},
-    sync::mpsc,
-    thread,
 };
 
 use fabric::{
@@ -33,7 +30,8 @@ pub fn reach<T>(
         }
         None => {
             let node = HostPort::parse(address, NODE_PORT).map_err(explain).map_err(unknown)?;
-            (node.to_string(), node.host.clone(), resolve(node, deadline).map_err(unknown)?)
+            let found = Peer::resolve(&node.for_resolver(), deadline).map_err(unknown)?;
+            (node.to_string(), node.host, found.into_iter().map(Place::Tcp).collect())
         }
     };
     let mut failure = unknown(io::Error::other("it has no address"));
@@ -98,17 +96,4 @@ fn socket_path(address: &str) -> Option<&str> {
 fn explain(why: BadAddress) -> io::Error {
     let hint = if why == BadAddress::Host { "; a socket's path starts with / or ./" } else { "" };
     io::Error::other(format!("{why}{hint}"))
-}
-
-/// The system's resolver has no time limit, so it runs on a thread that can be left behind.
-fn resolve(name: HostPort, deadline: &mut Deadline) -> io::Result<Vec<Place>> {
-    if let Ok(literal) = name.host.parse() {
-        return Ok(vec![Place::Tcp(SocketAddr::new(literal, name.port))]);
-    }
-    let (sender, receiver) = mpsc::channel();
-    let look_up =
-        move || _ = sender.send(name.to_socket_addrs().map(|all| all.map(Place::Tcp).collect()));
-    thread::Builder::new().name("farkv-resolver".into()).spawn(look_up)?;
-    let late = |_| Err(io::Error::other("its name was not resolved in time"));
-    receiver.recv_timeout(deadline.remaining().unwrap_or_default()).unwrap_or_else(late)
 }

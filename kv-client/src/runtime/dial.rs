@@ -2,7 +2,6 @@
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
     time::{Duration, Instant},
 };
 
@@ -195,9 +194,7 @@ impl Invitation {
                     tracing::debug!("using {transport}: {reason}");
                     self.connection.set_route(connector, Choice { transport, reason });
                     if may_return {
-                        _ = thread::Builder::new()
-                            .name("farkv-return".into())
-                            .spawn(|| self.return_to_rdma());
+                        _ = super::spawn("farkv-return", || self.return_to_rdma());
                     }
                     return Ok((lane, transport));
                 }

@@ -112,8 +112,7 @@ impl Config {
     pub fn metrics(mut self, address: impl Into<String>) -> Self {
         let address = address.into();
         // Text that is no address is kept for the error of binding it.
-        let complete =
-            HostPort::parse(&address, METRICS_PORT).map(|it| format!("{}:{}", it.host, it.port));
+        let complete = HostPort::parse(&address, METRICS_PORT).map(|it| it.for_resolver());
         self.network.metrics = Some(complete.unwrap_or(address));
         self
     }

@@ -38,7 +38,7 @@ impl Gate {
                 "a token for reading is also one for writing; make another".into(),
             ));
         }
-        let addresses = network.listen_address()?.to_socket_addrs();
+        let addresses = network.listen_address()?.for_resolver().to_socket_addrs();
         let addresses = Vec::from_iter(
             addresses.map_err(|cause| Error::Listen { address: network.listen.clone(), cause })?,
         );
