@@ -42,7 +42,7 @@ struct Handles {
 
 enum State {
     Unconnected,
-    Connected(Local<Handles>),
+    Connected(Handles),
     Closed,
 }
 
@@ -73,22 +73,16 @@ impl Connection {
     fn handles<T>(&self, py: Python<'_>, pick: impl Fn(&Handles) -> T) -> PyResult<T> {
         loop {
             match &*lock(&self.state) {
-                State::Connected(local) => {
-                    if let Some(handles) = local.get() {
-                        return Ok(pick(handles));
-                    }
-                }
-                State::Unconnected => {}
+                State::Connected(it) if !it.blocking.is_inherited() => return Ok(pick(it)),
+                State::Connected(_) | State::Unconnected => {}
                 State::Closed => break,
             }
             let client = wait(py, || Client::connect_with(&self.address, self.options.clone()))?;
             let client = client.map_err(|error| exception(py, &error))?;
             let is_wanted = !self.is_connected() && !matches!(*lock(&self.state), State::Closed);
             if is_wanted {
-                *lock(&self.state) = State::Connected(Local::new(Handles {
-                    blocking: client,
-                    asynchronous: OnceLock::new(),
-                }));
+                *lock(&self.state) =
+                    State::Connected(Handles { blocking: client, asynchronous: OnceLock::new() });
             } else {
                 wait(py, || drop(client))?;
             }
@@ -118,7 +112,7 @@ impl Connection {
     }
 
     fn is_connected(&self) -> bool {
-        matches!(&*lock(&self.state), State::Connected(local) if local.get().is_some())
+        matches!(&*lock(&self.state), State::Connected(it) if !it.blocking.is_inherited())
     }
 
     /// Connects if need be, and names the transport.
@@ -191,7 +185,7 @@ impl Connection {
     fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>) -> PyResult<Registration> {
         let memory = Memory::new(buffer, Access::Write)?;
         let registered = self.run(py, |client| client.register(memory))?;
-        Ok(Registration(Mutex::new(Some(Local::new(registered)))))
+        Ok(Registration(Mutex::new(Some(registered))))
     }
 
     fn scan(&self, py: Python<'_>, prefix: Key) -> PyResult<Keys> {
@@ -232,7 +226,7 @@ impl Connection {
 
 /// Keeps memory registered until it is closed or collected.
 #[pyclass(frozen, module = "farkv")]
-pub struct Registration(Mutex<Option<Local<Registered>>>);
+pub struct Registration(Mutex<Option<Registered>>);
 
 #[pymethods]
 impl Registration {

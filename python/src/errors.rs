@@ -20,6 +20,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         }
         Error::Corrupt(_) => "CorruptError",
         Error::Incompatible(_) => "IncompatibleError",
+        Error::Inherited => "ClosedError",
         Error::Denied(_) => "DeniedError",
         Error::Setting(_) => return PyValueError::new_err(error.to_string()),
         Error::NotANumber | Error::Overflow => "NumberError",

@@ -1,7 +1,7 @@
 //! What belongs to the process that made it.
 //!
-//! A child of `fork` has a copy of every socket, queue pair and registration, and none of the
-//! threads. Using or closing them there would act on the parent's.
+//! A child of `fork` has none of its parent's threads. A lock that one of them held stays locked
+//! there, and a future that one of them was to complete never ends.
 
 use std::{mem, process};
 
