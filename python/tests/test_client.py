@@ -101,7 +101,7 @@ def test_threads_share_a_client(client):
     assert sorted(sums) == list(range(1, 201))
 
 
-def test_bad_arguments_name_their_cause(client):
+def test_bad_arguments_name_their_cause(node, client):
     for call, kind, words in [
         (lambda: client.get(""), farkv.SizeError, "empty"),
         (lambda: client.get("k" * 4097), ValueError, "4096"),
@@ -115,7 +115,7 @@ def test_bad_arguments_name_their_cause(client):
         (lambda: farkv.Node("much"), ValueError, "much"),
         (lambda: farkv.Node(1), ValueError, "4 MiB"),
         (lambda: farkv.Node("4MiB", when_full="drop"), ValueError, "drop"),
-        (lambda: farkv.Node("4MiB", listen="no host"), farkv.NodeError, "no host"),
+        (lambda: farkv.Node("4MiB", listen=node.address), farkv.NodeError, node.address),
     ]:
         with pytest.raises(kind, match=words):
             call()
