@@ -68,6 +68,10 @@ pub enum Mistake {
     SkipNotice,
     /// A node that comes back keeps the keys that only it has.
     KeepStaleKeys,
+    /// A copy of a region that was taken while its node ran passes for the store of a node that died.
+    TrustRunningCopy,
+    /// A store takes the place of whichever node the map has at its address.
+    SucceedByAddress,
 }
 
 /// Whether the simulator has planted this mistake on this thread.

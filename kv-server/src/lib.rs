@@ -26,4 +26,6 @@ pub use config::{Atomics, Config, Durability, WhenFull};
 pub use error::Error;
 pub use fabric::{Transport, control::Token};
 pub use runtime::Server;
+#[cfg(feature = "simulation")]
+pub use storage::Ending;
 pub use storage::{Audit, Origin};

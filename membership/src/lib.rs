@@ -4,6 +4,7 @@
 //! [`Registration`] of each node that is up. Any node may publish the next map; etcd lets one win.
 
 mod credentials;
+mod entry;
 mod etcd;
 mod location;
 mod map;
@@ -12,6 +13,7 @@ mod registry;
 mod rendezvous;
 
 pub use credentials::Credentials;
+pub use entry::{Candidate, Entry, Obstacle};
 pub use location::Location;
 pub use map::{MOST_HOLDERS, MOST_REPLICAS, Map, Node, NodeId, Placement, Stage};
 pub use plan::{Progress, Registration};

@@ -11,7 +11,7 @@ pub const MOST_REPLICAS: u8 = 3;
 /// The most nodes that a partition has while it moves.
 pub const MOST_HOLDERS: usize = 2 * MOST_REPLICAS as usize;
 
-/// The identity of a node's store. A node that may have lost a write comes back with another.
+/// The identity of a node, which is new at each start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub u64);
 
@@ -24,7 +24,7 @@ impl fmt::Display for NodeId {
 /// A node, as a map has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
-    /// Its store.
+    /// Its identity.
     pub id: NodeId,
     /// Where clients reach it.
     pub address: String,

@@ -16,7 +16,7 @@ const CROWDED_PAUSE: Duration = Duration::from_secs(600);
 /// What a node that is up says of itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
-    /// Its store.
+    /// Its identity.
     pub id: NodeId,
     /// Where clients reach it.
     pub address: String,
@@ -246,10 +246,10 @@ impl Map {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
 
-    fn nodes(sizes: &[u64]) -> Vec<Registration> {
+    pub fn nodes(sizes: &[u64]) -> Vec<Registration> {
         let node = |(id, &bytes)| Registration {
             id: NodeId(id),
             address: format!("10.0.0.{id}:7420"),
@@ -261,7 +261,7 @@ mod tests {
     }
 
     /// The last map, once every node has done all that is asked of it.
-    fn settle(mut map: Map, nodes: &mut [Registration]) -> Map {
+    pub fn settle(mut map: Map, nodes: &mut [Registration]) -> Map {
         for _ in 0..20 {
             nodes.iter_mut().for_each(|it| it.progress = Some((map.number, Progress::Done)));
             let Some(next) = map.next(nodes, Duration::from_secs(1)) else { return map };
@@ -271,7 +271,7 @@ mod tests {
         panic!("the map never comes to rest");
     }
 
-    fn new(replicas: u8, seed: u64) -> Map {
+    pub fn new(replicas: u8, seed: u64) -> Map {
         Map::new(1, replicas, Map::PARTITIONS, seed, Map::LEASE)
     }
 

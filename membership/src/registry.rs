@@ -86,10 +86,41 @@ impl Registry {
 
     /// Replaces the map if it is still at a revision. Says whether it was.
     pub fn publish(&mut self, old: Revision, map: &Map) -> Result<bool, Error> {
+        self.put_at(old, [self.map_put(map)])
+    }
+
+    /// Registers a node and publishes the map that its [entry](crate::Entry) has, both or neither,
+    /// if the map is still at a revision. Says whether it was.
+    pub fn enter(
+        &mut self,
+        old: Revision,
+        map: Option<&Map>,
+        node: &Registration,
+        lease: Lease,
+    ) -> Result<bool, Error> {
+        let map = map.map(|it| self.map_put(it));
+        self.put_at(old, map.into_iter().chain([self.registration_put(node, lease)]))
+    }
+
+    fn map_put(&self, map: &Map) -> Value {
+        json!({ "key": self.key("map"), "value": seal(map) })
+    }
+
+    fn registration_put(&self, node: &Registration, lease: Lease) -> Value {
+        let key = self.key(&format!("nodes/{}", node.address));
+        json!({ "key": key, "value": seal(node), "lease": lease.0.to_string() })
+    }
+
+    /// One transaction, on the condition that the map is at a revision.
+    fn put_at(
+        &mut self,
+        old: Revision,
+        puts: impl IntoIterator<Item = Value>,
+    ) -> Result<bool, Error> {
         let key = self.key("map");
         let request = json!({
             "compare": [{ "key": key, "target": "MOD", "result": "EQUAL", "mod_revision": old.0 }],
-            "success": [{ "request_put": { "key": key, "value": seal(map) } }],
+            "success": Vec::from_iter(puts.into_iter().map(|it| json!({ "request_put": it }))),
         });
         Ok(self.etcd.call("kv/txn", &request)?["succeeded"] == true)
     }
@@ -164,13 +195,14 @@ impl Registry {
 
     /// Says that a node is up, in place of any other at its address.
     pub fn register(&mut self, node: &Registration, lease: Lease) -> Result<(), Error> {
-        let key = self.key(&format!("nodes/{}", node.address));
-        self.etcd
-            .call(
-                "kv/put",
-                &json!({ "key": key, "value": seal(node), "lease": lease.0.to_string() }),
-            )
-            .map(drop)
+        let put = self.registration_put(node, lease);
+        self.etcd.call("kv/put", &put).map(drop)
+    }
+
+    /// Says that no node is up at an address.
+    pub fn unregister(&mut self, address: &str) -> Result<(), Error> {
+        let key = self.key(&format!("nodes/{address}"));
+        self.etcd.call("kv/deleterange", &json!({ "key": key })).map(drop)
     }
 }
 

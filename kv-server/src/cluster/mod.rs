@@ -3,27 +3,24 @@
 //! One thread keeps the node registered in etcd, and publishes the next map whenever one is due.
 //! Another goes through the node's keys under each new map, as a client like any other.
 
+mod agent;
 mod pass;
+mod probes;
 
 use std::{
     env, io,
     net::SocketAddr,
     sync::mpsc::{self, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use kv_client::Options;
-use membership::{Lease, Location, Map, NodeId, Progress, Registration, Registry, Revision};
+use layouts::region::Lineage;
+use membership::{Location, Map, NodeId, Obstacle, Registration, Registry};
 
-use self::pass::Pass;
+use self::agent::Agent;
 use crate::{Config, Error};
-
-/// How often it looks for a new map, and for nodes that have come or gone.
-const POLL_PAUSE: Duration = Duration::from_millis(100);
-/// A pass that failed is tried again after this, or after as long as it took.
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const VETTING_LIMIT: Duration = Duration::from_secs(5);
 
 /// All that joining needs, checked before the node has changed anything.
 #[derive(Debug)]
@@ -32,24 +29,39 @@ pub struct Joining {
     registry: Registry,
     options: Options,
     life: Duration,
+    accepted: Option<NodeId>,
+    /// The map, if etcd gave one at the start.
+    first_map: Option<Map>,
 }
 
 /// Dropping it takes the node out of etcd, so that its backups take over at once.
 #[derive(Debug)]
 pub struct Membership(Option<(Sender<()>, JoinHandle<()>)>);
 
-struct Agent {
-    joining: Joining,
-    own: Registration,
-    /// The lease of its registration, and when that was last renewed.
-    lease: Option<(Lease, Instant)>,
-    /// The latest map, and when it first saw that.
-    map: Option<(Revision, Map, Instant)>,
-    /// What it last found to need no new map.
-    at_rest: Option<(Revision, Vec<Registration>)>,
-    pass: Option<Pass>,
-    next_try: Instant,
-    tell_node: Box<dyn Fn(u64) + Send>,
+/// A node that knows its store and its address, and has yet to answer any client.
+pub struct Applicant(Agent);
+
+/// What the cluster's thread tells the node.
+pub enum News {
+    /// The cluster has a map of this number.
+    Map(u64),
+    /// Whether the node is a serving member, or why not.
+    Membership(Result<(), String>),
+}
+
+type Recorder = Box<dyn Fn(&Lineage) -> Result<(), Error> + Send>;
+
+/// How the cluster's thread reaches the rest of its node.
+pub struct Local {
+    pub tell: Box<dyn Fn(News) + Send>,
+    /// Saves a lineage in the region's file, if there is one.
+    pub recorder: Recorder,
+}
+
+impl Local {
+    fn record(&self, lineage: &Lineage) -> Result<(), membership::Error> {
+        (self.recorder)(lineage).map_err(|why| membership::Error::Setting(why.to_string()))
+    }
 }
 
 impl Joining {
@@ -81,56 +93,61 @@ impl Joining {
         // Within its life, it must be able to get past an endpoint that hangs.
         let timeout = (life / 4).max(Duration::from_millis(500));
         let mut registry = Registry::new(&location, &config.etcd, timeout).map_err(unusable)?;
-        match registry.map() {
+        let first_map = match registry.map() {
             Err(error @ (membership::Error::Denied(_) | membership::Error::Incompatible(_))) => {
                 return Err(unusable(error));
             }
-            // A region that is opened again has a policy of its own, which the agent checks.
-            Ok((_, map))
-                if config.evicts().is_some()
-                    || config.region.as_ref().is_none_or(|it| !it.exists()) =>
-            {
-                check_policy(&map, config.evicts().unwrap_or_default()).map_err(unusable)?;
-            }
-            _ => {}
+            result => result.ok().map(|it| it.1),
+        };
+        // A region that is opened again has a policy of its own, which the agent checks.
+        if let Some(map) = &first_map
+            && (config.evicts().is_some() || config.region.as_ref().is_none_or(|it| !it.exists()))
+        {
+            check_policy(map, config.evicts().unwrap_or_default()).map_err(unusable)?;
         }
         let options = options
             .etcd(config.etcd.clone())
             .timeout(life.max(Duration::from_secs(30)))
             .cache_bytes(0);
-        Ok(Some(Self { location, registry, options, life }))
+        let accepted = config.accepted_store.map(NodeId);
+        Ok(Some(Self { location, registry, options, life, accepted, first_map }))
     }
 
-    /// `tell_node` is given the number of each map.
-    pub fn start(
-        self,
+    /// Fails if a store is another cluster's. If etcd gave no map, the agent checks when it does.
+    pub fn check_store(&self, lineage: &Lineage) -> Result<(), Obstacle> {
+        self.first_map.as_ref().map_or(Ok(()), |it| it.check_store(lineage))
+    }
+
+    /// `id` is new for this start.
+    pub fn apply(
+        mut self,
         id: u64,
         address: &str,
         shape: &layouts::Shape,
-        tell_node: impl Fn(u64) + Send + 'static,
-    ) -> io::Result<Membership> {
-        let (id, address) = (NodeId(id), address.to_owned());
+        lineage: Lineage,
+    ) -> Applicant {
         let own = Registration {
-            id,
-            address,
+            id: NodeId(id),
+            address: address.to_owned(),
             bytes: shape.region_bytes,
             evicts: shape.evicts,
             progress: None,
         };
-        let (tell_node, next_try) = (Box::new(tell_node), Instant::now());
-        let agent = Agent {
-            joining: self,
-            own,
-            lease: None,
-            map: None,
-            at_rest: None,
-            pass: None,
-            next_try,
-            tell_node,
-        };
+        let has_reached_etcd = self.first_map.take().is_some();
+        let mut agent = Agent::new(self, own, lineage);
+        if has_reached_etcd {
+            // The agent tries again, and reports a failure.
+            _ = agent.make_way();
+        }
+        Applicant(agent)
+    }
+}
+
+impl Applicant {
+    pub fn start(self, local: Local) -> io::Result<Membership> {
         let (sender, stop) = mpsc::channel();
-        let run =
-            move || agent.run(|| stop.recv_timeout(POLL_PAUSE) == Err(RecvTimeoutError::Timeout));
+        let goes_on = move |pause| stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
+        let run = move || self.0.run(&local, goes_on);
         Ok(Membership(Some((
             sender,
             thread::Builder::new().name("farkv-member".into()).spawn(run)?,
@@ -151,157 +168,4 @@ impl Drop for Membership {
     fn drop(&mut self) {
         self.0.take().map(|(_, thread)| thread).map(JoinHandle::join);
     }
-}
-
-impl Agent {
-    fn run(mut self, goes_on: impl Fn() -> bool) {
-        let mut trouble = None;
-        loop {
-            match (self.turn().err(), &trouble) {
-                (Some(new), old)
-                    if old.as_ref().is_none_or(|it| {
-                        std::mem::discriminant(it) != std::mem::discriminant(&new)
-                    }) =>
-                {
-                    tracing::warn!("waiting for the cluster: {new}");
-                    trouble = Some(new);
-                }
-                (None, Some(_)) => {
-                    tracing::info!("the cluster's map can be read again");
-                    trouble = None;
-                }
-                _ => {}
-            }
-            if !goes_on() {
-                self.lease.map(|(lease, _)| self.joining.registry.revoke(lease));
-                return;
-            }
-        }
-    }
-
-    fn turn(&mut self) -> Result<(), membership::Error> {
-        self.stay_registered()?;
-        let registry = &mut self.joining.registry;
-        let known = self.map.as_ref().map_or(Revision::default(), |it| it.0);
-        if let Some((revision, map)) = registry.map_since(known)? {
-            (self.tell_node)(map.number);
-            self.map = Some((revision, map, Instant::now()));
-        }
-        self.tend_pass();
-        let (registry, Some((revision, map, since))) = (&mut self.joining.registry, &self.map)
-        else {
-            return Ok(());
-        };
-        check_policy(map, self.own.evicts)?;
-        let all = registry.registrations()?;
-        // Another node that has taken its address keeps it.
-        let listed = all.iter().find(|it| it.address == self.own.address);
-        if let Some((lease, _)) =
-            self.lease.filter(|_| listed.is_none_or(|it| it.id == self.own.id && *it != self.own))
-        {
-            return registry.register(&self.own, lease);
-        }
-        if map.is_timed() || self.at_rest.as_ref().is_none_or(|it| it.0 != *revision || it.1 != all)
-        {
-            match map.next(&all, since.elapsed()) {
-                Some(next) if registry.publish(*revision, &next)? && next.number != map.number => {
-                    let count = next.nodes.iter().filter(|it| it.is_up).count();
-                    tracing::info!(
-                        map = next.number,
-                        nodes = count,
-                        settled = next.is_settled(),
-                        "published a new map"
-                    );
-                }
-                Some(_) => {}
-                None => self.at_rest = Some((*revision, all)),
-            }
-        }
-        Ok(())
-    }
-
-    fn stay_registered(&mut self) -> Result<(), membership::Error> {
-        let (Joining { registry, life, options, .. }, now) = (&mut self.joining, Instant::now());
-        let lease = match self.lease {
-            Some((_, renewed)) if now - renewed < (*life / 6).min(Duration::from_secs(10)) => {
-                return Ok(());
-            }
-            Some((lease, _)) if registry.renew(lease)? => lease,
-            _ => {
-                let (all, is_first) = (registry.registrations()?, self.lease.is_none());
-                if is_first {
-                    vet(&self.own, &all, options)?;
-                } else if all
-                    .iter()
-                    .any(|it| it.address == self.own.address && it.id != self.own.id)
-                {
-                    return Err(membership::Error::Refused(
-                        "another node has taken this one's address".into(),
-                    ));
-                }
-                let lease = registry.grant(*life)?;
-                registry.register(&self.own, lease).map(|()| lease)?
-            }
-        };
-        self.lease = Some((lease, now));
-        Ok(())
-    }
-
-    /// Takes the result of a pass, and starts the next when one is due.
-    fn tend_pass(&mut self) {
-        let Some((_, map, _)) = &self.map else { return };
-        let ended = self.pass.take_if(|it| it.has_ended() || it.map != map.number);
-        if let Some((took, Some(progress))) = ended.map(|it| (it.began.elapsed(), it.finish())) {
-            (self.own.progress, self.next_try) =
-                (Some(progress), Instant::now() + RETRY_PAUSE.max(took));
-        }
-        let is_due = match &self.own.progress {
-            Some((number, progress)) if *number == map.number => {
-                *progress != Progress::Done && self.next_try <= Instant::now()
-            }
-            _ => true,
-        };
-        if self.pass.is_some()
-            || !is_due
-            || !map.find(self.own.id).is_some_and(|it| map.node(it).is_up)
-        {
-            return;
-        }
-        match self.own.may_skip_pass(map) {
-            true => self.own.progress = Some((map.number, Progress::Done)),
-            false => self.pass = Pass::start(&self.joining, self.own.id, map.number),
-        }
-    }
-}
-
-/// Writes wait for a node as soon as it has joined, so one that others could not use stays out.
-fn vet(
-    own: &Registration,
-    all: &[Registration],
-    options: &Options,
-) -> Result<(), membership::Error> {
-    let refused = |why: String| membership::Error::Setting(format!("this node cannot join: {why}"));
-    let is_local = |it: &Registration| {
-        it.address.starts_with("localhost:")
-            || it.address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback())
-    };
-    let peers = || all.iter().filter(|it| it.address != own.address);
-    if let Some(peer) = peers().find(|it| is_local(it) != is_local(own)) {
-        return Err(refused(format!(
-            "only one of {} and {} is on loopback; see --advertise",
-            own.address, peer.address
-        )));
-    }
-    let reach = |it: &Registration| {
-        kv_client::Client::connect_with(&it.address, options.clone().timeout(VETTING_LIMIT))
-            .map(drop)
-    };
-    reach(own).map_err(|why| {
-        refused(format!("it cannot use itself at the address that it advertises: {why}"))
-    })?;
-    let any = peers().take(3).fold(None, |so_far, it| match so_far {
-        Some(Ok(())) => so_far,
-        _ => Some(reach(it)),
-    });
-    any.unwrap_or(Ok(())).map_err(|why| refused(format!("it cannot use the other nodes: {why}")))
 }

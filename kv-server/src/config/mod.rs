@@ -48,6 +48,8 @@ pub struct Config {
     pub(crate) lease: Duration,
     /// The endpoints of etcd, and the name of the cluster.
     pub(crate) cluster: Option<(String, String)>,
+    /// The identity of a store whose out-of-date keys may be served.
+    pub(crate) accepted_store: Option<u64>,
     #[cfg(feature = "cluster")]
     pub(crate) etcd: kv_client::EtcdCredentials,
     #[cfg(feature = "cluster")]
@@ -67,6 +69,7 @@ impl Default for Config {
             network: Network::default(),
             lease: Self::DEFAULT_LEASE,
             cluster: None,
+            accepted_store: None,
             #[cfg(feature = "cluster")]
             etcd: kv_client::EtcdCredentials::default(),
             #[cfg(feature = "cluster")]
@@ -135,6 +138,15 @@ impl Config {
         self
     }
 
+    /// Serves the keys whose up-to-date copies are all down from a region that is out of date, which
+    /// undoes the later writes to them. A node that needs this stays out, and logs the identity to
+    /// give. That changes once the node has joined, so the setting cannot accept a later copy.
+    #[cfg(feature = "cluster")]
+    pub fn accept_stale(mut self, identity: u64) -> Self {
+        self.accepted_store = Some(identity);
+        self
+    }
+
     /// The authorities of the other nodes' certificates, in PEM. The default is `FARKV_TLS_CA`.
     #[cfg(feature = "cluster")]
     pub fn tls_ca(mut self, path: impl Into<PathBuf>) -> Self {
@@ -179,6 +191,9 @@ impl Config {
             && self.network.transports.contains(&fabric::Transport::Shm)
         {
             "a node of a cluster serves rdma and tcp, not shm, whose fence lets a write land late"
+        } else if self.accepted_store.is_some() && (self.cluster.is_none() || self.region.is_none())
+        {
+            "only a node of a cluster that has a region can accept a stale one"
         } else if self.network.max_clients == 0 {
             "a node must take at least one client"
         } else if let Some(address) = self.network.advertise.as_ref().filter(|it| !is_address(it)) {

@@ -93,6 +93,10 @@ pub struct Arguments {
     #[cfg(feature = "cluster")]
     #[arg(long, value_name = "NAME", requires = "etcd", help_heading = "etcd")]
     cluster: Option<String>,
+    /// Serve keys whose up-to-date copies are all down from an out-of-date region; the log gives ID
+    #[cfg(feature = "cluster")]
+    #[arg(long, value_name = "ID", requires_all = ["cluster", "region"], value_parser = identity)]
+    accept_stale: Option<u64>,
     #[cfg(feature = "cluster")]
     #[command(flatten)]
     credentials: kv_client::EtcdCredentials,
@@ -123,6 +127,8 @@ impl Arguments {
                 .etcd(self.credentials);
         #[cfg(feature = "cluster")]
         let config = given(config, self.tls_ca, Config::tls_ca);
+        #[cfg(feature = "cluster")]
+        let config = given(config, self.accept_stale, Config::accept_stale);
         config
             .listen(self.listen)
             .transports(&self.transport)
@@ -133,6 +139,12 @@ impl Arguments {
             .atomics(self.atomics)
             .like_iwarp(self.like_iwarp)
     }
+}
+
+#[cfg(feature = "cluster")]
+fn identity(text: &str) -> Result<u64, &'static str> {
+    u64::from_str_radix(text.trim(), 16)
+        .map_err(|_| "give the 16 hexadecimal digits that the node logs when it stays out")
 }
 
 fn transports(list: &str) -> Result<Vec<Transport>, fabric::UnknownTransport> {

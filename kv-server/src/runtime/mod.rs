@@ -13,7 +13,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
     path::PathBuf,
     sync::{
-        Arc,
+        Arc, Mutex, PoisonError,
         mpsc::{self, Sender},
     },
     thread::{self, JoinHandle},
@@ -31,7 +31,7 @@ use self::{
 use crate::{
     Config, Error, Origin,
     node::Node,
-    storage::{self, Opened, Snapshots, StoreFile},
+    storage::{self, Claim, Opened, Snapshots, StoreFile},
 };
 
 /// A running memory node. Dropping it stops the node cleanly.
@@ -43,7 +43,7 @@ pub struct Server {
     transports: Vec<Transport>,
     origin: Origin,
     region: Arc<Region>,
-    file: Option<(StoreFile, PathBuf)>,
+    file: Option<Arc<SharedFile>>,
     /// Set once the store holds all that the snapshot does, and may replace it.
     snapshots: Option<Snapshots>,
     saver: Option<(Sender<()>, JoinHandle<()>)>,
@@ -51,6 +51,24 @@ pub struct Server {
     membership: Option<crate::cluster::Membership>,
     waker: Arc<Waker>,
     event_loop: Option<(Sender<Order>, JoinHandle<io::Result<bool>>)>,
+}
+
+/// The region's file, which the cluster's thread writes to as well.
+#[derive(Debug)]
+struct SharedFile {
+    file: Mutex<StoreFile>,
+    path: PathBuf,
+    region: Arc<Region>,
+}
+
+/// Does some work on the region's file, if there is one.
+fn with_file<T: Default>(
+    shared: Option<&SharedFile>,
+    work: impl FnOnce(&mut StoreFile, &Arc<Region>) -> io::Result<T>,
+) -> Result<T, Error> {
+    let Some(SharedFile { file, path, region }) = shared else { return Ok(T::default()) };
+    let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
+    work(&mut file, region).map_err(|why| Error::region(path, why))
 }
 
 impl Server {
@@ -65,12 +83,19 @@ impl Server {
         #[cfg(not(feature = "cluster"))]
         let mark = 0;
         config.snapshot.as_deref().map(Snapshots::check).transpose()?;
-        // An earlier node of this region has let go of the address once it has of the file.
-        let Opened { region, geometry, origin, file, identity } = storage::open(&config, mark)?;
-        gate.member = (mark != 0).then_some(identity);
-        let (network, poll) = (config.network, Poll::new()?);
+        let claim = Claim::new(&config, mark)?;
+        #[cfg(feature = "cluster")]
+        claim.check(|it| joining.as_ref().map_or(Ok(()), |joining| joining.check_store(it)))?;
+        // The sockets come after the claim, which waits for an earlier node of the region to let go
+        // of them, and before the memory, which is slow to take.
+        let poll = Poll::new()?;
         let (mut doors, address, metrics_address) =
-            Doors::open(&network, &addresses, poll.registry())?;
+            Doors::open(&config.network, &addresses, poll.registry())?;
+        let opened = claim.open()?;
+        let (network, identity) = (config.network, storage::random()?);
+        let advertised = network.advertise.unwrap_or_else(|| address.to_string());
+        gate.member = (mark != 0).then_some(identity);
+        let Opened { region, geometry, origin, file, .. } = opened;
         let mut snapshots = None;
         if let Some(path) = config.snapshot {
             let own = doors.listen(Door::Own, (Ipv4Addr::LOCALHOST, 0), poll.registry())?;
@@ -101,12 +126,14 @@ impl Server {
 
         let mut this = Self {
             address,
-            advertised: network.advertise.unwrap_or_else(|| address.to_string()),
+            advertised,
             metrics_address,
             transports: host.transports().to_vec(),
             origin,
             region: region.clone(),
-            file: file.zip(config.region),
+            file: file.zip(config.region).map(|(file, path)| {
+                Arc::new(SharedFile { file: file.into(), path, region: region.clone() })
+            }),
             snapshots: None,
             saver: None,
             #[cfg(feature = "cluster")]
@@ -114,8 +141,11 @@ impl Server {
             waker,
             event_loop: None,
         };
-        let was_loading = this.file.as_ref().is_some_and(|it| it.0.was_loading());
+        let was_loading = this.with_file(|file, _| Ok(file.was_loading()))?;
         this.with_file(|file, region| file.mark_in_use(region, was_loading))?;
+        #[cfg(feature = "cluster")]
+        let applicant = joining
+            .map(|it| it.apply(identity, &this.advertised, geometry.shape(), opened.lineage));
         let (event_loop, (sender, orders)) =
             (EventLoop::new(poll, doors, gate, node, host, region), mpsc::channel());
         let thread = thread::Builder::new().name("farkv-node".into());
@@ -124,11 +154,20 @@ impl Server {
         this.take_up_snapshots(snapshots, config.snapshot_every, was_loading)?;
         this.order(Order::Open)?;
         #[cfg(feature = "cluster")]
-        if let (Some(joining), Some((sender, _))) = (joining, &this.event_loop) {
-            let (sender, waker) = (sender.clone(), this.waker.clone());
-            let tell_node = move |map| _ = sender.send(Order::Map(map)).map(|()| waker.wake());
-            this.membership =
-                Some(joining.start(identity, &this.advertised, geometry.shape(), tell_node)?);
+        if let (Some(applicant), Some((sender, _))) = (applicant, &this.event_loop) {
+            use crate::cluster::{Local, News};
+            let (sender, waker, file) = (sender.clone(), this.waker.clone(), this.file.clone());
+            let tell = Box::new(move |news| {
+                let order = match news {
+                    News::Map(number) => Order::Map(number),
+                    News::Membership(it) => Order::Membership(it),
+                };
+                _ = sender.send(order).map(|()| waker.wake());
+            });
+            let recorder = Box::new(move |lineage: &layouts::region::Lineage| {
+                with_file(file.as_deref(), |file, region| file.record(region, lineage))
+            });
+            this.membership = Some(applicant.start(Local { tell, recorder })?);
         }
         Ok(this)
     }
@@ -143,7 +182,7 @@ impl Server {
         // A store that clients have emptied must not get their keys back.
         let is_current = !was_loading
             && self.origin == Origin::Reopened
-            && self.file.as_ref().is_some_and(|it| it.0.is_past_snapshot());
+            && self.with_file(|file, _| Ok(file.is_past_snapshot()))?;
         if let Some(snapshots) = snapshots {
             if !is_current && let Some(snapshot) = snapshots.due_to_load(was_loading)? {
                 self.with_file(|file, region| file.mark_in_use(region, true))?;
@@ -210,12 +249,11 @@ impl Server {
         self.waker.wake()
     }
 
-    fn with_file(
-        &mut self,
-        work: impl FnOnce(&mut StoreFile, &Region) -> io::Result<()>,
-    ) -> Result<(), Error> {
-        let Some((file, path)) = &mut self.file else { return Ok(()) };
-        work(file, &self.region).map_err(|why| Error::region(path, why))
+    fn with_file<T: Default>(
+        &self,
+        work: impl FnOnce(&mut StoreFile, &Arc<Region>) -> io::Result<T>,
+    ) -> Result<T, Error> {
+        with_file(self.file.as_deref(), work)
     }
 
     fn finish(&mut self) -> Result<(), Error> {

@@ -8,9 +8,6 @@ use rustix::{
     process::{Pid, PidfdFlags, pidfd_open},
 };
 
-/// A card can take this long to let go of a large region.
-const EXIT_PATIENCE: Duration = Duration::from_secs(30);
-
 /// Zero if the kernel does not say, which then counts as a new boot each time.
 pub fn boot() -> u128 {
     let text = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -29,14 +26,14 @@ fn start_of(id: u64) -> Option<u64> {
 
 /// A process that is killed may lose its lock before its queue pairs, so this waits for its end.
 /// False if it is still there.
-pub fn outlive(Status { process: (id, start), .. }: Status) -> bool {
+pub fn outlive(Status { process: (id, start), .. }: Status, patience: Duration) -> bool {
     let handle =
         Pid::from_raw(id as i32 & i32::MAX).and_then(|it| pidfd_open(it, PidfdFlags::empty()).ok());
     let Some(handle) = handle.filter(|_| (id, start) != process() && start_of(id) == Some(start))
     else {
         return true;
     };
-    let limit = Timespec::try_from(EXIT_PATIENCE).ok();
+    let limit = Timespec::try_from(patience).ok();
     rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&handle, PollFlags::IN)], limit.as_ref()))
         != Ok(0)
 }

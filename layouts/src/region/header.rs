@@ -99,13 +99,17 @@ pub struct Status {
     pub has_huge_pages: bool,
     /// It kept a snapshot, and has served since it loaded or wrote that.
     pub is_past_snapshot: bool,
+    /// It armed the [death mark](super::Lineage::DEATH_MARK_ADDRESS).
+    pub has_death_mark: bool,
+    /// See [`Lineage::is_proven`](super::Lineage::is_proven).
+    pub is_proven: bool,
     /// The kernel's name for the boot of its host.
     pub boot: u128,
     /// Its process id, and when in that boot the process started.
     pub process: (u64, u64),
     /// A hash of the name of the cluster that the store was made for, or zero.
     pub cluster: u64,
-    /// What that cluster knows the store by. It changes whenever a write may have been lost.
+    /// See [`Lineage::identity`](super::Lineage::identity).
     pub identity: u64,
 }
 
@@ -116,7 +120,15 @@ impl Status {
     /// Its bytes.
     pub fn encode(self) -> Vec<u8> {
         let Self { is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot, .. } = self;
-        let flags = [is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot];
+        let flags = [
+            is_in_use,
+            flushes,
+            is_loading,
+            has_huge_pages,
+            is_past_snapshot,
+            self.has_death_mark,
+            self.is_proven,
+        ];
         let flags = (0..).zip(flags).map(|(bit, it)| u64::from(it) << bit).sum();
         let Self { boot, process: (id, start), cluster, identity, .. } = self;
         let words = [flags, boot as u64, (boot >> 64) as u64, id, start, cluster, identity];
@@ -124,8 +136,15 @@ impl Status {
     }
 
     fn from_words([flags, low, high, id, start, cluster, identity]: [u64; 7]) -> Self {
-        let [is_in_use, flushes, is_loading, has_huge_pages, is_past_snapshot] =
-            [1, 2, 4, 8, 16].map(|it| flags & it != 0);
+        let [
+            is_in_use,
+            flushes,
+            is_loading,
+            has_huge_pages,
+            is_past_snapshot,
+            has_death_mark,
+            is_proven,
+        ] = [1, 2, 4, 8, 16, 32, 64].map(|it| flags & it != 0);
         let boot = u128::from(low) | u128::from(high) << 64;
         Self {
             is_in_use,
@@ -133,6 +152,8 @@ impl Status {
             is_loading,
             has_huge_pages,
             is_past_snapshot,
+            has_death_mark,
+            is_proven,
             boot,
             process: (id, start),
             cluster,
@@ -151,6 +172,7 @@ mod tests {
         write(&shape, &mut |at, data| bytes[at.0 as usize..][..data.len()].copy_from_slice(data));
         let status = Status {
             flushes: true,
+            is_proven: true,
             boot: u128::MAX - 1,
             process: (3, 4),
             cluster: 5,

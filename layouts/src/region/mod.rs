@@ -1,10 +1,12 @@
 //! The fixed parts of a region, and the bytes of an empty store.
 
 mod header;
+mod lineage;
 mod table;
 
 pub use self::{
     header::{Header, HeaderError, Status},
+    lineage::{Lineage, Partitions},
     table::{Entry, Owner, Use},
 };
 use crate::{

@@ -133,6 +133,25 @@ fn any_mix_of_old_and_new_blocks_is_audited_into_a_sound_store_and_its_losses_ar
     Ok(())
 }
 
+#[test]
+fn a_copy_that_was_taken_while_the_node_ran_is_audited_and_one_taken_after_its_death_is_not()
+-> Result<()> {
+    let folder = tempdir_in(MEMORY)?;
+    let [path, early, late] = ["region", "early", "late"].map(|name| folder.path().join(name));
+    let mut node = Node::keeping("--region", &path, Transport::Tcp, 4 * MIB)?;
+    node.target.client()?.put("key", "value")?;
+    fs::copy(&path, &early)?;
+    refused(&early, &[], "take one while the node is stopped");
+    node.process.kill()?;
+    fs::copy(&path, &late)?;
+    for (copy, origin) in [(early, "audited"), (late, "reopened")] {
+        let node = Node::keeping("--region", &copy, Transport::Tcp, 4 * MIB)?;
+        assert_eq!(node.origin()?, origin);
+        assert_eq!(value_of(&node.target.client()?, "key")?.unwrap(), b"value");
+    }
+    Ok(())
+}
+
 fn refused(path: &Path, flags: &[&str], words: &str) {
     let before = fs::read(path).ok();
     let mut command = programs::kv_server();

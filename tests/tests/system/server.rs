@@ -70,6 +70,26 @@ fn a_bad_setting_is_refused_by_name() -> Result<()> {
     Ok(())
 }
 
+#[test]
+#[cfg(target_os = "linux")]
+fn a_port_or_socket_in_use_is_found_before_any_memory_is_asked_for() -> Result<()> {
+    let (folder, taken) = (tempfile::tempdir()?, TcpListener::bind("127.0.0.1:0")?);
+    let [socket, region] = ["socket", "region"].map(|it| folder.path().join(it));
+    let _listener = std::os::unix::net::UnixListener::bind(&socket)?;
+    let (port, socket) = (&taken.local_addr()?.to_string(), &socket.display().to_string());
+    for (flag, address) in [("--listen", port), ("--metrics", port), ("--socket", socket)] {
+        for store in [&[][..], &["--region", &region.display().to_string()]] {
+            // No host has this much, so a node that asked for it first would fail for that.
+            let mut node = programs::kv_server();
+            node.args(["--size", "16TiB", flag, address]).args(store);
+            node.args((flag != "--listen").then_some("--listen=127.0.0.1:0"));
+            Ended::of(&mut node).failed_with(&format!("cannot listen at {address:?}"));
+            assert!(!region.exists());
+        }
+    }
+    Ok(())
+}
+
 fn garbage_on_its_port_harms_no_client(transport: Transport) -> Result<()> {
     let Node { target, .. } = &Node::start(transport, 4 * MIB)?;
     let client = target.client()?;

@@ -3,26 +3,35 @@
 use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use kv_client::simulation::reconcile;
+use kv_server::Ending;
 use layouts::control::Access;
-use membership::{Progress, Registration};
+use membership::{Candidate, Map, NodeId, Obstacle, Progress, Registration};
 
-use super::{Cluster, Machine, member::Member};
+use super::{Cluster, Etcd, Machine, member::Member, store::Image};
 use crate::{
-    executor::NEVER,
+    executor::{NEVER, Time},
     plan::{ClientPlan, MOST_CLIENTS},
 };
 
-/// Gives each node that starts on a machine its agent.
+/// Gives a node its agent. Once the node has crashed and its host starts another, that one is made a
+/// machine of its own, so that no client reaches it by the old identity.
 pub async fn supervise(cluster: Rc<Cluster>, machine: Rc<Machine>) {
-    let (world, mut last) = (&machine.world, None);
-    loop {
-        world
-            .executor
-            .wait_for(&world.host.started, NEVER, || world.host.running.get() != last)
-            .await;
-        last = world.host.running.get();
-        last.inspect(|&it| world.executor.spawn(it, run(cluster.clone(), machine.clone())));
+    let (world, store) = (&machine.world, &machine.store);
+    let (executor, host) = (&world.executor, &world.host);
+    executor.wait_for(&host.started, NEVER, || host.running.get().is_some()).await;
+    let first = host.running.get();
+    first.inspect(|&it| executor.spawn(it, run(cluster.clone(), machine.clone())));
+    executor.wait_for(&host.started, NEVER, || host.running.get() != first).await;
+    if host.is_gone.get() {
+        return;
     }
+    machine.end();
+    let image = Image::of(&machine, Ending::Final);
+    if world.rng().u32(..4) == 0 {
+        store.lineage.replace(Ending::Unknown.apply(image.lineage.clone(), 0));
+    }
+    cluster.launch_on(store.clone(), &machine, &image);
+    store.backup.replace(Some(image));
 }
 
 /// A pass has a process of its own, so that it can crash, or go on while its node is frozen.
@@ -59,26 +68,104 @@ impl Pass {
     }
 }
 
+impl Machine {
+    /// Until when it cannot reach etcd, for any reason.
+    fn out_of_reach_until(&self) -> Time {
+        self.astray_until.get().max(self.world.cut_until.get())
+    }
+
+    fn answers(&self) -> bool {
+        let host = &self.world.host;
+        host.running.get() == Some(host.process.get())
+            && self.world.cut_until.get() <= self.world.now()
+    }
+
+    async fn pause(&self) {
+        let (world, lease) = (&self.world, self.world.plan.lease);
+        world.executor.sleep(lease / 16 + world.delay(lease / 8, Default::default())).await;
+    }
+}
+
+/// The map that a node last read.
+#[derive(Default)]
+struct Sighting {
+    revision: u64,
+    /// When the node first saw it.
+    since: Time,
+}
+
+impl Sighting {
+    /// Says whether the revision is new.
+    fn note(&mut self, revision: u64, now: Time) -> bool {
+        let is_new = self.revision != revision;
+        if is_new {
+            *self = Self { revision, since: now };
+        }
+        is_new
+    }
+
+    async fn publish_next(&self, etcd: &Etcd, machine: &Machine, map: &Map) -> Option<()> {
+        let all = etcd.ask(machine.out_of_reach_until(), Etcd::registrations).await?;
+        let next = map.next(&all, Duration::from_nanos(machine.world.now() - self.since))?;
+        etcd.ask(machine.out_of_reach_until(), |it| it.publish(self.revision, next)).await
+    }
+}
+
+/// One attempt to enter the cluster.
+async fn enter(
+    cluster: &Cluster,
+    machine: &Machine,
+    own: &Registration,
+    seen: &mut Sighting,
+) -> Option<()> {
+    let (etcd, astray_until) = (&cluster.etcd, || machine.out_of_reach_until());
+    let lineage = &machine.store.lineage.borrow().clone();
+    let candidate = Candidate { own, lineage, accepted: None };
+    let read = |it: &Etcd| {
+        it.unregister_if(|it| candidate.displaces(it));
+        (it.map().1, it.registrations())
+    };
+    let (map, peers) = etcd.ask(astray_until(), read).await?;
+    let peers = peers.iter().map(|it| it.id).filter(|_| candidate.needs_witnesses(&map));
+    let witnesses: Vec<NodeId> = peers.filter(|&it| cluster.machine(it).answers()).collect();
+    let (revision, map) = etcd.ask(astray_until(), Etcd::map).await?;
+    seen.note(revision, machine.world.now());
+    let all = etcd.ask(astray_until(), Etcd::registrations).await?;
+    let entry = candidate.entry(&map, &all, &witnesses);
+    let is_only_copy = matches!(entry, Err(Obstacle::OnlyCopy { .. }));
+    machine.waits_under.set(is_only_copy.then_some(revision));
+    let Ok(entry) = entry else {
+        seen.publish_next(etcd, machine, &map).await;
+        return None;
+    };
+    machine.store.lineage.replace(entry.pending);
+    etcd.ask(astray_until(), |it| it.enter(revision, entry.map, own)).await?.then_some(())?;
+    machine.store.lineage.replace(entry.entered);
+    Some(())
+}
+
 async fn run(cluster: Rc<Cluster>, machine: Rc<Machine>) {
     let (world, etcd, shape) = (&machine.world, &cluster.etcd, machine.world.geometry.shape());
     let (id, address, bytes, evicts) =
-        (machine.id, machine.address.clone(), shape.region_bytes, shape.evicts);
+        (machine.id, machine.store.address.clone(), shape.region_bytes, shape.evicts);
     let (mut own, mut pass) =
         (Registration { id, address, bytes, evicts, progress: None }, None::<Pass>);
-    let (mut known, mut since) = (0, 0);
+    let mut seen = Sighting::default();
+    while enter(&cluster, &machine, &own, &mut seen).await.is_none() {
+        machine.pause().await;
+    }
+    seen = Sighting::default();
     loop {
-        world
-            .executor
-            .sleep(world.plan.lease / 16 + world.delay(world.plan.lease / 8, Default::default()))
-            .await;
-        let astray_until = || machine.astray_until.get().max(world.cut_until.get());
-        let read = |it: &super::Etcd| {
+        machine.pause().await;
+        let read = |it: &Etcd| {
             it.register(&own);
             it.map()
         };
-        let Some((revision, map)) = etcd.ask(astray_until(), read).await else { continue };
-        if std::mem::replace(&mut known, revision) != revision {
-            since = world.now();
+        let Some((revision, map)) = etcd.ask(machine.out_of_reach_until(), read).await else {
+            continue;
+        };
+        if seen.note(revision, world.now()) {
+            machine.store.lineage.borrow_mut().partitions = map.partitions_of(id);
             world.host.node().learn_map(map.number);
             world.executor.notify(&world.host.arrived);
         }
@@ -97,11 +184,6 @@ async fn run(cluster: Rc<Cluster>, machine: Rc<Machine>) {
             }
         }
 
-        let Some(all) = etcd.ask(astray_until(), super::Etcd::registrations).await else {
-            continue;
-        };
-        if let Some(next) = map.next(&all, Duration::from_nanos(world.now() - since)) {
-            etcd.ask(astray_until(), |it| it.publish(revision, next)).await;
-        }
+        seen.publish_next(etcd, &machine, &map).await;
     }
 }

@@ -65,10 +65,12 @@ pub async fn conduct(cluster: Rc<Cluster>) {
 async fn await_rest(cluster: &Cluster) -> Verdict {
     let (stage, etcd) = (&cluster.stage, &cluster.etcd);
     for _ in 0..4 * PATIENCE {
-        let ((_, map), all) = (etcd.map(), etcd.registrations());
-        let running =
-            cluster.machines.borrow().iter().filter(|it| !it.world.host.is_gone.get()).count();
-        let is_done = all.len() == running
+        let ((revision, map), all) = (etcd.map(), etcd.registrations());
+        // A node with the only copy of something waits for an operator, and there is none.
+        let mut running = cluster.present();
+        running.retain(|it| it.waits_under.get() != Some(revision) || !has_loss(&map));
+        let is_done = all.len() == running.len()
+            && running.iter().all(|node| all.iter().any(|it| it.id == node.id))
             && all.iter().all(|it| it.reports(map.number, &membership::Progress::Done));
         if is_done && map.next(&all, Duration::ZERO).is_none() && !map.has_notice {
             stage.executor.sleep(stage.plan.lease / 4).await;
@@ -79,10 +81,14 @@ async fn await_rest(cluster: &Cluster) -> Verdict {
     Err(format!("the map does not come to rest: {:?}, {:?}", etcd.map(), etcd.registrations()))
 }
 
+fn has_loss(map: &Map) -> bool {
+    map.placements.iter().any(|it| map.is_lost(it))
+}
+
 fn judge_map(cluster: &Cluster, map: &Map) -> Verdict {
     let willing = map.nodes.iter().filter(|it| it.is_up && !it.is_draining).count();
     let least = if map.is_crowded { 1 } else { willing.min(map.replicas.into()) };
-    let is_gone = |it: &u16| cluster.machine(map.node(*it).id).world.host.is_gone.get();
+    let is_gone = |it: &u16| cluster.machine(map.node(*it).id).store.is_destroyed.get();
     let is_well = map.placements.iter().all(|it| match map.is_lost(it) {
         true => it.members().iter().all(is_gone),
         false => {

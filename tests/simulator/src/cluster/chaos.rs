@@ -3,8 +3,9 @@
 use std::rc::Rc;
 
 use fabric::hooks::reached;
+use kv_server::Ending;
 
-use super::Cluster;
+use super::{Cluster, Machine, store::Image};
 use crate::{
     executor::{MICROSECOND, Process},
     restart,
@@ -12,8 +13,8 @@ use crate::{
 };
 
 /// How many kinds of event there are.
-pub const EVENTS: usize = 9;
-const MOST_MACHINES: usize = 8;
+pub const EVENTS: usize = 10;
+const MOST_STORES: u64 = 8;
 
 pub async fn strike(cluster: Rc<Cluster>) {
     let (stage, plan) = (&cluster.stage, &cluster.plan);
@@ -25,24 +26,22 @@ pub async fn strike(cluster: Rc<Cluster>) {
         if stage.phase() != Phase::Storm {
             return;
         }
-        let mut machines = cluster.machines.borrow().clone();
-        let has_room = machines.len() < MOST_MACHINES;
-        machines.retain(|it| !it.world.host.is_gone.get());
+        let (machines, has_room) = (cluster.present(), cluster.stores.get() < MOST_STORES);
         let machine = stage.rng().choice(&machines).expect("a node is left").clone();
         let (world, lease) = (&machine.world, stage.plan.lease);
         let (kind, until) = (stage.rng().choice(&kinds).copied(), || {
             stage.now() + stage.outage(lease / 2, 6 * lease)
         });
-        stage.trace(format_args!("event {kind:?} at {}", machine.address));
+        stage.trace(format_args!("event {kind:?} at {}", machine.store.address));
         match kind {
             Some(0) if has_room && machines.len() > 1 => {
                 reached("a node lost its store");
-                world.host.is_gone.set(true);
-                restart::kill(world);
+                machine.store.is_destroyed.set(true);
+                machine.end();
                 let (own, downtime) = (cluster.clone(), stage.outage(MICROSECOND, 4 * lease));
                 stage.executor.spawn(Process::OUTSIDE, async move {
                     own.stage.executor.sleep(downtime).await;
-                    own.add(Some(machine.address.clone()));
+                    own.add(Some(machine.store.address.clone()));
                 });
             }
             Some(1) => {
@@ -57,7 +56,7 @@ pub async fn strike(cluster: Rc<Cluster>) {
             Some(7) => {
                 let (revision, map) = cluster.etcd.map();
                 let mut map = (*map).clone();
-                if map.drain(&machine.address, false).is_ok() {
+                if map.drain(&machine.store.address, false).is_ok() {
                     reached("a node was drained");
                     cluster.etcd.publish(revision, map);
                 }
@@ -76,7 +75,31 @@ pub async fn strike(cluster: Rc<Cluster>) {
                 stage.executor.sleep(lease / 2 + stage.delay(lease / 2, Default::default())).await;
                 cluster.astray_until[place].set(until);
             }
+            Some(9) if has_room => {
+                stage.executor.spawn(Process::OUTSIDE, restore(cluster.clone(), machine.clone()));
+            }
             _ => {}
         }
     }
+}
+
+/// Copies a node's region, and later starts a node on the copy: in place of the original, at another
+/// address in its stead, or beside it.
+async fn restore(cluster: Rc<Cluster>, origin: Rc<Machine>) {
+    let (stage, store) = (&cluster.stage, &origin.store);
+    let backup = store.backup.borrow().clone().filter(|_| stage.rng().u32(..4) != 0);
+    let image = backup.unwrap_or_else(|| Image::of(&origin, Ending::Incomplete));
+    stage.executor.sleep(stage.delay(2 * stage.plan.lease, Default::default())).await;
+    let current = cluster.present().into_iter().find(|it| Rc::ptr_eq(&it.store, store));
+    let Some(current) = current.filter(|_| stage.phase() == Phase::Storm) else { return };
+    match image.ending {
+        Ending::Final => reached("a node started on a copy of a stopped one"),
+        _ => reached("a node started on a copy of a running one"),
+    }
+    let [is_beside, is_moved] = [(); 2].map(|()| stage.rng().u32(..4) == 0);
+    if !is_beside {
+        store.is_destroyed.set(true);
+        current.end();
+    }
+    cluster.add_copy((!is_beside && !is_moved).then(|| store.address.clone()), &origin, &image);
 }

@@ -63,6 +63,21 @@ impl Etcd {
         self.registrations.borrow_mut().insert(node.address.clone(), entry);
     }
 
+    pub fn unregister_if(&self, is_displaced: impl Fn(&Registration) -> bool) {
+        self.registrations.borrow_mut().retain(|_, it| !is_displaced(&it.0));
+    }
+
+    /// Registers a node, with a new map if it has one, unless the map has changed.
+    pub fn enter(&self, revision: u64, map: Option<Map>, node: &Registration) -> bool {
+        let is_current = self.map().0 == revision;
+        if is_current {
+            // A node that is only renamed has given nothing up.
+            map.into_iter().for_each(|it| self.replace_map(it));
+            self.register(node);
+        }
+        is_current
+    }
+
     pub fn publish(&self, revision: u64, map: Map) {
         let (current, old) = self.map();
         if current != revision {
@@ -80,7 +95,11 @@ impl Etcd {
                 self.stage.note_eviction();
             }
         }
+        self.replace_map(map);
+    }
+
+    fn replace_map(&self, map: Map) {
         self.stage.trace(format_args!("etcd: {map:?}"));
-        self.map.replace((revision + 1, map.into()));
+        self.map.replace((self.map().0 + 1, map.into()));
     }
 }

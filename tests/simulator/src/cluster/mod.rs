@@ -6,6 +6,7 @@ mod chaos;
 mod etcd;
 mod member;
 mod plan;
+mod store;
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,11 +14,15 @@ use std::{
 };
 
 use kv_client::Error;
-use layouts::control::Access;
+use layouts::{Address, control::Access, region::Lineage};
 use membership::NodeId;
 
 pub use self::plan::ClusterPlan;
-use self::{etcd::Etcd, member::Member};
+use self::{
+    etcd::Etcd,
+    member::Member,
+    store::{Image, Store},
+};
 use crate::{
     executor::{Process, Time},
     plan::{spread, with_segments},
@@ -25,11 +30,13 @@ use crate::{
     world::{Phase, Stage, World},
 };
 
-/// One store, from its making until it is gone.
+/// One node, from its start until it is gone. The next on its store has another identity.
 pub struct Machine {
     pub id: NodeId,
-    pub address: String,
+    pub store: Rc<Store>,
     pub world: Rc<World>,
+    /// The revision of the map under which it last found that it has the only copy of something.
+    pub waits_under: Cell<Option<u64>>,
     /// Until then it cannot reach etcd, though clients may reach it.
     pub astray_until: Cell<Time>,
 }
@@ -43,6 +50,16 @@ pub struct Cluster {
     /// For each of the plan's clients, until when it cannot reach etcd.
     pub astray_until: Vec<Cell<Time>>,
     pub last_version: Cell<u64>,
+    /// How many stores there have been.
+    pub stores: Cell<u64>,
+}
+
+impl Machine {
+    /// Kills the node for good.
+    pub fn end(&self) {
+        self.world.host.is_gone.set(true);
+        restart::kill(&self.world);
+    }
 }
 
 impl Cluster {
@@ -50,17 +67,53 @@ impl Cluster {
         self.machines.borrow()[id.0 as usize].clone()
     }
 
-    /// Starts a node with an empty store, at a new address unless one is given.
+    /// The nodes that run, or will again.
+    pub fn present(&self) -> Vec<Rc<Machine>> {
+        self.machines.borrow().iter().filter(|it| !it.world.host.is_gone.get()).cloned().collect()
+    }
+
+    /// A store at a new address unless one is given. `lineage` gets an identity that no node has.
+    fn new_store(
+        &self,
+        address: Option<String>,
+        lineage: impl FnOnce(u64) -> Lineage,
+    ) -> Rc<Store> {
+        let number = self.stores.replace(self.stores.get() + 1);
+        Store::new(address.unwrap_or_else(|| format!("node-{number}")), lineage(u64::MAX - number))
+    }
+
+    /// Starts a node with an empty store.
     pub fn add(self: &Rc<Self>, address: Option<String>) {
-        let (stage, id) = (&self.stage, NodeId(self.machines.borrow().len() as u64));
+        let stage = &self.stage;
         let [seed, skew] = [u64::MAX, self.plan.skew].map(|most| stage.rng().u64(..=most));
         let segments =
             spread(&mut stage.rng(), self.plan.segments.into(), 2 * u64::from(self.plan.segments));
         let shape = with_segments(layouts::Shape { seed, ..stage.plan.shape }, segments as u32);
-        let (world, address) =
-            (World::new(stage, shape, skew), address.unwrap_or_else(|| format!("node-{}", id.0)));
+        self.launch(self.new_store(address, Lineage::new), World::new(stage, shape, skew));
+    }
+
+    /// Starts a node on a copy of another's region.
+    pub fn add_copy(self: &Rc<Self>, address: Option<String>, origin: &Machine, image: &Image) {
+        let store = self.new_store(address, |it| image.ending.apply(image.lineage.clone(), it));
+        self.launch_on(store, origin, image);
+    }
+
+    fn launch_on(self: &Rc<Self>, store: Rc<Store>, origin: &Machine, image: &Image) {
+        let world = World::new(&self.stage, *origin.world.geometry.shape(), origin.world.skew);
+        world.region.write(Address(0), &image.bytes).expect("the shapes are the same");
+        self.launch(store, world);
+    }
+
+    fn launch(self: &Rc<Self>, store: Rc<Store>, world: Rc<World>) {
+        let (stage, id) = (&self.stage, NodeId(self.machines.borrow().len() as u64));
+        stage.trace(format_args!(
+            "{id} starts at {}, after {:x}",
+            store.address,
+            store.lineage.borrow().identity
+        ));
+        let (waits_under, astray_until) = Default::default();
         let machine =
-            Rc::new(Machine { id, address, world: world.clone(), astray_until: Cell::new(0) });
+            Rc::new(Machine { id, store, world: world.clone(), waits_under, astray_until });
         self.machines.borrow_mut().push(machine.clone());
         stage.executor.spawn(world.host.process.get(), restart::start(world));
         stage.executor.spawn(Process::OUTSIDE, agent::supervise(self.clone(), machine));
@@ -76,6 +129,7 @@ pub fn begin(stage: &Rc<Stage>) {
         machines: RefCell::default(),
         astray_until: stage.plan.clients.iter().map(|_| Cell::new(0)).collect(),
         last_version: Cell::new(1 << 40),
+        stores: Cell::new(0),
     });
     (0..plan.nodes).for_each(|_| cluster.add(None));
     stage.executor.spawn(Process::OUTSIDE, audit::conduct(cluster.clone()));

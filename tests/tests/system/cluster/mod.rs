@@ -1,6 +1,7 @@
 //! Clusters, with a real etcd. `scripts/test outside` provides that.
 
 mod calls;
+mod copies;
 mod failures;
 mod setup;
 

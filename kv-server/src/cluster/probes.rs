@@ -1,0 +1,50 @@
+//! The checks that a node makes of the others before it enters its cluster.
+
+use std::{net::SocketAddr, thread, time::Duration};
+
+use kv_client::{Client, Options};
+use membership::{NodeId, Registration};
+
+const PROBE_LIMIT: Duration = Duration::from_secs(5);
+
+fn reach(node: &Registration, options: &Options) -> Result<(), kv_client::Error> {
+    Client::connect_with(&node.address, options.clone().timeout(PROBE_LIMIT)).map(drop)
+}
+
+/// Writes wait for a node as soon as it has joined, so one that others could not use stays out.
+pub fn vet(
+    own: &Registration,
+    peers: &[Registration],
+    options: &Options,
+) -> Result<(), membership::Error> {
+    let refused = |why: String| membership::Error::Setting(format!("this node cannot join: {why}"));
+    let is_local = |it: &Registration| {
+        it.address.starts_with("localhost:")
+            || it.address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback())
+    };
+    if let Some(peer) = peers.iter().find(|it| is_local(it) != is_local(own)) {
+        return Err(refused(format!(
+            "only one of {} and {} is on loopback; see --advertise",
+            own.address, peer.address
+        )));
+    }
+    reach(own, options).map_err(|why| {
+        refused(format!("it cannot use itself at the address that it advertises: {why}"))
+    })?;
+    let any = peers.iter().take(3).fold(None, |so_far, it| match so_far {
+        Some(Ok(())) => so_far,
+        _ => Some(reach(it, options)),
+    });
+    any.unwrap_or(Ok(())).map_err(|why| refused(format!("it cannot use the other nodes: {why}")))
+}
+
+/// The peers at whose addresses a node answers. All are tried at once, since a dead one is slow.
+pub fn answering(peers: &[Registration], options: &Options) -> Vec<NodeId> {
+    thread::scope(|scope| {
+        let probes = Vec::from_iter(peers.iter().filter_map(|peer| {
+            let probe = move || reach(peer, options).ok().map(|()| peer.id);
+            thread::Builder::new().name("farkv-probe".into()).spawn_scoped(scope, probe).ok()
+        }));
+        probes.into_iter().filter_map(|it| it.join().ok().flatten()).collect()
+    })
+}
