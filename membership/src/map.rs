@@ -3,8 +3,8 @@
 use std::{fmt, time::Duration};
 
 use arrayvec::ArrayVec;
+use layouts::xxh3;
 use serde::{Deserialize, Serialize};
-use twox_hash::XxHash3_64;
 
 /// The most copies that a cluster keeps of a key.
 pub const MOST_REPLICAS: u8 = 3;
@@ -119,7 +119,7 @@ impl Map {
 
     /// The partition of a key.
     pub fn partition(&self, key: &[u8]) -> usize {
-        let hash = u128::from(XxHash3_64::oneshot_with_seed(self.seed, key));
+        let hash = u128::from(xxh3::hash_key(key, self.seed));
         ((hash * self.placements.len() as u128) >> 64) as usize
     }
 

@@ -1,6 +1,6 @@
 //! Rendezvous hashing, weighted by size: a node that comes or goes moves only its own share.
 
-use twox_hash::XxHash3_64;
+use layouts::xxh3;
 
 use crate::Map;
 
@@ -13,7 +13,7 @@ pub struct Ranking {
 impl Ranking {
     pub fn new(map: &Map) -> Self {
         let nodes = (0..).zip(&map.nodes).filter(|(_, it)| it.is_up).map(|(index, it)| {
-            let name = XxHash3_64::oneshot_with_seed(map.seed, it.address.as_bytes());
+            let name = xxh3::hash_key(it.address.as_bytes(), map.seed);
             (index, name, it.bytes as f64, it.is_draining)
         });
         Self { nodes: nodes.collect() }
@@ -22,7 +22,7 @@ impl Ranking {
     /// All of them for one partition, the best first, and those that are draining last.
     pub fn of(&self, partition: usize) -> Vec<u16> {
         let cost = |&(index, name, weight, is_draining): &(u16, u64, f64, bool)| {
-            let hash = XxHash3_64::oneshot_with_seed(name, &(partition as u64).to_le_bytes());
+            let hash = xxh3::hash_key(&(partition as u64).to_le_bytes(), name);
             let unit = ((hash >> 12) as f64 + 0.5) / (1u64 << 52) as f64;
             // The bits of positive floats are in the order of the floats.
             (is_draining, (-unit.ln() / weight).to_bits(), index)

@@ -5,10 +5,8 @@
 //! | magic | version | shape | xxh3 | status |
 //! ```
 
-use twox_hash::XxHash3_64;
-
 use super::FORMAT_VERSION;
-use crate::{Address, Geometry, GeometryError, Shape};
+use crate::{Address, Geometry, GeometryError, Shape, xxh3};
 
 const MAGIC: [u8; 8] = *b"FarKVreg";
 const COVERED_BYTES: usize = 48;
@@ -50,9 +48,7 @@ impl Header {
         if first as u32 > FORMAT_VERSION {
             return Err(HeaderError::Newer(first as u32));
         }
-        (sum == XxHash3_64::oneshot(&bytes[..COVERED_BYTES]))
-            .then_some(())
-            .ok_or(HeaderError::Damaged)?;
+        (sum == xxh3::hash(&bytes[..COVERED_BYTES])).then_some(()).ok_or(HeaderError::Damaged)?;
         let [.., buckets, bucket_slots, fingerprint_bits, depth_cap] = first.to_le_bytes();
         let geometry = Geometry::new(Shape {
             region_bytes,
@@ -82,7 +78,7 @@ pub(super) fn write(shape: &Shape, write: &mut impl FnMut(Address, &[u8])) {
         &u64::from(shape.evicts).to_le_bytes(),
     ]
     .concat();
-    write(Address(8), &[&covered[8..], &XxHash3_64::oneshot(&covered).to_le_bytes()].concat());
+    write(Address(8), &[&covered[8..], &xxh3::hash(&covered).to_le_bytes()].concat());
     write(Address(0), &MAGIC);
 }
 
