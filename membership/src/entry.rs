@@ -77,8 +77,12 @@ impl Map {
             // Only a release that records no seed can have moved the store to this cluster.
             _ if !lineage.is_proven && self.find(NodeId(lineage.identity)).is_some() => true,
             Some(seed) => seed == self.seed,
-            // The store is empty, or is from that release. No node has joined until `evicts` is set.
-            None => lineage.is_proven || self.evicts.is_some(),
+            // The store is empty.
+            None if lineage.is_proven => true,
+            // The store is from that release, and the map may have dropped it. It cannot have been in
+            // a cluster that no node has joined, or that was made after the store was last served. A
+            // map's number counts up from the millisecond at which its cluster was made.
+            None => self.evicts.is_some() && self.number <= lineage.last_served.0 / 1000,
         };
         is_own.then_some(()).ok_or(Obstacle::OtherCluster)
     }
@@ -293,14 +297,16 @@ mod tests {
     }
 
     #[test]
-    fn a_store_is_refused_by_a_cluster_with_another_seed_or_one_that_no_node_has_joined() {
+    fn a_store_is_refused_by_a_cluster_with_another_seed_or_one_that_it_cannot_have_been_in() {
         let (map, _, lineage, _) = cluster(2);
-        let released = Lineage { is_proven: false, ..Lineage::new(99) };
+        let released =
+            Lineage { is_proven: false, last_served: layouts::Moment(500_000), ..Lineage::new(99) };
         for (map, lineage, is_own) in [
             (&map, &lineage, true),
             (&Map { seed: 8, ..map.clone() }, &lineage, false),
             (&map, &released, true),
             (&new(2, 8), &released, false),
+            (&Map { number: 501, ..map.clone() }, &released, false),
             (&new(2, 8), &Lineage::new(99), true),
         ] {
             assert_eq!(map.check_store(lineage).is_ok(), is_own);

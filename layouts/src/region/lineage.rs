@@ -8,8 +8,8 @@
 //! A node that knows none of this leaves these bytes alone, and clears the flags of [`Status`] that
 //! vouch for them.
 
-use super::Status;
-use crate::Address;
+use super::{Status, TIME_ADDRESS};
+use crate::{Address, Moment};
 
 const WORDS_ADDRESS: Address = Address(200);
 const PARTITIONS_ADDRESS: Address = Address(1024);
@@ -51,6 +51,8 @@ pub struct Lineage {
     pub is_proven: bool,
     /// The partitions that the node was a member of.
     pub partitions: Partitions,
+    /// The latest time that the node told its clients. The node itself keeps this up to date.
+    pub last_served: Moment,
 }
 
 impl Lineage {
@@ -60,7 +62,14 @@ impl Lineage {
     /// That of an empty store.
     pub fn new(identity: u64) -> Self {
         let partitions = Partitions::from_iter([]);
-        Self { identity, successor: None, cluster_seed: None, is_proven: true, partitions }
+        Self {
+            identity,
+            successor: None,
+            cluster_seed: None,
+            is_proven: true,
+            partitions,
+            last_served: Moment(0),
+        }
     }
 
     /// Reads a whole header. Returns also the word at [`Self::DEATH_MARK_ADDRESS`].
@@ -74,6 +83,7 @@ impl Lineage {
             cluster_seed: (is_bound != 0).then_some(seed),
             is_proven: status.is_proven,
             partitions: Partitions(*from(PARTITIONS_ADDRESS)?.first_chunk()?),
+            last_served: Moment(u64::from_le_bytes(*from(TIME_ADDRESS)?.first_chunk()?)),
         };
         Some((this, death_mark))
     }

@@ -64,7 +64,9 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     TrustOldHead,
     AdmitBeforeFence,
     SkipNotice,
-    KeepStaleKeys
+    KeepStaleKeys,
+    TrustRunningCopy,
+    SucceedByAddress
 ];
 
 /// All that decides a run.

@@ -7,10 +7,10 @@ use kv_server::Ending;
 use layouts::control::Access;
 use membership::{Candidate, Map, NodeId, Obstacle, Progress, Registration};
 
-use super::{Cluster, Etcd, Machine, member::Member, store::Image};
+use super::{Cluster, Etcd, Machine, chaos, member::Member, store::Image};
 use crate::{
     executor::{NEVER, Time},
-    plan::{ClientPlan, MOST_CLIENTS},
+    plan::{ClientPlan, MOST_CLIENTS, Odds},
 };
 
 /// Gives a node its agent. Once the node has crashed and its host starts another, that one is made a
@@ -31,6 +31,11 @@ pub async fn supervise(cluster: Rc<Cluster>, machine: Rc<Machine>) {
         store.lineage.replace(Ending::Unknown.apply(image.lineage.clone(), 0));
     }
     cluster.launch_on(store.clone(), &machine, &image);
+    let may_copy = cluster.plan.events[chaos::COPY] > 0 && cluster.has_room();
+    if may_copy && world.strikes(Odds::one_in(4)) {
+        fabric::hooks::reached("a store and its copy started together");
+        cluster.add_copy(None, &machine, &image);
+    }
     store.backup.replace(Some(image));
 }
 

@@ -14,7 +14,8 @@ use crate::{
 
 /// How many kinds of event there are.
 pub const EVENTS: usize = 10;
-const MOST_STORES: u64 = 8;
+/// The one that copies a region.
+pub const COPY: usize = 9;
 
 pub async fn strike(cluster: Rc<Cluster>) {
     let (stage, plan) = (&cluster.stage, &cluster.plan);
@@ -26,7 +27,7 @@ pub async fn strike(cluster: Rc<Cluster>) {
         if stage.phase() != Phase::Storm {
             return;
         }
-        let (machines, has_room) = (cluster.present(), cluster.stores.get() < MOST_STORES);
+        let (machines, has_room) = (cluster.present(), cluster.has_room());
         let machine = stage.rng().choice(&machines).expect("a node is left").clone();
         let (world, lease) = (&machine.world, stage.plan.lease);
         let (kind, until) = (stage.rng().choice(&kinds).copied(), || {
@@ -75,7 +76,7 @@ pub async fn strike(cluster: Rc<Cluster>) {
                 stage.executor.sleep(lease / 2 + stage.delay(lease / 2, Default::default())).await;
                 cluster.astray_until[place].set(until);
             }
-            Some(9) if has_room => {
+            Some(COPY) if has_room => {
                 stage.executor.spawn(Process::OUTSIDE, restore(cluster.clone(), machine.clone()));
             }
             _ => {}

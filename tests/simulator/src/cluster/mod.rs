@@ -30,6 +30,8 @@ use crate::{
     world::{Phase, Stage, World},
 };
 
+const MOST_STORES: u64 = 8;
+
 /// One node, from its start until it is gone. The next on its store has another identity.
 pub struct Machine {
     pub id: NodeId,
@@ -51,7 +53,7 @@ pub struct Cluster {
     pub astray_until: Vec<Cell<Time>>,
     pub last_version: Cell<u64>,
     /// How many stores there have been.
-    pub stores: Cell<u64>,
+    stores: Cell<u64>,
 }
 
 impl Machine {
@@ -65,6 +67,11 @@ impl Machine {
 impl Cluster {
     pub fn machine(&self, id: NodeId) -> Rc<Machine> {
         self.machines.borrow()[id.0 as usize].clone()
+    }
+
+    /// Whether the run may have another store.
+    pub fn has_room(&self) -> bool {
+        self.stores.get() < MOST_STORES
     }
 
     /// The nodes that run, or will again.

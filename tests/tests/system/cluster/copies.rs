@@ -325,6 +325,7 @@ fn a_region_of_another_cluster_of_the_same_name_is_refused_untouched(
     transport: Transport,
 ) -> Result<()> {
     let mut pool = Pool::start(transport, 1, 1)?;
+    pool.end(0, Signal::TERM)?;
     let mut other = Cluster::create(Etcd::start()?, transport, 1, PATIENCE)?;
     other.node_bytes = pool.cluster.node_bytes;
     let refused = |pool: &Pool, other: &Cluster| {
@@ -340,14 +341,14 @@ fn a_region_of_another_cluster_of_the_same_name_is_refused_untouched(
         assert!(pool.copy(0)? == before, "the region was changed");
         anyhow::Ok(())
     };
-    pool.end(0, Signal::TERM)?;
     refused(&pool, &other)?;
     pool.make_released(0)?;
+    refused(&pool, &other)?;
+    let mut other = other.grown(1)?;
     refused(&pool, &other)?;
     pool.start_again(0)?;
     pool.has(0)?;
     pool.end(0, Signal::KILL)?;
-    let mut other = other.grown(1)?;
     refused(&pool, &other)?;
 
     // A node that learns of it only after it has started stays out.
