@@ -62,7 +62,7 @@ impl DeathMark {
             // SAFETY: the kernel takes a null pointer as no list.
             _ = unsafe { set_robust_list(ptr::null()) };
         };
-        let thread = thread::Builder::new().name("farkv-mark".into()).spawn(hold)?;
+        let thread = crate::fork::spawn(thread::Builder::new().name("farkv-mark".into()), hold)?;
         let this = Self(Some((sender, thread)));
         armed.recv().map_err(io::Error::other)?.map(|()| this)
     }

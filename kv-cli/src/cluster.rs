@@ -4,7 +4,7 @@ use std::{io::Write, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use membership::{Location, Map, Progress, Registration, Registry, Stage};
+use membership::{Location, Map, NodeId, Progress, Registration, Registry, Stage};
 use serde_json::{Value, json};
 
 use crate::{
@@ -27,24 +27,36 @@ pub fn run(node: &Node, command: &Cluster, out: &mut impl Write) -> Result<Statu
         Cluster::Status { json } => return status(registry, json, out),
         Cluster::Drain { ref node, discard, no_wait } => {
             let id = registry.drain(node, discard)?;
-            let holds = |map: &Map| {
-                map.find(id)
-                    .is_some_and(|node| map.placements.iter().any(|it| it.holders.contains(&node)))
-            };
-            while !no_wait
-                && let (_, map) = registry.map()?
-                && holds(&map)
-            {
-                anyhow::ensure!(
-                    !map.is_crowded,
-                    "the other nodes have no room for its keys; it stays marked, so add a node"
-                );
-                thread::sleep(POLL_PAUSE);
+            if !no_wait {
+                await_drained(registry, id)?;
             }
             writeln!(out, "{}: node={id}", if no_wait { "draining" } else { "drained" })?;
         }
     }
     Ok(Status::Done)
+}
+
+/// Waits until a node holds nothing. One that restarts meanwhile is in the map under a new id, still
+/// draining, and must not be taken as gone.
+fn await_drained(registry: &mut Registry, id: NodeId) -> Result<()> {
+    // The other nodes that were draining while this one still had its id.
+    let mut others = Vec::new();
+    loop {
+        let (_, map) = registry.map()?;
+        let draining = map.nodes.iter().filter(|it| it.is_draining).map(|it| it.id);
+        if map.find(id).is_some() {
+            others = draining.filter(|&it| it != id).collect();
+        }
+        let is_awaited = |node: &membership::Node| node.is_draining && !others.contains(&node.id);
+        if !map.placements.iter().flat_map(|it| &it.holders).any(|&it| is_awaited(map.node(it))) {
+            return Ok(());
+        }
+        anyhow::ensure!(
+            !map.is_crowded,
+            "the other nodes have no room for its keys; it stays marked, so add a node"
+        );
+        thread::sleep(POLL_PAUSE);
+    }
 }
 
 fn describe_node(map: &Map, index: u16, registrations: &[Registration]) -> Value {

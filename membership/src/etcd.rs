@@ -57,7 +57,7 @@ impl Etcd {
         let scheme = if is_secure { "https" } else { "http" };
         let urls = location.endpoints.iter().map(|it| format!("{scheme}://{it}")).collect();
         Ok(Self {
-            agent: builder.build().into(),
+            agent: crate::socket::agent(builder.build()),
             urls,
             login: credentials.login()?,
             token: None,

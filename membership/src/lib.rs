@@ -11,6 +11,7 @@ mod map;
 mod plan;
 mod registry;
 mod rendezvous;
+mod socket;
 
 pub use credentials::Credentials;
 pub use entry::{Candidate, Entry, Obstacle};

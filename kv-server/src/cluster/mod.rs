@@ -8,7 +8,7 @@ mod pass;
 mod probes;
 
 use std::{
-    env, io,
+    io,
     net::SocketAddr,
     sync::mpsc::{self, RecvTimeoutError, Sender},
     thread::{self, JoinHandle},
@@ -78,7 +78,7 @@ impl Joining {
         }
         if config.network.tls.is_some()
             && config.tls_ca.is_none()
-            && env::var_os("FARKV_TLS_CA").is_none_or(|it| it.is_empty())
+            && fabric::control::variable("FARKV_TLS_CA").is_none()
         {
             return Err(Error::Setting(
                 "a node of a cluster is a client of the others, so with TLS it needs --tls-ca"
@@ -150,7 +150,7 @@ impl Applicant {
         let run = move || self.0.run(&local, goes_on);
         Ok(Membership(Some((
             sender,
-            thread::Builder::new().name("farkv-member".into()).spawn(run)?,
+            fabric::fork::spawn(thread::Builder::new().name("farkv-member".into()), run)?,
         ))))
     }
 }

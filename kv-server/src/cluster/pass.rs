@@ -39,7 +39,8 @@ impl Pass {
             state().0 = None;
             progress
         };
-        let thread = thread::Builder::new().name("farkv-pass".into()).spawn(work).ok()?;
+        let thread =
+            fabric::fork::spawn(thread::Builder::new().name("farkv-pass".into()), work).ok()?;
         Some(Self { map, began: Instant::now(), state, thread: Some(thread) })
     }
 

@@ -40,11 +40,10 @@ pub fn vet(
 
 /// The peers at whose addresses a node answers. All are tried at once, since a dead one is slow.
 pub fn answering(peers: &[Registration], options: &Options) -> Vec<NodeId> {
-    thread::scope(|scope| {
-        let probes = Vec::from_iter(peers.iter().filter_map(|peer| {
-            let probe = move || reach(peer, options).ok().map(|()| peer.id);
-            thread::Builder::new().name("farkv-probe".into()).spawn_scoped(scope, probe).ok()
-        }));
-        probes.into_iter().filter_map(|it| it.join().ok().flatten()).collect()
-    })
+    let probes = Vec::from_iter(peers.iter().cloned().filter_map(|peer| {
+        let (thread, options) =
+            (thread::Builder::new().name("farkv-probe".into()), options.clone());
+        fabric::fork::spawn(thread, move || reach(&peer, &options).ok().map(|()| peer.id)).ok()
+    }));
+    probes.into_iter().filter_map(|it| it.join().ok().flatten()).collect()
 }

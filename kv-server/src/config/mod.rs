@@ -196,10 +196,8 @@ impl Config {
             "only a node of a cluster that has a region can accept a stale one"
         } else if self.network.max_clients == 0 {
             "a node must take at least one client"
-        } else if let Some(address) = self.network.advertise.as_ref().filter(|it| !is_address(it)) {
-            &format!("{address:?} is no HOST:PORT to advertise")
         } else {
-            return Ok(());
+            return self.network.advertised(([127, 0, 0, 1], 1).into()).map(drop);
         };
         Err(Error::Setting(why.to_owned()))
     }
@@ -215,13 +213,4 @@ impl Config {
         Geometry::new(Shape { evicts: self.evicts().unwrap_or_default(), ..shape })
             .map_err(|error| Error::Setting(error.to_string()))
     }
-}
-
-fn is_address(text: &str) -> bool {
-    let is_host = |it: &str| {
-        !it.is_empty()
-            && it.bytes().all(|it| it.is_ascii_alphanumeric() || b".-_:[]%".contains(&it))
-    };
-    text.rsplit_once(':')
-        .is_some_and(|(host, port)| is_host(host) && port.parse::<u16>().is_ok_and(|it| it != 0))
 }

@@ -20,7 +20,10 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use fabric::{Host, HostError, Region, Serving, Transport};
+use fabric::{
+    Host, HostError, Region, Serving, Transport,
+    fork::{self, Process},
+};
 use mio::{Poll, Waker};
 
 use self::{
@@ -50,6 +53,7 @@ pub struct Server {
     #[cfg(feature = "cluster")]
     membership: Option<crate::cluster::Membership>,
     waker: Arc<Waker>,
+    process: Process,
     event_loop: Option<(Sender<Order>, JoinHandle<io::Result<bool>>)>,
 }
 
@@ -91,9 +95,9 @@ impl Server {
         let poll = Poll::new()?;
         let (mut doors, address, metrics_address) =
             Doors::open(&config.network, &addresses, poll.registry())?;
+        let advertised = config.network.advertised(address)?;
         let opened = claim.open()?;
         let (network, identity) = (config.network, storage::random()?);
-        let advertised = network.advertise.unwrap_or_else(|| address.to_string());
         gate.member = (mark != 0).then_some(identity);
         let Opened { region, geometry, origin, file, .. } = opened;
         let mut snapshots = None;
@@ -139,6 +143,7 @@ impl Server {
             #[cfg(feature = "cluster")]
             membership: None,
             waker,
+            process: Process::current(),
             event_loop: None,
         };
         let was_loading = this.with_file(|file, _| Ok(file.was_loading()))?;
@@ -149,7 +154,7 @@ impl Server {
         let (event_loop, (sender, orders)) =
             (EventLoop::new(poll, doors, gate, node, host, region), mpsc::channel());
         let thread = thread::Builder::new().name("farkv-node".into());
-        this.event_loop = Some((sender, thread.spawn(move || event_loop.run(&orders))?));
+        this.event_loop = Some((sender, fork::spawn(thread, move || event_loop.run(&orders))?));
 
         this.take_up_snapshots(snapshots, config.snapshot_every, was_loading)?;
         this.order(Order::Open)?;
@@ -234,7 +239,8 @@ impl Server {
 
     /// Whether it still serves. If not, [`Server::stop`] says why.
     pub fn is_running(&self) -> bool {
-        self.event_loop.as_ref().is_some_and(|(_, thread)| !thread.is_finished())
+        self.process.is_current()
+            && self.event_loop.as_ref().is_some_and(|(_, thread)| !thread.is_finished())
     }
 
     /// Fences every client, writes the snapshot and saves the region's file, if it has those, and
@@ -256,7 +262,19 @@ impl Server {
         with_file(self.file.as_deref(), work)
     }
 
+    /// In the child of a fork, the node is the parent's: its threads and its memory are not here.
+    fn disown(&mut self) {
+        #[cfg(feature = "cluster")]
+        std::mem::forget(self.membership.take());
+        std::mem::forget((self.saver.take(), self.snapshots.take(), self.event_loop.take()));
+        std::mem::forget((self.file.take(), self.region.clone(), self.waker.clone()));
+    }
+
     fn finish(&mut self) -> Result<(), Error> {
+        if !self.process.is_current() {
+            self.disown();
+            return Ok(());
+        }
         #[cfg(feature = "cluster")]
         drop(self.membership.take());
         if let Some((sender, thread)) = self.saver.take() {

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use farkv_tests::{
     data,
-    harness::{Cluster, Etcd, Node, PATIENCE, eventually, programs},
+    harness::{Cluster, Etcd, Node, PATIENCE, Process, eventually, programs},
 };
 use kv_client::{Client, Error, Transport};
 use layouts::region::{Header, Status};
@@ -33,6 +33,7 @@ mod outside {
         the_only_copy_serves_only_once_the_operator_accepts_it,
         the_only_copy_joins_empty_once_the_operator_gives_its_keys_up,
         a_killed_node_takes_its_own_place_at_once,
+        a_drain_waits_for_a_node_that_restarts_meanwhile,
         a_released_region_gives_way_to_living_replicas_and_is_then_protected,
         a_region_of_another_cluster_of_the_same_name_is_refused_untouched,
         a_running_node_stays_out_of_a_cluster_that_is_made_anew,
@@ -301,6 +302,20 @@ fn a_killed_node_takes_its_own_place_at_once(transport: Transport) -> Result<()>
     pool.has(3)
 }
 
+fn a_drain_waits_for_a_node_that_restarts_meanwhile(transport: Transport) -> Result<()> {
+    let mut pool = Pool::start(transport, 1, 2)?;
+    // A frozen node finishes no pass, so nothing can move until after the restart.
+    pool.cluster.nodes[0].process.stop()?;
+    let words = ["cluster", "drain", &pool.cluster.nodes[0].target.address];
+    let mut drain = Process::start(pool.cluster.target.kv().args(words))?;
+    eventually("it is marked", || Ok(pool.cluster.status()?.to_string().contains("draining")))?;
+    pool.cluster.nodes[0].restart(Signal::KILL)?;
+    drain.finish()?;
+    pool.end(0, Signal::TERM)?;
+    pool.cluster.nodes.remove(0);
+    pool.has(0)
+}
+
 fn a_released_region_gives_way_to_living_replicas_and_is_then_protected(
     transport: Transport,
 ) -> Result<()> {
@@ -331,9 +346,8 @@ fn a_region_of_another_cluster_of_the_same_name_is_refused_untouched(
     let refused = |pool: &Pool, other: &Cluster| {
         let (before, mut node) = (pool.copy(0)?, programs::kv_server());
         node.args(other.node_flags("127.0.0.1:0")).arg("--region").arg(pool.region(0));
-        let mut node = farkv_tests::harness::Process::start(
-            node.stderr(fs::File::create(pool.folder.path().join("log"))?),
-        )?;
+        let mut node =
+            Process::start(node.stderr(fs::File::create(pool.folder.path().join("log"))?))?;
         assert!(node.line().is_err(), "the node started");
         let log =
             node.wait().and_then(|_| Ok(fs::read_to_string(pool.folder.path().join("log"))?))?;
