@@ -111,3 +111,29 @@ impl AsyncClient {
         Purge::of_all().run_async(self).await
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use kv_server::{Config, Server};
+
+    use super::*;
+
+    #[test]
+    fn a_failure_is_in_doubt_only_once_a_key_has_been_deleted() -> anyhow::Result<()> {
+        let node = Server::start(Config::new(16 << 20).listen("127.0.0.1:0"))?;
+        let client = Client::connect(node.address())?;
+        (0..2000).try_for_each(|key| client.put(key.to_string(), "").map(drop))?;
+        let late = client.with_timeout(Duration::ZERO);
+        assert!(matches!(late.clear(), Err(Error::NotApplied(_))));
+
+        let purge = Purge::of_all().step(&client)?;
+        let deleted = purge.so_far.keys;
+        let error = purge.run(&late).unwrap_err();
+        assert!(error.may_have_been_applied(), "{error}");
+        assert!(error.to_string().contains(&format!(" {deleted} keys are deleted")), "{error}");
+        assert_eq!(client.clear()?.keys, 2000 - deleted);
+        Ok(())
+    }
+}

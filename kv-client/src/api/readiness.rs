@@ -14,7 +14,14 @@ impl Client {
     /// Fails unless the node at this address answers, whether or not it is
     /// [ready](Client::check_ready). It needs no token.
     pub fn check_alive(address: impl ToString, options: &Options) -> Result<(), Error> {
-        reach(&address.to_string(), options, &mut Deadline::after(options.timeout), hail).map(drop)
+        let address = address.to_string();
+        #[cfg(feature = "cluster")]
+        if membership::Location::parse(&address).is_some() {
+            return Err(Error::Setting(
+                "only a node can be asked whether it is alive; name one".into(),
+            ));
+        }
+        reach(&address, options, &mut Deadline::after(options.timeout), hail).map(drop)
     }
 
     /// Repeats [`Client::check_ready`] until it succeeds or `limit` has passed, and then gives its

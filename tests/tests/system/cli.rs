@@ -235,6 +235,8 @@ fn stats_show_a_nodes_hit_rate_uptime_version_and_policy() -> Result<()> {
 #[ignore = "needs etcd, which `scripts/test outside` provides"]
 fn outside_stats_show_a_clusters_hit_rate_uptime_version_and_policy() -> Result<()> {
     let cluster = cluster(2)?;
+    kv(&cluster.target, &["ready", "--wait", "1m"]).is(0, "");
+    kv(&cluster.target, &["alive"]).failed_with("only a node");
     let (age, cluster) = (Instant::now(), cluster.grown(1)?);
     expect_hits_uptime_version_and_policy(&cluster.target, "refuse", age)
 }
