@@ -75,7 +75,7 @@ impl Location {
 
     /// What a store is marked with to say that it is this cluster's. It is never zero.
     pub fn mark(&self) -> u64 {
-        twox_hash::XxHash3_64::oneshot(self.name.as_bytes()).max(1)
+        layouts::xxh3::hash(self.name.as_bytes()).max(1)
     }
 }
 

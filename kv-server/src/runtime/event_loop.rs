@@ -39,7 +39,7 @@ pub enum Order {
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Map(u64),
     /// Whether the node is a serving member of its cluster, or why not.
-    #[allow(dead_code)]
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Membership(Result<(), String>),
     /// Go on with this node, and then answer. No client may have been admitted yet.
     #[allow(dead_code)]
