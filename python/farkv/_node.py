@@ -45,6 +45,7 @@ class Node:
         tls_ca: Path | None = None,
         etcd: str | None = None,
         cluster: str | None = None,
+        accept_stale: str | None = None,
         etcd_ca: Path | None = None,
         etcd_cert: Path | None = None,
         etcd_key: Path | None = None,

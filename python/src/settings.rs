@@ -68,6 +68,7 @@ pub fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
     if let Some((etcd, name)) = settings.take_pair(["etcd", "cluster"], plain::<String>)? {
         config = config.cluster(etcd, name);
     }
+    config = settings.apply(config, "accept_stale", store_identity, Config::accept_stale)?;
     config = settings.apply(config, "tls_ca", file, Config::tls_ca)?;
     config = config.etcd(settings.etcd_credentials()?);
     settings.finish(config)
@@ -193,6 +194,11 @@ fn size(value: &Value) -> PyResult<u64> {
     let size =
         text.parse::<ByteSize>().map_err(|why| invalid(format!("{text:?} is no size: {why}")));
     Ok(size?.0)
+}
+
+fn store_identity(value: &Value) -> PyResult<u64> {
+    u64::from_str_radix(value.extract::<&str>()?.trim(), 16)
+        .map_err(|_| invalid("must be the 16 hexadecimal digits of the store's identity"))
 }
 
 fn transport_or_auto(value: &Value) -> PyResult<Option<Transport>> {

@@ -63,6 +63,8 @@ def test_a_bad_setting_is_named(tmp_path):
         ({"tls_cert": absent, "tls_key": absent}, ValueError, "absent"),
         ({"cluster": "pool"}, ValueError, "etcd and cluster"),
         ({"etcd": "127.0.0.1:1", "cluster": "pool", "etcd_user": "me"}, ValueError, "password"),
+        ({"accept_stale": "yes"}, ValueError, "accept_stale: .* hexadecimal"),
+        ({"accept_stale": "0123456789abcdef"}, ValueError, "accept a stale"),
         ({"read_token": [TOKEN, "short"]}, ValueError, "read_token"),
     ]:
         with pytest.raises(kind, match=words):
