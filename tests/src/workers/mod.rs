@@ -1,6 +1,8 @@
 //! Clients in processes of their own. Each prints a line once it has connected, and ends when its
 //! input does.
 
+#[cfg(target_os = "linux")]
+pub mod forking;
 mod race;
 pub(crate) mod recorded;
 
@@ -31,6 +33,9 @@ struct Arguments {
 enum Role {
     /// Answers each of the lines `put KEY VALUE`, `get KEY` and `cpu` with a line.
     Obey,
+    /// Forks, as [`forking::obey`] describes.
+    #[cfg(target_os = "linux")]
+    Fork,
     /// On a line, races for counters and elections. Prints the sums that it got, then the
     /// elections that it won.
     Race { name: String, rounds: u64 },
@@ -48,6 +53,8 @@ pub fn main() -> Result<()> {
     let client = target.client_with(|options| options.timeout(*timeout))?;
     match role {
         Role::Obey => obey(&client),
+        #[cfg(target_os = "linux")]
+        Role::Fork => forking::obey(client, &target),
         Role::Race { name, rounds } => race::run(&client, &name, rounds),
         Role::Record { log, round, number } => recorded::work(&client, &log, round, number),
         Role::Workload { log, round, number, name } => {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use farkv_tests::harness::{Cluster, Etcd, Node, PATIENCE, Release, programs::output_of};
 use kv_client::Transport;
 use rustix::process::Signal;
+use serde_json::Value;
 
 use self::{calls::Written, load::Load};
 
@@ -21,6 +22,7 @@ over!(#[ignore = "needs the last release, which `scripts/test release` builds"] 
 );
 over!(#[ignore = "needs the last release, which `scripts/test release` builds"] [tcp]:
     a_snapshot_is_upgraded_and_rolled_back,
+    todays_kv_reports_what_an_older_node_can_tell,
 );
 
 /// Starts a node with flags that the last release has too.
@@ -87,6 +89,20 @@ fn a_snapshot_is_upgraded_and_rolled_back(transport: Transport) -> Result<()> {
         replace(&mut node, Signal::TERM, release)?;
         assert_eq!(node.origin()?, "snapshot");
         written.verify().with_context(|| format!("on {release:?}"))?;
+    }
+    Ok(())
+}
+
+fn todays_kv_reports_what_an_older_node_can_tell(transport: Transport) -> Result<()> {
+    let [last, today] = &Release::both()?;
+    for policy in ["refuse", "evict"] {
+        let node = start(last, transport, &["--when-full", policy])?;
+        let kv = |words: &[&str]| output_of(today.kv(&node.target).args(words));
+        kv(&["ready"])?;
+        kv(&["alive"])?;
+        let stats: Value = serde_json::from_str(&kv(&["stats", "--json"])?)?;
+        let found = ["version", "uptime_seconds", "when_full"].map(|name| stats.get(name));
+        assert_eq!(found, [Some(&Value::Null), Some(&Value::Null), Some(&policy.into())]);
     }
     Ok(())
 }
