@@ -17,7 +17,7 @@ use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
     protocol::{Ending, Outcome, Sink},
     runtime::spawn,
-    types::{Kind, OwnedCall, micros},
+    types::{Kind, OwnedCall, Ttl},
 };
 
 /// A value up to this size is written on the task's own thread, where that needs no waiting.
@@ -47,15 +47,15 @@ const SHARED_BYTES: usize = 128 << 10;
 #[derive(Clone)]
 pub struct AsyncClient {
     dispatcher: Arc<Dispatcher>,
-    ttl_micros: u64,
+    ttl: Ttl,
     timeout: Duration,
 }
 
 impl From<Client> for AsyncClient {
     /// Shares a client's connection, and what it has registered.
     fn from(client: Client) -> Self {
-        let Client { ttl_micros, timeout, .. } = client;
-        Self { dispatcher: Arc::new(Dispatcher::new(client)), ttl_micros, timeout }
+        let Client { ttl, timeout, .. } = client;
+        Self { dispatcher: Arc::new(Dispatcher::new(client)), ttl, timeout }
     }
 }
 
@@ -77,7 +77,7 @@ impl AsyncClient {
     /// Like [`Client::with_ttl`].
     #[must_use]
     pub fn with_ttl(&self, ttl: impl Into<Option<Duration>>) -> Self {
-        Self { ttl_micros: micros(ttl.into()), ..self.clone() }
+        Self { ttl: Ttl::new(ttl.into()), ..self.clone() }
     }
 
     /// Like [`Client::with_timeout`].
@@ -93,8 +93,8 @@ impl AsyncClient {
 
     /// A blocking handle on the same connection, with the same settings.
     pub fn blocking(&self) -> Client {
-        let Self { ttl_micros, timeout, .. } = *self;
-        Client { ttl_micros, timeout, ..self.dispatcher.client().clone() }
+        let Self { ttl, timeout, .. } = *self;
+        Client { ttl, timeout, ..self.dispatcher.client().clone() }
     }
 
     /// Runs any blocking calls, such as [`Client::stats`] or [`Client::batch_into`], on one of the
@@ -222,7 +222,7 @@ impl AsyncClient {
     /// For a batch with buffers of its own, use [`AsyncClient::run`].
     pub async fn batch(&self, calls: &[Call<'_>]) -> Replies {
         if let [call] = calls {
-            let answer = self.answer(call.or_ttl(self.ttl_micros)).await;
+            let answer = self.answer(call.or_ttl(self.ttl)).await;
             let (outcome, values) =
                 match answer.unwrap_or_else(|it| (Outcome::Failed(it), Vec::new())) {
                     (Outcome::Value(_, version, expiry), value) => {
@@ -248,7 +248,7 @@ impl AsyncClient {
     }
 
     async fn plain(&self, call: Call<'_>) -> Result<Outcome, Error> {
-        Ok(self.answer(call.or_ttl(self.ttl_micros)).await?.0)
+        Ok(self.answer(call.or_ttl(self.ttl)).await?.0)
     }
 
     async fn answer(&self, call: Call<'_>) -> Answer {

@@ -13,7 +13,7 @@ use crate::{
     Call, Conditional, Entry, Error, Metadata, Options, Replies,
     protocol::{Ending, Outcome, Sink, Stop, WINDOW},
     runtime::LaneWorker,
-    types::micros,
+    types::Ttl,
 };
 
 /// A connection to one node, or to a cluster. Clones share it, and any number of threads may use them.
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Client {
     pub(super) store: Store,
-    pub(super) ttl_micros: u64,
+    pub(super) ttl: Ttl,
     pub(super) timeout: Duration,
     pub(super) process: Process,
 }
@@ -45,7 +45,7 @@ impl Client {
         // etcd's client and the card's driver have waits that cannot be interrupted.
         let store = interrupt::abandonable(move || Store::connect(&address, options));
         let store = store.map_err(Error::not_applied)??;
-        Ok(Self { store, ttl_micros: Call::NO_TTL, timeout, process: Process::current() })
+        Ok(Self { store, ttl: Ttl::Unset, timeout, process: Process::current() })
     }
 
     /// Whether this process is the child of a fork, and the client is its parent's. Its calls then
@@ -67,7 +67,7 @@ impl Client {
     /// with none makes its key permanent, except that an increment keeps the key's expiry.
     #[must_use]
     pub fn with_ttl(&self, ttl: impl Into<Option<Duration>>) -> Self {
-        Self { ttl_micros: micros(ttl.into()), ..self.clone() }
+        Self { ttl: Ttl::new(ttl.into()), ..self.clone() }
     }
 
     /// A clone whose calls have this [deadline](Options::timeout).
@@ -231,11 +231,11 @@ impl Client {
                 return Err(Error::interrupted());
             }
             let sink = Sink { values, buffers };
-            if self.ttl_micros == Call::NO_TTL {
+            if self.ttl == Ttl::Unset {
                 return self.perform(calls, out, sink);
             }
             let mut own = [calls[0]; WINDOW];
-            own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl_micros));
+            own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl));
             self.perform(&own[..calls.len()], out, sink)
         });
         windows.for_each(|(calls, out)| self.count(calls, out, None));
@@ -253,7 +253,7 @@ impl Client {
     /// A call that returns no value.
     #[inline]
     fn plain(&self, call: Call<'_>) -> Result<Outcome, Error> {
-        self.single(call.or_ttl(self.ttl_micros), Sink::new(&mut Vec::new()))
+        self.single(call.or_ttl(self.ttl), Sink::new(&mut Vec::new()))
     }
 
     #[inline]

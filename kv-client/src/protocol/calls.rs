@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Call, Error,
     state::Context,
-    types::{Kind, Value},
+    types::{Kind, Ttl, Value},
 };
 
 /// The index of no call.
@@ -157,7 +157,7 @@ pub fn read_after(
     match *outcome {
         _ if !matches!(kind, Kind::Get | Kind::GetPlain | Kind::Contains) => None,
         // The key may have expired since.
-        _ if earlier.ttl_micros != Call::NO_TTL && earlier.kind.writes_record() => None,
+        _ if earlier.ttl != Ttl::Unset && earlier.kind.writes_record() => None,
         Outcome::Value(_, it, _) | Outcome::Present(it) | Outcome::Written(it)
             if kind == Kind::Contains =>
         {

@@ -99,12 +99,7 @@ impl Operation {
     /// When the record that it writes now expires.
     #[inline(always)]
     pub(super) fn expiry(&self, call: &Call<'_>, cx: &mut Context) -> Moment {
-        match call.ttl_micros {
-            _ if call.keeps(self.sum.1) => self.sum.1,
-            Call::NO_TTL => Moment::NEVER,
-            micros @ Call::ABSOLUTE.. => Moment(micros - Call::ABSOLUTE),
-            micros => cx.now().after(micros),
-        }
+        if call.keeps(self.sum.1) { self.sum.1 } else { call.ttl.expiry(|| cx.now()) }
     }
 
     /// Sets room aside for its record, or else says how much it needs.

@@ -4,6 +4,8 @@ use std::{ops::Range, slice, time::Duration};
 
 use layouts::{Moment, Version};
 
+use super::Ttl;
+
 /// Some of the buffers that come with a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Buffers(u32, u32);
@@ -114,21 +116,17 @@ pub struct Call<'a> {
     pub(crate) kind: Kind,
     pub(crate) key: &'a [u8],
     pub(crate) value: Value<'a>,
-    pub(crate) ttl_micros: u64,
+    pub(crate) ttl: Ttl,
 }
 
 impl<'a> Call<'a> {
-    pub(crate) const NO_TTL: u64 = u64::MAX;
-    /// With this bit, a time to live is an expiry on the node's clock.
-    pub(crate) const ABSOLUTE: u64 = 1 << 63;
-
     pub(crate) fn until(self, expiry: Moment) -> Self {
-        Self { ttl_micros: expiry.0.saturating_add(Self::ABSOLUTE), ..self }
+        Self { ttl: Ttl::At(expiry), ..self }
     }
 
     #[inline(always)]
     pub(crate) fn new(kind: Kind, key: &'a [u8], value: &'a [u8]) -> Self {
-        Self { kind, key, value: Value::Whole(value), ttl_micros: Self::NO_TTL }
+        Self { kind, key, value: Value::Whole(value), ttl: Ttl::Unset }
     }
 
     /// Replies [`Reply::Value`](crate::Reply::Value) or `Missing`.
@@ -209,7 +207,7 @@ impl<'a> Call<'a> {
     #[inline]
     #[must_use]
     pub fn ttl(self, ttl: impl Into<Option<Duration>>) -> Self {
-        Self { ttl_micros: micros(ttl.into()), ..self }
+        Self { ttl: Ttl::new(ttl.into()), ..self }
     }
 
     /// Has this call store these parts, one after another, in place of its value.
@@ -223,22 +221,15 @@ impl<'a> Call<'a> {
     #[inline(always)]
     pub(crate) fn keeps(&self, expiry: Moment) -> bool {
         matches!(self.kind, Kind::Increment { is_window, .. }
-            if expiry != Moment::NEVER && (is_window || self.ttl_micros == Self::NO_TTL))
+            if expiry != Moment::NEVER && (is_window || self.ttl == Ttl::Unset))
     }
 
     /// The call with a handle's time to live, if it is a write that has none of its own.
     #[inline(always)]
-    pub(crate) fn or_ttl(self, ttl_micros: u64) -> Self {
-        let is_set = self.ttl_micros != Self::NO_TTL || matches!(self.kind, Kind::Expire);
-        if is_set { self } else { Self { ttl_micros, ..self } }
+    pub(crate) fn or_ttl(self, ttl: Ttl) -> Self {
+        let is_set = self.ttl != Ttl::Unset || matches!(self.kind, Kind::Expire);
+        if is_set { self } else { Self { ttl, ..self } }
     }
-}
-
-/// A time to live as calls keep it. One beyond a quarter of a million years is none.
-#[inline]
-pub(crate) fn micros(ttl: Option<Duration>) -> u64 {
-    let micros = ttl.map(|ttl| ttl.as_nanos().div_ceil(1000));
-    micros.filter(|&it| it < Call::ABSOLUTE.into()).map_or(Call::NO_TTL, |it| it as u64)
 }
 
 /// A copy of a call that owns its bytes.
@@ -254,7 +245,7 @@ impl OwnedCall {
     pub(crate) fn new(call: &Call<'_>) -> Self {
         let mut bytes = Vec::with_capacity(call.key.len() + call.value.len());
         [call.key].iter().chain(call.value.parts()).for_each(|it| bytes.extend_from_slice(it));
-        let shell = Call { ttl_micros: call.ttl_micros, ..Call::new(call.kind, &[], &[]) };
+        let shell = Call { ttl: call.ttl, ..Call::new(call.kind, &[], &[]) };
         Self { shell, key_bytes: call.key.len(), bytes }
     }
 

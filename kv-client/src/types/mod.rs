@@ -5,10 +5,12 @@ mod damage;
 mod error;
 mod metadata;
 mod options;
+mod ttl;
 
 pub use call::Call;
-pub(crate) use call::{Buffers, Kind, OwnedCall, Value, micros};
+pub(crate) use call::{Buffers, Kind, OwnedCall, Value};
 pub use damage::Damage;
 pub use error::Error;
 pub use metadata::Metadata;
 pub use options::Options;
+pub(crate) use ttl::Ttl;

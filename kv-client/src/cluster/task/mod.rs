@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Call, Error,
     protocol::{Outcome, Place, Sighting},
-    types::{Kind, Value},
+    types::{Kind, Ttl, Value},
 };
 
 /// What a holder has of a key. Two that are equal and present are the same write.
@@ -82,7 +82,7 @@ pub struct Task {
     read: Option<(Outcome, Vec<u8>)>,
     /// Of its own write: the version, the time to live, the sum or the value that it keeps.
     version: Version,
-    ttl_micros: u64,
+    ttl: Ttl,
     sum: i64,
     derived: Vec<u8>,
     own: Option<Own>,
@@ -109,7 +109,7 @@ impl Task {
             damaged: 0,
             read: None,
             version: Version::NONE,
-            ttl_micros: Call::NO_TTL,
+            ttl: Ttl::Unset,
             sum: 0,
             derived: Vec::new(),
             own: None,
@@ -173,7 +173,7 @@ impl Task {
         }
         (self.placement, self.evicts, self.read) = (placement, map.evicts(), None);
         if call.kind.writes_record() && self.own.is_none() {
-            (self.version, self.ttl_micros) = (fleet.new_version(), call.ttl_micros);
+            (self.version, self.ttl) = (fleet.new_version(), call.ttl);
         }
         let is_replicated = self.holders().len() > 1;
         let peeks = only_reads && is_replicated && map.reads_backups(&self.placement);
@@ -240,7 +240,7 @@ impl Task {
                     _ => Kind::Remove,
                 };
                 let write =
-                    Call { kind, key, value: self.own_value(call), ttl_micros: self.ttl_micros };
+                    Call { kind, key, value: self.own_value(call), ttl: self.ttl };
                 Order { begins: true, ..Order::at(write, seen, self.version) }
             }),
         }

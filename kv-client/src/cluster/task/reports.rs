@@ -14,7 +14,7 @@ use crate::{
         order::{MOVED_BYTES, Report},
     },
     protocol::{Outcome, Sighting, Sink, absent, add},
-    types::Kind,
+    types::{Kind, Ttl},
 };
 
 /// By the position of each one's holder.
@@ -219,7 +219,7 @@ impl Task {
                     Err(error) => return self.fail(error),
                 }
                 if call.keeps(found.expiry) {
-                    self.ttl_micros = call.until(found.expiry).ttl_micros;
+                    self.ttl = Ttl::At(found.expiry);
                 }
             }
             (Kind::Expire, Some(found)) => {
