@@ -34,6 +34,10 @@ pub enum Mistake {
     ReuseUnacknowledged,
     /// A client acknowledges with a timed-out batch still in flight.
     AcknowledgeInFlight,
+    /// A call goes ahead while another lane has a timed-out write on its key in flight.
+    OvertakeUnsettledWrite,
+    /// A client's next session begins before the node has fenced its last.
+    SucceedBeforeFence,
     /// A cache entry carries the epoch at which its call ended.
     TagAtCallEnd,
     /// The node takes a client as fenced without fencing it.
@@ -58,6 +62,8 @@ pub enum Mistake {
     LeaveOpenUnmeasured,
     /// A read trusts the backups alone after its lease on the map has ended.
     PeekWithoutLease,
+    /// A read trusts the backups alone though its client has left a write on the key in doubt.
+    ForgetWriteInDoubt,
     /// A helper copies what it saw on the head no later than it saw the backups.
     CopyWithoutRecheck,
     /// A write counts as done though its head has been replaced.

@@ -53,7 +53,7 @@ pub use types::{Call, Damage, Error, Metadata, Options};
 #[cfg(feature = "simulation")]
 pub mod simulation {
     pub use crate::{
-        cluster::{Fleet, Listing, compare, perform, reconcile},
+        cluster::{Doubts, Fleet, Listing, compare, perform, reconcile},
         protocol::{Conduit, Ending, Outcome, Sink, Stop, Survey, WINDOW, Worker},
         state::Session,
     };

@@ -32,7 +32,8 @@ const SHARED_BYTES: usize = 128 << 10;
 /// call that need not wait is done at once, on the task's thread.
 ///
 /// A future may be dropped at any time, and that never blocks. A call that has not yet reached a
-/// lane then does nothing, and any other runs to its end, so a dropped write may be applied.
+/// lane then does nothing, and any other runs to its end, so a dropped write may be applied, even
+/// after a later read. To bound a write and then learn its fate, use [`AsyncClient::with_timeout`].
 ///
 /// ```
 /// # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;

@@ -15,7 +15,7 @@ use futures_channel::oneshot::{self, Receiver};
 
 use super::queue::{Answer, Queue};
 use crate::{
-    Call, Client, Error,
+    Call, Client,
     protocol::{Ending, Outcome, Sink},
     runtime::spawn,
     state::lock,
@@ -189,7 +189,7 @@ impl Shared {
         endings.into_iter().map(answer).collect()
     }
 
-    /// Ends each call by its deadline, whatever it waits behind.
+    /// Ends each call that has changed nothing by its deadline, whatever it waits behind.
     fn keep_time(&self) {
         let mut state = lock(&self.state);
         while !state.is_closed {
@@ -204,10 +204,7 @@ impl Shared {
             drop(state);
             let pause = TIMER_PAUSE.max(now.elapsed() * 8);
             for waiter in waiters {
-                _ = waiter.answer.send(Err(match waiter.may_be_applied {
-                    true => Error::MaybeApplied("the node did not answer in time".into()),
-                    false => self.client.store.shared().too_late(waiter.timeout),
-                }));
+                _ = waiter.answer.send(Err(self.client.store.shared().too_late(waiter.timeout)));
             }
             // With no time left its calls fail at once, but it is the user's code, and may block.
             if !work.is_empty() {

@@ -15,8 +15,8 @@ use crate::{
 
 /// A longer deadline counts as this one, which any clock can hold.
 const LONGEST: Duration = Duration::from_secs(1 << 30);
-/// A call on a lane is given this part of its time again. Its window usually ends within that, and
-/// can then say for sure that a write was not applied.
+/// A call on a lane is given this part of its time again, so that calls whose deadlines are near
+/// can share a window.
 const GRACE: u32 = 16;
 
 /// A call's outcome, and the value that it read.
@@ -26,9 +26,15 @@ pub type Work = Box<dyn FnOnce() + Send>;
 pub struct Waiter {
     pub answer: Sender<Answer>,
     pub timeout: Duration,
-    /// Whether its call is a write that a lane has.
-    pub may_be_applied: bool,
-    due: Instant,
+    /// When the timer answers it. None for a write that a lane has: if the timer answered, the caller
+    /// could read the key and write again before the window had even posted the first write.
+    due: Option<Instant>,
+}
+
+impl Waiter {
+    fn is_late(&self, now: Instant) -> bool {
+        self.due.is_some_and(|due| due <= now)
+    }
 }
 
 #[derive(Default)]
@@ -43,8 +49,8 @@ pub struct Queue {
 
 impl Queue {
     pub fn add_request(&mut self, call: OwnedCall, timeout: Duration, answer: Sender<Answer>) {
-        let due = self.set_alarm(timeout);
-        self.requests.push_back((call, Waiter { answer, timeout, may_be_applied: false, due }));
+        let due = Some(self.set_alarm(timeout));
+        self.requests.push_back((call, Waiter { answer, timeout, due }));
     }
 
     pub fn add_work(&mut self, work: Work, timeout: Duration) {
@@ -69,7 +75,7 @@ impl Queue {
 
     /// Gives a thread the next window of calls, if any wait. Returns the longest time that one has.
     ///
-    /// No window outlasts one of its writes, or it could post that long after its caller was answered.
+    /// No window outlasts the deadline of one of its writes, since only the window can answer a write.
     pub fn take_window(&mut self, thread: usize, calls: &mut Vec<OwnedCall>) -> Option<Duration> {
         self.running.resize_with(self.running.len().max(thread + 1), Vec::new);
         let (mut latest, mut limit, mut left_out) = (None, None::<Instant>, Vec::new());
@@ -77,20 +83,16 @@ impl Queue {
             && left_out.len() < WINDOW
             && let Some((call, mut waiter)) = self.requests.pop_front()
         {
-            if waiter.answer.is_canceled() {
-                continue;
-            }
+            let Some(due) = waiter.due.filter(|_| !waiter.answer.is_canceled()) else { continue };
             let (writes, last) =
-                (call.call().kind.changes_key(), waiter.due + waiter.timeout.min(LONGEST) / GRACE);
-            let (end, bound) = (
-                latest.max(Some(waiter.due)),
-                limit.into_iter().chain(writes.then_some(last)).min(),
-            );
+                (call.call().kind.changes_key(), due + waiter.timeout.min(LONGEST) / GRACE);
+            let (end, bound) =
+                (latest.max(Some(due)), limit.into_iter().chain(writes.then_some(last)).min());
             if bound.is_some() && end > bound {
                 left_out.push((call, waiter));
                 continue;
             }
-            (latest, limit, waiter.due, waiter.may_be_applied) = (end, bound, last, writes);
+            (latest, limit, waiter.due) = (end, bound, (!writes).then_some(last));
             self.running[thread].push(Some(waiter));
             calls.push(call);
         }
@@ -106,12 +108,13 @@ impl Queue {
     /// Takes out all whose time is up, and sets the alarm for the rest.
     pub fn take_late(&mut self, now: Instant) -> (Vec<Waiter>, Vec<Work>) {
         let running = self.running.iter_mut().flatten();
-        let mut waiters: Vec<_> = running.filter_map(|it| it.take_if(|it| it.due <= now)).collect();
-        waiters.extend(extract(&mut self.requests, |it| it.1.due <= now).map(|it| it.1));
+        let mut waiters: Vec<_> =
+            running.filter_map(|it| it.take_if(|it| it.is_late(now))).collect();
+        waiters.extend(extract(&mut self.requests, |it| it.1.is_late(now)).map(|it| it.1));
         let work = extract(&mut self.work, |it| it.1 <= now).map(|it| it.0).collect();
         let rest =
             self.running.iter().flatten().flatten().chain(self.requests.iter().map(|it| &it.1));
-        self.alarm = rest.map(|it| it.due).chain(self.work.iter().map(|it| it.1)).min();
+        self.alarm = rest.filter_map(|it| it.due).chain(self.work.iter().map(|it| it.1)).min();
         (waiters, work)
     }
 }

@@ -5,6 +5,7 @@ use std::{future::poll_fn, sync::Arc, task::Poll};
 use layouts::Version;
 use membership::Map;
 
+use super::Doubts;
 use crate::{
     Error,
     protocol::{Conduit, Stop, Worker},
@@ -21,11 +22,8 @@ pub trait Fleet {
     /// Whether a lease on that map runs now.
     fn is_leased(&self) -> bool;
 
-    /// Whether a write of this client's has lately been left in doubt.
-    fn has_doubts(&self) -> bool;
-
-    /// Says that one has.
-    fn note_doubt(&self);
+    /// The keys on which this client has left a write in doubt.
+    fn doubts(&self) -> &Doubts;
 
     /// A version that no other write has.
     fn new_version(&self) -> Version;

@@ -6,6 +6,7 @@
 //! `view`, `nodes` and `link` run it for real. The other modules have no socket, clock or thread, and
 //! the simulator drives them.
 
+mod doubts;
 mod fleet;
 mod link;
 mod listing;
@@ -16,6 +17,7 @@ mod task;
 mod view;
 mod window;
 
+pub use doubts::Doubts;
 pub use fleet::Fleet;
 pub use listing::Listing;
 pub use pass::{compare, reconcile};

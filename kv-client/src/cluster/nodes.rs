@@ -12,7 +12,7 @@ use layouts::{Version, control::Membership};
 use membership::Map;
 
 use super::{
-    Cluster, Fleet,
+    Cluster, Doubts, Fleet,
     link::Link,
     view::{View, now},
 };
@@ -23,8 +23,6 @@ use crate::{
 };
 
 const STALL_PAUSES: Backoff = Backoff::new(Duration::from_micros(200), Duration::from_millis(20));
-/// For this long after a write in doubt, reads consult the head, and so settle what became of it.
-const DOUBT_TIME: Duration = Duration::from_secs(60);
 /// Moving a bulk value starts a call's time again, but a call that keeps starting over must end.
 const MOST_RENEWALS: u32 = 8;
 /// While connecting, one more node is tried this often.
@@ -136,13 +134,8 @@ impl Fleet for Nodes<'_> {
         now() < self.view.leased_until.load(Relaxed)
     }
 
-    fn has_doubts(&self) -> bool {
-        let until = self.cluster.doubts_until.load(Relaxed);
-        until != 0 && now() < until
-    }
-
-    fn note_doubt(&self) {
-        self.cluster.doubts_until.store(now() + DOUBT_TIME.as_nanos() as u64, Relaxed);
+    fn doubts(&self) -> &Doubts {
+        &self.cluster.doubts
     }
 
     fn new_version(&self) -> Version {
@@ -170,6 +163,7 @@ impl Fleet for Nodes<'_> {
         }
         result.map_err(|stop| match (stop, worker.session().ending()) {
             (Stop::Failed(error), _) => error,
+            (Stop::NoMemoryInTime, _) => Error::no_memory_in_time(),
             (_, Some(why)) => {
                 Error::not_applied(format_args!("at {}, {why}", self.view.map.node(node).address))
             }

@@ -13,7 +13,7 @@ use fabric::Deadline;
 use membership::{Location, Map, Registry, Revision};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::link::Link;
+use super::{Doubts, link::Link};
 use crate::{
     Error, Options,
     runtime::{Dialler, Runtime},
@@ -65,7 +65,7 @@ pub struct Cluster {
     trouble: Mutex<Option<Error>>,
     /// Versions count up from a random one.
     pub(super) next_version: AtomicU64,
-    pub(super) doubts_until: AtomicU64,
+    pub(super) doubts: Doubts,
     pub(super) is_interrupted: AtomicBool,
 }
 
@@ -88,7 +88,7 @@ impl Cluster {
             watcher: OnceLock::new(),
             trouble: Mutex::default(),
             next_version: random().into(),
-            doubts_until: AtomicU64::new(0),
+            doubts: Doubts::default(),
             is_interrupted: AtomicBool::new(false),
         });
         this.adopt(&map, asked);

@@ -43,7 +43,7 @@ pub async fn perform(
             Verdict::Stalled(error) => (*stalled, why) = (*stalled | 1 << index, Some(error)),
             Verdict::Finished(outcome) => {
                 if matches!(outcome, Outcome::Failed(Error::MaybeApplied(_))) {
-                    fleet.note_doubt();
+                    fleet.doubts().add(calls[index].key);
                 }
                 (endings[index].outcome, *active) = (outcome, *active & !(1 << index));
             }
@@ -98,7 +98,7 @@ pub async fn perform(
                 .clone()
                 .unwrap_or_else(|| Error::not_applied("the cluster did not answer in time"));
             for index in members(active).filter(|&it| tasks[it].has_written()) {
-                fleet.note_doubt();
+                fleet.doubts().add(calls[index].key);
                 if let Verdict::Finished(outcome) = tasks[index].fail(why.clone()) {
                     endings[index].outcome = outcome;
                 }

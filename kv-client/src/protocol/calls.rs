@@ -1,6 +1,9 @@
 //! A window of users' calls: checks them, keeps those on one key in order, and files their results.
 
-use fabric::{Batch, Cost};
+use fabric::{
+    Batch, Cost,
+    hooks::{Mistake, planted},
+};
 use layouts::{Address, Moment, index::KeyHash, record::Size};
 
 use super::{
@@ -36,6 +39,9 @@ impl<C: Conduit> Worker<C> {
         sink: Sink<'_, '_>,
     ) -> Result<(), Stop> {
         assert!(calls.len() <= WINDOW && calls.len() == endings.len());
+        if self.cx.session.unsettled.has_any() && !planted(Mistake::OvertakeUnsettledWrite) {
+            Box::pin(self.await_unsettled_writes(calls)).await?;
+        }
         self.begin().await?;
         let mut operations = std::mem::take(&mut self.operations);
         let active = self.prepare(calls, endings, &mut operations);
@@ -303,6 +309,7 @@ impl Machines for Calls<'_, '_, '_> {
 
     fn lose_track(&mut self, index: usize, cx: &mut Context) {
         if self.operations[index].is_deciding() {
+            cx.note_unsettled_write(self.operations[index].hash());
             let why = cx.session.ending().unwrap_or("the node did not answer in time");
             self.fail(index, Error::MaybeApplied(why.into()), cx);
         }

@@ -192,8 +192,11 @@ impl<C: Conduit> Worker<C> {
                 self.end();
                 let result = match wait {
                     Err(Stop::Starved(contents, bytes)) => {
-                        (self.await_memory(contents, bytes).await)
-                            .inspect_err(|_| refusals[contents as usize] = bytes)
+                        let result = self.await_memory(contents, bytes).await;
+                        if result == Err(Error::Full.into()) {
+                            refusals[contents as usize] = bytes;
+                        }
+                        result
                     }
                     _ => machines.rest(blocked, self).await,
                 };

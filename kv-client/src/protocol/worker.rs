@@ -16,7 +16,7 @@ use layouts::{
 
 use super::{glance::Scratch, operation::Operation};
 use crate::{
-    Error,
+    Call, Error,
     state::{Answered, Context, Session, Supply},
 };
 
@@ -28,6 +28,10 @@ pub trait Conduit: Lane {
     /// Between calls, with nothing in flight: may put another lane of the session in its place.
     #[inline(always)]
     fn renew(&mut self, _deadline: &mut Deadline) {}
+
+    /// Has [`Worker::tend`] run on the session's idle lanes, and waits a moment. False if the
+    /// deadline has passed.
+    fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> impl Future<Output = bool>;
 
     /// Waits until `is_ready`, which can change only when the session receives something, begins
     /// to close or ends. False if the deadline passes first.
@@ -43,6 +47,8 @@ pub trait Conduit: Lane {
 pub enum Stop {
     /// The deadline passed.
     TimedOut,
+    /// The deadline passed in a wait for memory, of which the node is short.
+    NoMemoryInTime,
     /// The session has ended. What was not finished can be tried in another.
     Disconnected,
     /// The call must end and wait for this many bytes. No public function returns this.
@@ -236,10 +242,26 @@ impl<C: Conduit> Worker<C> {
             let result = self.conduit.settle(&mut self.deadline).await;
             result.map_err(|error| self.note_failure(&error, false))?;
             self.is_unsettled = false;
+            self.cx.settle_writes();
             if std::mem::take(&mut self.has_lost_hints) {
                 self.cx.session.send(ToNode::HintsLost);
             }
             self.end();
+        }
+        Ok(())
+    }
+
+    /// Waits until no lane of the session has a timed-out write in flight on the key of a call.
+    pub(super) async fn await_unsettled_writes(&mut self, calls: &[Call<'_>]) -> Result<(), Stop> {
+        self.settle().await?;
+        let (session, geometry) = (self.cx.session.clone(), self.cx.geometry);
+        let is_unsettled =
+            |it: &Call<'_>| session.unsettled.contains(KeyHash::of(it.key, &geometry));
+        while !session.has_ended() && calls.iter().any(is_unsettled) {
+            reached("a call waited for another lane's write");
+            if !self.conduit.tend_other_lanes(&mut self.deadline).await {
+                return Err(Stop::TimedOut);
+            }
         }
         Ok(())
     }
@@ -302,14 +324,13 @@ impl<C: Conduit> Worker<C> {
         self.tidy(false);
         let answer = collect(&mut self.cx.session.ledger().supply);
         // A recall shows that the node is alive, and short of memory.
-        let is_full =
-            self.cx.session.recalls() > recalls_before && !self.cx.geometry.shape().evicts;
+        let was_recalled = self.cx.session.recalls() > recalls_before;
         match answer {
             _ if self.cx.session.has_ended() => Err(Stop::Disconnected),
             Answered::Granted(grant) => Ok(Some(grant)),
             Answered::Refused => Err(Error::Full.into()),
             Answered::NotYet if in_time => Ok(None),
-            Answered::NotYet if is_full => Err(Error::Full.into()),
+            Answered::NotYet if was_recalled => Err(Stop::NoMemoryInTime),
             Answered::NotYet => Err(Stop::TimedOut),
         }
     }

@@ -4,7 +4,7 @@ use std::{
     io::IoSlice,
     net::Shutdown,
     sync::{
-        Arc, Condvar, Mutex,
+        Arc, Condvar, Mutex, Weak,
         atomic::{AtomicBool, AtomicU8, Ordering},
     },
     time::Duration,
@@ -15,7 +15,9 @@ use layouts::control::{Ticket, ToNode, Welcome};
 use rustix::event::PollFlags;
 
 use super::{
+    block_on,
     meters::Meters,
+    pool::Pool,
     wired::{LaneWorker, Wired},
 };
 use crate::{
@@ -42,6 +44,8 @@ pub struct Connection {
     /// The control thread reads it, and any thread writes.
     pub stream: Stream,
     pub ticket: Ticket,
+    /// The client's lanes, of this session and of others.
+    pool: Weak<Pool>,
     /// What the node serves.
     pub served: Vec<Transport>,
     /// Set while the session lasts. On `shm` it holds the mapping.
@@ -67,6 +71,7 @@ impl Connection {
         session: Session,
         stream: Stream,
         welcome: &Welcome,
+        pool: &Arc<Pool>,
         meters: Arc<Meters>,
         as_card: bool,
     ) -> Self {
@@ -76,6 +81,7 @@ impl Connection {
             session: Arc::new(session),
             stream,
             ticket: welcome.ticket,
+            pool: Arc::downgrade(pool),
             served: Transport::ALL
                 .iter()
                 .copied()
@@ -108,6 +114,18 @@ impl Connection {
 
     pub fn worker(self: &Arc<Self>, lane: (AnyLane, Transport), deadline: Deadline) -> LaneWorker {
         Worker::new(self.session.clone(), Wired::new(lane, self.clone()), deadline)
+    }
+
+    /// Has each idle lane of the session do what the node, or another lane, may be waiting for.
+    pub fn tend_idle_lanes(&self) {
+        let Some(pool) = self.pool.upgrade() else { return };
+        for mut seat in pool.idle() {
+            if let Some(worker) =
+                seat.as_mut().filter(|it| Arc::ptr_eq(it.session(), &self.session))
+            {
+                block_on(worker.tend());
+            }
+        }
     }
 
     /// Says whether the session has ended, once it has or that time has passed.

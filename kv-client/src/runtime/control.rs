@@ -25,7 +25,7 @@ const CLEANING_STEP: Duration = Duration::from_secs(30);
 
 pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
     super::spawn("farkv-control", move || {
-        let Err(reason) = converse(&connection, &pool);
+        let Err(reason) = converse(&connection);
         connection.abort(&reason.to_string());
         // An `shm` lane would keep the whole region of a dead node in memory.
         pool.dismiss(|worker| worker.session().has_ended());
@@ -33,10 +33,7 @@ pub fn spawn(connection: Arc<Connection>, pool: Arc<Pool>) -> io::Result<()> {
     Ok(())
 }
 
-fn converse(
-    connection: &Arc<Connection>,
-    pool: &Pool,
-) -> Result<std::convert::Infallible, Box<dyn Error>> {
+fn converse(connection: &Arc<Connection>) -> Result<std::convert::Infallible, Box<dyn Error>> {
     let session = &connection.session;
     let (mut input, mut scratch) = (Vec::new(), vec![0; 16 << 10]);
     let (mut look, mut is_flushed, mut reported) = (None::<Duration>, true, Instant::now());
@@ -62,12 +59,7 @@ fn converse(
             receive(connection, messages);
         }
         if tends {
-            for mut seat in pool.idle() {
-                if let Some(worker) = seat.as_mut().filter(|it| Arc::ptr_eq(it.session(), session))
-                {
-                    block_on(worker.tend());
-                }
-            }
+            connection.tend_idle_lanes();
         }
         if tends || session.owes_answer() || !is_flushed || session.has_ended() {
             is_flushed = connection.flush();

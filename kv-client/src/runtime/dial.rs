@@ -120,6 +120,7 @@ impl Dialler {
             session,
             stream,
             &welcome,
+            pool,
             self.meters.clone(),
             self.options.as_card,
         ));

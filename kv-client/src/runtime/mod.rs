@@ -138,6 +138,7 @@ impl Runtime {
                     Ok(output) => return Ok(output),
                     Err(Stop::Failed(error)) => return Err(error),
                     Err(Stop::Disconnected) => deadline = worker.deadline,
+                    Err(Stop::NoMemoryInTime) => return Err(Error::no_memory_in_time()),
                     Err(Stop::TimedOut | Stop::Starved(..)) => {
                         return Err(self.dialler.too_late(timeout));
                     }

@@ -2,6 +2,7 @@
 
 use std::{
     future::poll_fn,
+    mem::take,
     sync::{Arc, atomic::Ordering::Relaxed},
     task::Poll,
     time::{Duration, Instant},
@@ -21,6 +22,9 @@ const CHANGE_PAUSE: Duration = Duration::from_secs(5);
 
 /// How long a lane that overlaps with others waits before they get their turn.
 const SLICE: Duration = Duration::from_millis(2);
+
+/// How often a call looks whether another lane's timed-out write has completed.
+const TENDING_PAUSE: Duration = Duration::from_millis(1);
 
 pub type LaneWorker = Worker<Wired>;
 
@@ -190,6 +194,15 @@ impl Conduit for Wired {
         if self.transport as u8 != self.connection.route.load(Relaxed) {
             self.change_over(deadline);
         }
+    }
+
+    async fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> bool {
+        self.connection.tend_idle_lanes();
+        let Some(left) = deadline.remaining() else { return false };
+        self.connection.await_end(left.min(TENDING_PAUSE));
+        // The lanes to other nodes that share this thread get their turn.
+        let mut suspends = self.overlaps;
+        poll_fn(|_| if take(&mut suspends) { Poll::Pending } else { Poll::Ready(true) }).await
     }
 
     async fn wait_until(

@@ -45,6 +45,8 @@ pub struct Context {
     /// Victims that are empty. Each report of some has the node retire them and every client answer,
     /// so they wait for the end of their job, or until memory is short.
     pub cleaned: Vec<ToNode>,
+    /// The keys of the writes in a batch that has timed out.
+    unsettled_keys: Vec<KeyHash>,
     standing: Arc<Standing>,
     recalls_obeyed: u64,
     logs: Logs,
@@ -70,6 +72,7 @@ impl Context {
             signs: session.may_write && geometry.shape().evicts,
             reports: Vec::new(),
             cleaned: Vec::new(),
+            unsettled_keys: Vec::new(),
             table: session.directory.table(),
             recalls_obeyed: standing.recalls.load(Ordering::Relaxed),
             standing,
@@ -152,6 +155,17 @@ impl Context {
     pub fn report_lost_hints(&mut self) {
         self.reports.push(ToNode::HintsLost);
         self.is_untidy = true;
+    }
+
+    /// Holds back the session's calls on a key until [`Self::settle_writes`].
+    pub fn note_unsettled_write(&mut self, key: KeyHash) {
+        self.session.unsettled.add(key);
+        self.unsettled_keys.push(key);
+    }
+
+    /// Says that the batch which timed out has completed.
+    pub fn settle_writes(&mut self) {
+        self.unsettled_keys.drain(..).for_each(|key| self.session.unsettled.remove(key));
     }
 
     /// The stamp of what the index named at an address during this call. None if the segment has

@@ -10,6 +10,7 @@ mod logs;
 mod session;
 mod signs;
 mod supply;
+mod unsettled;
 
 pub(crate) use addresses::KeyId;
 pub(crate) use context::Context;

@@ -20,6 +20,7 @@ use super::{
     directory::Directory,
     lock,
     supply::Supply,
+    unsettled::UnsettledWrites,
 };
 
 /// The pin of a lane that is in no call.
@@ -69,6 +70,7 @@ pub struct Session {
     generations: Box<[AtomicU64]>,
     pub(crate) directory: Directory,
     pub(crate) addresses: Option<AddressCache>,
+    pub(crate) unsettled: UnsettledWrites,
     ledger: Mutex<Ledger>,
 }
 
@@ -112,6 +114,7 @@ impl Session {
                 Some(secret) => AddressCache::with_secret(cache_bytes, secret),
                 None => AddressCache::new(cache_bytes),
             },
+            unsettled: UnsettledWrites::default(),
             ledger: Mutex::new(ledger),
         })
     }

@@ -10,8 +10,9 @@ pub enum Error {
     /// [interrupted](crate::interruptible). It is safe to try again.
     #[error("not applied: {0}")]
     NotApplied(Box<str>),
-    /// The lane failed with the write in flight. It may have happened, or may yet until the node
-    /// has fenced the lane. It is never sent twice.
+    /// The lane failed with the write in flight. It is never sent twice. Read the key to learn
+    /// what became of it: once a later call on the key has succeeded, through this client or any
+    /// clone of it, the write has taken effect or never will.
     #[error("the write may have been applied: {0}")]
     MaybeApplied(Box<str>),
     /// Every node of a cluster that has the key is down. Nothing has changed.
@@ -82,6 +83,13 @@ impl Error {
     #[cold]
     pub(crate) fn read_only() -> Self {
         Self::Denied("this client's token only allows reading".into())
+    }
+
+    #[cold]
+    pub(crate) fn no_memory_in_time() -> Self {
+        Self::not_applied(
+            "the node is short of memory, and neither cleaning nor other clients freed any by the deadline",
+        )
     }
 
     #[cold]

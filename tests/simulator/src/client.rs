@@ -17,7 +17,7 @@ use crate::{
     audit::DAMAGED_KEY,
     connection::Connection,
     executor::{MICROSECOND, Process, Time},
-    history::Key,
+    history::{Caller, Key},
     lane::{LaneWorker, REAL_LIMIT},
     model::Request,
     plan::{ClientPlan, MOST_LANES},
@@ -74,7 +74,7 @@ impl Client {
     pub async fn perform(self: &Rc<Self>, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
         record::batch(
             &self.world,
-            self.place * MOST_LANES + lane,
+            Caller { process: self.process, lane: self.place * MOST_LANES + lane },
             calls,
             async |calls, endings, sink| match self
                 .run(lane, async |it| it.perform(calls, endings, Sink::new(sink.values)).await)
@@ -132,7 +132,7 @@ impl Client {
             match &result {
                 Err(Stop::Disconnected) => continue,
                 Err(Stop::Starved(..)) => self.world.fail("a call returned `Starved`"),
-                Err(Stop::TimedOut) if self.world.now() < seat.due.get() => {
+                Err(Stop::TimedOut | Stop::NoMemoryInTime) if self.world.now() < seat.due.get() => {
                     self.world.fail("a call circled for a minute and posted nothing, or this process was stopped");
                 }
                 _ => {}
@@ -190,7 +190,8 @@ impl Client {
     }
 
     async fn dial(self: &Rc<Self>, seat: &Seat) -> Option<LaneWorker> {
-        let connection = Connection::open(self, seat.due.get()).await?;
+        let earlier = self.current.borrow().as_ref().map(|it| it.link.clone());
+        let connection = Connection::open(self, earlier, seat.due.get()).await?;
         if let Some(mut worker) = connection.open_worker(Some(seat.due.clone())).await
             && worker.load_directory().await.is_ok()
         {

@@ -1,8 +1,15 @@
 //! One session at the client: its control thread and its cleaner, as in `kv_client`'s runtime.
 
-use std::{cell::Cell, rc::Rc, sync::Arc};
+use std::{
+    cell::Cell,
+    rc::{Rc, Weak},
+    sync::Arc,
+};
 
-use fabric::{Deadline, hooks::reached};
+use fabric::{
+    Deadline,
+    hooks::{Mistake, planted, reached},
+};
 use kv_client::simulation::{Session, Worker};
 use layouts::control::ToClient;
 
@@ -22,6 +29,7 @@ const FIRST_LOOK: Time = 4 * MICROSECOND;
 pub struct Connection {
     pub world: Rc<World>,
     pub link: Rc<Link>,
+    pub client: Weak<Client>,
     pub session: Arc<Session>,
     /// Notified only where the real runtime notifies, so that a lost wake-up shows.
     pub changed: Signal,
@@ -33,9 +41,14 @@ pub struct Connection {
 
 impl Connection {
     /// Starts a session and its control thread, unless `due` comes first.
-    pub async fn open(client: &Rc<Client>, due: Time) -> Option<Rc<Self>> {
+    pub async fn open(
+        client: &Rc<Client>,
+        earlier: Option<Rc<Link>>,
+        due: Time,
+    ) -> Option<Rc<Self>> {
         let world = &client.world;
         let link = world.host.connect(client.plan.access, client.map, world);
+        link.predecessor.replace(earlier.filter(|_| !planted(Mistake::SucceedBeforeFence)));
         let admission = loop {
             match link.down.receive(world.now()) {
                 Some(Downward::Welcome(admission)) => break admission,
@@ -55,6 +68,7 @@ impl Connection {
         let this = Rc::new(Self {
             world: world.clone(),
             link,
+            client: Rc::downgrade(client),
             session: Arc::new(session.expect("the node's shape is possible")),
             changed: Signal::default(),
             process: client.process,

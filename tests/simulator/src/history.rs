@@ -16,8 +16,8 @@ use porcupine_rs::{CheckResult, Operation};
 
 use crate::{
     audit::DAMAGED_KEY,
-    executor::{MICROSECOND, NEVER, Time},
-    model::{self, Bytes, Event, Register, Request, Response, Timed, Turn, operation},
+    executor::{MICROSECOND, NEVER, Process, Time},
+    model::{self, Bytes, Event, Register, Request, Response, Timed, Turn, Writes, operation},
     plan::{Odds, Plan},
 };
 
@@ -39,11 +39,27 @@ impl fmt::Display for Key {
     }
 }
 
+/// Who makes a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Caller {
+    pub process: Process,
+    /// The number of its lane, among those of all clients.
+    pub lane: usize,
+}
+
+/// A write that may have been applied. Its own process's next answer on the key settles it.
+struct Doubt {
+    process: Process,
+    since: i64,
+    write: Writes,
+}
+
 struct KeyHistory {
     key: Key,
     operations: Vec<Operation<Register>>,
     in_flight: usize,
     unanswered: usize,
+    doubts: Vec<Doubt>,
     /// The last two that calls have returned.
     versions: [Version; 2],
 }
@@ -77,6 +93,7 @@ impl History {
             operations: Vec::new(),
             in_flight: 0,
             unanswered: 0,
+            doubts: Vec::new(),
             versions: Default::default(),
         });
         key
@@ -107,7 +124,7 @@ impl History {
 
     pub fn end(
         &mut self,
-        lane: usize,
+        Caller { process, lane }: Caller,
         began: i64,
         span: (Time, Time),
         calls: &[(Key, Request)],
@@ -135,6 +152,8 @@ impl History {
                 Outcome::Failed(Error::NotANumber) => Response::NotANumber,
                 Outcome::Failed(Error::Overflow) => Response::Overflow,
                 Outcome::Failed(Error::MaybeApplied(_)) if request.writes() => {
+                    let write = 1 << it.doubts.len();
+                    it.doubts.push(Doubt { process, since: ended, write });
                     it.unanswered += 1;
                     let span = (span.0, NEVER / 2);
                     if self.keys_vanish && request.builds_on_absence() {
@@ -143,14 +162,14 @@ impl History {
                             began,
                             i64::MAX,
                             span,
-                            Event::UnansweredOnAbsence(request.clone()),
+                            Event::UnansweredOnAbsence(request.clone(), write),
                         ));
                     }
                     it.operations.push(operation(
                         began,
                         i64::MAX,
                         span,
-                        Event::Unanswered(request),
+                        Event::Unanswered(request, write),
                     ));
                     continue;
                 }
@@ -181,7 +200,9 @@ impl History {
             }) {
                 (earlier.is_last, turn.number) = (false, earlier.number + 1);
             }
-            let event = Event::Answered { request, response, turn, saw_orphan: false };
+            let own = it.doubts.iter().filter(|it| it.process == process && it.since < began);
+            let settles = own.map(|it| it.write).sum();
+            let event = Event::Answered { request, response, turn, settles, saw_orphan: false };
             it.operations.push(operation(began, ended, span, event));
         }
         Ok(())

@@ -141,6 +141,13 @@ impl Host {
         let mut node = self.node();
         node.set_time(Moment(world.now().saturating_sub(world.skew) / MICROSECOND));
         self.links.borrow_mut().retain(|link| {
+            if link.up.next_arrival() <= world.now()
+                && let Some(earlier) = link.predecessor.take().filter(|it| !it.is_over.get())
+            {
+                earlier.client.get().inspect(|&it| node.dismiss(it));
+                link.predecessor.replace(Some(earlier));
+                return true;
+            }
             while let Some(frame) = link.up.receive(world.now()).filter(|_| !link.is_reset.get()) {
                 match (frame, link.client.get()) {
                     (Upward::Open(access, Some(map)), _)
@@ -234,7 +241,7 @@ pub async fn serve(world: Rc<World>) {
             return restart::crash(&world);
         }
         host.act(&world);
-        let arrival = host.links.borrow().iter().map(|link| link.up.next_arrival()).min();
+        let arrival = host.links.borrow().iter().map(|link| link.next_input(stepped)).min();
         let due = stepped + sleep.as_nanos() as Time;
         world.executor.wait(&host.arrived, arrival.map_or(due, |it| it.min(due))).await;
     }
@@ -247,6 +254,7 @@ async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
     let (stalled, pinned) =
         revoke(if link.is_fenced.get() { link.marks.take() } else { Vec::new() });
     world.executor.sleep(delay()).await;
+    link.is_over.set(true);
     world.host.report(FenceEvent::Fenced { client, pinned }, &world);
     await_release(world, client, stalled).await;
 }

@@ -258,6 +258,17 @@ impl Conduit for SimulatedLane {
         self.connection.flush();
     }
 
+    async fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> bool {
+        let Connection { world, client, session, .. } = &*self.connection;
+        if let Some(client) = client.upgrade() {
+            Box::pin(client.tend_idle_lanes(session)).await;
+        }
+        let in_time = world.now() < self.limit(deadline);
+        self.connection.pause(world.plan.lease / 64).await;
+        self.update(deadline);
+        in_time
+    }
+
     async fn wait_until(
         &mut self,
         is_ready: impl FnMut() -> bool,

@@ -3,6 +3,7 @@
 use std::{
     cell::{Cell, RefCell},
     collections::VecDeque,
+    rc::Rc,
 };
 
 use layouts::{
@@ -59,6 +60,8 @@ impl<T> Pipe<T> {
 #[derive(Default)]
 pub struct Link {
     pub client: Cell<Option<ClientId>>,
+    /// The client's last session, which the node fences before it admits this one.
+    pub predecessor: RefCell<Option<Rc<Link>>>,
     pub up: Pipe<Upward>,
     pub down: Pipe<Downward>,
     /// Wakes the client's reader.
@@ -69,6 +72,8 @@ pub struct Link {
     pub is_void: Cell<bool>,
     /// Its queue pairs are destroyed.
     pub is_fenced: Cell<bool>,
+    /// The node has taken it as fenced, or has died.
+    pub is_over: Cell<bool>,
     /// The marks of its `shm` lanes.
     pub marks: RefCell<Vec<Loan>>,
 }
@@ -76,6 +81,13 @@ pub struct Link {
 impl Link {
     pub fn number(&self) -> u64 {
         self.client.get().map_or(0, |client| client.0)
+    }
+
+    /// When the node next has something to read. The end of a predecessor wakes the node by itself.
+    pub fn next_input(&self, now: Time) -> Time {
+        let (arrival, predecessor) = (self.up.next_arrival(), self.predecessor.borrow());
+        let is_held = predecessor.as_ref().is_some_and(|it| it.is_void.get() && !it.is_over.get());
+        if arrival <= now && is_held { NEVER } else { arrival }
     }
 
     pub fn send_up(&self, frame: Upward, world: &World) {

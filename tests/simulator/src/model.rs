@@ -1,8 +1,9 @@
 //! What one key must do, as a model for porcupine.
 //!
 //! A call that may have been applied never returns, so it may take effect at any later time, or
-//! after [`Event::End`], where it means nothing. To keep the search small, it may take effect only
-//! just before a call that needs it. That loses no history, and could never pass a wrong one.
+//! after [`Event::End`], where it means nothing. But it may not follow a later call of its own client
+//! on the key. To keep the search small, it may take effect only just before that call, or one that
+//! needs it. That loses no history, and could never pass a wrong one.
 //!
 //! In the same way, a key that may have expired or been evicted vanishes just before a call that
 //! needs it gone. It never comes back.
@@ -141,6 +142,9 @@ pub struct Timed {
     pub follows_eviction: bool,
 }
 
+/// Some of a key's unanswered writes, a bit for each.
+pub type Writes = u32;
+
 #[derive(Clone, Debug)]
 pub enum Event {
     /// `saw_orphan` if it saw a version that no call was told it had stored.
@@ -148,11 +152,13 @@ pub enum Event {
         request: Request,
         response: Response,
         turn: Turn,
+        /// The writes that can take effect before this call, and never after.
+        settles: Writes,
         saw_orphan: bool,
     },
-    Unanswered(Request),
+    Unanswered(Request, Writes),
     /// The same, if it found the key gone.
-    UnansweredOnAbsence(Request),
+    UnansweredOnAbsence(Request, Writes),
     /// At some moment of a scan, the key was present if it came and absent if it did not.
     Scanned {
         came: bool,
@@ -173,6 +179,7 @@ pub struct State {
     before: Option<Content>,
     /// For each lane, whose turn it is.
     turns: [u8; MOST_CLIENTS * MOST_LANES + 1],
+    settled: Writes,
     has_ended: bool,
 }
 
@@ -248,7 +255,7 @@ impl Timed {
         let (earliest, latest) = content.as_ref().map_or(FOR_EVER, |it| it.2);
         let may_vanish = content.is_some() && (self.follows_eviction || earliest <= self.to);
         let if_gone = may_vanish.then(|| self.on(&None)).flatten();
-        if matches!(self.event, Event::UnansweredOnAbsence(_)) {
+        if matches!(self.event, Event::UnansweredOnAbsence(..)) {
             return if_gone;
         }
         match ((self.from < latest).then(|| self.on(content)).flatten(), if_gone) {
@@ -284,7 +291,7 @@ impl Timed {
                     apply(&content, request, response.stored().unwrap_or_default(), life(request));
                 (due == *response).then_some(left)
             }
-            Event::Unanswered(request) | Event::UnansweredOnAbsence(request) => {
+            Event::Unanswered(request, _) | Event::UnansweredOnAbsence(request, _) => {
                 Some(apply(content, request, UNSEEN.into(), life(request)).1)
             }
             Event::Scanned { came } => (*came == content.is_some()).then(|| content.clone()),
@@ -299,26 +306,33 @@ impl State {
         if self.has_ended {
             return Some(self.clone());
         }
-        let mut turns = self.turns;
-        if let Event::Answered { turn, .. } = event {
+        if let Event::Unanswered(_, write) | Event::UnansweredOnAbsence(_, write) = event
+            && self.settled & write != 0
+        {
+            return None;
+        }
+        let (mut turns, mut settled) = (self.turns, self.settled);
+        if let Event::Answered { turn, settles, .. } = event {
+            settled |= settles;
             let due = &mut turns[usize::from(turn.lane)];
             *due = (*due == turn.number).then_some(if turn.is_last { 0 } else { *due + 1 })?;
         }
         let content = timed.after(&self.content)?;
         let is_unchanged = content == self.content;
         if let Some(before) = &self.before
+            && settled == self.settled
             && timed.after(before).is_some_and(|it| it == content || is_unchanged && it == *before)
         {
             return None;
         }
         let before = match event {
-            Event::Unanswered(_) | Event::UnansweredOnAbsence(_) if is_unchanged => return None,
-            Event::Unanswered(_) | Event::UnansweredOnAbsence(_) => {
+            Event::Unanswered(..) | Event::UnansweredOnAbsence(..) if is_unchanged => return None,
+            Event::Unanswered(..) | Event::UnansweredOnAbsence(..) => {
                 self.before.clone().or_else(|| Some(self.content.clone()))
             }
             _ => None,
         };
-        Some(Self { content, before, turns, has_ended: matches!(event, Event::End) })
+        Some(Self { content, before, turns, settled, has_ended: matches!(event, Event::End) })
     }
 }
 
@@ -391,7 +405,7 @@ mod tests {
             at,
             at + 1,
             (at as Time * 1000, at as Time * 1000),
-            Event::Answered { request, response, turn, saw_orphan },
+            Event::Answered { request, response, turn, settles: 0, saw_orphan },
         )
     }
 
@@ -418,13 +432,24 @@ mod tests {
 
     #[test]
     fn an_unanswered_write_takes_effect_late_or_never_but_not_twice() {
-        let lost = operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Put(bytes("x"))));
+        let lost = operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Put(bytes("x")), 1));
         let mut history = vec![lost, put(2, "a", 1), get(4, "a", 1)];
         assert_eq!(judge(&mut history), CheckResult::Ok);
         history.extend([get(6, "x", 101), put(8, "b", 2)]);
         assert_eq!(judge(&mut history), CheckResult::Ok);
         history.push(get(10, "x", 101));
         assert_eq!(judge(&mut history), CheckResult::Illegal);
+    }
+
+    #[test]
+    fn an_unanswered_write_cannot_follow_the_call_that_settles_it() {
+        let lost = operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Put(bytes("x")), 1));
+        let mut history = vec![lost, put(2, "a", 1), get(4, "a", 1), get(6, "x", 101)];
+        let Event::Answered { settles, .. } = &mut history[2].op.event else { unreachable!() };
+        *settles = 1;
+        assert_eq!(judge(&mut history), CheckResult::Illegal);
+        history.pop();
+        assert_eq!(judge(&mut history), CheckResult::Ok);
     }
 
     #[test]
@@ -444,8 +469,14 @@ mod tests {
 
     #[test]
     fn a_history_that_needs_no_unanswered_write_is_judged_however_many_it_has() {
-        let lost =
-            |by| operation(0, i64::MAX, (0, 0), Event::Unanswered(Request::Increment(1i64 << by)));
+        let lost = |by| {
+            operation(
+                0,
+                i64::MAX,
+                (0, 0),
+                Event::Unanswered(Request::Increment(1i64 << by), 1 << by),
+            )
+        };
         let mut history: Vec<_> = (0..24).map(lost).collect();
         history.extend([answered(2, Request::Get, Response::Missing), put(4, "a", 1)]);
         assert_eq!(judge(&mut history), CheckResult::Ok);

@@ -5,18 +5,23 @@ use kv_client::{
     simulation::{Ending, Outcome, Sink},
 };
 
-use crate::{executor::Time, history::Key, model::Request, world::Stage};
+use crate::{
+    executor::Time,
+    history::{Caller, Key},
+    model::Request,
+    world::Stage,
+};
 
-/// Has a batch carried out on the lane of this number. An error is that of the calls still pending.
+/// Has a batch carried out for a caller. An error is that of the calls still pending.
 pub async fn batch(
     world: &Stage,
-    lane: usize,
+    caller: Caller,
     calls: &[(Key, Request)],
     perform: impl AsyncFnOnce(&[Call<'_>], &mut [Ending], Sink<'_, '_>) -> Result<(), Error>,
 ) -> Vec<Outcome> {
     let mut record = Record {
         world,
-        lane,
+        caller,
         began: world.history.borrow_mut().begin(calls),
         since: world.now(),
         calls,
@@ -59,7 +64,7 @@ pub async fn scan<E: From<Error>>(
 /// A batch in progress. Dropping it puts what is known of it in the history.
 struct Record<'a> {
     world: &'a Stage,
-    lane: usize,
+    caller: Caller,
     began: i64,
     since: Time,
     calls: &'a [(Key, Request)],
@@ -77,12 +82,13 @@ impl Drop for Record<'_> {
             if !self.has_returned && !has_written {
                 *outcome = Outcome::Failed(Error::MaybeApplied("its process died".into()));
             }
-            self.world.trace(format_args!("lane {}: {key} {request:?}: {outcome:?}", self.lane));
+            self.world
+                .trace(format_args!("lane {}: {key} {request:?}: {outcome:?}", self.caller.lane));
         }
         let mut history = self.world.history.borrow_mut();
         let span = (self.since, self.world.now());
         let verdict =
-            history.end(self.lane, self.began, span, self.calls, &self.endings, &self.values);
+            history.end(self.caller, self.began, span, self.calls, &self.endings, &self.values);
         verdict.unwrap_or_else(|why| self.world.fail(why));
     }
 }

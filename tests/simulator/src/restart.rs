@@ -26,6 +26,7 @@ pub fn kill(world: &Rc<World>) {
     for link in host.forget_links() {
         link.is_void.set(true);
         link.is_fenced.set(true);
+        link.is_over.set(true);
         link.send_down(Downward::Closed, world);
     }
     if world.region.flushes() && world.rng().u32(..4) != 0 {

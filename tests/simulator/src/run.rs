@@ -48,6 +48,8 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     CleanerGivesUp,
     ReuseUnacknowledged,
     AcknowledgeInFlight,
+    OvertakeUnsettledWrite,
+    SucceedBeforeFence,
     TagAtCallEnd,
     EmptyFence,
     IgnoreStalledBatch,
@@ -60,6 +62,7 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     RepeatVersions,
     LeaveOpenUnmeasured;
     PeekWithoutLease,
+    ForgetWriteInDoubt,
     CopyWithoutRecheck,
     TrustOldHead,
     AdmitBeforeFence,

@@ -34,6 +34,7 @@ mod cluster;
 mod connecting;
 mod damage;
 mod docs;
+mod doubts;
 mod eviction;
 mod expiry;
 mod fencing;

@@ -17,6 +17,7 @@ use membership::{MOST_HOLDERS, Map, NodeId, Placement, Stage};
 
 use super::{
     Fleet,
+    doubts::Doubt,
     order::{Order, probe},
 };
 use crate::{
@@ -88,6 +89,8 @@ pub struct Task {
     own: Option<Own>,
     /// Why a backup could not take that write.
     refusal: Option<Error>,
+    /// An earlier write of this client's on the key, whose fate this call must settle.
+    doubt: Option<Doubt>,
     may_peek: bool,
     may_recall: bool,
     may_help: bool,
@@ -114,6 +117,7 @@ impl Task {
             derived: Vec::new(),
             own: None,
             refusal: None,
+            doubt: None,
             may_peek: true,
             may_recall: true,
             may_help: true,
@@ -175,6 +179,9 @@ impl Task {
         if call.kind.writes_record() && self.own.is_none() {
             (self.version, self.ttl) = (fleet.new_version(), call.ttl);
         }
+        if self.own.is_none() && !planted(Mistake::ForgetWriteInDoubt) {
+            self.doubt = fleet.doubts().on(call.key);
+        }
         let is_replicated = self.holders().len() > 1;
         let peeks = only_reads && is_replicated && map.reads_backups(&self.placement);
         self.step = match call.kind {
@@ -183,7 +190,7 @@ impl Task {
             _ if peeks
                 && self.may_peek
                 && (fleet.is_leased() || planted(Mistake::PeekWithoutLease))
-                && !fleet.has_doubts() =>
+                && self.doubt.is_none() =>
             {
                 Step::Peek
             }
@@ -239,8 +246,7 @@ impl Task {
                     kind if kind.writes_record() => Kind::Store,
                     _ => Kind::Remove,
                 };
-                let write =
-                    Call { kind, key, value: self.own_value(call), ttl: self.ttl };
+                let write = Call { kind, key, value: self.own_value(call), ttl: self.ttl };
                 Order { begins: true, ..Order::at(write, seen, self.version) }
             }),
         }

@@ -164,7 +164,9 @@ impl Task {
         let is_plain = behind.all(|at| content(&all[at]) == content(&all[first]));
         if is_still && matches!(call.kind, Kind::Reconcile { .. }) {
             return Verdict::Finished(Outcome::Rejected(None));
-        } else if is_still && (self.placement.stage != Stage::Settled || !is_plain) {
+        } else if is_still
+            && (self.placement.stage != Stage::Settled || !is_plain || self.doubt.is_some())
+        {
             return Verdict::Stalled(Error::not_applied(
                 "the key has a write that this client cannot finish",
             ));
@@ -187,6 +189,7 @@ impl Task {
         if self.evicts && !fleet.is_leased() {
             return Verdict::Stalled(unleased());
         }
+        self.doubt.take().inspect(|&doubt| fleet.doubts().settle(call.key, doubt));
         let head = self.seen[0];
         if let Some(own) = &self.own {
             if own.head.is_none() && (own.content.is_none() || own.content != content(&head)) {

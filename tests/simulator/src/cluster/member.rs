@@ -8,7 +8,7 @@ use std::{
 
 use kv_client::{
     Error, Version,
-    simulation::{self, Fleet, Listing, Outcome, Stop},
+    simulation::{self, Doubts, Fleet, Listing, Outcome, Stop},
 };
 use membership::Map;
 
@@ -16,7 +16,7 @@ use super::Cluster;
 use crate::{
     client::Client,
     executor::{MICROSECOND, NEVER, Process, Signal, Time},
-    history::Key,
+    history::{Caller, Key},
     lane::{LaneWorker, SimulatedLane},
     model::Request,
     plan::{ClientPlan, MOST_LANES},
@@ -36,12 +36,12 @@ pub struct Member {
     place: usize,
     view: RefCell<Option<Rc<View>>>,
     has_view: Signal,
-    doubts_until: Cell<Time>,
+    doubts: Doubts,
 }
 
 impl Member {
     pub fn start(cluster: &Rc<Cluster>, place: usize, plan: ClientPlan) -> Rc<Self> {
-        let (process, (view, has_view, doubts_until)) =
+        let (process, (view, has_view, doubts)) =
             (cluster.stage.executor.new_process(), Default::default());
         let this = Rc::new(Self {
             cluster: cluster.clone(),
@@ -50,7 +50,7 @@ impl Member {
             place,
             view,
             has_view,
-            doubts_until,
+            doubts,
         });
         cluster.stage.executor.spawn(process, this.clone().watch());
         this
@@ -132,8 +132,8 @@ impl Member {
     }
 
     pub async fn perform(&self, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
-        let number = self.place * MOST_LANES + lane;
-        record::batch(&self.cluster.stage, number, calls, async |calls, endings, sink| {
+        let caller = Caller { process: self.process, lane: self.place * MOST_LANES + lane };
+        record::batch(&self.cluster.stage, caller, calls, async |calls, endings, sink| {
             simulation::perform(&mut self.fleet(lane).await, calls, endings, sink).await
         })
         .await
@@ -175,12 +175,8 @@ impl Fleet for Nodes<'_> {
         self.now() < self.view.leased_until.get()
     }
 
-    fn has_doubts(&self) -> bool {
-        self.now() < self.member.doubts_until.get()
-    }
-
-    fn note_doubt(&self) {
-        self.member.doubts_until.set(self.now() + self.member.cluster.stage.plan.lease / 4);
+    fn doubts(&self) -> &Doubts {
+        &self.member.doubts
     }
 
     fn new_version(&self) -> Version {

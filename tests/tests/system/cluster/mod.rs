@@ -2,6 +2,7 @@
 
 mod calls;
 mod copies;
+mod expiry;
 mod failures;
 mod setup;
 
