@@ -50,7 +50,7 @@ pub struct Operation {
     pub id: Option<KeyId>,
     /// The call of its window, on the same key, that must finish before it starts.
     pub earlier: Option<u8>,
-    /// Whether the record of the lookup's word was read, and had not expired.
+    /// Whether the record of the lookup's word was read, so that its expiry is known.
     pub is_unexpired: bool,
     /// The word for the record that this call has written, or empty.
     pub written: Slot,
@@ -299,6 +299,7 @@ impl Operation {
         if !cx.may_write || planted(Mistake::AnswerWithoutExpiring) && !needs(call).deleted_slot {
             return Some(absent(call));
         }
+        self.is_unexpired = true;
         self.change(if needs(call).deleted_slot { Step::Swap } else { Step::Expire });
         None
     }
