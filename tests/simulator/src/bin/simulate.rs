@@ -57,6 +57,7 @@ fn main() -> ExitCode {
     let (seeds, started) = (Mutex::new(seeds), Instant::now());
     let next_seed = || seeds.lock().ok()?.next();
     let (mut passed, mut failed, mut calls, mut steps) = (0, 0, 0, 0);
+    let mut digest = 0u64;
     let mut branches = BTreeMap::<_, u64>::new();
     thread::scope(|scope| {
         let (sender, verdicts) = mpsc::sync_channel(0);
@@ -74,6 +75,7 @@ fn main() -> ExitCode {
                 Ok(report) => {
                     (passed, calls, steps) =
                         (passed + 1, calls + report.calls, steps + report.steps);
+                    digest = digest.wrapping_add(report.digest);
                     report.reached.keys().for_each(|&it| *branches.entry(it).or_default() += 1);
                 }
                 Err(failure) if keep_going => {
@@ -92,6 +94,7 @@ fn main() -> ExitCode {
         println!("    seeds  rare branch");
         branches.iter().for_each(|(branch, seeds)| println!("{seeds:>9}  {branch}"));
     }
+    println!("digest of all histories and their timing: {digest:016x}");
     let seconds = started.elapsed().as_secs_f64();
     println!("{passed} passed, {failed} failed: {calls} calls, {steps} steps, {seconds:.1} s");
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
