@@ -72,7 +72,7 @@ impl Link {
             }
             this.is_mending.store(false, Ordering::Release);
         };
-        if thread::Builder::new().name("farkv-dialler".into()).spawn(mend).is_err() {
+        if crate::runtime::spawn("farkv-dialler", mend).is_err() {
             self.is_mending.store(false, Ordering::Release);
         }
     }

@@ -93,9 +93,9 @@ impl Cluster {
         });
         this.adopt(&map, asked);
         let own = Arc::downgrade(&this);
-        let watcher = thread::Builder::new().name("farkv-map".into());
-        let watcher = watcher.spawn(move || watch(&own, registry, revision, map));
-        _ = this.watcher.set(watcher.map_err(Error::not_applied)?.thread().clone());
+        let watcher =
+            crate::runtime::spawn("farkv-map", move || watch(&own, registry, revision, map));
+        _ = this.watcher.set(watcher.map_err(Error::not_applied)?);
         let transport = this.with_any(deadline, |it| Ok(it.transport()))?;
         this.transport.get_or_init(|| transport);
         Ok(this)
@@ -164,7 +164,7 @@ impl Cluster {
             }
         }
         // Closing sessions takes a while, which neither a call nor the lease should wait for.
-        _ = thread::Builder::new().name("farkv-closer".into()).spawn(move || {
+        _ = crate::runtime::spawn("farkv-closer", move || {
             while Arc::strong_count(&old) > 1 {
                 thread::sleep(Duration::from_millis(1));
             }
