@@ -1,12 +1,13 @@
 //! Processes that race on few keys.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
-use farkv_tests::{harness::Node, workers::COUNTERS};
+use farkv_tests::{
+    harness::Node,
+    workers::{COUNTERS, judge_race},
+};
 use kv_client::Transport;
 
-use crate::{MIB, scaled, value_of};
+use crate::{MIB, scaled};
 
 over!([shm, tcp, rdma]: eight_processes_lose_no_increment_and_elect_one_winner_a_key);
 
@@ -21,31 +22,6 @@ fn eight_processes_lose_no_increment_and_elect_one_winner_a_key(
         target.worker(&["race", &name.to_string(), &(each * COUNTERS).to_string()])
     };
     let mut racers = (0..8).map(start).collect::<Result<Vec<_>>>()?;
-    racers.iter_mut().try_for_each(|racer| racer.tell("go"))?;
-
-    let (mut sums, mut winners) = (vec![Vec::new(); COUNTERS as usize], BTreeMap::new());
-    for (name, racer) in racers.iter_mut().enumerate() {
-        for (round, sum) in
-            serde_json::from_str::<Vec<u64>>(&racer.line()?)?.into_iter().enumerate()
-        {
-            sums[round % COUNTERS as usize].push(sum);
-        }
-        for election in serde_json::from_str::<Vec<u64>>(&racer.line()?)? {
-            assert_eq!(winners.insert(election, name), None, "election {election} has two winners");
-        }
-        racer.finish()?;
-    }
-
-    let client = target.client()?;
-    for (counter, mut sums) in sums.into_iter().enumerate() {
-        sums.sort();
-        assert!(sums.into_iter().eq(1..=8 * each), "counter {counter} skipped or repeated a sum");
-        assert_eq!(client.increment(format!("counter:{counter}"), 0)?, 8 * each as i64);
-    }
-    assert!(winners.keys().copied().eq(0..=8 * each / 4), "an election has no winner");
-    for (election, name) in winners {
-        let stored = value_of(&client, format!("election:{election}"))?;
-        assert_eq!(stored, Some(name.to_string().into_bytes()));
-    }
+    judge_race(&target.client()?, &mut racers, each)?;
     target.check()
 }
