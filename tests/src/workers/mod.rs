@@ -69,6 +69,7 @@ fn obey(client: &Client) -> Result<()> {
     for line in io::stdin().lines() {
         let answer = match line?.split(' ').collect::<Vec<_>>()[..] {
             ["put", key, value] => client.put(key, value).map(|_| "done".to_owned()),
+            ["delete", key] => client.delete(key).map(|_| "done".to_owned()),
             ["get", key] => client.get(key).map(|entry| match entry {
                 Some(entry) => entry.value.escape_ascii().to_string(),
                 None => "absent".to_owned(),

@@ -109,19 +109,20 @@ fn a_write_that_waits_in_vain_for_another_clients_memory_is_not_told_full(
     transport: Transport,
 ) -> Result<()> {
     let node = Node::start(transport, 4 * MIB)?;
-    let (client, mut stopped) = (node.target.client()?, node.target.worker(&["obey"])?);
-    assert_eq!(stopped.ask("put key value")?, "done");
-    stopped.stop()?;
+    let (client, value) = (node.target.client()?, data::sized(32_700));
+    let mut puts = (0..).map(|number| client.put(data::key(number), value(number)));
+    assert_eq!(puts.find_map(Result::err), Some(Error::Full));
 
-    // Two values fill a segment and none dies, so the node has nothing to clean, and recalls.
-    let (hasty, value) =
-        (client.with_timeout(scaled(transport, 2, 6) * BRIEF), data::sized(32_700));
-    let mut puts = (0..).map(|number| hasty.put(data::key(number), value(number)));
-    let error = puts.find_map(Result::err).unwrap();
+    // Only this client knows of the room that it has made, until it answers a recall.
+    let mut stopped = node.target.worker(&["obey"])?;
+    assert_eq!(stopped.ask(&format!("delete {}", data::key(0)))?, "done");
+    stopped.stop()?;
+    let hasty = client.with_timeout(scaled(transport, 2, 6) * BRIEF);
+    let error = hasty.put("new", value(0)).unwrap_err();
     assert!(matches!(&error, Error::NotApplied(why) if why.contains("short of memory")), "{error}");
 
     stopped.resume()?;
-    client.put("after", value(0))?;
-    assert_eq!(value_of(&client, "key")?.unwrap(), b"value");
+    client.put("new", value(0))?;
+    assert_eq!(value_of(&client, "new")?, Some(value(0)));
     Ok(())
 }
