@@ -13,7 +13,7 @@ use crate::{Atomics, Config, Durability, Transport, WhenFull};
 #[command(name = "kv-server", version)]
 pub struct Arguments {
     /// The memory for index and log together, such as 4GiB [default: 1GiB, or the region's]
-    #[arg(long)]
+    #[arg(long, value_parser = flags::size)]
     size: Option<ByteSize>,
     /// Where clients connect; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = Config::DEFAULT_LISTEN)]
@@ -24,7 +24,7 @@ pub struct Arguments {
     /// Listen at this Unix socket too, by which shm reaches other containers
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
-    /// Serve /metrics for Prometheus, and /ready, here
+    /// Serve /metrics for Prometheus, /alive and /ready here; a bare HOST has port 9420
     #[arg(long, value_name = "HOST:PORT")]
     metrics: Option<String>,
     /// Let in only clients that hold one of this file's tokens, one to a line
@@ -56,31 +56,31 @@ pub struct Arguments {
     #[arg(long, value_name = "CLASS")]
     rdma_traffic_class: Option<u8>,
     /// What carries out compare-and-swap over rdma
-    #[arg(long, value_name = "AGENT", default_value = "auto")]
+    #[arg(long, value_name = "AGENT", ignore_case = true, default_value = "auto")]
     atomics: Atomics,
     /// Treat the card as iWARP, whatever it is
     #[arg(long, hide = true)]
     like_iwarp: bool,
     /// What to serve: some of rdma, shm and tcp. auto is rdma,tcp with a usable device, else shm,tcp
-    #[arg(long, value_name = "LIST", default_value = "auto", value_parser = transports)]
+    #[arg(long, value_name = "LIST", default_value = "auto", value_parser = flags::transports)]
     transport: std::vec::Vec<Transport>,
     /// What a write does when there is no room [default: refuse, or the region's]
-    #[arg(long, value_name = "POLICY")]
+    #[arg(long, value_name = "POLICY", ignore_case = true)]
     when_full: Option<WhenFull>,
     /// Keep the store in this file or devdax device, and open the one that is there
     #[arg(long, value_name = "PATH")]
     region: Option<PathBuf>,
     /// What a write has outlasted by the time that it is acknowledged
-    #[arg(long, value_name = "MODE", default_value = "none")]
+    #[arg(long, value_name = "MODE", ignore_case = true, default_value = "none")]
     durability: Durability,
     /// Load this snapshot into an empty store at the start, and rewrite it at a clean stop
     #[arg(long, value_name = "FILE")]
     snapshot: Option<PathBuf>,
     /// Rewrite the snapshot this often as well, such as 5m
-    #[arg(long, value_name = "TIME", requires = "snapshot")]
+    #[arg(long, value_name = "TIME", requires = "snapshot", value_parser = flags::time)]
     snapshot_every: Option<humantime::Duration>,
     /// How long a client may fail to answer before it is fenced
-    #[arg(long, default_value_t = Config::DEFAULT_LEASE.into())]
+    #[arg(long, value_name = "TIME", default_value_t = Config::DEFAULT_LEASE.into(), value_parser = flags::time)]
     lease: humantime::Duration,
     /// What to log on standard error: off, error, warn, info or debug
     #[arg(long, value_name = "LEVEL", default_value = "info")]
@@ -145,11 +145,4 @@ impl Arguments {
 fn identity(text: &str) -> Result<u64, &'static str> {
     u64::from_str_radix(text.trim(), 16)
         .map_err(|_| "give the 16 hexadecimal digits that the node logs when it stays out")
-}
-
-fn transports(list: &str) -> Result<Vec<Transport>, fabric::UnknownTransport> {
-    match list {
-        "auto" => Ok(Vec::new()),
-        _ => list.split(',').map(|name| name.trim().parse()).collect(),
-    }
 }
