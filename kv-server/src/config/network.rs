@@ -71,7 +71,6 @@ impl Network {
     }
 
     /// The address that a node which is bound to `bound` gives as its own.
-    #[allow(dead_code)]
     pub fn advertised(&self, bound: SocketAddr) -> Result<String, Error> {
         let Some(address) = &self.advertise else { return Ok(bound.to_string()) };
         match parse(address, bound.port(), "advertise")? {

@@ -10,6 +10,28 @@ use super::{kv, start};
 use crate::{Ended, MIB};
 
 #[test]
+fn times_sizes_and_transports_are_taken_in_any_case_and_bare_times_as_seconds() -> Result<()> {
+    let flags = ["--size", " 4 mib", "--lease", "60", "--transport", "TCP", "--when-full", "Evict"];
+    let flags = flags.into_iter().chain(["--listen", " 127.0.0.1:0\r", "--log", "ERROR"]);
+    let node = Node::run(programs::kv_server(), flags.map(Into::into).collect(), Transport::Tcp)?;
+    let run = |program, command: &[&str], timeout| {
+        let common = ["--server", &node.target.address, "--transport", "Tcp", "--timeout", timeout];
+        let ended = Ended::of(programs::named(program).args(command).args(common));
+        assert_eq!(ended.status, Some(0), "{ended:?}");
+        ended
+    };
+    for timeout in ["60", "60S", " 1.5 Min ", "999years"] {
+        run("kv", &["put", "key", "value", "--ttl", "3600"], timeout);
+        run("ycsb", &["load", "FarKV", "-p", "recordcount=1", "--cache", " 1 mib"], timeout);
+    }
+    let seconds: f64 = run("kv", &["ttl", "key"], "60").text().trim().parse()?;
+    assert!((3000.0..=3600.0).contains(&seconds));
+    run("kv", &["put", "key", "value", "--ttl", "Never"], "60");
+    run("kv", &["ttl", "key"], "60").is(0, "never\n");
+    Ok(())
+}
+
+#[test]
 fn a_time_to_live_of_zero_expires_the_key_and_says_so() -> Result<()> {
     let Node { target, .. } = &start()?;
     let put = kv(target, &["put", "--ttl", "0", "key", "value"]);
@@ -31,6 +53,13 @@ fn a_blank_variable_is_unset_and_a_line_end_in_one_is_dropped() -> Result<()> {
         ("FARKV_TLS_CA", " ".into()),
     ]);
     Ended::of(&mut command).is(0, "");
+    Ok(())
+}
+
+#[test]
+fn an_advertised_host_has_the_port_that_the_node_listens_at() -> Result<()> {
+    let node = Node::flagged(&["--advertise", "::1"], Transport::Tcp, 4 * MIB)?;
+    assert_eq!(node.says("advertise")?, node.target.address.replace("127.0.0.1", "[::1]"));
     Ok(())
 }
 
