@@ -99,7 +99,7 @@ impl Caller<'_> {
         match (case.work, case.batch) {
             (Work::Get, 1) => self.get_singly(),
             (Work::Put, 1) => self.put_singly(),
-            (Work::Get, batch) => self.in_batches(batch, |key| Call::get(key)),
+            (Work::Get, batch) => self.in_batches(batch, Call::get),
             (Work::Put, batch) => self.in_batches(batch, |key| Call::put(key, self.value)),
         }
     }
