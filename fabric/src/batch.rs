@@ -213,9 +213,19 @@ impl Batch {
     }
 
     /// Has it carry out other verbs on the same data, so that a batch can be run in parts.
+    ///
+    /// # Panics
+    /// If a span does not lie in its buffer, or one of a compare-and-swap is not one word. A card
+    /// is given each span as a bare address, and would reach whatever memory is there.
     pub fn set_verbs(&mut self, verbs: impl IntoIterator<Item = Verb>) {
         self.verbs.clear();
-        self.verbs.extend(verbs);
+        for verb in verbs {
+            let (_, span) = verb.target();
+            let is_cas = matches!(verb, Verb::Cas { .. });
+            let is_inside = u64::from(span.offset) + u64::from(span.bytes) <= self.buffer_bytes();
+            assert!(is_inside && (!is_cas || span.bytes == 8), "{verb:?} is not of this batch");
+            self.verbs.push(verb);
+        }
         self.changes_region = self.verbs.iter().any(|it| !matches!(it, Verb::Read { .. }));
     }
 
@@ -249,19 +259,27 @@ impl Batch {
     fn reserve(&mut self, bytes: u32) -> Span {
         debug_assert!(bytes != 0 && bytes.is_multiple_of(8));
         let span = Span { offset: self.used, bytes };
-        self.used += (bytes + 15) & !15;
-        self.data_bytes += bytes;
-        if self.used as usize > size_of_val(&*self.buffer) {
-            self.grow();
+        // In 32 bits the sum could wrap, and leave a span beyond the buffer.
+        let end = u64::from(self.used) + ((u64::from(bytes) + 15) & !15);
+        if end > self.buffer_bytes() {
+            self.grow(end);
         }
+        self.used = end as u32;
+        self.data_bytes += bytes;
         span
     }
 
+    #[inline]
+    fn buffer_bytes(&self) -> u64 {
+        size_of_val(&*self.buffer) as u64
+    }
+
     #[cold]
-    fn grow(&mut self) {
+    fn grow(&mut self, needed: u64) {
         static BUFFERS: AtomicU64 = AtomicU64::new(1);
+        assert!(needed <= 1 << 30, "a batch cannot hold {needed} bytes");
         // A card pins all of it, so beyond a megabyte it grows by no more than it must.
-        let needed = self.used as usize;
+        let needed = needed as usize;
         let bytes = needed.next_power_of_two().min(needed.next_multiple_of(1 << 20)).max(4096);
         let mut lines = std::mem::take(&mut self.buffer).into_vec();
         lines.resize(bytes / size_of::<Line>(), Line([0; 64]));
@@ -272,7 +290,33 @@ impl Batch {
 
 #[cfg(test)]
 mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
     use super::*;
+
+    #[test]
+    fn no_verb_gets_in_whose_span_is_beyond_the_buffer() {
+        let (address, span) = (Address(0), |offset, bytes| Span { offset, bytes });
+        for verb in [
+            Verb::Write { address, span: span(4096, 8) },
+            Verb::Read { address, span: span(u32::MAX - 15, 32) },
+            Verb::Cas { address, span: span(4096, 0), expected: 0, new: 1 },
+        ] {
+            let mut batch = Batch::default();
+            batch.read(address, 8);
+            assert!(
+                catch_unwind(AssertUnwindSafe(|| batch.set_verbs([verb]))).is_err(),
+                "{verb:?}"
+            );
+            assert!(!batch.verbs().contains(&verb));
+        }
+    }
+
+    #[test]
+    #[should_panic = "a batch cannot hold"]
+    fn a_length_that_would_wrap_is_refused() {
+        Batch::default().read(Address(0), u32::MAX - 7);
+    }
 
     #[test]
     fn growing_keeps_the_data_and_changes_the_buffers_identity() {
