@@ -1,5 +1,7 @@
 //! Looks at whether this host is fit to be a node or a client.
 
+use std::path::Path;
+
 use layouts::Transport;
 
 use crate::{RdmaSettings, Region, settings::why_absent};
@@ -33,23 +35,35 @@ impl Finding {
     }
 }
 
-/// Checks this host for a node whose region has this many bytes.
-pub fn diagnose(_settings: &RdmaSettings, bytes: u64) -> Vec<Finding> {
+/// Checks this host for a node whose region has this many bytes, in memory or in a file.
+pub fn diagnose(_settings: &RdmaSettings, bytes: u64, file: Option<&Path>) -> Vec<Finding> {
     let mut findings = Vec::from_iter(
         why_absent(Transport::Rdma).map(|it| Finding::new(Verdict::Absent, "rdma", it)),
     );
     #[cfg(all(feature = "rdma", target_os = "linux"))]
     findings.extend(crate::rdma::diagnose(_settings, bytes));
-    findings.push(match Region::check_room(bytes) {
-        Ok(()) => Finding::new(Verdict::Fine, "memory", format_args!("{} MiB fit", bytes >> 20)),
-        Err(why) => Finding::new(Verdict::Broken, "memory", why),
-    });
-    findings.push(match Region::create(2 << 20) {
-        Ok(region) if region.huge_pages() => Finding::new(Verdict::Fine, "huge pages", "a region can get them"),
-        Ok(_) => Finding::new(Verdict::Slow, "huge pages", format_args!(
-            "a region gets none; use Linux 6.1 or later with transparent_hugepage/shmem_enabled other than deny, \
-             or set some aside with `sysctl vm.nr_hugepages={}`", bytes.div_ceil(2 << 20))),
-        Err(why) => Finding::new(Verdict::Broken, "huge pages", why),
-    });
+    match Region::check_room(bytes, file) {
+        Ok(has_huge_pages) => findings.extend([
+            Finding::new(Verdict::Fine, "memory", format_args!("{} MiB fit", bytes >> 20)),
+            match has_huge_pages {
+                true => Finding::new(Verdict::Fine, "huge pages", "a region can get them"),
+                false => {
+                    Finding::new(Verdict::Slow, "huge pages", advice_on_huge_pages(bytes, file))
+                }
+            },
+        ]),
+        Err(why) => findings.push(Finding::new(Verdict::Broken, "memory", why)),
+    }
     findings
+}
+
+fn advice_on_huge_pages(bytes: u64, file: Option<&Path>) -> String {
+    let pages = bytes.div_ceil(2 << 20);
+    let place =
+        if file.is_some() { ", and put the region on tmpfs or hugetlbfs to match" } else { "" };
+    format!(
+        "a region of this size gets none; use Linux 6.1 or later with \
+         transparent_hugepage/shmem_enabled other than deny, or set enough aside for all of it with \
+         `sysctl vm.nr_hugepages={pages}`, plus any in use{place}"
+    )
 }

@@ -1,30 +1,35 @@
 //! Finds out whether a host and a node are fit for use.
 
-use std::{io::Write, time::Instant};
+use std::{fs, io::Write, path::Path, time::Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use fabric::{Finding, RdmaSettings, Verdict};
 use kv_client::{Client, Error, Transport};
 
-use crate::{Status, arguments::Node, complain, unless_closed};
+use crate::{Status, arguments::Node, unless_closed};
 
 /// What the lanes of a client may pin.
 const CLIENT_BYTES: u64 = 8 << 20;
 const READS: usize = 101;
 
-pub fn ready(node: &Node) -> Result<Status> {
-    match Client::check_ready(node.address(), &node.options()) {
-        Err(Error::NotApplied(why)) => complain(why),
-        result => return Ok(result.map(|()| Status::Done)?),
-    }
-    Ok(Status::No)
+#[allow(dead_code)]
+pub fn examine(node: &Node, size: Option<ByteSize>, out: &mut impl Write) -> Result<Status> {
+    examine_for(node, size, None, out)
 }
 
-pub fn examine(node: &Node, size: Option<ByteSize>, out: &mut impl Write) -> Result<Status> {
+pub fn examine_for(
+    node: &Node,
+    size: Option<ByteSize>,
+    region: Option<&Path>,
+    out: &mut impl Write,
+) -> Result<Status> {
+    let existing =
+        region.and_then(|it| fs::metadata(it).ok()).map(|it| it.len()).filter(|&it| it > 0);
     let usual = if node.server.is_some() { CLIENT_BYTES } else { kv_server::Config::DEFAULT_SIZE };
     let settings = RdmaSettings { device: node.rdma_device.clone(), ..RdmaSettings::default() };
-    let mut findings = fabric::diagnose(&settings, size.map_or(usual, |it| it.0));
+    let mut findings =
+        fabric::diagnose(&settings, size.map(|it| it.0).or(existing).unwrap_or(usual), region);
     let lacks_rdma = findings.iter().any(|it| it.verdict == Verdict::Absent);
     if node.server.is_some() {
         findings.extend(try_node(node, lacks_rdma));

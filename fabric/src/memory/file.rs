@@ -16,7 +16,7 @@ use rustix::{
     mm::{MsyncFlags, msync},
 };
 
-use super::{Region, linux};
+use super::{Region, headroom, linux};
 
 /// A node that was killed a moment ago holds its lock until its memory is unmapped.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -37,10 +37,10 @@ pub enum Medium {
 }
 
 impl Medium {
-    /// The medium of a file, and the unit in which it must be mapped.
+    /// The medium of a file or folder, and the unit in which it must be mapped.
     pub(super) fn of(file: &File) -> io::Result<(Self, u64)> {
         let metadata = file.metadata()?;
-        let (medium, unit) = if metadata.is_file() {
+        let (medium, unit) = if metadata.is_file() || metadata.is_dir() {
             match fstatfs(file)?.f_type as u32 {
                 TMPFS_MAGIC => (Self::Memory, 0),
                 HUGETLBFS_MAGIC => (Self::HugePages, metadata.blksize()),
@@ -60,6 +60,46 @@ impl Medium {
             )
         };
         Ok((medium, unit.max(linux::HUGE_PAGE_BYTES)))
+    }
+
+    /// The medium of a region at this path, if there is room for one. It changes nothing.
+    pub(super) fn with_room_at(path: &Path, bytes: u64) -> io::Result<Self> {
+        let mut options = File::options();
+        options.read(true).custom_flags(libc::O_PATH);
+        let file = match options.open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                options.open(std::path::absolute(path)?.parent().ok_or(error)?)?
+            }
+            _ if path.is_dir() => return Err(ErrorKind::IsADirectory.into()),
+            opened => opened?,
+        };
+        let (medium, unit) = Self::of(&file)?;
+        let length = bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX);
+        medium.check_room(&file, length).map(|()| medium)
+    }
+
+    fn bytes_lacking(self, file: &File, length: u64) -> io::Result<u64> {
+        let has = if let Self::Dax(bytes) = self { bytes } else { file.metadata()?.blocks() * 512 };
+        Ok(length.saturating_sub(has))
+    }
+
+    fn check_room(self, file: &File, length: u64) -> io::Result<()> {
+        let (lacking, space) = (self.bytes_lacking(file, length)?, fstatvfs(file)?);
+        let free = match self {
+            Self::Dax(_) => 0,
+            // It has no limit of its own.
+            _ if space.f_blocks == 0 => u64::MAX,
+            _ => space.f_bavail.saturating_mul(space.f_frsize),
+        };
+        if lacking > free {
+            let why = format!(
+                "there is no room for {} MiB: {} MiB more is needed; free some, or choose a smaller size",
+                length >> 20,
+                (lacking - free).div_ceil(1 << 20)
+            );
+            return Err(io::Error::new(ErrorKind::StorageFull, why));
+        }
+        headroom::check(length, if self == Self::Memory { lacking } else { 0 })
     }
 }
 
@@ -139,7 +179,7 @@ impl RegionFile {
 
     /// How long it must be to hold a region of this size.
     pub fn bytes_for(&self, region_bytes: u64) -> u64 {
-        region_bytes.next_multiple_of(self.unit)
+        region_bytes.checked_next_multiple_of(self.unit).unwrap_or(u64::MAX)
     }
 
     /// As much of a header as it has.
@@ -157,7 +197,7 @@ impl RegionFile {
     /// Makes room for a new region that starts with `marker`. Its other bytes need not be zero.
     pub fn create(&self, bytes: u64, marker: &[u8]) -> io::Result<Region> {
         let length = self.bytes_for(bytes);
-        self.check_room(length)?;
+        self.medium.check_room(&self.locked, length)?;
         if !matches!(self.medium, Medium::Dax(_)) {
             self.locked.set_len(length)?;
             linux::commit(&self.locked, marker.len() as u64)?;
@@ -172,7 +212,7 @@ impl RegionFile {
 
     /// Maps the region that it holds.
     pub fn load(&self, bytes: u64, has_huge_pages: bool) -> io::Result<Region> {
-        self.check_room(self.bytes_for(bytes))?;
+        self.medium.check_room(&self.locked, self.bytes_for(bytes))?;
         self.fill_holes(self.bytes_for(bytes))?;
         let mut region = self.map(bytes)?;
         region.huge_pages |= has_huge_pages && self.medium == Medium::Memory;
@@ -189,37 +229,13 @@ impl RegionFile {
         Ok(Region { huge_pages, file: Some(file), ..region })
     }
 
-    fn bytes_lacking(&self, length: u64) -> io::Result<u64> {
-        let has = if let Medium::Dax(bytes) = self.medium {
-            bytes
-        } else {
-            self.locked.metadata()?.blocks() * 512
-        };
-        Ok(length.saturating_sub(has))
-    }
-
-    fn check_room(&self, length: u64) -> io::Result<()> {
-        let (lacking, space) = (self.bytes_lacking(length)?, fstatvfs(&self.locked)?);
-        let free = match self.medium {
-            Medium::Dax(_) => 0,
-            // It has no limit of its own.
-            _ if space.f_blocks == 0 => u64::MAX,
-            _ => space.f_bavail.saturating_mul(space.f_frsize),
-        };
-        if lacking > free {
-            let why = format!(
-                "there is no room for {} MiB: {} MiB more is needed; free some, or choose a smaller size",
-                length >> 20,
-                (lacking - free).div_ceil(1 << 20)
-            );
-            return Err(io::Error::new(ErrorKind::StorageFull, why));
-        }
-        if self.medium == Medium::Memory { linux::check_memory(lacking) } else { Ok(()) }
-    }
-
     /// A store into a hole that cannot be filled would end its process with SIGBUS.
     fn fill_holes(&self, length: u64) -> io::Result<()> {
-        if self.bytes_lacking(length)? > 0 { linux::commit(&self.locked, length) } else { Ok(()) }
+        if self.medium.bytes_lacking(&self.locked, length)? > 0 {
+            linux::commit(&self.locked, length)
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes all that has been stored outlast the host, where the medium can.

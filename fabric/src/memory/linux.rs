@@ -1,11 +1,10 @@
 //! A region in a memory file: making one, and mapping one that a node has passed.
 
 use std::{
-    fs::{self, File},
+    fs::File,
     io,
     mem::ManuallyDrop,
-    os::unix::fs::FileExt,
-    path::Path,
+    os::unix::fs::{FileExt, MetadataExt},
 };
 
 use layouts::Address;
@@ -15,7 +14,7 @@ use rustix::{
     mm::{MapFlags, ProtFlags},
 };
 
-use super::{Medium, Region, reserve};
+use super::{Medium, Region, headroom, reserve};
 
 pub(super) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// Since Linux 6.1. Not every C library names it.
@@ -29,17 +28,22 @@ pub(super) fn create(bytes: u64) -> io::Result<Region> {
     on_reserved_pages(bytes).or_else(|_| on_ordinary_pages(bytes))
 }
 
+/// Mapping reserves all of the pages or none, so a pool that is too small is found at once.
+fn map_reserved_pages(bytes: u64) -> io::Result<(File, Region)> {
+    let file = sealed_file(bytes, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)?;
+    Region::map(&file, bytes).map(|region| (file, region))
+}
+
 /// Takes huge pages that the administrator has set aside.
 fn on_reserved_pages(bytes: u64) -> io::Result<Region> {
-    let file = sealed_file(bytes, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)?;
-    // Mapping reserves all of the pages or none, so a pool that is too small is found at once.
-    let region = Region::map(&file, bytes)?;
+    let (file, region) = map_reserved_pages(bytes)?;
+    headroom::check(bytes, 0)?;
     commit(&file, bytes)?;
     Ok(Region { huge_pages: true, file: Some(file), ..region })
 }
 
 fn on_ordinary_pages(bytes: u64) -> io::Result<Region> {
-    check_memory(bytes)?;
+    headroom::check(bytes, bytes)?;
     let file = sealed_file(bytes, MemfdFlags::empty())?;
     let region = Region::map(&file, bytes)?;
     let huge_pages = gather_huge_pages(&file, &region)?;
@@ -47,27 +51,45 @@ fn on_ordinary_pages(bytes: u64) -> io::Result<Region> {
     Ok(Region { huge_pages, file: Some(file), ..region })
 }
 
-/// Asked for too much, the kernel would kill some process instead of failing the call.
-pub(super) fn check_memory(bytes: u64) -> io::Result<()> {
-    let Some(available) = available_bytes().filter(|&it| it < bytes) else { return Ok(()) };
-    let why = format!(
-        "a region of {} MiB does not fit in the {} MiB of memory available; choose a smaller size",
-        bytes >> 20,
-        available >> 20
-    );
-    Err(io::Error::new(io::ErrorKind::OutOfMemory, why))
+/// Whether a region could have huge pages that the administrator has set aside. It takes none.
+pub(super) fn fits_reserved_pages(bytes: u64) -> bool {
+    bytes <= Address::LIMIT && map_reserved_pages(bytes).is_ok()
+}
+
+/// Whether the kernel makes huge pages of ordinary ones.
+pub(super) fn can_gather_huge_pages() -> io::Result<bool> {
+    let file = sealed_file(HUGE_PAGE_BYTES, MemfdFlags::empty())?;
+    gather_huge_page(&file, &Region::map(&file, HUGE_PAGE_BYTES)?, 0)
+}
+
+/// The offset of each huge page of a file that is being filled. Two nodes that start together
+/// both see room at first, so a file in memory is checked again as it grows.
+fn steps(file: &File, bytes: u64) -> impl Iterator<Item = io::Result<u64>> {
+    (0..bytes).step_by(HUGE_PAGE_BYTES as usize).map(move |offset| {
+        if offset.is_multiple_of(4 * HUGE_PAGE_BYTES) && Medium::of(file)?.0 == Medium::Memory {
+            let lacking = bytes.saturating_sub(file.metadata()?.blocks() * 512);
+            if lacking > 0 {
+                headroom::check(bytes, lacking)?;
+            }
+        }
+        Ok(offset)
+    })
 }
 
 /// For a new file in memory. Says whether all of it is now on huge pages.
 pub(super) fn gather_huge_pages(file: &File, region: &Region) -> io::Result<bool> {
     let mut is_all_huge = true;
-    for offset in (0..region.bytes).step_by(HUGE_PAGE_BYTES as usize) {
-        // Collapsing needs one small page to be there, and copies all that are.
-        file.write_all_at(&[0], offset + HUGE_PAGE_BYTES - 1)?;
-        // The page then belongs to the file, so every aligned mapping of it is huge too.
-        is_all_huge &= collapse(region.base.wrapping_add(offset as usize));
+    for offset in steps(file, region.bytes) {
+        is_all_huge &= gather_huge_page(file, region, offset?)?;
     }
     Ok(is_all_huge)
+}
+
+fn gather_huge_page(file: &File, region: &Region, offset: u64) -> io::Result<bool> {
+    // Collapsing needs one small page to be there, and copies all that are.
+    file.write_all_at(&[0], offset + HUGE_PAGE_BYTES - 1)?;
+    // The page then belongs to the file, so every aligned mapping of it is huge too.
+    Ok(collapse(region.base.wrapping_add(offset as usize)))
 }
 
 /// A file of whole huge pages that no client can cut short.
@@ -83,7 +105,8 @@ fn sealed_file(bytes: u64, flags: MemfdFlags) -> io::Result<File> {
 
 pub(super) fn commit(file: &File, bytes: u64) -> io::Result<()> {
     // A signal undoes the call that it interrupts, so each is short.
-    for offset in (0..bytes).step_by(HUGE_PAGE_BYTES as usize) {
+    for offset in steps(file, bytes) {
+        let offset = offset?;
         rustix::io::retry_on_intr(|| {
             rustix::fs::fallocate(file, FallocateFlags::empty(), offset, HUGE_PAGE_BYTES)
         })?;
@@ -104,26 +127,6 @@ pub(super) fn collapse(start: *const u8) -> bool {
         }
     }
     false
-}
-
-/// The least of the host's free memory and the limits of this process's control groups.
-fn available_bytes() -> Option<u64> {
-    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let host = read("/proc/meminfo".as_ref()).lines().find_map(|line| {
-        let kib = line.strip_prefix("MemAvailable:")?.trim_end_matches("kB");
-        Some(kib.trim().parse::<u64>().ok()? << 10)
-    });
-    let groups = read("/proc/self/cgroup".as_ref());
-    let hierarchies =
-        groups.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
-            ("", group) => Some(("/sys/fs/cgroup", group, "memory.max")),
-            ("memory", group) => Some(("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
-            _ => None,
-        });
-    let limits = hierarchies.flat_map(|(root, group, limit)| {
-        Path::new(group).ancestors().map(move |group| Path::new(root).join(group).join(limit))
-    });
-    limits.filter_map(|path| read(&path).trim().parse().ok()).chain(host).min()
 }
 
 /// Returns a mapping, and where in it the file starts.
@@ -153,7 +156,7 @@ impl Region {
     /// Maps a region's file at a multiple of the huge page size, as it was opened. No page is touched.
     pub(crate) fn map(file: &File, bytes: u64) -> io::Result<Self> {
         let (medium, unit) = Medium::of(file)?;
-        let length = bytes.next_multiple_of(unit);
+        let length = bytes.checked_next_multiple_of(unit).unwrap_or(u64::MAX);
         if length > if let Medium::Dax(size) = medium { size } else { file.metadata()?.len() } {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidData,

@@ -5,6 +5,8 @@
 mod copy;
 #[cfg(target_os = "linux")]
 mod file;
+#[cfg(target_os = "linux")]
+mod headroom;
 mod heap;
 #[cfg(target_os = "linux")]
 mod linux;
@@ -12,6 +14,7 @@ mod write_back;
 
 use std::{
     io,
+    path::Path,
     sync::atomic::{AtomicU8, AtomicU64, Ordering, fence},
 };
 
@@ -25,7 +28,7 @@ use crate::Verb;
 
 /// A range that a verb cannot act on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{bytes} bytes at {address} are outside the region, or not on whole words")]
+#[error("{bytes} bytes at {address} are outside the region, read-only, or not on whole words")]
 pub struct OutOfRange {
     /// Its first byte.
     pub address: Address,
@@ -68,11 +71,18 @@ impl Region {
         Self::private(bytes)
     }
 
-    /// Fails if the host has too little memory for that, apart from huge pages that are set aside.
-    pub(crate) fn check_room(_bytes: u64) -> io::Result<()> {
+    /// Fails if a node would find too little room for a region, in memory or in this file. Says
+    /// whether the region would be on huge pages.
+    pub(crate) fn check_room(_bytes: u64, _file: Option<&Path>) -> io::Result<bool> {
         #[cfg(target_os = "linux")]
-        linux::check_memory(_bytes)?;
-        Ok(())
+        return match _file.map(|path| Medium::with_room_at(path, _bytes)).transpose()? {
+            None if linux::fits_reserved_pages(_bytes) => headroom::check(_bytes, 0).map(|()| true),
+            None => headroom::check(_bytes, _bytes).and_then(|()| linux::can_gather_huge_pages()),
+            Some(Medium::Memory) => linux::can_gather_huge_pages(),
+            Some(medium) => Ok(medium != Medium::Disk),
+        };
+        #[cfg(not(target_os = "linux"))]
+        Ok(false)
     }
 
     /// Memory for this process alone, which costs nothing until it is touched.
@@ -165,6 +175,7 @@ impl Region {
 
     /// Copies into any range. Each aligned word in it is written whole.
     pub fn write(&self, address: Address, data: &[u8]) -> Result<(), OutOfRange> {
+        self.check_writable(address, data.len())?;
         self.in_pieces(address, data.len(), |address, skip, part| {
             let data = &data[part];
             if data.len() >= 8 {
@@ -187,10 +198,17 @@ impl Region {
     /// Sets an aligned word if it is as expected, and returns the word that was there.
     #[inline]
     pub fn cas(&self, address: Address, expected: u64, new: u64) -> Result<u64, OutOfRange> {
+        self.check_writable(address, 8)?;
         let [word] = self.words(address)?;
         let (Ok(found) | Err(found)) =
             word.compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst);
         Ok(found)
+    }
+
+    /// No range of a read-only mapping can be changed: the store would end the process.
+    #[inline(always)]
+    fn check_writable(&self, address: Address, bytes: usize) -> Result<(), OutOfRange> {
+        self.is_writable.then_some(()).ok_or(OutOfRange { address, bytes: bytes as u64 })
     }
 
     /// Sets one byte, if the region has it. Its cache line stays clean if it is set already.
@@ -377,7 +395,12 @@ mod tests {
         let file = region.file().unwrap();
         assert!(file.metadata().unwrap().blocks() * 512 >= region.bytes());
         assert!(file.set_len(0).is_err());
-        assert!(Region::map(file, 7 << 20).is_err());
+        assert!(Region::map(file, 7 << 20).is_err() && Region::map(file, u64::MAX).is_err());
+        let path = format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file));
+        let read_only = Region::map(&std::fs::File::open(path).unwrap(), 8).unwrap();
+        assert!(
+            read_only.write(Address(0), &[1]).is_err() && read_only.cas(Address(0), 0, 1).is_err()
+        );
         let error = Region::create(Address::LIMIT).unwrap_err();
         assert!(error.to_string().contains("choose a smaller size"), "{error}");
     }

@@ -1,14 +1,15 @@
-//! A node holds its clients to limits, and none slows the others.
+//! A node holds its clients to limits, and none slows the others. It keeps within its host's.
 
 use std::{
     io::{self, Write},
     net::TcpStream,
+    process::Command,
 };
 
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Node, PATIENCE, eventually},
+    harness::{Node, PATIENCE, eventually, programs},
 };
 use kv_client::Transport;
 use layouts::control::{Greeting, Hello, Opening, encode_frame};
@@ -44,4 +45,16 @@ fn a_frame_too_long_or_half_sent_ends_its_own_connection_and_no_other() -> Resul
     data::put(&client, 0..1000, data::sized(100))?;
     streams.iter_mut().try_for_each(|it| io::copy(it, &mut io::sink()).map(drop))?;
     data::verify(&client, 0..1000, data::sized(100)).map(drop)
+}
+
+#[test]
+fn guests_find_control_groups_huge_pages_and_protected_files_before_a_node_does() -> Result<()> {
+    let mut guest = Command::new(programs::guest_script());
+    guest
+        .env("CPUS", "1")
+        .arg("bash")
+        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/system/limits.sh"));
+    guest.args([programs::kv_server_path(), programs::soak_path()]);
+    assert!(programs::output_of(&mut guest)?.contains("all checked"));
+    Ok(())
 }
