@@ -17,6 +17,7 @@ use rustix::{
 };
 
 use super::{Region, headroom, linux};
+use crate::fork::CloseOnFork;
 
 /// A node that was killed a moment ago holds its lock until its memory is unmapped.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -107,7 +108,7 @@ impl Medium {
 #[derive(Debug)]
 pub struct RegionFile {
     /// Clients are given another description of it, or they would keep the lock.
-    locked: File,
+    locked: CloseOnFork<File>,
     path: PathBuf,
     medium: Medium,
     unit: u64,
@@ -126,13 +127,13 @@ impl RegionFile {
     pub fn open(path: &Path) -> io::Result<Self> {
         let mut options = File::options();
         options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK);
-        let (locked, is_new) = match options.open(path) {
+        let (locked, is_new) = match CloseOnFork::open(|| options.open(path)) {
             // A file there would take memory, and pass for the device that was meant.
             Err(error)
                 if error.kind() == ErrorKind::NotFound
                     && path.parent() != Some("/dev".as_ref()) =>
             {
-                (options.create(true).open(path)?, true)
+                (CloseOnFork::open(|| options.create(true).open(path))?, true)
             }
             opened => (opened?, false),
         };
@@ -154,8 +155,8 @@ impl RegionFile {
         Ok(this)
     }
 
-    fn reopen(&self) -> io::Result<File> {
-        let file = File::options().read(true).write(true).open(&self.path)?;
+    fn reopen(&self) -> io::Result<CloseOnFork<File>> {
+        let file = CloseOnFork::open(|| File::options().read(true).write(true).open(&self.path))?;
         let [ours, theirs] =
             [&self.locked, &file].map(|it| it.metadata().map(|it| (it.dev(), it.ino())));
         (ours? == theirs?)

@@ -8,13 +8,14 @@ use std::{
 };
 
 use layouts::Address;
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::{
     fs::{FallocateFlags, MemfdFlags, Mode, OFlags, SealFlags},
     mm::{MapFlags, ProtFlags},
 };
 
 use super::{Medium, Region, headroom, reserve};
+use crate::fork::CloseOnFork;
 
 pub(super) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// Since Linux 6.1. Not every C library names it.
@@ -29,7 +30,7 @@ pub(super) fn create(bytes: u64) -> io::Result<Region> {
 }
 
 /// Mapping reserves all of the pages or none, so a pool that is too small is found at once.
-fn map_reserved_pages(bytes: u64) -> io::Result<(File, Region)> {
+fn map_reserved_pages(bytes: u64) -> io::Result<(CloseOnFork<File>, Region)> {
     let file = sealed_file(bytes, MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)?;
     Region::map(&file, bytes).map(|region| (file, region))
 }
@@ -93,9 +94,9 @@ fn gather_huge_page(file: &File, region: &Region, offset: u64) -> io::Result<boo
 }
 
 /// A file of whole huge pages that no client can cut short.
-fn sealed_file(bytes: u64, flags: MemfdFlags) -> io::Result<File> {
+fn sealed_file(bytes: u64, flags: MemfdFlags) -> io::Result<CloseOnFork<File>> {
     let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let file = File::from(rustix::fs::memfd_create("farkv", flags)?);
+    let file = CloseOnFork::open(|| rustix::fs::memfd_create("farkv", flags).map(File::from))?;
     // Otherwise a client that may only read could open it again, through /proc, to write.
     rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     file.set_len(bytes.next_multiple_of(HUGE_PAGE_BYTES))?;
@@ -165,6 +166,8 @@ impl Region {
         }
         let is_writable = rustix::fs::fcntl_getfl(file)?.contains(OFlags::RDWR);
         let (mapping, base) = map_aligned(file, length, is_writable)?;
+        // The child of a fork would keep the memory of a node that has ended.
+        _ = mapping.advise(Advice::DontFork);
         Ok(Self {
             base,
             bytes,
@@ -178,6 +181,6 @@ impl Region {
 
     /// The file to pass to clients, if this process made one.
     pub(crate) fn file(&self) -> Option<&File> {
-        self.file.as_ref()
+        self.file.as_deref()
     }
 }

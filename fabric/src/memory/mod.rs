@@ -46,7 +46,7 @@ pub struct Region {
     flushes: bool,
     is_writable: bool,
     #[cfg(target_os = "linux")]
-    file: Option<std::fs::File>,
+    file: Option<crate::fork::CloseOnFork<std::fs::File>>,
     _mapping: MmapRaw,
 }
 

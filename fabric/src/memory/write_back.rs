@@ -11,12 +11,16 @@ pub(super) const IS_POSSIBLE: bool = cfg!(target_arch = "x86_64");
 pub(super) unsafe fn start(first: *const u8, bytes: usize) {
     use std::{
         arch::{asm, x86_64::__cpuid_count},
-        sync::LazyLock,
+        sync::atomic::{AtomicU32, Ordering::Relaxed},
     };
-    #[allow(unused_unsafe, reason = "it is safe in later versions of Rust")]
-    // SAFETY: every x86-64 CPU has this instruction.
-    static FEATURES: LazyLock<u32> = LazyLock::new(|| unsafe { __cpuid_count(7, 0) }.ebx);
-    let [has_clflushopt, has_clwb] = [23, 24].map(|bit| *FEATURES >> bit & 1 == 1);
+    // No once-cell, which the child of a fork could inherit half-made and wait on. Zero is unknown.
+    static FEATURES: AtomicU32 = AtomicU32::new(0);
+    if FEATURES.load(Relaxed) == 0 {
+        #[allow(unused_unsafe, reason = "it is safe in later versions of Rust")]
+        // SAFETY: every x86-64 CPU has this instruction.
+        FEATURES.store(unsafe { __cpuid_count(7, 0) }.ebx | 1, Relaxed);
+    }
+    let [has_clflushopt, has_clwb] = [23, 24].map(|bit| FEATURES.load(Relaxed) >> bit & 1 == 1);
     for line in (first.addr() & !63..first.addr() + bytes).step_by(64) {
         let line = first.with_addr(line);
         // SAFETY: the line is mapped, the CPU has the instruction, and it changes no byte.
