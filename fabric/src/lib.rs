@@ -17,6 +17,7 @@ pub mod fork;
 pub mod hooks;
 mod host;
 pub mod interrupt;
+mod invariant;
 mod lane;
 mod marks;
 mod memory;
@@ -38,6 +39,8 @@ pub use deadline::Deadline;
 pub use death_mark::DeathMark;
 pub use diagnosis::{Finding, Verdict, diagnose};
 pub use host::{FenceEvent, Host, HostError, Serving};
+#[doc(hidden)]
+pub use invariant::CHECKS_INVARIANTS;
 pub use lane::{Direct, Lane, LaneError};
 pub use layouts::{Transport, UnknownTransport};
 pub use marks::Marks;

@@ -53,8 +53,16 @@ pub use types::{Call, Damage, Error, Metadata, Options};
 #[cfg(feature = "simulation")]
 pub mod simulation {
     pub use crate::{
-        cluster::{Doubts, Fleet, Listing, compare, perform, reconcile},
-        protocol::{Conduit, Ending, Outcome, Sink, Stop, Survey, WINDOW, Worker},
+        cluster::protocol::{
+            Doubts, Listing, ReplicaTransport, Role, compare, reconcile, run_replicated,
+        },
+        protocol::{
+            cleaner::serve_jobs,
+            engine::{Pinned, SessionLane, Shortage, Stop, WINDOW, Worker},
+            index::load_directory,
+            inspect::{Audit, Depth, audit_page, scan_page},
+            op::{CallResult, Outcome, Sink, run_calls},
+        },
         state::Session,
     };
 }

@@ -2,8 +2,8 @@
 
 use std::{
     fmt,
+    mem::take,
     panic::resume_unwind,
-    slice,
     sync::Arc,
     thread,
     time::{Duration, Instant},
@@ -12,11 +12,10 @@ use std::{
 use futures_channel::oneshot;
 use layouts::Version;
 
-use super::{dispatch::Dispatcher, queue::Answer};
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
-    protocol::{Ending, Outcome, Sink},
-    runtime::spawn,
+    protocol::op::{CallResult, Outcome, Sink},
+    runtime::{Answer, Backend, Reactor, spawn},
     types::{Kind, OwnedCall, Ttl},
 };
 
@@ -38,7 +37,7 @@ const SHARED_BYTES: usize = 128 << 10;
 /// ```
 /// # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;
 /// # let address = server.address();
-/// # tokio::runtime::Runtime::new()?.block_on(async {
+/// # tokio::runtime::NodeClient::new()?.block_on(async {
 /// let client = kv_client::AsyncClient::connect(address).await?;
 /// client.with_ttl(std::time::Duration::from_secs(30)).put("greeting", "hello").await?;
 /// assert_eq!(client.get("greeting").await?.unwrap().value, b"hello");
@@ -47,7 +46,7 @@ const SHARED_BYTES: usize = 128 << 10;
 /// ```
 #[derive(Clone)]
 pub struct AsyncClient {
-    dispatcher: Arc<Dispatcher>,
+    reactor: Arc<Reactor<Client>>,
     ttl: Ttl,
     timeout: Duration,
 }
@@ -56,7 +55,8 @@ impl From<Client> for AsyncClient {
     /// Shares a client's connection, and what it has registered.
     fn from(client: Client) -> Self {
         let Client { ttl, timeout, .. } = client;
-        Self { dispatcher: Arc::new(Dispatcher::new(client)), ttl, timeout }
+        let lanes = client.route.dialler().options.lanes;
+        Self { reactor: Arc::new(Reactor::new(client, lanes)), ttl, timeout }
     }
 }
 
@@ -89,13 +89,13 @@ impl AsyncClient {
 
     /// Like [`Client::is_inherited`].
     pub fn is_inherited(&self) -> bool {
-        self.dispatcher.client().is_inherited()
+        self.reactor.client().is_inherited()
     }
 
     /// A blocking handle on the same connection, with the same settings.
     pub fn blocking(&self) -> Client {
         let Self { ttl, timeout, .. } = *self;
-        Client { ttl, timeout, ..self.dispatcher.client().clone() }
+        Client { ttl, timeout, ..self.reactor.client().clone() }
     }
 
     /// Runs any blocking calls, such as [`Client::stats`] or [`Client::batch_into`], on one of the
@@ -105,7 +105,7 @@ impl AsyncClient {
         work: impl FnOnce(&Client) -> T + Send + 'static,
     ) -> T {
         let (mut client, since) = (self.blocking(), Instant::now());
-        let answer = self.dispatcher.work(self.timeout, move || {
+        let answer = self.reactor.work(self.timeout, move || {
             client.timeout = client.timeout.saturating_sub(since.elapsed());
             work(&client)
         });
@@ -231,7 +231,10 @@ impl AsyncClient {
                     }
                     other => other,
                 };
-            return Replies { endings: vec![Ending { outcome, ..Ending::PENDING }], values };
+            return Replies {
+                results: vec![CallResult { outcome, ..CallResult::PENDING }],
+                values,
+            };
         }
         let calls: Vec<_> = calls.iter().map(OwnedCall::new).collect();
         self.run(move |client| {
@@ -261,8 +264,7 @@ impl AsyncClient {
         let (answer, waited) = match self.at_once(shared) {
             Some(answer) => (answer, Duration::ZERO),
             None => {
-                let (since, answer) =
-                    (Instant::now(), self.dispatcher.request(&shared, self.timeout));
+                let (since, answer) = (Instant::now(), self.reactor.request(&shared, self.timeout));
                 (answer.await.expect("a call panicked"), since.elapsed())
             }
         };
@@ -282,17 +284,38 @@ impl AsyncClient {
 
     /// None if the call would have to wait. It has then changed nothing.
     fn at_once(&self, call: Call<'_>) -> Option<Answer> {
-        let (client, mut ending, mut value) =
-            (self.dispatcher.client(), Ending::PENDING, Vec::new());
-        (call.value.len() <= AT_ONCE_BYTES && !client.is_inherited()).then_some(())?;
-        client.store.node()?.without_waiting(|worker| {
-            let (endings, sink) = (slice::from_mut(&mut ending), Sink::new(&mut value));
-            _ = client.perform_on(worker, &[call], endings, sink, &mut client.begin_timing());
-        });
-        match ending.outcome {
+        (call.value.len() <= AT_ONCE_BYTES).then_some(())?;
+        let (client, mut value) = (self.reactor.client(), Vec::new());
+        match client.dispatch_without_waiting(call, Sink::new(&mut value)) {
             Outcome::Pending | Outcome::Failed(Error::Full) => None,
             outcome => Some(client.conclude(outcome, Ok(())).map(|it| (it, value))),
         }
+    }
+}
+
+impl Backend for Client {
+    fn answer_window(&self, calls: &[OwnedCall], timeout: Duration) -> Vec<Answer> {
+        let calls: Vec<_> = calls.iter().map(OwnedCall::call).collect();
+        let (mut results, mut values) = (vec![CallResult::PENDING; calls.len()], Vec::new());
+        let client = self.with_timeout(timeout);
+        let result = client.dispatch(&calls, &mut results, Sink::new(&mut values));
+        let answer = |CallResult { outcome, .. }| {
+            let value = match outcome {
+                Outcome::Value(..) if calls.len() == 1 => take(&mut values),
+                Outcome::Value(ref range, ..) => values[range.clone()].to_vec(),
+                _ => Vec::new(),
+            };
+            client.conclude(outcome, result.clone()).map(|it| (it, value))
+        };
+        results.into_iter().map(answer).collect()
+    }
+
+    fn too_late(&self, timeout: Duration) -> Error {
+        self.route.dialler().too_late(timeout)
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.is_inherited()
     }
 }
 
@@ -321,7 +344,7 @@ impl AsyncScan {
                 let item = scan.next();
                 (scan, item)
             };
-            self.step = Some(self.client.dispatcher.work(self.client.timeout, step));
+            self.step = Some(self.client.reactor.work(self.client.timeout, step));
         }
         let Some(step) = &mut self.step else { return self.scan.as_mut()?.next() };
         let (scan, item) = step.await.ok()?.unwrap_or_else(|it| resume_unwind(it));

@@ -8,11 +8,13 @@ use std::{
 use fabric::{Registered, fork::Process, interrupt};
 use layouts::Version;
 
-use super::store::Store;
+use super::route::Route;
 use crate::{
     Call, Conditional, Entry, Error, Metadata, Options, Replies,
-    protocol::{Ending, Outcome, Sink, Stop, WINDOW},
-    runtime::LaneWorker,
+    protocol::{
+        engine::{Stop, WINDOW},
+        op::{CallResult, Outcome, Sink},
+    },
     types::Ttl,
 };
 
@@ -26,7 +28,7 @@ use crate::{
 /// finishes the segment that the client is cleaning, and gives back those that it holds.
 #[derive(Clone, Debug)]
 pub struct Client {
-    pub(super) store: Store,
+    pub(super) route: Route,
     pub(super) ttl: Ttl,
     pub(super) timeout: Duration,
     pub(super) process: Process,
@@ -43,9 +45,9 @@ impl Client {
     pub fn connect_with(address: impl ToString, options: Options) -> Result<Self, Error> {
         let (address, timeout) = (address.to_string(), options.timeout);
         // etcd's client and the card's driver have waits that cannot be interrupted.
-        let store = interrupt::abandonable(move || Store::connect(&address, options));
-        let store = store.map_err(Error::not_applied)??;
-        Ok(Self { store, ttl: Ttl::Unset, timeout, process: Process::current() })
+        let route = interrupt::abandonable(move || Route::connect(&address, options));
+        let route = route.map_err(Error::not_applied)??;
+        Ok(Self { route, ttl: Ttl::Unset, timeout, process: Process::current() })
     }
 
     /// Whether this process is the child of a fork, and the client is its parent's. Its calls then
@@ -83,8 +85,8 @@ impl Client {
     /// Going over the memlock limit gives [`Error::NotApplied`].
     pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
         self.check_process()?;
-        let memory = self.store.shared().card.areas.add(memory);
-        self.run(|it| it.conduit().register(&memory).map_err(Stop::Failed))?;
+        let memory = self.route.dialler().card.areas.add(memory);
+        self.with_worker(|it| it.lane().register(&memory).map_err(Stop::Failed))?;
         Ok(memory)
     }
 
@@ -218,12 +220,12 @@ impl Client {
 
     /// Like [`Client::batch`], with buffers for the calls made by [`Call::get_into`].
     pub fn batch_into(&self, calls: &[Call<'_>], buffers: &mut [&mut [u8]], replies: &mut Replies) {
-        let Replies { endings, values } = replies;
+        let Replies { results, values } = replies;
         values.clear();
-        endings.clear();
-        endings.resize_with(calls.len(), || Ending::PENDING);
+        results.clear();
+        results.resize_with(calls.len(), || CallResult::PENDING);
         let is_long = calls.len() > WINDOW;
-        let mut windows = calls.chunks(WINDOW).zip(endings.chunks_mut(WINDOW));
+        let mut windows = calls.chunks(WINDOW).zip(results.chunks_mut(WINDOW));
         let result = windows.try_for_each(|(calls, out)| {
             // A long batch on a node that answers at once would never consult a deadline.
             if is_long && interrupt::poll(Instant::now) {
@@ -232,18 +234,18 @@ impl Client {
             }
             let sink = Sink { values, buffers };
             if self.ttl == Ttl::Unset {
-                return self.perform(calls, out, sink);
+                return self.dispatch(calls, out, sink);
             }
             let mut own = [calls[0]; WINDOW];
             own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl));
-            self.perform(&own[..calls.len()], out, sink)
+            self.dispatch(&own[..calls.len()], out, sink)
         });
         windows.for_each(|(calls, out)| self.count(calls, out, None));
-        for Ending { outcome, .. } in endings {
+        for CallResult { outcome, .. } in results {
             match (&*outcome, &result) {
                 (Outcome::Pending, Err(error)) => *outcome = Outcome::Failed(error.clone()),
                 (Outcome::Failed(Error::Full), _) => {
-                    *outcome = Outcome::Failed(self.store.explain_full())
+                    *outcome = Outcome::Failed(self.route.explain_full())
                 }
                 _ => {}
             }
@@ -258,9 +260,9 @@ impl Client {
 
     #[inline]
     pub(crate) fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
-        let mut ending = Ending::PENDING;
-        let result = self.perform(&[call], slice::from_mut(&mut ending), sink);
-        self.conclude(ending.outcome, result)
+        let mut result = CallResult::PENDING;
+        let window = self.dispatch(&[call], slice::from_mut(&mut result), sink);
+        self.conclude(result.outcome, window)
     }
 
     /// What a call came to, given what its window did.
@@ -271,20 +273,11 @@ impl Client {
         window: Result<(), Error>,
     ) -> Result<Outcome, Error> {
         match outcome {
-            Outcome::Failed(Error::Full) => Err(self.store.explain_full()),
+            Outcome::Failed(Error::Full) => Err(self.route.explain_full()),
             Outcome::Failed(error) => Err(error),
             Outcome::Pending => window.map(|()| unreachable!("a window left a call pending")),
             outcome => Ok(outcome),
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn run<T>(
-        &self,
-        work: impl FnMut(&mut LaneWorker) -> Result<T, Stop>,
-    ) -> Result<T, Error> {
-        self.check_process()?;
-        self.store.run(self.timeout, work)
     }
 }
 
@@ -301,10 +294,10 @@ mod tests {
         let client = Client::connect(node.address())?;
         let (refused, written) = (Call::put(b"", b"value"), Outcome::Written(7.into()));
         let calls = [refused, Call::put(b"key", b"value"), refused];
-        let mut endings = [&written, &written, &Outcome::Pending]
-            .map(|outcome| Ending { outcome: outcome.clone(), ..Ending::PENDING });
-        client.perform(&calls, &mut endings, Sink::new(&mut Vec::new()))?;
-        let outcomes = endings.map(|it| it.outcome);
+        let mut results = [&written, &written, &Outcome::Pending]
+            .map(|outcome| CallResult { outcome: outcome.clone(), ..CallResult::PENDING });
+        client.dispatch(&calls, &mut results, Sink::new(&mut Vec::new()))?;
+        let outcomes = results.map(|it| it.outcome);
         assert_eq!(outcomes, [written.clone(), written, Outcome::Failed(Error::EmptyKey)]);
         assert!(!client.contains("key")?, "a call was carried out twice");
         Ok(())

@@ -1,13 +1,16 @@
-//! The client's calls, where a cluster takes the place of a node.
+//! The calls on a whole store, as a cluster carries them out: node by node.
 
 use fabric::interrupt;
-use membership::{Location, NodeId, Progress, Registry};
+use membership::{Location, Registry};
 
-use super::{CheckReport, Stats, store::Store};
+use super::{CheckReport, Stats};
 use crate::{
     Call, Client, Damage, Error, Options, Replies,
-    cluster::{self, Cluster, Fleet},
-    protocol::{Ending, Export, Outcome, Sink, WINDOW},
+    cluster::{
+        ClusterClient,
+        protocol::{Role, compare},
+    },
+    protocol::{engine::WINDOW, inspect::Export, op::Outcome},
     runtime::block_on,
     types::Kind,
 };
@@ -25,50 +28,17 @@ pub fn check_ready(location: &Location, options: &Options) -> Result<(), Error> 
 }
 
 impl Client {
-    #[inline(never)]
-    pub(super) fn perform_in(
-        &self,
-        cluster: &Cluster,
-        calls: &[Call<'_>],
-        endings: &mut [Ending],
-        sink: Sink<'_, '_>,
-    ) -> Result<(), Error> {
-        let fleet = &mut cluster.fleet(self.timeout);
-        if fleet.is_late() {
-            return Err(Error::not_applied("the deadline passed before the call could begin"));
-        }
-        block_on(cluster::perform(fleet, calls, endings, sink)).map_err(|it| cluster.explain(it))
-    }
-
-    /// For a node of a cluster: its pass through its own keys, if the map has this number.
-    #[doc(hidden)]
-    pub fn reconcile(&self, node: NodeId, map: u64) -> Progress {
-        match &self.store {
-            Store::Cluster(cluster) => {
-                block_on(cluster::reconcile(&mut cluster.fleet(self.timeout), node, map))
-            }
-            Store::Node(_) => Progress::Failed("only a cluster has replicas".into()),
-        }
-    }
-
-    /// For the same: ends that pass at once, and the client with it.
-    #[doc(hidden)]
-    pub fn interrupt(&self) {
-        if let Store::Cluster(cluster) = &self.store {
-            cluster.interrupt();
-        }
-    }
-
     /// A client of each node alone. No change of map disturbs it, and it can only read.
     fn each_node(&self) -> impl Iterator<Item = Result<(String, Self), Error>> {
         let options =
-            self.store.shared().options.clone().lanes(1).cache_bytes(0).timeout(self.timeout);
-        self.nodes()
+            self.route.dialler().options.clone().lanes(1).cache_bytes(0).timeout(self.timeout);
+        self.route
+            .addresses()
             .into_iter()
             .map(move |it| Ok((it.clone(), Self::connect_with(&it, options.clone())?)))
     }
 
-    pub(super) fn stats_of(&self, cluster: &Cluster) -> Result<Stats, Error> {
+    pub(super) fn cluster_usage(&self, cluster: &ClusterClient) -> Result<Stats, Error> {
         let (map, mut sum) = (cluster.map(), Stats::default());
         for node in self.each_node() {
             let mut it = node?.1.usage()?;
@@ -87,7 +57,7 @@ impl Client {
         Ok(Stats { index_load: sum.index_load / sum.index_bytes.max(1) as f64, ..sum })
     }
 
-    pub(super) fn check_of(&self, cluster: &Cluster) -> Result<CheckReport, Error> {
+    pub(super) fn check_cluster(&self, cluster: &ClusterClient) -> Result<CheckReport, Error> {
         let (map, mut report) =
             (cluster.map(), CheckReport { unfinished: Some(0), ..CheckReport::default() });
         for node in self.each_node() {
@@ -100,7 +70,8 @@ impl Client {
         }
         let mut failure = None;
         for node in map.nodes.iter().filter(|it| it.is_up) {
-            let visit = |key, is_head, outcome| {
+            let visit = |key, role, outcome| {
+                let is_head = role == Role::Head;
                 report.keys += u64::from(is_head && outcome != Outcome::Missing);
                 match outcome {
                     Outcome::Rejected(Some(_)) if is_head => report.note(Damage::Replicas(key)),
@@ -113,7 +84,7 @@ impl Client {
                     _ => {}
                 }
             };
-            block_on(cluster::compare(&mut cluster.fleet(self.timeout), node.id, visit))?;
+            block_on(compare(&mut cluster.for_call(self.timeout), node.id, visit))?;
         }
         match map.placements.iter().filter(|it| map.is_lost(it)).count() {
             0 => {}
@@ -125,7 +96,7 @@ impl Client {
     }
 
     /// Reads the small values of some keys, and leaves the rest to be read one by one.
-    pub(super) fn export(
+    pub(super) fn export_keys(
         &self,
         keys: Vec<Result<Vec<u8>, Error>>,
         out: &mut Export,
@@ -138,8 +109,8 @@ impl Client {
             let calls: Vec<_> =
                 keys.iter().map(|key| Call::new(Kind::GetPlain, key, &[])).collect();
             self.batch(&calls, &mut replies);
-            for (key, ending) in keys.iter().zip(&replies.endings) {
-                match &ending.outcome {
+            for (key, result) in keys.iter().zip(&replies.results) {
+                match &result.outcome {
                     Outcome::Value(range, _, expiry) => {
                         out.add(key, &replies.values[range.clone()], *expiry)
                     }

@@ -3,14 +3,11 @@
 use layouts::index::KeyHash;
 
 #[cfg(feature = "cluster")]
-use super::store::Store;
-use crate::{
-    Client, Error,
-    protocol::{Export, Stop},
-    runtime::{LaneWorker, block_on},
-};
+use crate::cluster::protocol::Listing;
+use crate::{Client, Error, protocol::engine::Stop, runtime::LaneWorker};
 
-type Keys = Vec<Result<Vec<u8>, Error>>;
+/// The keys of a page, with an error for each that cannot be read.
+pub type Keys = Vec<Result<Vec<u8>, Error>>;
 
 #[derive(Debug)]
 pub(crate) struct Cursor {
@@ -19,7 +16,7 @@ pub(crate) struct Cursor {
     store: Option<u64>,
     /// In a cluster, this takes their place.
     #[cfg(feature = "cluster")]
-    listing: Option<Box<crate::cluster::Listing>>,
+    listing: Option<Box<Listing>>,
 }
 
 impl Cursor {
@@ -43,27 +40,16 @@ impl Cursor {
         self.next.map_or(1.0, |it| it.0 as f64 / u64::MAX as f64)
     }
 
-    /// Adds the keys with a prefix of one more page. An error ends it.
-    pub fn list(&mut self, client: &Client, prefix: &[u8], found: &mut Keys) -> Result<(), Error> {
-        #[cfg(feature = "cluster")]
-        if let Store::Cluster(cluster) = &client.store {
-            let (listing, next) = (self.listing.get_or_insert_default(), self.next.take());
-            client.check_process()?;
-            block_on(listing.step(&mut cluster.fleet(client.timeout), prefix, found))?;
-            self.next = next.filter(|_| !listing.has_ended());
-            return Ok(());
-        }
-        self.step(client, |it, hash| block_on(it.scan_page(hash, prefix, found)))
-    }
-
-    /// Replaces `out` with one more page. An error ends it.
-    pub fn export(&mut self, client: &Client, out: &mut Export) -> Result<(), Error> {
-        #[cfg(feature = "cluster")]
-        if client.store.node().is_none() {
-            let mut keys = Vec::new();
-            return self.list(client, b"", &mut keys).and_then(|()| client.export(keys, out));
-        }
-        self.step(client, |it, hash| block_on(it.export_page(hash, out)))
+    /// Has one page of a cluster visited. An error ends it.
+    #[cfg(feature = "cluster")]
+    pub(super) fn step_listing(
+        &mut self,
+        visit: impl FnOnce(&mut Listing) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (listing, next) = (self.listing.get_or_insert_default(), self.next.take());
+        visit(listing)?;
+        self.next = next.filter(|_| !listing.has_ended());
+        Ok(())
     }
 
     /// Has one page of a node visited, unless it has ended. An error ends it.
@@ -77,7 +63,7 @@ impl Cursor {
         if fabric::interrupt::poll(std::time::Instant::now) {
             return Err(Error::interrupted());
         }
-        self.next = client.run(|worker| {
+        self.next = client.with_worker(|worker| {
             let seed = worker.session().geometry.shape().seed;
             match *self.store.get_or_insert(seed) == seed {
                 true => visit(worker, hash),

@@ -1,7 +1,11 @@
-//! The calls that go through the whole index: scan, check, and the survey that stats makes too.
+//! The calls that go through the whole index: scan, check, and the audit that stats makes too.
 
 use super::Cursor;
-use crate::{Client, Damage, Error, protocol::Survey, runtime::block_on};
+use crate::{
+    Client, Damage, Error,
+    protocol::inspect::{Audit, Depth, audit_page},
+    runtime::block_on,
+};
 
 /// The keys of a store, from [`Client::scan`].
 #[derive(Debug)]
@@ -75,13 +79,12 @@ impl Client {
     /// slots, and no segment is lost. It reads every record. In a cluster it audits each node, and
     /// compares the versions and values of each key's replicas.
     pub fn check(&self) -> Result<CheckReport, Error> {
-        #[cfg(feature = "cluster")]
-        if let super::store::Store::Cluster(cluster) = &self.store {
-            self.check_process()?;
-            return cluster.across_maps(self.timeout, || self.check_of(cluster));
-        }
+        self.dispatch_check()
+    }
+
+    pub(super) fn check_node(&self) -> Result<CheckReport, Error> {
         let mut report = CheckReport::default();
-        let keys = self.survey(true, |it| report.note(it))?.keys;
+        let keys = self.audit(Depth::Check, |it| report.note(it))?.keys;
         match self.node_stats()?.lost_segments {
             0 => {}
             lost => report.note(Damage::LostSegments(lost)),
@@ -89,23 +92,19 @@ impl Client {
         Ok(CheckReport { keys, ..report })
     }
 
-    pub(super) fn survey(
-        &self,
-        checks: bool,
-        mut note: impl FnMut(Damage),
-    ) -> Result<Survey, Error> {
-        let (mut survey, mut cursor) = (Survey::default(), Cursor::START);
+    pub(super) fn audit(&self, depth: Depth, mut note: impl FnMut(Damage)) -> Result<Audit, Error> {
+        let (mut audit, mut cursor) = (Audit::default(), Cursor::START);
         let mut value = Vec::new();
         while !cursor.has_ended() {
-            cursor.step(self, |it, hash| block_on(it.survey_page(hash, checks, &mut survey)))?;
-            survey.damage.drain(..).for_each(&mut note);
-            for (key, address) in survey.unchecked.drain(..) {
+            cursor.step(self, |it, hash| block_on(audit_page(it, hash, depth, &mut audit)))?;
+            audit.damage.drain(..).for_each(&mut note);
+            for (key, address) in audit.unchecked.drain(..) {
                 match self.get_into(&key, &mut value) {
                     Err(Error::Corrupt(_)) => note(Damage::Record { address, key: Some(key) }),
                     result => _ = result?,
                 }
             }
         }
-        Ok(survey)
+        Ok(audit)
     }
 }

@@ -1,4 +1,4 @@
-//! What users call.
+//! What users call. [`Client`] has the calls on keys, and `route` sends each to a node or a cluster.
 
 mod asynchronous;
 mod client;
@@ -6,16 +6,13 @@ mod client;
 mod cluster;
 mod cursor;
 mod deletion;
-mod dispatch;
 mod inspect;
-mod metering;
 mod node;
-mod queue;
 mod readiness;
 mod replies;
 mod results;
+mod route;
 mod stats;
-mod store;
 
 pub use asynchronous::{AsyncClient, AsyncScan};
 pub use client::Client;

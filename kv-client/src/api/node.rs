@@ -1,38 +1,31 @@
 //! What a client can tell of its connection and its node.
 
-use fabric::{
-    Deadline, Transport,
-    control::{greet, open},
-};
+use fabric::{Deadline, Transport, control::open};
 use layouts::{
     control::{NodeStats, Opening},
     metrics::Metrics,
 };
 use serde::de::DeserializeOwned;
 
+use super::route::Route;
 use crate::{
     Client, Error, Options,
-    runtime::{Dialler, Runtime, reach},
+    runtime::{Dialler, NodeClient, reach},
 };
 
 impl Client {
     /// Fails unless the node at this address is taking clients, or every partition of the cluster
     /// there has a node that is up. It needs no token.
     pub fn check_ready(address: impl ToString, options: &Options) -> Result<(), Error> {
-        let address = &address.to_string();
-        #[cfg(feature = "cluster")]
-        if let Some(location) = membership::Location::parse(address) {
-            return super::cluster::check_ready(&location?, options);
-        }
-        reach(address, options, &mut Deadline::after(options.timeout), greet).map(drop)
+        Route::check_ready(&address.to_string(), options)
     }
 
     /// The transport in use.
     pub fn transport(&self) -> Transport {
         if self.is_inherited() {
-            return self.store.shared().options.transport.unwrap_or(Transport::Tcp);
+            return self.route.dialler().options.transport.unwrap_or(Transport::Tcp);
         }
-        self.store.transport()
+        self.route.transport()
     }
 
     /// Why that transport, and no better one.
@@ -40,14 +33,16 @@ impl Client {
         if let Err(error) = self.check_process() {
             return error.to_string();
         }
-        self.store.look(|it| it.choice().reason).unwrap_or_else(|| "it was the last in use".into())
+        self.route
+            .with_connected(|it| it.choice().reason)
+            .unwrap_or_else(|| "it was the last in use".into())
     }
 
     /// What the node serves, the best first.
     pub fn node_transports(&self) -> Vec<Transport> {
         self.check_process()
             .ok()
-            .and_then(|()| self.store.look(Runtime::served))
+            .and_then(|()| self.route.with_connected(NodeClient::served))
             .unwrap_or_default()
     }
 
@@ -59,27 +54,12 @@ impl Client {
 
     /// What this client and its clones have done since it connected.
     pub fn metrics(&self) -> Metrics {
-        self.check_process().map(|()| self.store.shared().meters.read()).unwrap_or_default()
+        self.check_process().map(|()| self.route.dialler().meters.read()).unwrap_or_default()
     }
 
     /// What all clients have reported to the node since it started. Each does so once a second.
     pub fn node_metrics(&self) -> Result<Metrics, Error> {
         self.ask_all(&Opening::Metrics, Metrics::add)
-    }
-
-    /// The addresses of the nodes that are up.
-    pub(super) fn nodes(&self) -> Vec<String> {
-        #[cfg(feature = "cluster")]
-        if let super::store::Store::Cluster(cluster) = &self.store {
-            return cluster
-                .map()
-                .nodes
-                .iter()
-                .filter(|it| it.is_up)
-                .map(|it| it.address.clone())
-                .collect();
-        }
-        vec![self.store.shared().address.clone()]
     }
 
     /// Asks each node something, on a connection of its own.
@@ -89,8 +69,8 @@ impl Client {
         add: impl Fn(&mut T, &T),
     ) -> Result<T, Error> {
         self.check_process()?;
-        let Dialler { options, .. } = self.store.shared();
-        self.nodes().iter().try_fold(T::default(), |mut sum, address| {
+        let Dialler { options, .. } = self.route.dialler();
+        self.route.addresses().iter().try_fold(T::default(), |mut sum, address| {
             let deadline = &mut Deadline::after(self.timeout);
             let (_, (_, answer)) =
                 reach(address, options, deadline, |node, it| open(node, opening, it))?;

@@ -5,7 +5,7 @@ use layouts::Version;
 
 use crate::{
     Error, Metadata,
-    protocol::{Ending, Outcome},
+    protocol::op::{CallResult, Outcome},
 };
 
 /// What one call of a batch came to.
@@ -53,25 +53,25 @@ pub enum Reply<'a> {
 /// The replies to a batch. Use one again and again, and batches on one node allocate nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Replies {
-    pub(super) endings: Vec<Ending>,
+    pub(super) results: Vec<CallResult>,
     pub(super) values: Vec<u8>,
 }
 
 impl Replies {
     /// How many calls the batch had.
     pub fn len(&self) -> usize {
-        self.endings.len()
+        self.results.len()
     }
 
     /// Whether it had none.
     pub fn is_empty(&self) -> bool {
-        self.endings.is_empty()
+        self.results.is_empty()
     }
 
     /// The result of the call at `index`. Panics if the batch had no such call.
     #[inline]
     pub fn get(&self, index: usize) -> Result<Reply<'_>, &Error> {
-        Ok(match self.endings[index].outcome {
+        Ok(match self.results[index].outcome {
             Outcome::Value(ref range, version, _) => {
                 Reply::Value { value: &self.values[range.clone()], version }
             }
@@ -97,6 +97,6 @@ impl Replies {
     /// shared with the rest of the batch.
     #[inline]
     pub fn cost(&self, index: usize) -> Cost {
-        self.endings[index].cost
+        self.results[index].cost
     }
 }

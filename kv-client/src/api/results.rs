@@ -2,7 +2,7 @@
 
 use layouts::Version;
 
-use crate::{Metadata, protocol::Outcome};
+use crate::{Metadata, protocol::op::Outcome};
 
 /// A value, and the version of the write that stored it.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,7 +9,11 @@ use layouts::{
 };
 use serde::Serialize;
 
-use crate::{Client, Error, protocol::Survey, runtime::reach};
+use crate::{
+    Client, Error,
+    protocol::inspect::{Audit, Depth},
+    runtime::reach,
+};
 
 /// A store's figures. While clients write they are approximate. A cluster counts each key once, and
 /// the bytes of every copy.
@@ -74,17 +78,13 @@ impl Client {
     /// Counts keys and bytes, and asks each node for its figures. It reads the whole index, about 12
     /// bytes a key, and no record.
     pub fn stats(&self) -> Result<Stats, Error> {
-        #[cfg(feature = "cluster")]
-        if let super::store::Store::Cluster(cluster) = &self.store {
-            self.check_process()?;
-            return cluster.across_maps(self.timeout, || self.complete(self.stats_of(cluster)?));
-        }
-        self.complete(self.usage()?)
+        self.dispatch_stats()
     }
 
     /// One node's keys and bytes, which are the figures that add up over a cluster.
     pub(super) fn usage(&self) -> Result<Stats, Error> {
-        let Survey { keys, live_bytes, index_bytes, slots, .. } = self.survey(false, |_| {})?;
+        let Audit { keys, live_bytes, index_bytes, slots, .. } =
+            self.audit(Depth::Count, |_| {})?;
         let node = self.node_stats()?;
         let live_bytes = live_bytes + node.large_bytes;
         let dead_bytes = node.used_bytes.saturating_sub(live_bytes + index_bytes);
@@ -104,7 +104,7 @@ impl Client {
     }
 
     /// Adds the other figures.
-    fn complete(&self, usage: Stats) -> Result<Stats, Error> {
+    pub(super) fn complete(&self, usage: Stats) -> Result<Stats, Error> {
         let series = self.node_metrics()?.series;
         let [hits, misses] = [Outcome::Ok, Outcome::Miss].map(|outcome| {
             let gets = series
@@ -113,7 +113,7 @@ impl Client {
             gets.fold(0, |sum, (_, it)| it.calls.saturating_add(sum))
         });
         let gets = hits as f64 + misses as f64;
-        let evicts = self.run(|it| Ok(it.session().geometry.shape().evicts))?;
+        let evicts = self.with_worker(|it| Ok(it.session().geometry.shape().evicts))?;
         let profiles = self.profiles()?.unwrap_or_default();
         let versions = Vec::from_iter(BTreeSet::from_iter(profiles.iter().map(|it| &*it.version)));
         Ok(Stats {
@@ -135,12 +135,12 @@ impl Client {
     fn profiles(&self) -> Result<Option<Vec<Profile>>, Error> {
         let ask = |address: &String| {
             let (options, deadline) =
-                (&self.store.shared().options, &mut Deadline::after(self.timeout));
+                (&self.route.dialler().options, &mut Deadline::after(self.timeout));
             Ok(reach(address, options, deadline, |node, it| {
                 ask_if_spoken(node, &Opening::Profile, it)
             })?
             .1)
         };
-        self.nodes().iter().map(ask).collect()
+        self.route.addresses().iter().map(ask).collect()
     }
 }

@@ -1,25 +1,9 @@
-//! Sharding and replication, above the client of one node. Each node stays a plain store.
+//! Sharding and replication, as a layer above the client of one node. Each node stays a plain store.
 //!
-//! A write takes its place in a key's order on the partition's **head**, and is **committed** once
-//! it or a later one is on every other holder too. No call answers from what is not committed.
-//!
-//! `view`, `nodes` and `link` run it for real. The other modules have no socket, clock or thread, and
-//! the simulator drives them.
+//! [`protocol`] has no socket, clock or thread, and the simulator drives it. `runtime` runs it for real.
+//! `docs/replication.md` has the design, and the invariants R1 to R5.
 
-mod doubts;
-mod fleet;
-mod link;
-mod listing;
-mod nodes;
-mod order;
-mod pass;
-mod task;
-mod view;
-mod window;
+pub mod protocol;
+mod runtime;
 
-pub use doubts::Doubts;
-pub use fleet::Fleet;
-pub use listing::Listing;
-pub use pass::{compare, reconcile};
-pub use view::Cluster;
-pub use window::perform;
+pub use runtime::ClusterClient;

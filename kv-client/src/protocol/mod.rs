@@ -1,43 +1,20 @@
-//! The operations, each written once over any lane. No socket, clock or thread.
+//! The protocol of one node, written once over any lane. It has no socket, clock or thread, so the
+//! simulator runs the very code that ships.
 //!
-//! GET, the writes and the cleaner's moves are small state machines, and one loop steps a window
-//! of them, one batch a round. Rarer work is `async fn`. The blocking calls and the simulator both
-//! drive this code.
+//! Each module uses only those above it here. `docs/design.md` traces a GET and a PUT through them.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`engine`] | Pins a lane's epoch, posts its batches, and steps state machines together. |
+//! | [`index`] | Finds a key's slot, reads pages, and rebuilds a page that is full. |
+//! | [`large`] | Streams the bytes of values that are too long for a batch. |
+//! | [`op`] | A user's call on one key: its rules, its state machine and its CAS. |
+//! | [`cleaner`] | The background jobs that the node hands out to get memory back. |
+//! | [`inspect`] | Walks over the whole index: scan, audit and export. |
 
-mod audit;
-mod bulk;
-mod calls;
-mod clean;
-mod export;
-mod flush;
-mod glance;
-mod jobs;
-mod lookup;
-mod moves;
-mod operation;
-mod outcome;
-mod path;
-mod probe;
-mod rebuild;
-mod replica;
-mod scan;
-mod stream;
-mod swap;
-mod sweep;
-mod verify;
-mod walk;
-mod window;
-mod worker;
-
-pub use audit::Survey;
-pub use export::Export;
-pub use outcome::{Ending, Outcome, Sink};
-pub use window::WINDOW;
-pub use worker::{Conduit, Stop, Worker};
-#[cfg(feature = "cluster")]
-pub(crate) use {
-    calls::read_after,
-    operation::{absent, add},
-    replica::{Place, Sighting, Terms},
-    window::members,
-};
+pub mod cleaner;
+pub mod engine;
+pub mod index;
+pub mod inspect;
+mod large;
+pub mod op;

@@ -1,10 +1,10 @@
-//! One session's control connection, and the lanes that belong to it.
+//! One session's control connection, and the way to open its lanes.
 
 use std::{
     io::IoSlice,
     net::Shutdown,
     sync::{
-        Arc, Condvar, Mutex, Weak,
+        Arc, Condvar, Mutex,
         atomic::{AtomicBool, AtomicU8, Ordering},
     },
     time::Duration,
@@ -14,15 +14,9 @@ use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::Str
 use layouts::control::{Ticket, ToNode, Welcome};
 use rustix::event::PollFlags;
 
-use super::{
-    block_on,
-    meters::Meters,
-    pool::Pool,
-    wired::{LaneWorker, Wired},
-};
+use super::{choice::Choice, meters::Meters};
 use crate::{
-    Error,
-    protocol::Worker,
+    Error, Options,
     state::{Session, lock},
 };
 
@@ -32,20 +26,12 @@ const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 /// How long a full socket is given to take more.
 const DRAIN_LIMIT: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Debug)]
-pub struct Choice {
-    pub transport: Transport,
-    pub reason: String,
-}
-
 #[derive(Debug)]
 pub struct Connection {
     pub session: Arc<Session>,
     /// The control thread reads it, and any thread writes.
     pub stream: Stream,
     pub ticket: Ticket,
-    /// The client's lanes, of this session and of others.
-    pool: Weak<Pool>,
     /// What the node serves.
     pub served: Vec<Transport>,
     /// Set while the session lasts. On `shm` it holds the mapping.
@@ -63,6 +49,7 @@ pub struct Connection {
     /// it notifies.
     pub has_cleaner: Mutex<bool>,
     pub changed: Condvar,
+    /// Whether a mapping is to be used through batches alone, as a card would be.
     pub as_card: bool,
 }
 
@@ -71,9 +58,8 @@ impl Connection {
         session: Session,
         stream: Stream,
         welcome: &Welcome,
-        pool: &Arc<Pool>,
         meters: Arc<Meters>,
-        as_card: bool,
+        options: &Options,
     ) -> Self {
         let offered =
             [welcome.offers.rdma.is_some(), welcome.offers.shm.is_some(), welcome.offers.tcp];
@@ -81,7 +67,6 @@ impl Connection {
             session: Arc::new(session),
             stream,
             ticket: welcome.ticket,
-            pool: Arc::downgrade(pool),
             served: Transport::ALL
                 .iter()
                 .copied()
@@ -98,7 +83,7 @@ impl Connection {
             unsent: Mutex::default(),
             has_cleaner: Mutex::new(false),
             changed: Condvar::new(),
-            as_card,
+            as_card: options.as_card,
         }
     }
 
@@ -110,22 +95,6 @@ impl Connection {
         *lock(&self.choice) = choice;
         drop(current);
         self.notify();
-    }
-
-    pub fn worker(self: &Arc<Self>, lane: (AnyLane, Transport), deadline: Deadline) -> LaneWorker {
-        Worker::new(self.session.clone(), Wired::new(lane, self.clone()), deadline)
-    }
-
-    /// Has each idle lane of the session do what the node, or another lane, may be waiting for.
-    pub fn tend_idle_lanes(&self) {
-        let Some(pool) = self.pool.upgrade() else { return };
-        for mut seat in pool.idle() {
-            if let Some(worker) =
-                seat.as_mut().filter(|it| Arc::ptr_eq(it.session(), &self.session))
-            {
-                block_on(worker.tend());
-            }
-        }
     }
 
     /// Says whether the session has ended, once it has or that time has passed.
@@ -141,7 +110,7 @@ impl Connection {
 
     /// A job can come before the session has chosen its transport.
     pub fn await_connector(&self, deadline: &mut Deadline) {
-        let is_over = || self.session.has_ended() || self.session.ledger().is_closing;
+        let is_over = || self.session.has_ended() || self.session.is_closing();
         self.wait(|_| lock(&self.connector).is_some() || is_over(), deadline);
     }
 
@@ -161,12 +130,8 @@ impl Connection {
         Ok((lane, connector.transport()))
     }
 
-    pub fn open_worker(self: &Arc<Self>, deadline: &mut Deadline) -> Result<LaneWorker, Error> {
-        Ok(self.worker(self.open_lane(deadline)?, *deadline))
-    }
-
     /// Sends what the session has to say, as far as the socket takes it. Says whether that was all.
-    pub fn flush(&self) -> bool {
+    pub fn send_messages(&self) -> bool {
         let mut unsent = lock(&self.unsent);
         let was_stuck = !unsent.is_empty();
         self.stream.version().encode_messages(&self.session.outgoing(), &mut unsent);
@@ -195,7 +160,7 @@ impl Connection {
     pub fn abort(&self, reason: &str) {
         self.session.end(reason);
         *lock(&self.connector) = None;
-        self.flush();
+        self.send_messages();
         self.notify();
     }
 
@@ -228,7 +193,7 @@ impl Connection {
         if self.wait(is_idle, &mut Deadline::after(limit)) {
             self.report();
             self.session.say_goodbye();
-            self.flush();
+            self.send_messages();
             // Closing with bytes unread would reset the connection, and could lose the goodbye.
             self.await_end(GOODBYE_LIMIT.min(limit));
         }

@@ -15,14 +15,14 @@ use serde::de::DeserializeOwned;
 use super::{
     address::reach,
     backoff::Backoff,
-    block_on,
-    connection::{Choice, Connection},
+    choice::Choice,
+    connection::Connection,
     control,
     meters::Meters,
-    pool::Pool,
-    wired::LaneWorker,
+    pooled_lane::{LanePool, PooledLane},
+    threads::{block_on, spawn},
 };
-use crate::{Error, Options, state::Session};
+use crate::{Error, Options, protocol::index::load_directory, state::Session};
 
 /// How often a session on `tcp` tries RDMA again, and for how long.
 const RETURN_PAUSES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
@@ -43,7 +43,7 @@ pub struct Dialler {
 const FENCE_NOTICE: Duration = Duration::from_millis(100);
 
 /// What opens the lanes of one session.
-struct Invitation {
+struct LaneOpener {
     node: Peer,
     welcome: Welcome,
     card: CardOptions,
@@ -78,16 +78,15 @@ impl Dialler {
     /// A new session, with its first lane. The node first fences the one that it follows.
     pub(super) fn dial(
         &self,
-        pool: &Arc<Pool>,
+        pool: &Arc<LanePool>,
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
-    ) -> Result<(Arc<Connection>, LaneWorker), Error> {
+    ) -> Result<(Arc<Connection>, PooledLane), Error> {
         loop {
-            let (began, invitation) =
-                (Instant::now(), self.begin_session(pool, earlier, deadline)?);
-            let connection = invitation.connection.clone();
-            let error = match self.first_lane(invitation, earlier, deadline) {
-                Ok(worker) => return Ok((connection, worker)),
+            let (began, opener) = (Instant::now(), self.begin_session(pool, earlier, deadline)?);
+            let connection = opener.connection.clone();
+            let error = match self.first_lane(opener, pool, earlier, deadline) {
+                Ok(lane) => return Ok((connection, lane)),
                 Err(error) => error,
             };
             // A process that was held up for a lease has been fenced, which a new session mends.
@@ -103,10 +102,10 @@ impl Dialler {
 
     fn begin_session(
         &self,
-        pool: &Arc<Pool>,
+        pool: &Arc<LanePool>,
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
-    ) -> Result<Invitation, Error> {
+    ) -> Result<LaneOpener, Error> {
         let opening = match (self.membership, earlier.map(|it| it.ticket)) {
             (Some(membership), earlier) => Opening::Member(membership, earlier),
             (None, earlier) => earlier.map_or(Opening::Session, Opening::Successor),
@@ -120,38 +119,38 @@ impl Dialler {
             session,
             stream,
             &welcome,
-            pool,
             self.meters.clone(),
-            self.options.as_card,
+            &self.options,
         ));
         // The lease runs already, and opening a lane can take a while.
         control::spawn(connection.clone(), pool.clone()).map_err(Error::not_applied)?;
-        Ok(Invitation { node, welcome, card: self.card.clone(), connection })
+        Ok(LaneOpener { node, welcome, card: self.card.clone(), connection })
     }
 
     fn first_lane(
         &self,
-        invitation: Invitation,
+        opener: LaneOpener,
+        pool: &Arc<LanePool>,
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
-    ) -> Result<LaneWorker, Error> {
+    ) -> Result<PooledLane, Error> {
         // Finding out again that the path is down would take as long as it did the first time.
         let lost_path = earlier
-            .filter(|it| it.has_lost_path.load(Relaxed) && invitation.welcome.offers.tcp)
-            .and_then(|it| it.session.ending())
+            .filter(|it| it.has_lost_path.load(Relaxed) && opener.welcome.offers.tcp)
+            .and_then(|it| it.session.end_reason())
             .filter(|_| self.options.transport.is_none());
-        let connection = invitation.connection.clone();
-        let lane = invitation.choose(self.options.transport, lost_path, deadline)?;
-        let mut worker = connection.worker(lane, *deadline);
-        block_on(worker.load_directory()).map_err(|_| {
-            let why = connection.session.ending().unwrap_or("it did not answer in time");
+        let connection = opener.connection.clone();
+        let lane = opener.choose(self.options.transport, lost_path, deadline)?;
+        let mut lane = PooledLane::new(lane, &connection, pool, *deadline);
+        block_on(load_directory(&mut lane.worker)).map_err(|_| {
+            let why = connection.session.end_reason().unwrap_or("it did not answer in time");
             Error::not_applied(format_args!("cannot read from the node at {}: {why}", self.address))
         })?;
-        Ok(worker)
+        Ok(lane)
     }
 }
 
-impl Invitation {
+impl LaneOpener {
     fn attempt(
         &self,
         transport: Transport,
@@ -195,7 +194,7 @@ impl Invitation {
                     tracing::debug!("using {transport}: {reason}");
                     self.connection.set_route(connector, Choice { transport, reason });
                     if may_return {
-                        _ = super::spawn("farkv-return", || self.return_to_rdma());
+                        _ = spawn("farkv-return", || self.return_to_rdma());
                     }
                     return Ok((lane, transport));
                 }

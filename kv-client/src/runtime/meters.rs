@@ -15,7 +15,7 @@ use layouts::{
 };
 use zerocopy::FromZeros;
 
-use super::connection::Choice;
+use super::choice::Choice;
 use crate::state::lock;
 
 const SERIES: usize = Operation::ALL.len() * Transport::ALL.len() * Outcome::ALL.len();
@@ -70,7 +70,7 @@ impl Default for Meters {
 }
 
 impl Meters {
-    pub fn enrol(&self) -> Arc<Counts> {
+    pub fn add_lane(&self) -> Arc<Counts> {
         let counts = Arc::new(Counts::new_zeroed());
         lock(&self.lanes).push(counts.clone());
         counts

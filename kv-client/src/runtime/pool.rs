@@ -13,8 +13,8 @@ use std::{
 
 use fabric::Deadline;
 
-use super::{connection::Connection, wired::LaneWorker};
-use crate::state::lock;
+use super::threads::spawn;
+use crate::{Error, state::lock};
 
 /// Contention opens lanes up to this many.
 const MOST_BY_CONTENTION: usize = 64;
@@ -22,59 +22,64 @@ const MOST_BY_CONTENTION: usize = 64;
 const PATIENT_TRIES: u32 = 3;
 
 thread_local! {
-    static LAST_SEAT: Cell<usize> = const { Cell::new(0) };
+    static LAST_ENTRY: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The place of one lane. It is empty from the end of a session until a call fills it again.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 #[repr(align(128))]
-struct Seat(Mutex<Option<LaneWorker>>);
+struct Entry<T>(Mutex<Option<T>>);
 
-pub type Taken<'a> = MutexGuard<'a, Option<LaneWorker>>;
+/// An entry, for as long as one thread has it.
+pub type Checkout<'a, T> = MutexGuard<'a, Option<T>>;
 
 #[derive(Debug)]
-pub struct Pool {
-    seats: Box<[Seat]>,
-    /// How many of the seats are in use.
+pub struct Pool<T> {
+    entries: Box<[Entry<T>]>,
+    /// How many of the entries are in use.
     count: AtomicUsize,
     is_growing: AtomicBool,
 }
 
-impl Pool {
+impl<T: Send + 'static> Pool<T> {
     pub fn new(lanes: usize) -> Self {
-        let seats = (0..lanes.max(MOST_BY_CONTENTION)).map(|_| Seat::default()).collect();
-        Self { seats, count: AtomicUsize::new(0), is_growing: AtomicBool::new(false) }
+        let entries = (0..lanes.max(MOST_BY_CONTENTION)).map(|_| Entry(Mutex::new(None))).collect();
+        Self { entries, count: AtomicUsize::new(0), is_growing: AtomicBool::new(false) }
     }
 
     #[inline]
-    fn in_use(&self) -> &[Seat] {
-        &self.seats[..self.count.load(Ordering::Acquire)]
+    fn in_use(&self) -> &[Entry<T>] {
+        &self.entries[..self.count.load(Ordering::Acquire)]
     }
 
     /// Adds a lane. Only one thread at a time may.
-    pub fn add(&self, worker: LaneWorker) {
-        if let Some(seat) = self.seats.get(self.in_use().len()) {
-            *lock(&seat.0) = Some(worker);
+    pub fn add(&self, lane: T) {
+        if let Some(entry) = self.entries.get(self.in_use().len()) {
+            *lock(&entry.0) = Some(lane);
             self.count.fetch_add(1, Ordering::Release);
         }
     }
 
-    /// A seat that nobody is using, if there is one now.
+    /// An entry that nobody is using, if there is one now.
     #[inline]
-    pub fn take_idle(&self) -> Option<Taken<'_>> {
-        let own = self.in_use().get(LAST_SEAT.get()).and_then(|seat| try_lock(&seat.0));
+    pub fn take_idle(&self) -> Option<Checkout<'_, T>> {
+        let own = self.in_use().get(LAST_ENTRY.get()).and_then(|entry| try_lock(&entry.0));
         own.or_else(|| self.take_another())
     }
 
     #[cold]
-    fn take_another(&self) -> Option<Taken<'_>> {
-        let mut seats = self.in_use().iter().enumerate().rev();
-        seats.find_map(|(index, seat)| try_lock(&seat.0).inspect(|_| LAST_SEAT.set(index)))
+    fn take_another(&self) -> Option<Checkout<'_, T>> {
+        let mut entries = self.in_use().iter().enumerate().rev();
+        entries.find_map(|(index, entry)| try_lock(&entry.0).inspect(|_| LAST_ENTRY.set(index)))
     }
 
-    /// A seat that nobody is using, or none by the deadline.
+    /// An entry that nobody is using, or none by the deadline.
     #[cold]
-    pub fn await_idle(&self, deadline: &mut Deadline, contended: &dyn Fn()) -> Option<Taken<'_>> {
+    pub fn await_idle(
+        &self,
+        deadline: &mut Deadline,
+        contended: &dyn Fn(),
+    ) -> Option<Checkout<'_, T>> {
         for tries in 0u32.. {
             if let Some(taken) = self.take_another() {
                 return Some(taken);
@@ -90,25 +95,21 @@ impl Pool {
         None
     }
 
-    /// Opens one more lane in the background, since that needs the node and calls must not.
-    pub fn grow(self: &Arc<Self>, connection: Arc<Connection>, timeout: Duration) {
-        if self.in_use().len() == self.seats.len() || self.is_growing.swap(true, Ordering::Acquire)
+    /// Has `add_lane` run on a thread of its own, unless the pool is full or such a thread runs.
+    pub fn grow(
+        self: &Arc<Self>,
+        add_lane: impl FnOnce(&Arc<Self>) -> Result<(), Error> + Send + 'static,
+    ) {
+        if self.in_use().len() == self.entries.len()
+            || self.is_growing.swap(true, Ordering::Acquire)
         {
             return;
         }
         let pool = self.clone();
-        let spawned = super::spawn("farkv-opener", move || {
-            match connection.open_worker(&mut Deadline::after(timeout)) {
-                Ok(worker) => {
-                    pool.add(worker);
-                    if connection.session.has_ended() {
-                        pool.dismiss(|it| it.session().has_ended());
-                    }
-                }
-                Err(error) => {
-                    tracing::debug!("no further lane: {error}");
-                    thread::sleep(Duration::from_secs(1));
-                }
+        let spawned = spawn("farkv-opener", move || {
+            if let Err(error) = add_lane(&pool) {
+                tracing::debug!("no further lane: {error}");
+                thread::sleep(Duration::from_secs(1));
             }
             pool.is_growing.store(false, Ordering::Release);
         });
@@ -117,14 +118,14 @@ impl Pool {
         }
     }
 
-    /// The seats that nobody is using, one at a time.
-    pub fn idle(&self) -> impl Iterator<Item = Taken<'_>> {
-        self.in_use().iter().filter_map(|seat| try_lock(&seat.0))
+    /// The entries that nobody is using, one at a time.
+    pub fn idle(&self) -> impl Iterator<Item = Checkout<'_, T>> {
+        self.in_use().iter().filter_map(|entry| try_lock(&entry.0))
     }
 
     /// Drops the lanes that pass a test, each once it is idle.
-    pub fn dismiss(&self, test: impl Fn(&LaneWorker) -> bool) {
-        self.in_use().iter().for_each(|seat| drop(lock(&seat.0).take_if(|it| test(it))));
+    pub fn dismiss(&self, test: impl Fn(&T) -> bool) {
+        self.in_use().iter().for_each(|entry| drop(lock(&entry.0).take_if(|it| test(it))));
     }
 }
 

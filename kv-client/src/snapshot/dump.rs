@@ -8,7 +8,10 @@ use super::{Error, Summary, blocks::Writer};
 use crate::{
     Call, Client,
     api::Cursor,
-    protocol::{Export, Outcome, Sink},
+    protocol::{
+        inspect::Export,
+        op::{Outcome, Sink},
+    },
 };
 
 impl Client {

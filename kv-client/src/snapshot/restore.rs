@@ -67,7 +67,8 @@ impl Client {
         mut bytes: &[u8],
         summary: &mut Summary,
     ) -> Result<(), Error> {
-        let (now, mut replies) = (self.run(|it| Ok(it.session().clock.now()))?, Replies::default());
+        let (now, mut replies) =
+            (self.with_worker(|it| Ok(it.session().clock.now()))?, Replies::default());
         let calls = heads.iter().filter_map(|head| {
             let (key, value) =
                 (bytes.split_off(..head.key_bytes)?, bytes.split_off(..head.value_bytes)?);

@@ -13,7 +13,7 @@ use layouts::{
     index::{KeyHash, Leaf, Node},
 };
 
-use super::{cell::EpochCell, lock};
+use super::{cell::EpochCell, sync::lock};
 
 const DEPTH_SHIFT: u32 = 56;
 

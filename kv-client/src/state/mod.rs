@@ -1,29 +1,19 @@
-//! What a client remembers: for a whole session, and for one lane. No socket, clock or thread.
+//! What a client remembers: for a whole [`Session`], and in `lane` for one lane. No socket, clock or
+//! thread.
 
-mod addresses;
+mod address_cache;
+mod allocator;
 mod cell;
 mod clock;
-mod context;
 mod directory;
-mod hints;
-mod logs;
+mod epoch;
+mod lane;
 mod session;
-mod signs;
-mod supply;
+mod sync;
 mod unsettled;
 
-pub(crate) use addresses::KeyId;
-pub(crate) use context::Context;
-pub(crate) use logs::Room;
+pub(crate) use address_cache::{KeyId, SeenSlot};
+pub(crate) use allocator::{Allocator, Answer};
+pub(crate) use lane::{Allocation, Context, Reports, SendGarbage};
 pub use session::Session;
-pub(crate) use supply::{Answered, Supply};
-
-/// Locks a mutex whose data is whole between any two statements, so that poison means nothing.
-pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// A number that nobody can guess, and that the child of a fork does not draw as well.
-pub fn random() -> u64 {
-    getrandom::u64().expect("the system has a source of random bytes")
-}
+pub(crate) use sync::{lock, random};

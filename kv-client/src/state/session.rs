@@ -1,7 +1,7 @@
 //! What the lanes of one session share, and the client's half of the control protocol.
 //!
 //! A retirement is acknowledged only once no cache will offer an address in its segments, and
-//! every call that began before it has ended.
+//! every pinned section that began before it has ended.
 
 use std::sync::{
     Arc, Mutex, OnceLock, Weak,
@@ -10,45 +10,35 @@ use std::sync::{
 
 use fabric::hooks::reached;
 use layouts::{
-    Address, Epoch, Geometry, GeometryError, SegmentId,
+    Address, Epoch, Geometry, GeometryError,
     control::{Access, Admission, Extent, Job, ToClient, ToNode},
+    index::Slot,
 };
 
 use super::{
-    addresses::AddressCache,
+    address_cache::{AddressCache, KeyId, SeenSlot},
+    allocator::Allocator,
     clock::{Clock, Ticks},
     directory::Directory,
-    lock,
-    supply::Supply,
+    epoch::{EpochSlot, Epochs},
+    sync::lock,
     unsettled::UnsettledWrites,
 };
 
-/// The pin of a lane that is in no call.
-pub const IDLE: u64 = u64::MAX;
-
 static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
 
-/// What the session must know of a lane to answer for it.
+/// The part of a session that its control protocol changes.
 #[derive(Debug)]
-#[repr(align(128))]
-pub struct Standing {
-    /// The epoch at which its call began, or [`IDLE`].
-    pub pin: AtomicU64,
-    /// How many recalls it has obeyed.
-    pub recalls: AtomicU64,
-}
-
-#[derive(Debug)]
-pub(crate) struct Ledger {
+pub(crate) struct Control {
     /// Messages wait here until one of them is urgent, or the node asks something.
     pub outbox: Vec<ToNode>,
-    pub supply: Supply,
+    pub allocator: Allocator,
     pub job: Option<Job>,
     pub is_closing: bool,
     has_said_goodbye: bool,
     acknowledged: Epoch,
     recalls_answered: u64,
-    standings: Vec<Weak<Standing>>,
+    lanes: Vec<Weak<EpochSlot>>,
 }
 
 /// One admission of a client by a node. It ends for good when either side gives up on it.
@@ -57,21 +47,24 @@ pub struct Session {
     pub(crate) geometry: Geometry,
     pub(crate) clock: Clock,
     pub(crate) lease_micros: u64,
+    /// Whether the region is persistent memory, on which changes must be flushed (I7).
     pub(crate) flushes: bool,
     pub(crate) may_write: bool,
+    /// Whether the node is one of a cluster, and this a session under one of its maps.
     pub(crate) is_replica: bool,
     /// No other session of this process has it.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     pub(crate) number: u64,
     /// Whether the node has a newer map of its cluster.
     pub(crate) is_outdated: AtomicBool,
-    epoch: AtomicU64,
+    pub(crate) epochs: Epochs,
+    /// How often the node has recalled its segments.
     recalls: AtomicU64,
-    ending: OnceLock<Box<str>>,
-    generations: Box<[AtomicU64]>,
+    end_reason: OnceLock<Box<str>>,
     pub(crate) directory: Directory,
     pub(crate) addresses: Option<AddressCache>,
     pub(crate) unsettled: UnsettledWrites,
-    ledger: Mutex<Ledger>,
+    control: Mutex<Control>,
 }
 
 impl Session {
@@ -83,16 +76,16 @@ impl Session {
         secret: Option<[u64; 2]>,
     ) -> Result<Self, GeometryError> {
         let geometry = Geometry::new(admission.shape)?;
-        let generation = |index| admission.generations.get(index).map_or(0, |it: &Epoch| it.0);
-        let ledger = Ledger {
+        let generation = |index| admission.generations.get(index).copied().unwrap_or_default();
+        let control = Control {
             outbox: Vec::new(),
-            supply: Supply::new(&geometry),
+            allocator: Allocator::new(&geometry),
             job: None,
             is_closing: false,
             has_said_goodbye: false,
             acknowledged: admission.epoch,
             recalls_answered: 0,
-            standings: Vec::new(),
+            lanes: Vec::new(),
         };
         Ok(Self {
             geometry,
@@ -103,44 +96,50 @@ impl Session {
             is_replica: admission.is_replica,
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             is_outdated: AtomicBool::new(false),
-            epoch: AtomicU64::new(admission.epoch.0),
+            epochs: Epochs::new(admission.epoch, (0..geometry.segments() as usize).map(generation)),
             recalls: AtomicU64::new(0),
-            ending: OnceLock::new(),
-            generations: (0..geometry.segments() as usize)
-                .map(|it| generation(it).into())
-                .collect(),
+            end_reason: OnceLock::new(),
             directory: Directory::new(),
             addresses: match secret {
                 Some(secret) => AddressCache::with_secret(cache_bytes, secret),
                 None => AddressCache::new(cache_bytes),
             },
             unsettled: UnsettledWrites::default(),
-            ledger: Mutex::new(ledger),
+            control: Mutex::new(control),
         })
     }
 
     /// Takes a message from the node. One that no correct node sends ends the session.
     pub fn receive(&self, message: ToClient) {
-        let mut ledger = self.ledger();
-        let Ledger { outbox, supply, job, has_said_goodbye, .. } = &mut *ledger;
+        let mut control = self.control();
+        let Control { outbox, allocator, job, has_said_goodbye, .. } = &mut *control;
         let makes_sense = match message {
             ToClient::Ping(now) => {
                 self.clock.correct(now);
                 outbox.push(ToNode::Pong);
                 true
             }
-            ToClient::Retired { epoch, segments, pages } => self.retire(epoch, &segments, pages),
+            ToClient::Retired { epoch, segments, pages } => {
+                let exist = segments.iter().all(|&segment| self.epochs.retire(segment, epoch));
+                if pages {
+                    self.directory.purge(|page| self.generation_at(page) == Some(epoch));
+                }
+                // The epoch advances last, so that a lane which pins at it finds no retired
+                // address in any cache.
+                exist && self.epochs.advance(epoch)
+            }
             ToClient::Answer { want, grant } => {
-                grant.is_none_or(|it| self.is_possible(&it.extent)) && supply.answer(want, grant)
+                grant.is_none_or(|it| self.is_possible(&it.extent))
+                    && allocator.receive(want, grant)
             }
             ToClient::WholeAnswer { want, grant } => {
                 let mut segments = grant.iter().flat_map(|it| &it.segments);
                 let exist = segments.all(|it| it.0 < self.geometry.segments());
-                supply.answer_whole(want, grant.filter(|_| exist), outbox);
+                allocator.receive_whole(want, grant.filter(|_| exist), outbox);
                 exist
             }
             ToClient::Recall => {
-                supply.give_back_spares(outbox);
+                allocator.return_spares(outbox);
                 self.recalls.fetch_add(1, Ordering::Release);
                 true
             }
@@ -168,112 +167,100 @@ impl Session {
             && extent.used.is_multiple_of(Address::ALIGN)
     }
 
-    fn retire(&self, epoch: Epoch, segments: &[SegmentId], pages: bool) -> bool {
-        for segment in segments {
-            let Some(generation) = self.generations.get(segment.index()) else { return false };
-            generation.store(epoch.0, Ordering::Relaxed);
-        }
-        if pages {
-            self.directory.purge(|page| self.generation_at(page) == Some(epoch));
-        }
-        self.epoch.swap(epoch.0, Ordering::SeqCst) < epoch.0
-    }
-
     /// Everything that is ready to be sent, in order.
     pub fn outgoing(&self) -> Vec<ToNode> {
-        let mut ledger = self.ledger();
-        let (mut oldest, mut recalls) = (self.epoch().0, self.recalls());
-        ledger.standings.retain(|standing| {
-            let Some(standing) = standing.upgrade() else { return false };
-            oldest = oldest.min(standing.pin.load(Ordering::SeqCst));
-            recalls = recalls.min(standing.recalls.load(Ordering::Acquire));
+        let mut control = self.control();
+        let (mut oldest, mut recalls) = (self.epochs.current(), self.recalls());
+        control.lanes.retain(|lane| {
+            let Some(lane) = lane.upgrade() else { return false };
+            oldest = lane.pinned_at().map_or(oldest, |it| it.min(oldest));
+            recalls = recalls.min(lane.recalls_obeyed());
             true
         });
         // A lane that broke may have a batch in flight, which only the node's fence can end.
         if self.has_ended() {
             return Vec::new();
         }
-        if oldest > ledger.acknowledged.0 {
-            ledger.acknowledged = Epoch(oldest);
-            ledger.outbox.push(ToNode::Acknowledge(Epoch(oldest)));
-        } else if self.epoch() > ledger.acknowledged {
+        if oldest > control.acknowledged {
+            control.acknowledged = oldest;
+            control.outbox.push(ToNode::Acknowledge(oldest));
+        } else if self.epochs.current() > control.acknowledged {
             reached("a call held back an acknowledgement");
         }
-        if recalls > ledger.recalls_answered {
-            ledger.recalls_answered = recalls;
-            ledger.outbox.push(ToNode::Recalled);
+        if recalls > control.recalls_answered {
+            control.recalls_answered = recalls;
+            control.outbox.push(ToNode::Recalled);
         }
-        std::mem::take(&mut ledger.outbox)
+        std::mem::take(&mut control.outbox)
     }
 
     /// Whether the node awaits an answer that some lane holds back.
     pub fn owes_answer(&self) -> bool {
-        let ledger = self.ledger();
-        ledger.acknowledged < self.epoch() || ledger.recalls_answered < self.recalls()
+        let control = self.control();
+        control.acknowledged < self.epochs.current() || control.recalls_answered < self.recalls()
     }
 
     /// Whether the node has given a job that no lane has taken.
     pub fn has_job(&self) -> bool {
-        self.ledger().job.is_some()
+        self.control().job.is_some()
     }
 
     /// Gives back the job that no lane has taken, if there is one.
     pub fn decline_job(&self) {
-        let mut ledger = self.ledger();
+        let mut control = self.control();
         // The goodbye gives back the job of a client that is closing.
-        if ledger.job.take().is_some() && !ledger.is_closing {
-            ledger.outbox.push(ToNode::JobEnded { stuck: true });
+        if control.job.take().is_some() && !control.is_closing {
+            control.outbox.push(ToNode::JobEnded { stuck: true });
         }
     }
 
     /// Tells the cleaner to stop once it has done its share.
     pub fn begin_closing(&self) {
-        self.ledger().is_closing = true;
+        self.control().is_closing = true;
+    }
+
+    pub(crate) fn is_closing(&self) -> bool {
+        self.control().is_closing
     }
 
     /// Gives the spares back and says goodbye. Drop every lane's worker first.
     pub fn say_goodbye(&self) {
-        let mut ledger = self.ledger();
-        let Ledger { outbox, supply, .. } = &mut *ledger;
-        supply.give_back_spares(outbox);
+        let mut control = self.control();
+        let Control { outbox, allocator, .. } = &mut *control;
+        allocator.return_spares(outbox);
         outbox.push(ToNode::Goodbye);
-        ledger.has_said_goodbye = true;
+        control.has_said_goodbye = true;
     }
 
     /// Ends the session. The first reason given is the one kept.
     pub fn end(&self, reason: &str) {
-        self.ending.get_or_init(|| reason.into());
+        self.end_reason.get_or_init(|| reason.into());
     }
 
     /// Whether it has ended.
     #[inline]
     pub fn has_ended(&self) -> bool {
-        self.ending.get().is_some()
+        self.end_reason.get().is_some()
     }
 
     /// Why it ended, if it has.
-    pub fn ending(&self) -> Option<&str> {
-        self.ending.get().map(|reason| &**reason)
+    pub fn end_reason(&self) -> Option<&str> {
+        self.end_reason.get().map(|reason| &**reason)
     }
 
-    pub(crate) fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
-        lock(&self.ledger)
+    pub(crate) fn control(&self) -> std::sync::MutexGuard<'_, Control> {
+        lock(&self.control)
     }
 
     pub(crate) fn send(&self, message: ToNode) {
-        self.ledger().outbox.push(message);
+        self.control().outbox.push(message);
     }
 
-    pub(super) fn enrol(&self) -> Arc<Standing> {
-        let mut ledger = self.ledger();
-        let standing = Arc::new(Standing { pin: IDLE.into(), recalls: self.recalls().into() });
-        ledger.standings.push(Arc::downgrade(&standing));
-        standing
-    }
-
-    #[inline]
-    pub(crate) fn epoch(&self) -> Epoch {
-        Epoch(self.epoch.load(Ordering::SeqCst))
+    pub(super) fn add_lane(&self) -> Arc<EpochSlot> {
+        let mut control = self.control();
+        let slot = Arc::new(EpochSlot::new(self.recalls()));
+        control.lanes.push(Arc::downgrade(&slot));
+        slot
     }
 
     #[inline]
@@ -282,12 +269,34 @@ impl Session {
     }
 
     #[inline]
-    pub(crate) fn generation(&self, segment: SegmentId) -> Epoch {
-        Epoch(self.generations[segment.index()].load(Ordering::Relaxed))
+    pub(crate) fn generation_at(&self, address: Address) -> Option<Epoch> {
+        self.geometry.segment_of(address).map(|segment| self.epochs.generation(segment))
     }
 
+    /// What the address cache, if there is one, knows a key by. Its entry starts to load.
     #[inline]
-    pub(crate) fn generation_at(&self, address: Address) -> Option<Epoch> {
-        self.geometry.segment_of(address).map(|segment| self.generation(segment))
+    pub(crate) fn identify(&self, key: &[u8]) -> Option<KeyId> {
+        let cache = self.addresses.as_ref()?;
+        Some(cache.identify(key)).inspect(|&id| cache.prefetch(id))
+    }
+
+    /// A key's entry in the address cache, unless a retirement has voided it.
+    #[inline]
+    pub(crate) fn cached_slot(&self, id: KeyId) -> Option<SeenSlot> {
+        let seen = self.addresses.as_ref()?.get(id)?;
+        if self.is_unretired(seen) {
+            return Some(seen);
+        }
+        reached("a retirement voided a cache entry");
+        None
+    }
+
+    /// Whether neither the slot's segment nor its record's has been retired since the word was seen.
+    /// After a retirement the same address may hold another page or record, and a CAS that expects
+    /// the old word could succeed against another key (the ABA problem).
+    #[inline(always)]
+    pub(crate) fn is_unretired(&self, SeenSlot { address, word, epoch }: SeenSlot) -> bool {
+        let is_unretired = |address| self.generation_at(address).is_some_and(|it| it <= epoch);
+        is_unretired(address) && (word == Slot::EMPTY || is_unretired(word.address()))
     }
 }

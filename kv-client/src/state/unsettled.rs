@@ -11,7 +11,7 @@ use std::sync::{
 
 use layouts::index::KeyHash;
 
-use super::lock;
+use super::sync::lock;
 
 #[derive(Debug, Default)]
 pub struct UnsettledWrites {

@@ -2,9 +2,9 @@
 
 use std::{ops::Range, slice, time::Duration};
 
-use layouts::{Moment, Version};
+use layouts::{Moment, Version, metrics::Operation};
 
-use super::Ttl;
+use super::ttl::Ttl;
 
 /// Some of the buffers that come with a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,10 +14,13 @@ impl Buffers {
     pub(crate) fn range(self) -> Range<usize> {
         self.0 as usize..self.1 as usize
     }
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.0 < other.1 && other.0 < self.1
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(not(feature = "cluster"), expect(dead_code))]
 pub(crate) enum Kind {
     Get,
     /// Answers a bulk value as `Contains` would, so that it holds up no other call of its window.
@@ -36,31 +39,22 @@ pub(crate) enum Kind {
         is_window: bool,
     },
     Expire,
-    /// The kinds from here on are for keeping replicas in step. This one is `Metadata` that may
-    /// also sign the record, or kill a slot whose record is damaged.
-    Probe {
-        signs: bool,
-        mends: bool,
-    },
-    /// Stores a value at the place of the call's terms, if that has not changed.
-    Store,
-    /// Likewise gives the key a slot, as a deleted key has.
-    Claim,
-    /// Likewise makes the slot dead.
-    Remove,
-    /// Makes a key's replicas equal, which no one node can. It is rejected if they were not: with
-    /// the head's version, if a member has no room for that.
-    Reconcile {
-        compares: bool,
-    },
 }
 
-impl Kind {
-    #[inline]
-    pub(crate) fn has_place(self) -> bool {
-        matches!(self, Self::Store | Self::Claim | Self::Remove)
-    }
+/// What a call does with the value that its key holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ValueUse {
+    None,
+    /// It gives the value to its caller, which counts as a use of the key in a store that evicts.
+    Returned,
+    /// It decides by the value, unless that is bulk.
+    Examined,
+    /// It writes the value again.
+    Copied,
+}
 
+/// What must be known of a call before its key has been read. `protocol::op::rules` has the rest.
+impl Kind {
     /// Whether it stores something in a key that is absent.
     #[inline]
     pub(crate) fn creates_key(self) -> bool {
@@ -68,21 +62,44 @@ impl Kind {
     }
 
     #[inline]
-    pub(crate) fn reads_value(self) -> bool {
-        matches!(self, Self::Get | Self::GetPlain | Self::GetInto(_))
+    pub(crate) fn writes_record(self) -> bool {
+        self.creates_key() || matches!(self, Self::CompareAndSwap(_) | Self::Expire)
     }
 
     pub(crate) fn changes_key(self) -> bool {
-        self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_) | Self::Remove)
+        self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_))
+    }
+
+    /// Whether it removes a damaged record. It can, because it needs nothing of the old one.
+    #[inline]
+    pub(crate) fn heals(self) -> bool {
+        matches!(self, Self::Put | Self::Delete)
     }
 
     #[inline]
-    pub(crate) fn writes_record(self) -> bool {
-        use Kind::*;
-        matches!(
-            self,
-            Put | PutIfAbsent | CompareAndSwap(_) | Increment { .. } | Expire | Store | Claim
-        )
+    pub(crate) fn value_use(self) -> ValueUse {
+        match self {
+            Self::Get | Self::GetPlain | Self::GetInto(_) => ValueUse::Returned,
+            Self::Increment { .. } => ValueUse::Examined,
+            Self::Expire => ValueUse::Copied,
+            _ => ValueUse::None,
+        }
+    }
+
+    /// Its label in the metrics.
+    #[inline(always)]
+    pub(crate) fn label(self) -> Operation {
+        match self {
+            Self::Get | Self::GetPlain | Self::GetInto(_) => Operation::Get,
+            Self::Contains => Operation::Contains,
+            Self::Metadata => Operation::Metadata,
+            Self::Put => Operation::Put,
+            Self::PutIfAbsent => Operation::PutIfAbsent,
+            Self::CompareAndSwap(_) => Operation::CompareAndSwap,
+            Self::Delete | Self::DeleteVersion(_) => Operation::Delete,
+            Self::Increment { .. } => Operation::Increment,
+            Self::Expire => Operation::Expire,
+        }
     }
 }
 
@@ -215,13 +232,6 @@ impl<'a> Call<'a> {
     #[must_use]
     pub fn parts(self, parts: &'a [&'a [u8]]) -> Self {
         Self { value: Value::Parts(parts), ..self }
-    }
-
-    /// Whether it is an increment that leaves its key this expiry, which the key had before.
-    #[inline(always)]
-    pub(crate) fn keeps(&self, expiry: Moment) -> bool {
-        matches!(self.kind, Kind::Increment { is_window, .. }
-            if expiry != Moment::NEVER && (is_window || self.ttl == Ttl::Unset))
     }
 
     /// The call with a handle's time to live, if it is a write that has none of its own.

@@ -15,6 +15,16 @@ pub struct Metadata {
 }
 
 impl Metadata {
+    pub(crate) fn new(
+        version: Version,
+        bytes: usize,
+        expiry: Moment,
+        now: impl FnOnce() -> Moment,
+    ) -> Self {
+        let seen = if expiry == Moment::NEVER { expiry } else { now() };
+        Self { version, bytes: bytes as u32, expiry, seen }
+    }
+
     /// The version of the write that stored the value.
     pub fn version(&self) -> Version {
         self.version

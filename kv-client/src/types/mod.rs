@@ -8,7 +8,7 @@ mod options;
 mod ttl;
 
 pub use call::Call;
-pub(crate) use call::{Buffers, Kind, OwnedCall, Value};
+pub(crate) use call::{Buffers, Kind, OwnedCall, Value, ValueUse};
 pub use damage::Damage;
 pub use error::Error;
 pub use metadata::Metadata;

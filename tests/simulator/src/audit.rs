@@ -5,7 +5,7 @@ use std::rc::Rc;
 use fabric::hooks::{control::REACHED, reached};
 use kv_client::{
     Call, Error,
-    simulation::{Ending, Outcome, Sink, Survey, WINDOW},
+    simulation::{Audit, CallResult, Outcome, Sink, WINDOW},
 };
 use layouts::{SegmentId, record};
 
@@ -68,24 +68,33 @@ pub fn refusals_at_depth_cap() -> u64 {
 }
 
 /// Whether the index, which never shrinks, leaves no room for records that can be counted on.
-pub fn is_all_index(survey: &Survey, world: &World) -> bool {
+pub fn is_all_index(survey: &Audit, world: &World) -> bool {
     let needed = page_segments(survey, world) + RESERVE + PARTLY_FILLED;
     needed > world.geometry.segments().into()
 }
 
 /// A split needs two pages side by side, so a segment may be left with room for one.
-fn page_segments(survey: &Survey, world: &World) -> u64 {
+fn page_segments(survey: &Audit, world: &World) -> u64 {
     let page = u64::from(world.geometry.page_bytes());
     survey.index_bytes / page / (u64::from(world.geometry.segment_bytes()) / page - 1)
 }
 
 /// One call outside the history.
 async fn call(client: &Rc<Client>, call: Call<'_>) -> Outcome {
-    let (mut endings, mut values) = ([Ending::default()], Vec::new());
+    let (mut results, mut values) = ([CallResult::default()], Vec::new());
     _ = client
-        .run(0, async |it| it.perform(&[call], &mut endings, Sink::new(&mut values)).await)
+        .run(0, async |it| {
+            kv_client::simulation::run_calls(
+                it,
+                &mut Vec::new(),
+                &[call],
+                &mut results,
+                Sink::new(&mut values),
+            )
+            .await
+        })
         .await;
-    endings[0].outcome.clone()
+    results[0].outcome.clone()
 }
 
 /// Stores a record and flips a bit of its version or its value. Cleaning must carry it along.
@@ -121,7 +130,7 @@ async fn ask_all(auditor: &Rc<Client>, request: Request) -> Verdict<Vec<Outcome>
 }
 
 /// Checks the index and the node's books, and that the store has this many keys.
-async fn survey(auditor: &Rc<Client>, keys: usize) -> Verdict<Survey> {
+async fn survey(auditor: &Rc<Client>, keys: usize) -> Verdict<Audit> {
     let survey = auditor.survey(0).await.map_err(|why| format!("a check failed: {why:?}"))?;
     match auditor.world.host.stats().lost_segments {
         0 if survey.keys == keys as u64 => Ok(survey),

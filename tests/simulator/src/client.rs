@@ -9,7 +9,7 @@ use std::{
 use fabric::Deadline;
 use kv_client::{
     Damage,
-    simulation::{Outcome, Session, Sink, Stop, Survey},
+    simulation::{self, Audit, Outcome, Session, Sink, Stop},
 };
 use layouts::index::KeyHash;
 
@@ -76,8 +76,17 @@ impl Client {
             &self.world,
             Caller { process: self.process, lane: self.place * MOST_LANES + lane },
             calls,
-            async |calls, endings, sink| match self
-                .run(lane, async |it| it.perform(calls, endings, Sink::new(sink.values)).await)
+            async |calls, results, sink| match self
+                .run(lane, async |it| {
+                    simulation::run_calls(
+                        it,
+                        &mut Vec::new(),
+                        calls,
+                        results,
+                        Sink::new(sink.values),
+                    )
+                    .await
+                })
                 .await
             {
                 Err(Stop::Failed(error)) => Err(error),
@@ -92,7 +101,9 @@ impl Client {
         record::scan(&self.world, prefix, async |found| {
             let mut cursor = Some(KeyHash(0));
             while let Some(hash) = cursor {
-                cursor = self.run(lane, async |it| it.scan_page(hash, prefix, found).await).await?;
+                cursor = self
+                    .run(lane, async |it| simulation::scan_page(it, hash, prefix, found).await)
+                    .await?;
             }
             Ok(())
         })
@@ -100,11 +111,14 @@ impl Client {
     }
 
     /// Checks every page. Any damage but the injected fails the run.
-    pub async fn survey(self: &Rc<Self>, lane: usize) -> Result<Survey, Stop> {
-        let (mut cursor, mut survey) = (Some(KeyHash(0)), Survey::default());
+    pub async fn survey(self: &Rc<Self>, lane: usize) -> Result<Audit, Stop> {
+        let (mut cursor, mut survey) = (Some(KeyHash(0)), Audit::default());
         while let Some(hash) = cursor {
-            cursor =
-                self.run(lane, async |it| it.survey_page(hash, true, &mut survey).await).await?;
+            cursor = self
+                .run(lane, async |it| {
+                    simulation::audit_page(it, hash, simulation::Depth::Check, &mut survey).await
+                })
+                .await?;
         }
         for damage in &survey.damage {
             if !matches!(damage, Damage::Record { key: Some(key), .. } if key == DAMAGED_KEY) {
@@ -127,11 +141,10 @@ impl Client {
                 Some(worker) => worker,
                 None => self.reopen(seat).await.ok_or(Stop::TimedOut)?,
             };
-            worker.deadline = Deadline::after(REAL_LIMIT);
+            *worker.deadline() = Deadline::after(REAL_LIMIT);
             let result = work(&mut worker).await;
             match &result {
                 Err(Stop::Disconnected) => continue,
-                Err(Stop::Starved(..)) => self.world.fail("a call returned `Starved`"),
                 Err(Stop::TimedOut | Stop::NoMemoryInTime) if self.world.now() < seat.due.get() => {
                     self.world.fail("a call circled for a minute and posted nothing, or this process was stopped");
                 }
@@ -156,7 +169,7 @@ impl Client {
             None => self.reopen(seat).await.ok_or(Stop::TimedOut)?,
         };
         seat.due.set(due);
-        worker.deadline = Deadline::after(REAL_LIMIT);
+        *worker.deadline() = Deadline::after(REAL_LIMIT);
         let result = work(&mut worker).await;
         seat.worker.replace(Some(worker).filter(|it| !it.session().has_ended()));
         result
@@ -193,7 +206,7 @@ impl Client {
         let earlier = self.current.borrow().as_ref().map(|it| it.link.clone());
         let connection = Connection::open(self, earlier, seat.due.get()).await?;
         if let Some(mut worker) = connection.open_worker(Some(seat.due.clone())).await
-            && worker.load_directory().await.is_ok()
+            && simulation::load_directory(&mut worker).await.is_ok()
         {
             self.current.replace(Some(connection));
             return Some(worker);

@@ -10,7 +10,7 @@ use fabric::{
     Deadline,
     hooks::{Mistake, planted, reached},
 };
-use kv_client::simulation::{Session, Worker};
+use kv_client::simulation::{self, Session, Worker};
 use layouts::control::ToClient;
 
 use crate::{
@@ -123,7 +123,7 @@ impl Connection {
         executor.sleep(time).await;
     }
 
-    pub fn flush(&self) {
+    pub fn send_messages(&self) {
         if self.world.executor.is_dead(self.process) {
             return;
         }
@@ -145,7 +145,7 @@ impl Connection {
         let is_idle = || !self.has_cleaner.get() || session.has_ended();
         if executor.wait_for(&self.changed, due, is_idle).await {
             session.say_goodbye();
-            self.flush();
+            self.send_messages();
             executor.wait_for(&self.changed, due, || session.has_ended()).await;
         }
         self.abort("the client was closed");
@@ -153,7 +153,7 @@ impl Connection {
 
     pub fn abort(&self, reason: &str) {
         self.session.end(reason);
-        self.flush();
+        self.send_messages();
         self.world.executor.notify(&self.changed);
     }
 
@@ -173,7 +173,7 @@ impl Connection {
                 client.tend_idle_lanes(session).await;
             }
             if tends || session.owes_answer() || session.has_ended() {
-                self.flush();
+                self.send_messages();
             }
             let longer = look.map_or(FIRST_LOOK, |it| (world.plan.lease / 32).min(it * 2));
             look = session.owes_answer().then_some(longer);
@@ -189,7 +189,7 @@ impl Connection {
         }
         let had_ended = self.session.has_ended();
         messages.into_iter().for_each(|message| self.session.receive(message));
-        if let Some(why) = self.session.ending().filter(|_| !had_ended) {
+        if let Some(why) = self.session.end_reason().filter(|_| !had_ended) {
             self.world.fail(why);
         }
         if self.session.has_job() && !self.has_cleaner.replace(true) {
@@ -199,11 +199,11 @@ impl Connection {
 
     async fn clean(self: Rc<Self>) {
         if let Some(mut worker) = self.open_worker(None).await {
-            worker.serve_jobs().await;
+            simulation::serve_jobs(&mut worker).await;
         }
         self.has_cleaner.set(false);
         self.session.decline_job();
-        self.flush();
+        self.send_messages();
         self.world.executor.notify(&self.changed);
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use fastrand::Rng;
 use kv_client::{
     Error, Version,
-    simulation::{Ending, Outcome},
+    simulation::{CallResult, Outcome},
 };
 use porcupine_rs::{CheckResult, Operation};
 
@@ -128,11 +128,11 @@ impl History {
         began: i64,
         span: (Time, Time),
         calls: &[(Key, Request)],
-        endings: &[Ending],
+        results: &[CallResult],
         values: &[u8],
     ) -> Result<(), String> {
         let ended = self.tick();
-        for ((key, request), Ending { outcome, .. }) in calls.iter().zip(endings) {
+        for ((key, request), CallResult { outcome, .. }) in calls.iter().zip(results) {
             let (it, request) = (&mut self.keys[key.number], request.clone());
             it.in_flight -= 1;
             let response = match *outcome {

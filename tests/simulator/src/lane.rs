@@ -5,7 +5,7 @@
 use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
 
 use fabric::{Batch, Deadline, Lane, LaneError, Marks, Verb, hooks::reached};
-use kv_client::simulation::{Conduit, Worker};
+use kv_client::simulation::{SessionLane, Worker};
 use layouts::{SegmentId, control::Access};
 
 use crate::{
@@ -253,9 +253,9 @@ impl Lane for SimulatedLane {
     }
 }
 
-impl Conduit for SimulatedLane {
-    fn flush(&self) {
-        self.connection.flush();
+impl SessionLane for SimulatedLane {
+    fn send_messages(&self) {
+        self.connection.send_messages();
     }
 
     async fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> bool {

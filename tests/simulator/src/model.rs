@@ -474,7 +474,7 @@ mod tests {
                 0,
                 i64::MAX,
                 (0, 0),
-                Event::Unanswered(Request::Increment(1i64 << by), 1 << by),
+                Event::Unanswered(Request::Increment(1i64 << by), 1u32 << by),
             )
         };
         let mut history: Vec<_> = (0..24).map(lost).collect();

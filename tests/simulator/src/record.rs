@@ -2,7 +2,7 @@
 
 use kv_client::{
     Call, Error,
-    simulation::{Ending, Outcome, Sink},
+    simulation::{CallResult, Outcome, Sink},
 };
 
 use crate::{
@@ -17,7 +17,7 @@ pub async fn batch(
     world: &Stage,
     caller: Caller,
     calls: &[(Key, Request)],
-    perform: impl AsyncFnOnce(&[Call<'_>], &mut [Ending], Sink<'_, '_>) -> Result<(), Error>,
+    perform: impl AsyncFnOnce(&[Call<'_>], &mut [CallResult], Sink<'_, '_>) -> Result<(), Error>,
 ) -> Vec<Outcome> {
     let mut record = Record {
         world,
@@ -25,25 +25,25 @@ pub async fn batch(
         began: world.history.borrow_mut().begin(calls),
         since: world.now(),
         calls,
-        endings: vec![Ending::default(); calls.len()],
+        results: vec![CallResult::default(); calls.len()],
         values: Vec::new(),
         has_returned: false,
     };
     let calls: Vec<_> = calls.iter().map(|(key, request)| request.call(&key.name)).collect();
-    if let Err(error) = perform(&calls, &mut record.endings, Sink::new(&mut record.values)).await {
-        let pending = record.endings.iter_mut().filter(|it| it.outcome.is_pending());
+    if let Err(error) = perform(&calls, &mut record.results, Sink::new(&mut record.values)).await {
+        let pending = record.results.iter_mut().filter(|it| it.outcome.is_pending());
         pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
     }
     record.has_returned = true;
     // `get_into` hands the whole buffer to its caller.
     let is_returned = |at| {
-        let mut outcomes = record.endings.iter().map(|ending| &ending.outcome);
+        let mut outcomes = record.results.iter().map(|it| &it.outcome);
         outcomes.any(|it| matches!(it, Outcome::Value(range, ..) if range.contains(&at)))
     };
     if !(0..record.values.len()).all(is_returned) {
         world.fail("the values hold bytes that no call returned".to_owned());
     }
-    record.endings.iter().map(|ending| ending.outcome.clone()).collect()
+    record.results.iter().map(|it| it.outcome.clone()).collect()
 }
 
 /// Has a scan carried out, and records which keys came.
@@ -68,14 +68,15 @@ struct Record<'a> {
     began: i64,
     since: Time,
     calls: &'a [(Key, Request)],
-    endings: Vec<Ending>,
+    results: Vec<CallResult>,
     values: Vec<u8>,
     has_returned: bool,
 }
 
 impl Drop for Record<'_> {
     fn drop(&mut self) {
-        for ((key, request), Ending { outcome, .. }) in self.calls.iter().zip(&mut self.endings) {
+        for ((key, request), CallResult { outcome, .. }) in self.calls.iter().zip(&mut self.results)
+        {
             // A read counts only once its call has looked for the fence, and so has returned.
             let has_written =
                 matches!(outcome, Outcome::Written(_) | Outcome::Deleted | Outcome::Counted(..));
@@ -88,7 +89,7 @@ impl Drop for Record<'_> {
         let mut history = self.world.history.borrow_mut();
         let span = (self.since, self.world.now());
         let verdict =
-            history.end(self.caller, self.began, span, self.calls, &self.endings, &self.values);
+            history.end(self.caller, self.began, span, self.calls, &self.results, &self.values);
         verdict.unwrap_or_else(|why| self.world.fail(why));
     }
 }

@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Duration};
 
 use kv_client::{
     Error,
-    simulation::{Fleet, Outcome, Survey, compare},
+    simulation::{self, Audit, Outcome, ReplicaTransport, compare},
 };
 use layouts::{control::Access, index::KeyHash};
 use membership::{Map, Stage};
@@ -147,11 +147,11 @@ async fn inspect(auditor: &Member) -> Verdict {
 async fn ensure_empty(auditor: &Member) -> Verdict {
     let fleet = auditor.fleet(0).await;
     for (index, node) in (0..).zip(&fleet.map().nodes).filter(|it| it.1.is_up) {
-        let (mut cursor, mut survey, mut keys) = (Some(KeyHash(0)), Survey::default(), Vec::new());
+        let (mut cursor, mut survey, mut keys) = (Some(KeyHash(0)), Audit::default(), Vec::new());
         while let Some(hash) = cursor {
-            let page = fleet.on(index, async |it| {
-                it.scan_page(hash, b"", &mut keys).await?;
-                it.survey_page(hash, true, &mut survey).await
+            let page = fleet.with_worker(index, async |it| {
+                simulation::scan_page(it, hash, b"", &mut keys).await?;
+                simulation::audit_page(it, hash, simulation::Depth::Check, &mut survey).await
             });
             cursor = page.await.map_err(|why| format!("a check failed: {why}"))?;
         }

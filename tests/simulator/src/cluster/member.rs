@@ -8,7 +8,7 @@ use std::{
 
 use kv_client::{
     Error, Version,
-    simulation::{self, Doubts, Fleet, Listing, Outcome, Stop},
+    simulation::{self, Doubts, Listing, Outcome, ReplicaTransport, Stop},
 };
 use membership::Map;
 
@@ -127,14 +127,14 @@ impl Member {
         let stage = &self.cluster.stage;
         stage.executor.wait_for(&self.has_view, NEVER, || self.view.borrow().is_some()).await;
         let mut fleet = Nodes { member: self, lane, view: self.view(), due: 0 };
-        fleet.renew();
+        fleet.renew_deadline();
         fleet
     }
 
     pub async fn perform(&self, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
         let caller = Caller { process: self.process, lane: self.place * MOST_LANES + lane };
-        record::batch(&self.cluster.stage, caller, calls, async |calls, endings, sink| {
-            simulation::perform(&mut self.fleet(lane).await, calls, endings, sink).await
+        record::batch(&self.cluster.stage, caller, calls, async |calls, results, sink| {
+            simulation::run_replicated(&mut self.fleet(lane).await, calls, results, sink).await
         })
         .await
     }
@@ -164,7 +164,7 @@ impl Nodes<'_> {
     }
 }
 
-impl Fleet for Nodes<'_> {
+impl ReplicaTransport for Nodes<'_> {
     type Lane = SimulatedLane;
 
     fn map(&self) -> Arc<Map> {
@@ -185,7 +185,7 @@ impl Fleet for Nodes<'_> {
         last.get().into()
     }
 
-    async fn on<T>(
+    async fn with_worker<T>(
         &self,
         node: u16,
         work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>,
@@ -202,7 +202,7 @@ impl Fleet for Nodes<'_> {
         self.now() >= self.due
     }
 
-    fn renew(&mut self) {
+    fn renew_deadline(&mut self) {
         let stage = &self.member.cluster.stage;
         self.due = stage.due(self.member.plan.timeout).min(self.now() + 30 * stage.plan.lease);
     }

@@ -1,0 +1,58 @@
+//! What the protocol needs of its runtime: the cluster's map, and a lane to each node.
+
+use std::{future::poll_fn, sync::Arc, task::Poll};
+
+use layouts::Version;
+use membership::Map;
+
+use super::doubts::Doubts;
+use crate::{
+    Error,
+    protocol::engine::{SessionLane, Stop, Worker},
+};
+
+/// The nodes of one map, for the time of one call.
+pub trait ReplicaTransport {
+    /// What reaches one of them.
+    type Lane: SessionLane;
+
+    /// The map. Only [`Self::pause`] changes it.
+    fn map(&self) -> Arc<Map>;
+
+    /// Whether a lease on that map runs now.
+    fn is_leased(&self) -> bool;
+
+    /// The keys on which this client has left a write in doubt.
+    fn doubts(&self) -> &Doubts;
+
+    /// A version that no other write has.
+    fn new_version(&self) -> Version;
+
+    /// Does some work once, on a lane of a session that a node has admitted under that map. Unless
+    /// that is hopeless, the error is [`Error::NotApplied`].
+    fn with_worker<T>(
+        &self,
+        node: u16,
+        work: impl AsyncFnOnce(&mut Worker<Self::Lane>) -> Result<T, Stop>,
+    ) -> impl Future<Output = Result<T, Error>>;
+
+    /// Whether the deadline has passed.
+    fn is_late(&self) -> bool;
+
+    /// Allows the whole time again.
+    fn renew_deadline(&mut self);
+
+    /// Waits a little for things to mend, and takes up the latest map.
+    fn pause(&mut self) -> impl Future<Output = ()>;
+}
+
+/// Polls each in turn until all have ended. A lane suspends once it has posted, and when it is
+/// polled again waits only briefly, so no waker is needed.
+pub async fn join(futures: impl Iterator<Item = impl Future<Output = ()>>) {
+    let mut futures: Vec<_> = futures.map(Box::pin).collect();
+    poll_fn(|context| {
+        futures.retain_mut(|it| it.as_mut().poll(context).is_pending());
+        if futures.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}

@@ -1,0 +1,39 @@
+//! The part of a victim that the cleaner has read, and is working through.
+
+use layouts::{Address, Epoch, Geometry, Stamp, record::Found};
+
+#[derive(Debug)]
+pub struct Chunk {
+    /// Where the bytes were read from.
+    pub start: Address,
+    pub bytes: Vec<u8>,
+    /// In a store that evicts: the reference bits of its records, and where they were read from.
+    pub references: Vec<u8>,
+    pub references_start: Address,
+    /// The victim's.
+    generation: Epoch,
+}
+
+impl Chunk {
+    pub fn new(generation: Epoch) -> Self {
+        let (start, bytes, references, references_start) = Default::default();
+        Self { start, bytes, references, references_start, generation }
+    }
+
+    #[inline(always)]
+    pub fn stamp(&self, offset: u32, geometry: &Geometry) -> Stamp {
+        geometry.stamp(self.start + offset, self.generation)
+    }
+
+    /// What starts at an offset, from which `left` bytes of the victim are written.
+    #[inline(always)]
+    pub fn record_at(&self, offset: u32, left: u32, geometry: &Geometry) -> Found<'_> {
+        Found::at(&self.bytes[offset as usize..], left, self.stamp(offset, geometry))
+    }
+
+    /// Whether the record at an offset has been read since it was written there.
+    pub fn is_referenced(&self, offset: u32, geometry: &Geometry) -> bool {
+        let (bit, byte) = geometry.sign(self.start + offset, self.generation);
+        self.references.get(bit.0.wrapping_sub(self.references_start.0) as usize) == Some(&byte)
+    }
+}

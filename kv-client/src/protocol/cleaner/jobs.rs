@@ -1,0 +1,118 @@
+//! The background lane: it does the jobs that the node gives a client that writes.
+
+use layouts::{
+    SegmentId, Version,
+    control::{Extent, Job, Keep, ToNode},
+    index::{KeyHash, Slot},
+};
+
+use super::{
+    large_values::verify,
+    victim::{Cleaned, clean},
+};
+use crate::{
+    protocol::{
+        engine::{SessionLane, Stop, Worker},
+        index::read_page,
+    },
+    state::SendGarbage,
+};
+
+/// Does jobs until the session ends, or is closing and has none. The deadline bounds each step.
+pub async fn serve_jobs(worker: &mut Worker<impl SessionLane>) {
+    let session = worker.session().clone();
+    while !session.has_ended() {
+        worker.deadline().renew();
+        if worker.settle().await.is_err() {
+            continue;
+        }
+        worker.hand_over(SendGarbage::IfDue);
+        // A job that comes with the client's last segment must be taken before the client leaves.
+        let (job, was_closing) = {
+            let mut control = session.control();
+            (control.job.take(), control.is_closing)
+        };
+        if let Some(job) = job {
+            work(worker, job).await;
+        }
+        if was_closing || session.is_closing() {
+            return;
+        }
+        worker.wait_until(|it| it.has_job() || it.is_closing()).await;
+    }
+}
+
+async fn work(worker: &mut Worker<impl SessionLane>, job: Job) {
+    let result = match job {
+        Job::Clean(victims, keep) => clean_all(worker, &victims, keep).await,
+        Job::Verify(values, keep) => verify_all(worker, &values, keep).await,
+        Job::Census { from, pages } => census(worker, KeyHash(from), pages).await,
+    };
+    if let Err(Stop::Failed(error)) = &result {
+        tracing::warn!("a cleaning job could not be finished: {error}");
+    }
+    worker.hand_over(SendGarbage::All);
+    let session = worker.session().clone();
+    worker.reports().send_cleaned(&mut session.control().outbox);
+    session.send(ToNode::JobEnded { stuck: result.is_err() });
+    worker.lane().send_messages();
+}
+
+/// A client that is closing finishes one victim, so even the shortest-lived does its share.
+async fn clean_all(
+    worker: &mut Worker<impl SessionLane>,
+    victims: &[Extent],
+    keep: Keep,
+) -> Result<(), Stop> {
+    let session = worker.session().clone();
+    for &victim in victims {
+        let Cleaned { moved_bytes, evicted_keys, .. } = clean(worker, victim, keep).await?;
+        worker.reports().add_cleaned(victim.segment, moved_bytes, evicted_keys);
+        let mut control = session.control();
+        if control.allocator.is_awaited() || session.geometry.shape().evicts {
+            worker.reports().send_cleaned(&mut control.outbox);
+        }
+        if control.is_closing {
+            break;
+        }
+    }
+    Ok(())
+}
+
+async fn verify_all(
+    worker: &mut Worker<impl SessionLane>,
+    values: &[(KeyHash, Version)],
+    keep: Keep,
+) -> Result<(), Stop> {
+    for &(hash, version) in values {
+        verify(worker, hash, version, keep).await?;
+    }
+    Ok(())
+}
+
+/// Counts the live bytes that some pages name, for a node whose garbage counts are incomplete.
+async fn census(
+    worker: &mut Worker<impl SessionLane>,
+    from: KeyHash,
+    pages: u32,
+) -> Result<(), Stop> {
+    let geometry = worker.session().geometry;
+    let mut live = vec![0u32; geometry.segments() as usize];
+    let mut cursor = Some(from);
+    for _ in 0..pages {
+        let Some(hash) = cursor else { break };
+        worker.deadline().renew();
+        let page = worker.pinned(async |section| read_page(section, hash).await).await?;
+        let records =
+            page.slots_where(Slot::is_live).map(|(_, it)| (it.address(), it.class().bytes()));
+        for (address, bytes) in records.chain([(page.leaf.page, geometry.page_bytes())]) {
+            if let Some(segment) = geometry.segment_of(address) {
+                live[segment.index()] = live[segment.index()].saturating_add(bytes);
+            }
+        }
+        cursor = page.leaf.node.next_hash();
+    }
+    let live = (0..).map(SegmentId).zip(live).filter(|&(_, bytes)| bytes > 0).collect();
+    worker.session().send(ToNode::Census { live, next: cursor.map(|hash| hash.0) });
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! The pinned section: the only place where verbs are posted and addresses are trusted (I4).
+//!
+//! While a lane is pinned, the node reuses no segment that it retires, so every address that the
+//! lane has read stays good. The section lasts until its last batch has completed. If a batch times
+//! out, the caller is answered and the lane stays pinned, since the batch may still land.
+
+#![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
+
+use std::sync::Arc;
+
+use fabric::{
+    Batch, Cost, Deadline, Direct, LaneError,
+    hooks::{Mistake, planted, reached},
+    invariant,
+};
+use layouts::{Address, control::ToNode, record};
+
+use super::{
+    lane::SessionLane,
+    mapped::{FastPath, Scratch},
+    stop::{FailedBatch, Stop},
+};
+use crate::{
+    Error,
+    state::{Context, Session},
+};
+
+/// Whether a batch can turn records into garbage. If such a batch fails, the lane cannot count them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Garbage {
+    None,
+    Possible,
+}
+
+/// A lane inside a pinned section, as [`Worker::pinned`](super::Worker::pinned) lends it.
+///
+/// It has no way to wait for memory. The node frees memory by retiring segments, and a retirement
+/// waits for this section to end, so such a wait would be a deadlock.
+#[derive(Debug)]
+pub struct Pinned<L> {
+    /// The verbs of the next round trip, and then their results.
+    pub batch: Batch,
+    /// The lane's caches and allocator.
+    pub cx: Context,
+    /// Bounds the work in hand.
+    pub deadline: Deadline,
+    pub(super) lane: L,
+    scratch: Box<Scratch>,
+    /// A batch that has timed out, and may yet run.
+    late_batch: Option<Garbage>,
+    /// All that has been posted outside of windows' own rounds.
+    slow_cost: Cost,
+    /// Whether this section has moved part of a bulk value.
+    has_streamed: bool,
+    flushes: bool,
+}
+
+impl<L: SessionLane> Pinned<L> {
+    pub(super) fn new(session: Arc<Session>, lane: L, deadline: Deadline) -> Self {
+        let head_slack = if lane.mapping().is_some() { 0 } else { record::OPTIONAL_BYTES };
+        Self {
+            flushes: session.flushes,
+            cx: Context::new(session, head_slack),
+            batch: Batch::default(),
+            deadline,
+            lane,
+            scratch: Scratch::new(),
+            late_batch: None,
+            slow_cost: Cost::default(),
+            has_streamed: false,
+        }
+    }
+
+    /// Whether the region is in this process's memory.
+    #[inline(always)]
+    pub fn is_mapped(&self) -> bool {
+        self.lane.mapping().is_some()
+    }
+
+    /// Feeds machines straight from the mapping, if there is one. Returns those that are not finished.
+    #[inline(always)]
+    pub fn fast_path(
+        &mut self,
+        machines: &mut impl FastPath,
+        active: u64,
+    ) -> impl Future<Output = u64> {
+        self.scratch.feed(&self.lane, machines, active, &mut self.cx)
+    }
+
+    /// Carries out the batch. Returns the round trips that this took beyond one.
+    #[inline(always)]
+    pub fn round_trip(&mut self) -> impl Future<Output = Result<u64, FailedBatch>> {
+        #[inline(always)]
+        async move {
+            if self.flushes && self.batch.changes_region() {
+                return Box::pin(self.durable_round_trips()).await;
+            }
+            self.post_batch().await.map(|()| 0)
+        }
+    }
+
+    /// Like [`Self::round_trip`], for rarer work whose loops must end by the deadline.
+    pub async fn slow_round_trip(&mut self) -> Result<(), Stop> {
+        self.deadline.remaining().ok_or(Stop::TimedOut)?;
+        self.final_round_trip().await
+    }
+
+    /// Posts even after the deadline. Memory that was allocated and never written is a gap in its
+    /// segment, and a gap makes the cleaner sweep the whole index.
+    pub async fn final_round_trip(&mut self) -> Result<(), Stop> {
+        self.slow_cost += Cost::TRIP + self.batch.cost();
+        self.round_trip().await?;
+        Ok(())
+    }
+
+    /// Copies between the region and the caller's buffers with no batch in between, and calls
+    /// `meanwhile` once. False, with nothing done, if the lane cannot reach those buffers.
+    pub fn copy_directly(
+        &mut self,
+        address: Address,
+        direct: Direct<'_, '_>,
+        meanwhile: &mut dyn FnMut(),
+    ) -> Result<bool, Stop> {
+        invariant!(self.cx.view.is_pinned(), "I4: verbs are posted only under a pin");
+        let mut cost = Cost::TRIP;
+        for buffer in direct.buffers() {
+            cost += Cost::new(0, 1, buffer.len() as u64);
+        }
+        let Some(result) = self.lane.run_direct(address, direct, meanwhile, &mut self.deadline)
+        else {
+            return Ok(false);
+        };
+        self.slow_cost += cost;
+        result.map(|()| true).map_err(|error| self.note_failure(&error, Garbage::None).stop)
+    }
+
+    /// Asked before each piece of a bulk value: whether the section should end and begin again.
+    /// A long transfer would otherwise hold back an acknowledgement until the node fenced the client.
+    /// The first piece of a section always goes, so that the transfer makes progress.
+    pub fn should_pause(&mut self) -> bool {
+        let due = self.cx.clock.now().after(self.cx.session.lease_micros / 8);
+        std::mem::replace(&mut self.has_streamed, true)
+            && (self.cx.view.is_behind() || self.cx.is_recalled())
+            && self.cx.session.clock.now() >= due
+    }
+
+    pub(super) fn slow_cost(&self) -> Cost {
+        self.slow_cost
+    }
+
+    #[inline(always)]
+    pub(super) fn pin(&mut self) {
+        invariant!(self.late_batch.is_none(), "a lane has one batch in flight");
+        self.has_streamed = false;
+        self.cx.clock.reset();
+        self.cx.view.pin();
+    }
+
+    /// Ends the section, unless a batch that timed out may still land in a segment that the node
+    /// would then reuse.
+    #[inline(always)]
+    pub(super) fn unpin_if_settled(&mut self) {
+        if self.is_settled() || planted(Mistake::AcknowledgeInFlight) {
+            self.cx.view.unpin();
+        }
+    }
+
+    /// Whether no batch is in flight.
+    #[inline(always)]
+    pub(super) fn is_settled(&self) -> bool {
+        self.late_batch.is_none()
+    }
+
+    /// Waits for the batch that timed out.
+    pub(super) async fn settle(&mut self) -> Result<(), Stop> {
+        let result = self.lane.settle(&mut self.deadline).await;
+        result.map_err(|error| self.note_failure(&error, Garbage::None))?;
+        // Sent any sooner, the report could start a census that ran before the batch did.
+        if self.late_batch.take() == Some(Garbage::Possible) {
+            self.cx.session.send(ToNode::HintsLost);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn post_batch(&mut self) -> impl Future<Output = Result<(), FailedBatch>> {
+        #[inline(always)]
+        async move {
+            invariant!(self.cx.view.is_pinned(), "I4: verbs are posted only under a pin");
+            let garbage =
+                if self.batch.changes_region() { Garbage::Possible } else { Garbage::None };
+            let result = self.lane.run(&mut self.batch, &mut self.deadline).await;
+            result.map_err(|error| self.note_failure(&error, garbage))
+        }
+    }
+
+    #[cold]
+    fn note_failure(&mut self, error: &LaneError, garbage: Garbage) -> FailedBatch {
+        self.cx.references.forget();
+        let stop = match error {
+            LaneError::TimedOut => {
+                reached("a batch timed out");
+                self.late_batch = self.late_batch.max(Some(garbage));
+                Stop::TimedOut
+            }
+            LaneError::Declined(why) => {
+                if garbage == Garbage::Possible {
+                    self.cx.session.send(ToNode::HintsLost);
+                }
+                Error::not_applied(why).into()
+            }
+            // Part of the batch may still land. Only the node's fence can stop that (I5), and the
+            // node fences a session as soon as it ends.
+            LaneError::Refused(_) | LaneError::Broken(_) => {
+                self.cx.session.end(&error.to_string());
+                self.lane.send_messages();
+                Stop::Disconnected
+            }
+        };
+        FailedBatch {
+            stop,
+            may_have_run: matches!(error, LaneError::TimedOut | LaneError::Broken(_)),
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! A lane between pinned sections, where it may wait for the node and may post no verb.
+
+#![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
+
+use std::sync::Arc;
+
+use fabric::{Deadline, hooks::reached};
+use layouts::{control::WholeGrant, index::KeyHash};
+
+use super::{
+    lane::SessionLane,
+    pinned::Pinned,
+    stop::{Abort, Shortage, Stop},
+};
+use crate::{
+    Error,
+    state::{Allocator, Answer, Reports, SendGarbage, Session},
+};
+
+/// Carries out work on one lane, one piece at a time. Dropping it gives back what it holds.
+#[derive(Debug)]
+pub struct Worker<L: SessionLane> {
+    /// Lent out only by [`Self::pinned`].
+    inner: Pinned<L>,
+    /// The keys of the writes in a batch that has timed out.
+    unsettled_keys: Vec<KeyHash>,
+}
+
+impl<L: SessionLane> Worker<L> {
+    /// Joins a session.
+    pub fn new(session: Arc<Session>, lane: L, deadline: Deadline) -> Self {
+        Self { inner: Pinned::new(session, lane, deadline), unsettled_keys: Vec::new() }
+    }
+
+    /// Its session.
+    #[inline]
+    pub fn session(&self) -> &Arc<Session> {
+        &self.inner.cx.session
+    }
+
+    /// Its lane. Posting takes a mutable one.
+    #[inline]
+    pub fn lane(&self) -> &L {
+        &self.inner.lane
+    }
+
+    /// What bounds the work in hand.
+    #[inline]
+    pub fn deadline(&mut self) -> &mut Deadline {
+        &mut self.inner.deadline
+    }
+
+    /// What it has yet to tell the node.
+    pub(crate) fn reports(&mut self) -> &mut Reports {
+        &mut self.inner.cx.reports
+    }
+
+    /// Runs `body` in a pinned section. The section borrows the worker, so `body` cannot call
+    /// [`Self::await_memory`].
+    #[inline(always)]
+    pub fn pinned<T>(
+        &mut self,
+        body: impl AsyncFnOnce(&mut Pinned<L>) -> Result<T, Stop>,
+    ) -> impl Future<Output = Result<T, Stop>> {
+        #[inline(always)]
+        async move {
+            if !self.inner.is_settled() {
+                Box::pin(self.settle()).await?;
+            }
+            self.inner.lane.follow_transport(&mut self.inner.deadline);
+            self.inner.pin();
+            // A session that has ended acknowledges nothing, so its pin protects nothing.
+            if self.session().has_ended() {
+                self.inner.unpin_if_settled();
+                return Err(Stop::Disconnected);
+            }
+            let result = body(&mut self.inner).await;
+            self.inner.unpin_if_settled();
+            self.hand_over_what_is_due();
+            result
+        }
+    }
+
+    /// Runs `body` in a pinned section, and again in a new one each time that it has lacked memory.
+    pub(crate) async fn pinned_with_memory<T>(
+        &mut self,
+        mut body: impl AsyncFnMut(&mut Pinned<L>) -> Result<T, Abort>,
+    ) -> Result<T, Stop> {
+        loop {
+            match self.pinned(async |section| Ok(body(section).await)).await? {
+                Ok(output) => return Ok(output),
+                Err(Abort::Stop(stop)) => return Err(stop),
+                Err(Abort::Starved(shortage)) => self.await_memory(shortage).await?,
+            }
+        }
+    }
+
+    /// For a worker that is idle: does, without waiting, what the node or another lane may be
+    /// waiting for.
+    pub async fn tend(&mut self) {
+        *self.deadline() = Deadline::after(std::time::Duration::ZERO);
+        if self.settle().await.is_ok() {
+            self.hand_over(SendGarbage::All);
+        }
+    }
+
+    /// Waits for the batch that timed out, if there is one, and ends its section.
+    pub(crate) async fn settle(&mut self) -> Result<(), Stop> {
+        if self.inner.is_settled() {
+            return Ok(());
+        }
+        if self.session().has_ended() {
+            return Err(Stop::Disconnected);
+        }
+        self.inner.settle().await?;
+        self.unsettled_keys.drain(..).for_each(|key| self.inner.cx.session.unsettled.remove(key));
+        self.inner.unpin_if_settled();
+        self.hand_over_what_is_due();
+        Ok(())
+    }
+
+    /// Holds back the session's calls on a key until the batch that timed out has completed.
+    pub(crate) fn note_unsettled_write(&mut self, key: KeyHash) {
+        self.session().unsettled.add(key);
+        self.unsettled_keys.push(key);
+    }
+
+    /// Waits until no lane of the session has a timed-out write in flight on any of these keys.
+    pub(crate) async fn await_unsettled_writes(&mut self, keys: &[KeyHash]) -> Result<(), Stop> {
+        self.settle().await?;
+        let Pinned { lane, deadline, cx, .. } = &mut self.inner;
+        while !cx.session.has_ended() && keys.iter().any(|&it| cx.session.unsettled.contains(it)) {
+            reached("a call waited for another lane's write");
+            if !lane.tend_other_lanes(deadline).await {
+                return Err(Stop::TimedOut);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn hand_over_what_is_due(&mut self) {
+        if self.inner.cx.has_handover() {
+            self.hand_over(SendGarbage::IfDue);
+        }
+    }
+
+    /// Gives the session its closed segments and reports, unless a late batch may still touch them.
+    pub(crate) fn hand_over(&mut self, garbage: SendGarbage) {
+        if self.inner.is_settled() && self.inner.cx.hand_over(garbage) {
+            self.lane().send_messages();
+        }
+    }
+
+    /// Waits until `is_ready`, or the session has ended, or the node has recalled this lane's
+    /// segments. False if the deadline passes first.
+    pub(crate) async fn wait_until(&mut self, is_ready: impl Fn(&Session) -> bool) -> bool {
+        let Pinned { lane, deadline, cx, .. } = &mut self.inner;
+        let can_go_on = || cx.is_recalled() || cx.session.has_ended() || is_ready(&cx.session);
+        lane.wait_until(can_go_on, deadline).await
+    }
+
+    /// Gets a segment with the room that was lacking.
+    pub async fn await_memory(
+        &mut self,
+        Shortage { contents, bytes }: Shortage,
+    ) -> Result<(), Stop> {
+        // An async call that is tried on its task's thread has no time at all. A request of its own
+        // would stay open at the node, which would recall and clean for a caller that has gone.
+        if self.deadline().limit().is_zero() {
+            return Err(Stop::TimedOut);
+        }
+        let number = self.inner.cx.request_segment(contents, bytes);
+        let grant =
+            self.await_answer(|it| it.is_satisfied(number), |it| it.collect(number)).await?;
+        // With no grant, another lane took the spare that ended the wait. The work then asks again.
+        grant.into_iter().for_each(|grant| self.inner.cx.segments.open(grant));
+        Ok(())
+    }
+
+    /// Gets the whole segments of a large value, whose fate must then be reported.
+    pub(crate) async fn await_whole_segments(
+        &mut self,
+        hash: KeyHash,
+        count: u32,
+    ) -> Result<Option<WholeGrant>, Stop> {
+        let number = self.inner.cx.request_whole_segments(hash, count);
+        let has_come = |it: &Allocator| it.has_whole_answer(number);
+        let grant = self.await_answer(has_come, |it| it.collect_whole(number)).await?;
+        if grant.as_ref().is_some_and(|it| it.segments.len() != count as usize) {
+            self.end_session("the node granted the wrong number of segments");
+            return Err(Stop::Disconnected);
+        }
+        Ok(grant)
+    }
+
+    async fn await_answer<T>(
+        &mut self,
+        has_come: impl Fn(&Allocator) -> bool,
+        collect: impl FnOnce(&mut Allocator) -> Answer<T>,
+    ) -> Result<Option<T>, Stop> {
+        reached("a call waited for memory");
+        let recalls_before = self.session().recalls();
+        let has_come = |it: &Session| has_come(&it.control().allocator);
+        let mut in_time = true;
+        while in_time && !self.session().has_ended() && !has_come(self.session()) {
+            self.hand_over(SendGarbage::IfDue);
+            in_time = self.wait_until(has_come).await;
+        }
+        // A recall that came before the answer is obeyed first. Obeyed later, it would take the
+        // granted segment back, and this lane could ask for ever.
+        self.hand_over(SendGarbage::IfDue);
+        let session = self.session();
+        let answer = collect(&mut session.control().allocator);
+        match answer {
+            _ if session.has_ended() => Err(Stop::Disconnected),
+            Answer::Granted(grant) => Ok(Some(grant)),
+            Answer::Refused => Err(Error::Full.into()),
+            Answer::NotYet if in_time => Ok(None),
+            // A recall shows that the node is alive, and short of memory.
+            Answer::NotYet if session.recalls() > recalls_before => Err(Stop::NoMemoryInTime),
+            Answer::NotYet => Err(Stop::TimedOut),
+        }
+    }
+
+    fn end_session(&self, reason: &str) {
+        self.session().end(reason);
+        self.lane().send_messages();
+    }
+}
+
+impl<L: SessionLane> Drop for Worker<L> {
+    /// Dropping the lane also drops its pin. If a batch may be in flight, only a fence is safe.
+    fn drop(&mut self) {
+        if !self.inner.is_settled() || self.inner.cx.view.is_pinned() {
+            self.end_session("a lane was closed in the middle of a call");
+        } else {
+            self.inner.cx.segments.close_all();
+            self.hand_over(SendGarbage::All);
+        }
+    }
+}

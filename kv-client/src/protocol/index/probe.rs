@@ -1,0 +1,173 @@
+//! Reads a key's two buckets, and asks the directory whether their page is still current.
+//!
+//! The hazard: the cached directory may name a page that has been replaced, whose slots no longer
+//! change. Reading one would give a stale value or a false miss. A page is frozen before it is
+//! replaced, so buckets with an empty slot and no frozen one are current. Any others are trusted
+//! only if the directory still names their page after they were read (I3).
+
+use fabric::{
+    Batch, Span,
+    hooks::{Mistake, planted, reached},
+};
+use layouts::{
+    Address,
+    index::{KeyHash, Leaf, Node, Places, Slot, Survey},
+};
+
+use super::directory::Path;
+use crate::{Error, state::Context};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    /// The page is to be taken from the cached directory.
+    Start,
+    Resolve,
+    Buckets,
+    Confirm,
+}
+
+/// What one round of a probe showed.
+pub enum Probed<'a> {
+    Nothing,
+    /// The probe has turned to another page. What was learned of the last one is void.
+    Moved,
+    Buckets(Buckets<'a>),
+    /// The page was still current after its buckets were read, so what they showed stands.
+    Confirmed,
+}
+
+/// A key's two buckets, as they were read.
+pub struct Buckets<'a> {
+    pub survey: Survey,
+    bytes: [&'a [u8]; 2],
+}
+
+impl Buckets<'_> {
+    /// The first slot of `among` whose word passes a test, or else none and an empty word.
+    #[inline(always)]
+    pub fn find(&self, mut among: Places, mut test: impl FnMut(Slot) -> bool) -> (Places, Slot) {
+        while !among.is_empty() {
+            let place = among.any();
+            let word = place.word(self.bytes);
+            if test(word) {
+                return (place, word);
+            }
+            among = among.without(place);
+        }
+        (among, Slot::EMPTY)
+    }
+
+    /// Whether the directory must be asked before any word is followed.
+    #[inline]
+    pub fn need_confirming(&self) -> bool {
+        self.survey.frozen && !planted(Mistake::TrustFrozenSlots)
+    }
+
+    /// Whether the directory must be asked before a key is taken as absent. A replaced page need
+    /// have no frozen slot here, if every one was dead.
+    #[inline]
+    pub fn leave_absence_in_doubt(&self) -> bool {
+        self.survey.empty.is_empty() && !self.survey.frozen && !planted(Mistake::TrustFullBuckets)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Probe {
+    pub hash: KeyHash,
+    pub leaf: Leaf,
+    /// Where the two buckets are in that page.
+    addresses: [Address; 2],
+    spans: [Span; 2],
+    path: Path,
+    step: Step,
+}
+
+impl Probe {
+    #[inline(always)]
+    pub const fn new(hash: KeyHash) -> Self {
+        Self {
+            hash,
+            leaf: Leaf { node: Node::ROOT, page: Address(0) },
+            addresses: [Address(0); 2],
+            spans: [Span::NONE; 2],
+            path: Path::below(0),
+            step: Step::Start,
+        }
+    }
+
+    /// Takes the page from the cached directory and returns the buckets, or else sets
+    /// out to read the directory.
+    #[inline(always)]
+    pub fn aim(&mut self, cx: &mut Context) -> Option<[Address; 2]> {
+        let unknown = |&depth: &u8| (self.step, self.path) = (Step::Resolve, Path::below(depth));
+        let leaf = cx.view.leaf(self.hash).inspect_err(unknown).ok()?;
+        Some(self.turn_to(leaf, cx))
+    }
+
+    #[inline(always)]
+    fn turn_to(&mut self, leaf: Leaf, cx: &Context) -> [Address; 2] {
+        let [first, second] = self.hash.buckets(&cx.geometry);
+        let address = |bucket| cx.geometry.bucket_address(leaf.page, bucket);
+        let addresses = [address(first), address(second)];
+        (self.leaf, self.step, self.addresses) = (leaf, Step::Buckets, addresses);
+        addresses
+    }
+
+    /// Makes the next round ask the directory. Otherwise it reads the buckets again.
+    pub fn confirm(&mut self) {
+        (self.step, self.path) = (Step::Confirm, Path::below(self.leaf.node.depth()));
+    }
+
+    /// The bucket of a slot.
+    #[inline]
+    pub fn bucket(&self, place: Places, cx: &Context) -> u8 {
+        self.hash.buckets(&cx.geometry)[place.locate().0]
+    }
+
+    #[inline(always)]
+    pub fn slot_address(&self, place: Places) -> Address {
+        let (bucket, offset) = place.locate();
+        self.addresses[bucket] + offset
+    }
+
+    #[inline]
+    pub fn post(&mut self, batch: &mut Batch, cx: &mut Context) {
+        if self.step == Step::Start {
+            self.aim(cx);
+        }
+        if self.step != Step::Buckets {
+            return self.path.post(self.hash, batch, cx);
+        }
+        for (span, address) in self.spans.iter_mut().zip(self.addresses) {
+            *span = batch.read(address, cx.geometry.bucket_bytes());
+        }
+    }
+
+    #[inline]
+    pub fn absorb<'a>(&mut self, batch: &'a Batch, cx: &mut Context) -> Result<Probed<'a>, Error> {
+        if self.step != Step::Buckets {
+            return self.absorb_path(batch, cx);
+        }
+        Ok(Probed::Buckets(self.survey([batch.data(self.spans[0]), batch.data(self.spans[1])], cx)))
+    }
+
+    #[inline(always)]
+    pub fn survey<'a>(&self, bytes: [&'a [u8]; 2], cx: &Context) -> Buckets<'a> {
+        Buckets { survey: Survey::of(bytes, self.hash.fingerprint(&cx.geometry)), bytes }
+    }
+
+    #[cold]
+    fn absorb_path(&mut self, batch: &Batch, cx: &mut Context) -> Result<Probed<'static>, Error> {
+        let Some(leaf) = self.path.absorb(self.hash, batch, cx)? else {
+            return Ok(Probed::Nothing);
+        };
+        let confirmed = self.step == Step::Confirm && leaf == self.leaf;
+        self.turn_to(leaf, cx);
+        reached(if confirmed {
+            "a doubted page was current"
+        } else {
+            "a probe found another page"
+        });
+        Ok(if confirmed { Probed::Confirmed } else { Probed::Moved })
+    }
+}

@@ -1,0 +1,371 @@
+//! A window of calls: checks them, steps an [`Operation`] for each, and files their results.
+
+#![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
+
+use fabric::{
+    Batch, Cost,
+    hooks::{Mistake, planted},
+};
+use layouts::{Address, index::KeyHash};
+
+use super::{
+    limits::check_limits,
+    operation::{Obstacle, Operation, RecordOrigin, Stepped},
+    order::{Predecessors, Turn},
+    outcome::{CallResult, Outcome, Sink},
+};
+use crate::{
+    Call, Error,
+    protocol::{
+        engine::{
+            Abort, AfterBuckets, FastPath, Machines, Overcome, Pinned, Posted, SessionLane, Stop,
+            WINDOW, Worker, members, run_window,
+        },
+        index::{Needs, rebuild},
+        large::Progress,
+    },
+    state::Context,
+    types::ValueUse,
+};
+
+/// Carries out those of at most [`WINDOW`] calls whose outcome is pending. Calls on one key take
+/// effect in order. After an error, a call that is still pending has changed nothing.
+///
+/// `operations` is only memory, which the caller keeps so that a warm call allocates nothing.
+#[inline(always)]
+pub fn run_calls(
+    worker: &mut Worker<impl SessionLane>,
+    operations: &mut Vec<Operation>,
+    calls: &[Call<'_>],
+    results: &mut [CallResult],
+    sink: Sink<'_, '_>,
+) -> impl Future<Output = Result<(), Stop>> {
+    if operations.len() < calls.len() {
+        operations.resize_with(calls.len(), || Operation::BLANK);
+    }
+    run_machines(worker, &mut operations[..calls.len()], calls, results, sink)
+}
+
+/// Carries out one call that returns no value, for the client's own purposes.
+pub(crate) async fn run_alone(
+    worker: &mut Worker<impl SessionLane>,
+    call: Call<'_>,
+) -> Result<(Outcome, RecordOrigin), Stop> {
+    let (mut operations, mut results) = (Vec::new(), [CallResult::PENDING]);
+    Box::pin(run_calls(worker, &mut operations, &[call], &mut results, Sink::new(&mut Vec::new())))
+        .await?;
+    let [CallResult { outcome, .. }] = results;
+    Ok((outcome, operations[0].origin()))
+}
+
+/// The state machine of one call: an [`Operation`], or one that is built around an operation and
+/// takes some of its steps in another way. The mapped fast path goes straight to the operation.
+pub trait CallMachine {
+    fn operation(&mut self) -> &mut Operation;
+
+    fn post(&mut self, call: &Call<'_>, batch: &mut Batch, cx: &mut Context) -> Posted<Obstacle>;
+
+    /// Takes the results of any verbs but a CAS that has won.
+    fn absorb(
+        &mut self,
+        call: &Call<'_>,
+        batch: &Batch,
+        sink: &mut Sink<'_, '_>,
+        cx: &mut Context,
+    ) -> Stepped;
+}
+
+impl CallMachine for Operation {
+    #[inline(always)]
+    fn operation(&mut self) -> &mut Operation {
+        self
+    }
+
+    #[inline(always)]
+    fn post(&mut self, call: &Call<'_>, batch: &mut Batch, cx: &mut Context) -> Posted<Obstacle> {
+        self.post(call, Needs::of(call.kind), batch, cx)
+    }
+
+    #[inline(always)]
+    fn absorb(
+        &mut self,
+        call: &Call<'_>,
+        batch: &Batch,
+        sink: &mut Sink<'_, '_>,
+        cx: &mut Context,
+    ) -> Stepped {
+        self.absorb(call, Needs::of(call.kind), batch, sink, cx)
+    }
+}
+
+/// Like [`run_calls`], with a machine for each call.
+#[inline(always)]
+pub fn run_machines(
+    worker: &mut Worker<impl SessionLane>,
+    machines: &mut [impl CallMachine],
+    calls: &[Call<'_>],
+    results: &mut [CallResult],
+    sink: Sink<'_, '_>,
+) -> impl Future<Output = Result<(), Stop>> {
+    #[inline(always)]
+    async move {
+        assert!(
+            calls.len() <= WINDOW && calls.len() == results.len() && calls.len() == machines.len()
+        );
+        if worker.session().unsettled.has_any() && !planted(Mistake::OvertakeUnsettledWrite) {
+            let geometry = &worker.session().geometry;
+            let keys: Vec<_> = calls.iter().map(|it| KeyHash::of(it.key, geometry)).collect();
+            Box::pin(worker.await_unsettled_writes(&keys)).await?;
+        }
+        let mut window = Calls { calls, machines, results, sink, unfinished: 0, in_doubt: 0 };
+        let result = run_window(worker, &mut window).await;
+        if window.unfinished != 0 {
+            window.end(worker);
+        }
+        result
+    }
+}
+
+struct Calls<'a, 'b, 'c, M> {
+    calls: &'a [Call<'a>],
+    machines: &'a mut [M],
+    results: &'a mut [CallResult],
+    sink: Sink<'b, 'c>,
+    /// The calls that the fast path did not finish. No other can have anything to [end](Self::end).
+    unfinished: u64,
+    /// The writes whose CAS may or may not have run.
+    in_doubt: u64,
+}
+
+impl<M: CallMachine> Calls<'_, '_, '_, M> {
+    /// Readies an operation for each call. Returns the calls that are to run.
+    #[inline(always)]
+    fn prepare(&mut self, section: &Pinned<impl SessionLane>) -> u64 {
+        let mut active = 0;
+        let all = self.calls.iter().zip(&mut *self.results).zip(&mut *self.machines);
+        for (index, ((call, result), machine)) in all.enumerate() {
+            if let Err(error) = check_limits(call, &section.cx.session) {
+                // A call that ended in an earlier session keeps its outcome, whatever this one allows.
+                if result.outcome.is_pending() {
+                    result.outcome = Outcome::Failed(error);
+                }
+                *machine.operation() = Operation::BLANK;
+                continue;
+            }
+            machine.operation().reset(call.key, section);
+            active |= u64::from(result.outcome.is_pending()) << index;
+        }
+        if self.calls.len() > 1 {
+            self.order();
+        }
+        active
+    }
+
+    fn order(&mut self) {
+        let mut hashes = [0; WINDOW];
+        for (hash, machine) in hashes.iter_mut().zip(&mut *self.machines) {
+            *hash = machine.operation().lookup.hash().0;
+        }
+        Predecessors::find(
+            self.calls,
+            |it| hashes[it % WINDOW],
+            &self.sink,
+            |index, found| {
+                self.machines[index].operation().predecessors = found;
+            },
+        );
+    }
+
+    /// After the last section: tells the session and the node what the calls have left open.
+    #[inline(always)]
+    fn end(&mut self, worker: &mut Worker<impl SessionLane>) {
+        for index in members(self.in_doubt) {
+            worker.note_unsettled_write(self.machines[index].operation().lookup.hash());
+        }
+        let mut had_transfers = false;
+        for index in members(self.unfinished) {
+            let commit = &mut self.machines[index].operation().commit;
+            had_transfers |= commit.transfer.is_some();
+            commit.end_transfer(&self.results[index].outcome, worker.reports());
+        }
+        if had_transfers {
+            worker.hand_over_what_is_due();
+        }
+    }
+
+    fn finish(&mut self, index: usize, result: Result<Outcome, Error>, cx: &mut Context) {
+        file(result.map(Some), self.machines[index].operation(), &mut self.results[index], cx);
+    }
+}
+
+/// Takes what a pending call's last step came to. Says whether the call has finished.
+#[inline(always)]
+fn file(
+    stepped: Stepped,
+    operation: &mut Operation,
+    result: &mut CallResult,
+    cx: &mut Context,
+) -> bool {
+    let outcome = match stepped {
+        Ok(None) => return false,
+        Ok(Some(outcome)) => outcome,
+        Err(error) => Outcome::Failed(error),
+    };
+    // `Pending` owns nothing, and with no drop to run first the outcome is built in place.
+    std::mem::forget(std::mem::replace(&mut result.outcome, outcome));
+    operation.commit.discard_record(cx);
+    true
+}
+
+impl<M: CallMachine> FastPath for Calls<'_, '_, '_, M> {
+    #[inline(always)]
+    fn aim(&mut self, index: usize, cx: &mut Context) -> Option<[Address; 2]> {
+        let operation = self.machines[index].operation();
+        if operation.predecessors == Predecessors::NONE {
+            operation.lookup.probe.aim(cx)
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
+    fn see_buckets(&mut self, index: usize, bytes: [&[u8]; 2], cx: &mut Context) -> AfterBuckets {
+        let (operation, result) = (self.machines[index].operation(), &mut self.results[index]);
+        let call = &self.calls[index];
+        result.cost += Cost::new(1, 2, (bytes[0].len() + bytes[1].len()) as u64);
+        match file(operation.see_buckets(call, bytes, cx), operation, result, cx) {
+            true => AfterBuckets::Finished,
+            false => operation.after_buckets(call, cx),
+        }
+    }
+
+    #[inline(always)]
+    fn see_record(&mut self, index: usize, bytes: &[u8], cx: &mut Context) -> bool {
+        let (operation, result) = (self.machines[index].operation(), &mut self.results[index]);
+        result.cost += Cost::new(1, 1, bytes.len() as u64);
+        let stepped = operation.see_record(&self.calls[index], bytes, &mut self.sink, cx);
+        file(stepped, operation, result, cx)
+    }
+
+    #[inline]
+    fn references(&self, index: usize) -> bool {
+        self.calls[index].kind.value_use() == ValueUse::Returned
+    }
+
+    fn retract(&mut self, machines: u64) {
+        for index in members(machines) {
+            self.machines[index].operation().restart();
+            if let Outcome::Value(range, ..) = std::mem::take(&mut self.results[index].outcome) {
+                self.sink.values.truncate(range.start);
+            }
+        }
+    }
+}
+
+impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
+    type Obstacle = Obstacle;
+
+    #[inline(always)]
+    fn begin(&mut self, section: &mut Pinned<impl SessionLane>) -> impl Future<Output = u64> {
+        #[inline(always)]
+        async move {
+            let active = self.prepare(section);
+            self.unfinished = section.fast_path(self, active).await;
+            self.unfinished
+        }
+    }
+
+    #[inline(always)]
+    fn post(&mut self, index: usize, batch: &mut Batch, cx: &mut Context) -> Posted<Obstacle> {
+        let predecessors = &mut self.machines[index].operation().predecessors;
+        if *predecessors != Predecessors::NONE {
+            match predecessors.turn(index, self.calls, self.results, &mut self.sink) {
+                Turn::Wait => return Posted::Nothing,
+                Turn::Go => *predecessors = Predecessors::NONE,
+                Turn::Answered(outcome) => {
+                    self.finish(index, Ok(outcome), cx);
+                    return Posted::Finished;
+                }
+            }
+        }
+        let before = batch.cost();
+        let posted = self.machines[index].post(&self.calls[index], batch, cx);
+        if let Posted::Verbs = posted {
+            self.results[index].cost += Cost::TRIP + (batch.cost() - before);
+        }
+        posted
+    }
+
+    #[inline(always)]
+    fn absorb(&mut self, index: usize, batch: &Batch, cx: &mut Context) -> bool {
+        let (machine, result) = (&mut self.machines[index], &mut self.results[index]);
+        let (call, operation) = (&self.calls[index], machine.operation());
+        // Apart from the rest, so that a write's outcome goes from registers to its place.
+        if operation.has_won(batch) {
+            return file(Ok(Some(operation.absorb_win(call, batch, cx))), operation, result, cx);
+        }
+        file(machine.absorb(call, batch, &mut self.sink, cx), machine.operation(), result, cx)
+    }
+
+    async fn overcome(
+        &mut self,
+        index: usize,
+        obstacle: Obstacle,
+        section: &mut Pinned<impl SessionLane>,
+    ) -> Result<Overcome, Abort> {
+        let (call, operation) = (&self.calls[index], self.machines[index].operation());
+        Ok(match obstacle {
+            Obstacle::Page(leaf, cause) => {
+                rebuild(section, leaf, cause).await.map(|_| Overcome::RestartAll)?
+            }
+            Obstacle::BulkWrite => {
+                match operation.commit.write_bulk(call, operation.lookup.hash(), section).await? {
+                    Progress::Done => Overcome::Continue,
+                    Progress::Paused => Overcome::Paused,
+                }
+            }
+            Obstacle::BulkRead => match operation.fetch(call, &mut self.sink, section).await? {
+                Some(outcome) => {
+                    self.finish(index, Ok(outcome), &mut section.cx);
+                    Overcome::Finished
+                }
+                None => Overcome::Paused,
+            },
+        })
+    }
+
+    async fn wait(
+        &mut self,
+        index: usize,
+        worker: &mut Worker<impl SessionLane>,
+    ) -> Result<(), Stop> {
+        let operation = self.machines[index].operation();
+        operation.commit.await_segments(&self.calls[index], operation.lookup.hash(), worker).await
+    }
+
+    fn restart(&mut self, index: usize) {
+        self.machines[index].operation().restart();
+    }
+
+    fn discard_record(&mut self, index: usize, cx: &mut Context) {
+        self.machines[index].operation().commit.discard_record(cx);
+    }
+
+    fn charge(&mut self, index: usize, cost: Cost) {
+        self.results[index].cost += cost;
+    }
+
+    #[cold]
+    fn fail(&mut self, index: usize, error: Error, cx: &mut Context) {
+        self.finish(index, Err(error), cx);
+    }
+
+    /// A CAS whose outcome is unknown is never sent again: it may have won, and been overwritten.
+    fn lose_track(&mut self, index: usize, cx: &mut Context) {
+        if self.machines[index].operation().is_deciding() {
+            self.in_doubt |= 1 << index;
+            let why = cx.session.end_reason().unwrap_or("the node did not answer in time");
+            self.fail(index, Error::MaybeApplied(why.into()), cx);
+        }
+    }
+}

@@ -1,0 +1,335 @@
+//! The end of a write: WRITEs the new record, and swaps the key's slot with one CAS.
+//!
+//! The CAS is the write's linearization point. It expects the word that the decision was made on, and
+//! no word returns to a slot while the lane is pinned (I4), so a CAS that succeeds proves that the key
+//! did not change in between. The record and the CAS go in one batch: a WRITE lands before a later
+//! CAS of its batch, so no reader finds a slot that names half a record (I2).
+
+use fabric::{
+    Batch, Span,
+    hooks::{Mistake, planted},
+    invariant,
+};
+use layouts::{
+    Moment, Version,
+    control::{Contents, Fate},
+    index::{KeyHash, Slot},
+    record::{self, Header, Size},
+};
+
+use super::{
+    outcome::Outcome,
+    rules::{Change, decimal},
+};
+use crate::{
+    Call, Error,
+    protocol::{
+        engine::{Abort, Pinned, SessionLane, Shortage, Stop, Worker},
+        index::Lookup,
+        large::{self, Progress, Transfer},
+    },
+    state::{Allocation, Context, Reports},
+    types::Value,
+};
+
+/// The word that a CAS puts in the slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NewWord {
+    /// Names the new record.
+    Live,
+    /// The same, and tells a plain PUT that loses its CAS to this word that it was overwritten.
+    Blind,
+    /// Keeps the slot for the key, which is absent. It names the new record if one is written, and
+    /// otherwise the old one, so that a delete needs no memory.
+    Deleted,
+    /// Gives the slot up for good.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    Dead,
+}
+
+impl NewWord {
+    /// Only a write that does not depend on the old value may be blind. A conditional write that won
+    /// has seen the old value, so no PUT can count as having come just before it.
+    #[inline(always)]
+    pub fn of(change: Change) -> Self {
+        match change {
+            Change::Overwrite => Self::Blind,
+            Change::Delete | Change::DeleteUnread => Self::Deleted,
+            _ if planted(Mistake::DoneAgainstConditionalWrite) => Self::Blind,
+            _ => Self::Live,
+        }
+    }
+}
+
+/// Why a commit could not post its record.
+#[derive(Clone, Copy, Debug)]
+pub enum Unwritten {
+    Starved(Shortage),
+    /// The value needs [`Commit::write_bulk`].
+    Bulk,
+}
+
+#[derive(Debug)]
+pub struct Commit {
+    change: Change,
+    new_word: NewWord,
+    /// The word for the record that has been written and that no slot names, or empty. After a lost
+    /// CAS the record is used again.
+    written: Slot,
+    /// Of that record.
+    pub version: Version,
+    pub expiry: Moment,
+    /// The version that the record must have, in place of the one that comes with its memory.
+    pub given_version: Option<Version>,
+    /// For a bulk value that is read or written, and for a record that is renewed.
+    pub transfer: Option<Box<Transfer>>,
+    cas: Span,
+    /// The head of the record that the CAS replaces, if it is read along with the CAS.
+    replaced: Span,
+}
+
+impl Commit {
+    pub const BLANK: Self = Self {
+        change: Change::Delete,
+        new_word: NewWord::Deleted,
+        written: Slot::EMPTY,
+        version: Version::NONE,
+        expiry: Moment::NEVER,
+        given_version: None,
+        transfer: None,
+        cas: Span::NONE,
+        replaced: Span::NONE,
+    };
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.written == Slot::EMPTY && self.transfer.is_none()
+    }
+
+    #[inline(always)]
+    pub fn change(&self) -> Change {
+        self.change
+    }
+
+    /// Sets what the next CAS does.
+    #[inline(always)]
+    pub fn plan(&mut self, change: Change, new_word: NewWord, cx: &mut Context) {
+        if matches!(change, Change::Count { .. }) && change != self.change {
+            self.discard_record(cx);
+        }
+        (self.change, self.new_word) = (change, new_word);
+    }
+
+    /// Gives up the record that it wrote, which no slot names.
+    #[inline(always)]
+    pub fn discard_record(&mut self, cx: &mut Context) {
+        if self.written != Slot::EMPTY {
+            let word = std::mem::take(&mut self.written);
+            cx.note_garbage(word.address(), word.class().bytes());
+        }
+    }
+
+    /// Keeps a record that has been read, to copy it or to fetch its bulk value.
+    #[cold]
+    pub fn hold(&mut self, header: Header, body: &[u8], cx: &mut Context) {
+        self.discard_record(cx);
+        self.transfer.get_or_insert_default().hold(header, body);
+    }
+
+    /// Posts the record, unless it is written already, and the CAS on the lookup's slot.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        call: &Call<'_>,
+        lookup: &Lookup,
+        batch: &mut Batch,
+        cx: &mut Context,
+    ) -> Result<(), Unwritten> {
+        if self.written == Slot::EMPTY && self.change.writes_record() {
+            self.post_record(call, lookup.hash(), batch, cx)?;
+        }
+        let (old, new) = (lookup.word, self.word_after(lookup.word));
+        invariant!(
+            new != Slot::EMPTY && old != Slot::DEAD && !old.is_frozen(),
+            "I1: a slot is never empty again, and never changes once it is dead or frozen"
+        );
+        // Only the old record tells which large value the CAS ends, and whether an unread key had
+        // expired. A record does not change, so this READ needs no order.
+        self.replaced = Span::NONE;
+        if (old.is_large() || matches!(self.change, Change::DeleteUnread)) && old.is_live() {
+            let bytes = record::transfer_bytes(record::OPTIONAL_BYTES).min(old.class().bytes());
+            self.replaced = batch.read(old.address(), bytes);
+        }
+        self.cas = batch.cas(lookup.slot, old.0, new.0);
+        // A renewal moves a large value's record but not its segments. Set the new record's
+        // reference bit, or eviction would take the value for unread.
+        if old.is_large() && matches!(self.change, Change::Renew) && cx.geometry.shape().evicts {
+            batch.touch(cx.references.bit(self.written.address()));
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn word_after(&self, old: Slot) -> Slot {
+        match self.new_word {
+            NewWord::Blind => self.written.blind(),
+            NewWord::Live => self.written,
+            NewWord::Deleted if self.change.writes_record() => self.written.deleted(),
+            NewWord::Deleted => old.deleted(),
+            NewWord::Dead => Slot::DEAD,
+        }
+    }
+
+    #[inline(always)]
+    fn post_record(
+        &mut self,
+        call: &Call<'_>,
+        hash: KeyHash,
+        batch: &mut Batch,
+        cx: &mut Context,
+    ) -> Result<(), Unwritten> {
+        let (mut digits, gathered);
+        let (body, size, version) = match (self.change, call.value) {
+            (Change::Count { sum, .. }, _) => {
+                digits = [0; 20];
+                (decimal(sum, &mut digits), None, None)
+            }
+            (Change::Renew, _) => {
+                let held = self.transfer.as_ref().and_then(|it| it.record.as_ref());
+                let (header, body) = held.expect("the record was read");
+                gathered = body.clone();
+                (&gathered[..], header.size(), Some(header.version()))
+            }
+            (_, value) if Size::of(call.key.len(), value.len(), &cx.geometry).is_some() => {
+                return Err(Unwritten::Bulk);
+            }
+            (_, Value::Whole(value)) => (value, None, None),
+            (_, Value::Parts(parts)) => {
+                gathered = parts.concat();
+                (&gathered[..], None, None)
+            }
+        };
+        let expiry = self.change.ttl(call).expiry(|| cx.clock.now());
+        let header = Header::new(call.key.len(), body.len(), expiry, size);
+        let record = self.allocate(header, hash, version, cx).map_err(Unwritten::Starved)?;
+        let out = batch.write(record.address, header.end().next_multiple_of(8) as u32);
+        header.encode(out, call.key, body, self.version, record.stamp(&cx.geometry));
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn allocate(
+        &mut self,
+        header: Header,
+        hash: KeyHash,
+        version: Option<Version>,
+        cx: &mut Context,
+    ) -> Result<Allocation, Shortage> {
+        let class = header.class().expect("its size was checked");
+        let (contents, bytes) = (Contents::Records, class.bytes());
+        let record = cx.allocate_record(contents, bytes, header.expiry());
+        let record = record.ok_or(Shortage { contents, bytes })?;
+        let word = Slot::new(record.address, class, hash.fingerprint(&cx.geometry));
+        self.written = word.large(header.size().is_some_and(|size| size.segments > 0));
+        self.version = self.given_version.or(version).unwrap_or(record.version);
+        self.expiry = header.expiry();
+        Ok(record)
+    }
+
+    /// Gets the whole segments that a large value lacks.
+    pub async fn await_segments(
+        &mut self,
+        call: &Call<'_>,
+        hash: KeyHash,
+        worker: &mut Worker<impl SessionLane>,
+    ) -> Result<(), Stop> {
+        let size = Size::of(call.key.len(), call.value.len(), &worker.session().geometry);
+        let transfer = self.transfer.get_or_insert_default();
+        if let Some(size) = size.filter(|it| it.segments > 0 && transfer.grant.is_none()) {
+            transfer.grant = worker.await_whole_segments(hash, size.segments).await?;
+        }
+        Ok(())
+    }
+
+    /// Writes a bulk value and its record, so that only the CAS is left.
+    pub async fn write_bulk(
+        &mut self,
+        call: &Call<'_>,
+        hash: KeyHash,
+        section: &mut Pinned<impl SessionLane>,
+    ) -> Result<Progress, Abort> {
+        let (geometry, key_bytes) = (section.cx.geometry, call.key.len());
+        let size = Size::of(key_bytes, call.value.len(), &geometry).expect("the value is bulk");
+        let transfer = self.transfer.get_or_insert_default();
+        if large::write_segments(section, transfer, call, size).await? == Progress::Paused {
+            return Ok(Progress::Paused);
+        }
+        let granted = transfer.grant.as_ref().map(|it| it.version);
+        let expiry = self.change.ttl(call).expiry(|| section.cx.clock.now());
+        let header =
+            Header::new(key_bytes, size.body_bytes(key_bytes, &geometry), expiry, Some(size));
+        // The node knows the segments by the version of its grant. A record with another version
+        // must say which that was, or nobody could ever report the segments dead.
+        let header = self.given_version.and(granted).map_or(header, |it| header.owned_by(it));
+        let record = self.allocate(header, hash, granted, &mut section.cx)?;
+        let transfer = self.transfer.as_ref().expect("it was made above");
+        large::write_record(section, transfer, call, (header, self.version), record).await?;
+        Ok(Progress::Done)
+    }
+
+    /// The word that the CAS found in the slot.
+    #[inline(always)]
+    pub fn found(&self, batch: &Batch) -> Slot {
+        Slot(batch.word(self.cas))
+    }
+
+    /// After a CAS that has replaced `old`: counts the garbage. Returns the new word and the outcome.
+    #[inline(always)]
+    pub fn absorb_win(&mut self, old: Slot, batch: &Batch, cx: &mut Context) -> (Slot, Outcome) {
+        if old.is_live() {
+            cx.note_garbage(old.address(), old.class().bytes());
+        }
+        let new = self.word_after(old);
+        let had_expired = self.replaced != Span::NONE && self.absorb_replaced(old, batch, cx);
+        // A record that only a deleted word names stays in `written`, to be counted as garbage.
+        if new.is_live()
+            && std::mem::take(&mut self.written).is_large()
+            && let Some(transfer) = &mut self.transfer
+        {
+            let owner = transfer.grant.take().map_or(self.version, |it| it.version);
+            cx.reports.add_fate(owner, Fate::Live(self.expiry));
+        }
+        match self.change {
+            Change::DeleteUnread if had_expired => (new, Outcome::Missing),
+            change => (new, change.outcome(self.version)),
+        }
+    }
+
+    /// Reports the end of a large value. Says whether the record that was replaced had expired.
+    fn absorb_replaced(&self, old: Slot, batch: &Batch, cx: &mut Context) -> bool {
+        // If the record's segment has been retired since the CAS, its head is intact but cannot be
+        // checked. Freeing segments on the word of an unchecked head could free another value's.
+        let stamp = cx.view.stamp(old.address());
+        let header = Header::read(batch.data(self.replaced));
+        let header = header.filter(|it| stamp.is_none_or(|stamp| it.is_sound(stamp)));
+        let lives_on = self.change == Change::Renew && !planted(Mistake::FreeLargeOnNewExpiry);
+        if old.is_large() && !lives_on {
+            match header.filter(|_| stamp.is_some()) {
+                Some(header) => cx.reports.add_fate(header.owner(), Fate::Dead),
+                None => cx.reports.add_uncounted_garbage(),
+            }
+        }
+        header.is_some_and(|it| cx.clock.has_passed(it.expiry()))
+    }
+
+    /// Once the call has ended: reports whole segments that it was granted and did not see named.
+    /// If its CAS may yet land, freeing them would leave a slot naming free memory.
+    #[inline(always)]
+    pub fn end_transfer(&mut self, outcome: &Outcome, reports: &mut Reports) {
+        if let Some(grant) = self.transfer.take().and_then(|it| it.grant) {
+            let is_in_doubt = matches!(outcome, Outcome::Failed(Error::MaybeApplied(_)))
+                && !planted(Mistake::FreeLargeInDoubt);
+            reports.add_fate(grant.version, if is_in_doubt { Fate::Unknown } else { Fate::Dead });
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! A user's call on one key.
+//!
+//! [`run_calls`] makes an [`Operation`] for each call of a window. An operation looks its key up,
+//! asks [`rules`] what the call does to the record that it found, and makes any change with one CAS,
+//! in `commit`.
+
+mod calls;
+mod commit;
+mod limits;
+mod operation;
+mod order;
+mod outcome;
+pub(crate) mod rules;
+
+pub(crate) use calls::run_alone;
+pub use calls::run_calls;
+pub use operation::Operation;
+pub use outcome::{CallResult, Outcome, Sink};
+#[cfg(feature = "cluster")]
+pub(crate) use {
+    calls::{CallMachine, run_machines},
+    commit::NewWord,
+    limits::check_limits,
+    operation::{Obstacle, Stepped},
+    order::{Predecessors, Turn},
+};

@@ -1,0 +1,520 @@
+//! One call on one key, as a state machine: look the key up, decide, and commit with one CAS.
+//!
+//! ```text
+//! Start ─> Look ─> the answer
+//!      │     │ ^
+//!      │     v │ a lost CAS
+//!      └─> Commit ─> the answer
+//! ```
+//!
+//! With a cached slot, a call that need not read the record goes straight to its CAS. A stale entry
+//! does no harm: the CAS fails, and returns the slot's current word.
+
+use fabric::{
+    Batch, Span,
+    hooks::{Mistake, planted, reached},
+};
+use layouts::{
+    Address, Version,
+    index::{KeyHash, Leaf, Slot},
+    record::Header,
+};
+
+use super::{
+    commit::{Commit, NewWord, Unwritten},
+    order::Predecessors,
+    outcome::{Outcome, Sink},
+    rules::{self, Change, Current, Effect},
+};
+use crate::{
+    Call, Error, Metadata,
+    protocol::{
+        engine::{AfterBuckets, Pinned, Posted, SessionLane, Stop},
+        index::{Cause, Finding, Lookup, Needs, Source},
+        large::{Destination, Layout, Progress},
+    },
+    state::{Context, KeyId, SeenSlot},
+    types::{Kind, ValueUse},
+};
+
+/// The call's outcome, if a step has ended it.
+pub type Stepped = Result<Option<Outcome>, Error>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Step {
+    /// Asks the address cache.
+    Start,
+    Look,
+    /// The CAS that decides the call.
+    Commit,
+    /// Deletes a key that has expired before answering "absent". Left live, the key would come back
+    /// for a client whose clock is a little behind.
+    DeleteExpired,
+    /// Makes a slot with a damaged record dead, so that the key can be written anew.
+    Heal(Span),
+    /// The page is frozen, or has no slot for the key.
+    Rebuild,
+    /// The record is bulk, and its value is to be read.
+    Fetch,
+}
+
+/// What an operation needs the lane to itself for.
+#[derive(Clone, Copy, Debug)]
+pub enum Obstacle {
+    Page(Leaf, Cause),
+    BulkRead,
+    BulkWrite,
+}
+
+/// Where the record is that a call described, and the version by which the node knows its segments.
+#[derive(Clone, Copy, Debug)]
+pub struct RecordOrigin {
+    pub address: Address,
+    pub owner: Version,
+}
+
+/// The state of one call. A lane keeps these from window to window, to spare their memory.
+#[derive(Debug)]
+pub struct Operation {
+    step: Step,
+    pub(crate) lookup: Lookup,
+    pub(crate) commit: Commit,
+    /// What the address cache knows the key by, where there is a cache.
+    id: Option<KeyId>,
+    pub(super) predecessors: Predecessors,
+    /// Of the record that it has described.
+    owner: Version,
+}
+
+impl Needs {
+    #[inline(always)]
+    pub fn of(kind: Kind) -> Self {
+        Self {
+            value: kind.value_use() != ValueUse::None,
+            whole: kind.value_use() == ValueUse::Copied,
+            reference: kind.value_use() == ValueUse::Returned,
+            deleted_slot: kind.creates_key(),
+            healing: kind.heals(),
+        }
+    }
+}
+
+impl Operation {
+    pub(crate) const BLANK: Self = Self {
+        step: Step::Look,
+        lookup: Lookup::new(KeyHash(0)),
+        commit: Commit::BLANK,
+        id: None,
+        predecessors: Predecessors::NONE,
+        owner: Version::NONE,
+    };
+
+    /// Readies it for a call, in place: a copy of fresh fields would stall on their stores.
+    #[inline(always)]
+    pub(super) fn reset(&mut self, key: &[u8], section: &Pinned<impl SessionLane>) {
+        fabric::invariant!(
+            self.commit.is_idle(),
+            "the last call left a record or a transfer behind"
+        );
+        // On mapped memory the buckets are as near as any cache.
+        (self.step, self.id) = match section.is_mapped() {
+            true => (Step::Look, None),
+            false => (Step::Start, section.cx.session.identify(key)),
+        };
+        self.lookup = Self::BLANK.lookup;
+        self.lookup.probe.hash = KeyHash::of(key, &section.cx.geometry);
+        self.predecessors = Predecessors::NONE;
+    }
+
+    pub(crate) fn restart(&mut self) {
+        self.lookup.start_over();
+        self.step = Step::Start;
+    }
+
+    /// Whether the verbs that it posted last may have changed the key.
+    pub(super) fn is_deciding(&self) -> bool {
+        matches!(self.step, Step::Commit | Step::Heal(_))
+    }
+
+    pub(super) fn origin(&self) -> RecordOrigin {
+        RecordOrigin { address: self.lookup.word.address(), owner: self.owner }
+    }
+
+    /// Adds the verbs of its next step to the batch.
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        call: &Call<'_>,
+        needs: Needs,
+        batch: &mut Batch,
+        cx: &mut Context,
+    ) -> Posted<Obstacle> {
+        if self.step == Step::Start {
+            self.step = Step::Look;
+            if let Some(SeenSlot { address, word, .. }) = cx.view.cached_slot(self.id) {
+                self.lookup.start_at(address, word, Source::Cached);
+                // An answer from a cached word could be stale, so only a change is acted on.
+                if let Effect::Change(change) = rules::decide(call, self.current_by_word()) {
+                    self.plan(Step::Commit, change, cx);
+                }
+            }
+        }
+        match self.step {
+            Step::Start | Step::Look => self.lookup.post(call.key, needs, batch, cx),
+            Step::Commit | Step::DeleteExpired => {
+                match self.commit.post(call, &self.lookup, batch, cx) {
+                    Ok(()) => {}
+                    Err(Unwritten::Starved(shortage)) => return Posted::Starved(shortage),
+                    Err(Unwritten::Bulk) => return Posted::Blocked(Obstacle::BulkWrite),
+                }
+            }
+            Step::Heal(_) => {
+                self.step =
+                    Step::Heal(batch.cas(self.lookup.slot, self.lookup.word.0, Slot::DEAD.0));
+            }
+            Step::Fetch => return Posted::Blocked(Obstacle::BulkRead),
+            Step::Rebuild => {
+                let Lookup { is_frozen, probe, .. } = self.lookup;
+                let cause = if is_frozen { Cause::Frozen } else { Cause::Crowded(probe.hash) };
+                return Posted::Blocked(Obstacle::Page(probe.leaf, cause));
+            }
+        }
+        Posted::Verbs
+    }
+
+    /// Whether its last verbs were the CAS that ends it, and that found the word that it expected.
+    #[inline(always)]
+    pub(super) fn has_won(&self, batch: &Batch) -> bool {
+        matches!(self.step, Step::Commit | Step::DeleteExpired)
+            && self.commit.found(batch) == self.lookup.word
+    }
+
+    #[inline(always)]
+    pub(super) fn absorb_win(
+        &mut self,
+        call: &Call<'_>,
+        batch: &Batch,
+        cx: &mut Context,
+    ) -> Outcome {
+        let (word, outcome) = self.commit.absorb_win(self.lookup.word, batch, cx);
+        cx.view.cache_slot(self.id, self.lookup.slot, word);
+        self.lookup.word = word;
+        if self.step == Step::DeleteExpired { rules::if_absent(call) } else { outcome }
+    }
+
+    /// Takes the results of its verbs, unless it [has won](Self::has_won).
+    #[inline(always)]
+    pub(crate) fn absorb(
+        &mut self,
+        call: &Call<'_>,
+        needs: Needs,
+        batch: &Batch,
+        sink: &mut Sink<'_, '_>,
+        cx: &mut Context,
+    ) -> Stepped {
+        match self.step {
+            Step::Commit | Step::DeleteExpired => {
+                Ok(self.absorb_loss(call, self.commit.found(batch), cx))
+            }
+            Step::Heal(cas) => Ok(self.absorb_healing(call, Slot(batch.word(cas)), cx)),
+            _ => {
+                let finding = self.absorb_lookup(call, needs, batch, cx)?;
+                self.decide(call, needs, finding, sink, cx)
+            }
+        }
+    }
+
+    /// Takes the results of a lookup's READs, and keeps the address cache up to date.
+    #[inline(always)]
+    pub(crate) fn absorb_lookup<'a>(
+        &mut self,
+        call: &Call<'_>,
+        needs: Needs,
+        batch: &'a Batch,
+        cx: &mut Context,
+    ) -> Result<Finding<'a>, Error> {
+        let Lookup { source, word: before, .. } = self.lookup;
+        let finding = self.lookup.absorb(call.key, needs, batch, cx)?;
+        let Lookup { slot, word, .. } = self.lookup;
+        let has_learned = source == Source::Candidate && self.lookup.source == Source::Seen;
+        if has_learned || source == Source::Cached && word != before {
+            cx.view.cache_slot(self.id, slot, word);
+        }
+        Ok(finding)
+    }
+
+    /// On the mapped fast path: takes its buckets.
+    #[inline(always)]
+    pub(super) fn see_buckets(
+        &mut self,
+        call: &Call<'_>,
+        bytes: [&[u8]; 2],
+        cx: &mut Context,
+    ) -> Stepped {
+        let (needs, buckets) = (Needs::of(call.kind), self.lookup.probe.survey(bytes, cx));
+        match self.lookup.see_buckets(&buckets, needs, cx) {
+            Finding::Nothing => Ok(None),
+            finding => self.decide(call, needs, finding, &mut Sink::new(&mut Vec::new()), cx),
+        }
+    }
+
+    /// On the mapped fast path: what an unfinished call does after its buckets.
+    #[inline(always)]
+    pub(super) fn after_buckets(&self, call: &Call<'_>, cx: &Context) -> AfterBuckets {
+        if self.lookup.source != Source::Candidate {
+            return AfterBuckets::Batch;
+        }
+        let (address, bytes) = self.lookup.record(call.key, Needs::of(call.kind), cx);
+        AfterBuckets::Record(address, bytes)
+    }
+
+    /// On the mapped fast path: takes its record.
+    #[inline(always)]
+    pub(super) fn see_record(
+        &mut self,
+        call: &Call<'_>,
+        bytes: &[u8],
+        sink: &mut Sink<'_, '_>,
+        cx: &mut Context,
+    ) -> Stepped {
+        let needs = Needs::of(call.kind);
+        let finding = self.lookup.see_record(call.key, needs, bytes, cx);
+        self.decide(call, needs, finding, sink, cx)
+    }
+
+    /// Answers from what the lookup found, or chooses the next step.
+    #[inline(always)]
+    pub(crate) fn decide(
+        &mut self,
+        call: &Call<'_>,
+        needs: Needs,
+        finding: Finding<'_>,
+        sink: &mut Sink<'_, '_>,
+        cx: &mut Context,
+    ) -> Stepped {
+        let word = self.lookup.word;
+        match finding {
+            Finding::Nothing => Ok(None),
+            Finding::Record(header, _)
+                if word.is_live() && cx.clock.has_passed(header.expiry()) =>
+            {
+                Ok(self.decide_expired(call, cx))
+            }
+            Finding::Record(header, body) if word.is_live() => {
+                self.decide_by_record(call, header, body, sink, cx)
+            }
+            Finding::Record(..) | Finding::Word | Finding::Absent => {
+                Ok(self.decide_by_word(call, cx))
+            }
+            Finding::Damaged if word.is_live() && !(needs.healing && cx.session.may_write) => {
+                Err(Error::bad_record(word.address()))
+            }
+            Finding::Damaged if !cx.session.may_write => Ok(Some(rules::if_absent(call))),
+            Finding::Damaged => {
+                self.swap_or_rebuild(Step::Heal(Span::NONE));
+                Ok(None)
+            }
+        }
+    }
+
+    /// The key has this record.
+    #[inline(always)]
+    fn decide_by_record(
+        &mut self,
+        call: &Call<'_>,
+        header: Header,
+        body: &[u8],
+        sink: &mut Sink<'_, '_>,
+        cx: &mut Context,
+    ) -> Stepped {
+        let (version, expiry) = (header.version(), header.expiry());
+        let value = header.size().is_none().then_some(body);
+        match rules::decide(call, Current::Stored { version, expiry, value }) {
+            Effect::Answer(outcome) => return Ok(Some(outcome)),
+            Effect::ReturnValue if value.is_some() => {
+                return sink.deliver(call.kind, body, version, expiry).map(Some);
+            }
+            Effect::ReturnValue => {
+                self.commit.hold(header, body, cx);
+                self.step = Step::Fetch;
+            }
+            Effect::Describe => {
+                self.owner = header.owner();
+                let metadata =
+                    Metadata::new(version, header.value_bytes(), expiry, || cx.clock.now());
+                return Ok(Some(Outcome::Described(metadata)));
+            }
+            Effect::Change(Change::Renew) if !header.is_possible(&cx.geometry) => {
+                return Err(Error::bad_record(self.lookup.word.address()));
+            }
+            Effect::Change(change) => {
+                if matches!(change, Change::Renew) {
+                    self.commit.hold(header, body, cx);
+                }
+                self.plan(Step::Commit, change, cx);
+            }
+            Effect::ReadRecord => unreachable!("the record was read"),
+        }
+        Ok(None)
+    }
+
+    /// A write that creates the key replaces the expired record in one CAS.
+    #[cold]
+    fn decide_expired(&mut self, call: &Call<'_>, cx: &mut Context) -> Option<Outcome> {
+        reached("a call found its key expired");
+        match rules::decide(call, Current::Absent) {
+            Effect::Change(change) => self.plan(Step::Commit, change, cx),
+            _ if !cx.session.may_write || planted(Mistake::AnswerWithoutExpiring) => {
+                return Some(rules::if_absent(call));
+            }
+            _ => self.plan(Step::DeleteExpired, Change::Delete, cx),
+        }
+        None
+    }
+
+    /// The key's word, or its lack of one, has been seen in this section, and no live record read.
+    fn decide_by_word(&mut self, call: &Call<'_>, cx: &mut Context) -> Option<Outcome> {
+        match rules::decide(call, self.current_by_word()) {
+            Effect::Answer(outcome) => return Some(outcome),
+            Effect::Change(change) => self.plan(Step::Commit, change, cx),
+            _ => self.step = Step::Look,
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn current_by_word(&self) -> Current<'static> {
+        if self.lookup.word.is_live() { Current::Unread } else { Current::Absent }
+    }
+
+    #[inline(always)]
+    fn plan(&mut self, step: Step, change: Change, cx: &mut Context) {
+        self.commit.plan(change, NewWord::of(change), cx);
+        self.swap_or_rebuild(step);
+    }
+
+    #[inline(always)]
+    fn swap_or_rebuild(&mut self, step: Step) {
+        self.step = if self.lookup.can_be_swapped() { step } else { Step::Rebuild };
+    }
+
+    /// Goes on from the word that a failed CAS returned.
+    fn absorb_loss(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
+        let Lookup { slot, word: expected, source, .. } = self.lookup;
+        let is_plain_put = self.commit.change() == Change::Overwrite;
+        let mut was_seen = source == Source::Seen || planted(Mistake::DoneFromCachedWord);
+        if expected == Slot::EMPTY {
+            // Damage has left stray bits in a slot that looks empty. A new page has none.
+            if found.is_unused() && !found.is_frozen() {
+                self.step = Step::Rebuild;
+                return None;
+            }
+            // Any key may have taken the empty slot, even one with the same fingerprint. So the
+            // word says nothing of this key, and the lookup starts over.
+            reached("an insert lost its empty slot");
+            was_seen = true;
+            if planted(Mistake::DoneAfterLosingEmptySlot) && is_plain_put {
+                return Some(Outcome::Written(self.commit.version));
+            }
+            if !planted(Mistake::RetryAfterLosingEmptySlot) {
+                self.restart();
+                return None;
+            }
+        }
+        // The slot was this key's, so by I1 the word that it holds now is this key's too.
+        cx.view.cache_slot(self.id, slot, found);
+        if !self.lookup.follow(found, cx) {
+            reached("a CAS found its slot frozen or dead");
+            self.step = Step::Look;
+            return None;
+        }
+        // Another plain PUT has won since this call saw the slot. This one counts as having happened
+        // just before it: the winner read nothing, so nobody can tell. A cached word gives no such
+        // proof, since the winner may have finished before this call began.
+        if is_plain_put && was_seen && found.is_live() && found.is_blind() {
+            reached("a PUT lost its race and was done");
+            return Some(Outcome::Written(self.commit.version));
+        }
+        self.decide_by_word(call, cx)
+    }
+
+    #[cold]
+    fn absorb_healing(
+        &mut self,
+        call: &Call<'_>,
+        found: Slot,
+        cx: &mut Context,
+    ) -> Option<Outcome> {
+        let has_removed_record = found == self.lookup.word && found.is_live();
+        if has_removed_record {
+            cx.note_garbage(found.address(), found.class().bytes());
+            // The damaged record cannot say which whole segments it had.
+            if found.is_large() {
+                cx.reports.add_uncounted_garbage();
+            }
+        }
+        cx.view.cache_slot(self.id, self.lookup.slot, Slot::DEAD);
+        self.restart();
+        rules::if_healed(call).filter(|_| has_removed_record)
+    }
+
+    /// Reads the bulk value of the record that it holds. None if the read has paused.
+    pub(super) async fn fetch(
+        &mut self,
+        call: &Call<'_>,
+        sink: &mut Sink<'_, '_>,
+        section: &mut Pinned<impl SessionLane>,
+    ) -> Result<Option<Outcome>, Stop> {
+        let transfer = self.commit.transfer.as_deref_mut().expect("the record was read");
+        let layout = Layout::new(transfer, self.lookup.word, call.key.len(), section.cx.geometry)?;
+        let (header, start) = (layout.header, sink.values.len());
+        let (bytes, version) = (header.value_bytes(), header.version());
+        let (destination, outcome) = match call.kind {
+            Kind::GetInto(own) => (
+                Destination::Buffers(sink.buffers_for(own, bytes)?),
+                Outcome::Filled(bytes, version),
+            ),
+            _ => (
+                Destination::Vector(sink.values),
+                Outcome::Value(start..start + bytes, version, header.expiry()),
+            ),
+        };
+        let progress = layout.read(section, transfer, destination).await?;
+        Ok((progress == Progress::Done).then_some(outcome))
+    }
+}
+
+/// The steps that a [`CallMachine`](super::calls::CallMachine) other than a user's call can take over.
+#[cfg(feature = "cluster")]
+impl Operation {
+    pub(crate) fn is_starting(&self) -> bool {
+        self.step == Step::Start
+    }
+
+    pub(crate) fn is_looking(&self) -> bool {
+        self.step == Step::Look
+    }
+
+    /// Goes to its lookup, past the address cache.
+    pub(crate) fn look_up(&mut self) {
+        self.step = Step::Look;
+    }
+
+    /// Goes straight to a CAS that expects this word.
+    pub(crate) fn commit_at(
+        &mut self,
+        seen: SeenSlot,
+        change: Change,
+        word: NewWord,
+        cx: &mut Context,
+    ) {
+        self.lookup.start_at(seen.address, seen.word, Source::Seen);
+        self.commit.plan(change, word, cx);
+        self.step = Step::Commit;
+    }
+
+    /// Has the page of its lookup rebuilt.
+    pub(crate) fn rebuild_page(&mut self) {
+        self.step = Step::Rebuild;
+    }
+}

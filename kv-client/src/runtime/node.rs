@@ -1,0 +1,263 @@
+//! The client of one node: lends its lanes to calls, and connects again when a session ends.
+
+use std::{
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use fabric::{
+    Deadline, Lane, Transport,
+    fork::{self, Process},
+};
+
+use super::{
+    backoff::Backoff,
+    choice::Choice,
+    connection::Connection,
+    dial::Dialler,
+    pool::{Checkout, try_lock},
+    pooled_lane::{LanePool, PooledLane},
+};
+use crate::{Error, Options, protocol::engine::Stop, state::lock};
+
+const RECONNECTION_PAUSES: Backoff =
+    Backoff::new(Duration::from_millis(2), Duration::from_millis(250));
+/// How soon to look whether another thread has reconnected.
+const POLL_PAUSE: Duration = Duration::from_millis(1);
+
+#[derive(Debug)]
+pub struct NodeClient {
+    pub dialler: Dialler,
+    pool: Arc<LanePool>,
+    /// The latest session, which may have ended.
+    current: Mutex<Arc<Connection>>,
+    /// Held by the one thread that is reconnecting.
+    dialling: Mutex<()>,
+    /// Whether the latest session is over `shm`.
+    is_mapped: AtomicBool,
+    process: Process,
+}
+
+impl NodeClient {
+    pub fn start(dialler: Dialler) -> Result<Self, Error> {
+        let Options { lanes, timeout, .. } = dialler.options;
+        // The collector is made once, and a child that was forked meanwhile would wait for that.
+        fork::postponed(crossbeam_epoch::default_collector);
+        let pool = Arc::new(LanePool::new(lanes));
+        let (connection, first) = dialler.dial(&pool, None, &mut Deadline::after(timeout))?;
+        let is_mapped = first.worker.lane().mapping().is_some().into();
+        pool.add(first);
+        let this = Self {
+            dialler,
+            pool,
+            current: connection.clone().into(),
+            dialling: Mutex::new(()),
+            is_mapped,
+            process: Process::current(),
+        };
+        for _ in 1..lanes {
+            this.pool.add(PooledLane::open(
+                &connection,
+                &this.pool,
+                &mut Deadline::after(timeout),
+            )?);
+        }
+        Ok(this)
+    }
+
+    pub fn choice(&self) -> Choice {
+        lock(&self.connection().choice).clone()
+    }
+
+    pub fn transport(&self) -> Transport {
+        Transport::ALL[usize::from(lock(&self.current).route.load(Ordering::Relaxed))]
+    }
+
+    pub fn served(&self) -> Vec<Transport> {
+        self.connection().served.clone()
+    }
+
+    fn connection(&self) -> Arc<Connection> {
+        lock(&self.current).clone()
+    }
+
+    #[inline(always)]
+    pub fn options(&self) -> &Options {
+        &self.dialler.options
+    }
+
+    /// Does some work on a lane within one deadline, and again in a new session if its own ends.
+    #[inline]
+    pub fn with_lane<T>(
+        &self,
+        timeout: Duration,
+        mut work: impl FnMut(&mut PooledLane) -> Result<T, Stop>,
+    ) -> Result<T, Error> {
+        if timeout.is_zero() {
+            return Err(Error::not_applied("the deadline passed before the call could begin"));
+        }
+        let (mut entry, mut deadline) = match self.pool.take_idle() {
+            Some(entry) => (entry, Deadline::after(timeout)),
+            None => self.await_lane(timeout).ok_or_else(|| self.dialler.too_late(timeout))?,
+        };
+        loop {
+            if let Some(lane) = &mut *entry {
+                *lane.worker.deadline() = deadline;
+                match work(lane) {
+                    Ok(output) => return Ok(output),
+                    Err(Stop::Failed(error)) => return Err(error),
+                    Err(Stop::Disconnected) => deadline = *lane.worker.deadline(),
+                    Err(Stop::NoMemoryInTime) => return Err(Error::no_memory_in_time()),
+                    Err(Stop::TimedOut) => {
+                        return Err(self.dialler.too_late(timeout));
+                    }
+                }
+            }
+            *entry = None;
+            deadline = *entry.insert(self.reopen(deadline)?).worker.deadline();
+        }
+    }
+
+    /// An entry of the pool that nobody is using, and the deadline that the wait for it has begun.
+    #[cold]
+    fn await_lane(&self, timeout: Duration) -> Option<(Checkout<'_, PooledLane>, Deadline)> {
+        let mut deadline = Deadline::after(timeout);
+        Some((self.pool.await_idle(&mut deadline, &|| self.add_lane())?, deadline))
+    }
+
+    /// Opens one more lane in the background. That needs the node's CPU, which a call must not wait for.
+    fn add_lane(&self) {
+        let (connection, timeout) = (self.connection(), self.options().timeout);
+        self.pool.grow(move |pool| {
+            pool.add(PooledLane::open(&connection, pool, &mut Deadline::after(timeout))?);
+            // The control thread drops the lanes of a session that ends, and may have missed this one.
+            if connection.session.has_ended() {
+                pool.dismiss(|it| !it.is_live());
+            }
+            Ok(())
+        });
+    }
+
+    /// Does some work with no time to wait, if a lane is idle and its verbs complete at once.
+    pub fn with_mapped_lane(&self, work: impl FnOnce(&mut PooledLane)) {
+        if self.is_mapped.load(Ordering::Relaxed)
+            && let Some(mut entry) = self.pool.take_idle()
+            && let Some(lane) = entry.as_mut().filter(|it| it.worker.lane().mapping().is_some())
+        {
+            *lane.worker.deadline() = Deadline::after(Duration::ZERO);
+            work(lane);
+        }
+    }
+
+    /// The error for a call that was refused memory. If this client cannot clean, the store only seems full.
+    #[cold]
+    pub fn explain_full(&self) -> Error {
+        match &*lock(&self.connection().cleaners_failure) {
+            Some(why) => Error::not_applied(format_args!("memory needs cleaning first: {why}")),
+            None => Error::Full,
+        }
+    }
+
+    /// A lane of a live session, with this deadline. It keeps trying, so that calls ride out a restart of the node.
+    #[cold]
+    fn reopen(&self, mut deadline: Deadline) -> Result<PooledLane, Error> {
+        let (mut pauses, mut error) =
+            (RECONNECTION_PAUSES, self.dialler.too_late(deadline.limit()));
+        while deadline.remaining().is_some() {
+            let pause = match self.try_reopen(&mut deadline) {
+                Ok(Some(mut lane)) => {
+                    *lane.worker.deadline() = deadline;
+                    return Ok(lane);
+                }
+                Ok(None) => POLL_PAUSE,
+                Err(other @ Error::NotApplied(_)) => {
+                    error = other;
+                    pauses.next()
+                }
+                Err(fatal) => return Err(fatal),
+            };
+            deadline.sleep(pause);
+        }
+        Err(error)
+    }
+
+    /// None if another thread is reconnecting.
+    fn try_reopen(&self, deadline: &mut Deadline) -> Result<Option<PooledLane>, Error> {
+        let Some(dialling) = try_lock(&self.dialling) else { return Ok(None) };
+        let old = self.connection();
+        let Some(why) = old.session.end_reason() else {
+            drop(dialling);
+            // A lane that cannot be opened over `rdma` has lost its path as surely as one that fails.
+            return PooledLane::open(&old, &self.pool, deadline).map(Some).inspect_err(|error| {
+                if self.options().transport.is_none() && old.has_lost_path.load(Ordering::Relaxed) {
+                    old.abort(&error.to_string());
+                }
+            });
+        };
+        let (new, lane) = self.dialler.dial(&self.pool, Some(&old), deadline)?;
+        let choice = lock(&new.choice).clone();
+        tracing::info!(
+            "connected to {} again over {}, after: {why}",
+            self.dialler.address,
+            choice.transport
+        );
+        self.dialler.meters.note_reconnection();
+        self.dialler.meters.note_switch(lock(&old.choice).transport, &choice);
+        *lock(&self.current) = new;
+        self.is_mapped.store(lane.worker.lane().mapping().is_some(), Ordering::Relaxed);
+        Ok(Some(lane))
+    }
+}
+
+/// A cluster's calls go to several nodes, and so must never wait long for one.
+#[cfg(feature = "cluster")]
+impl NodeClient {
+    pub fn check_out_briefly(&self) -> Option<Checkout<'_, PooledLane>> {
+        self.pool.take_idle().or_else(|| Some(self.await_lane(POLL_PAUSE)?.0))
+    }
+
+    /// Gives a lane of a live session to each idle entry that has none.
+    pub fn refill(&self) -> Result<(), Error> {
+        let vacant = || {
+            let is_vacant =
+                |it: &Checkout<'_, PooledLane>| it.as_ref().is_none_or(|it| !it.is_live());
+            self.pool.idle().find(is_vacant)
+        };
+        while vacant().map(|mut entry| entry.take()).is_some() {
+            let Some(lane) = self.try_reopen(&mut Deadline::after(self.options().timeout))? else {
+                std::thread::sleep(POLL_PAUSE);
+                continue;
+            };
+            // Calls take a vacant entry only for as long as it takes to see that it is.
+            if let Some(mut entry) = (0..100).find_map(|_| {
+                vacant().or_else(|| {
+                    std::thread::sleep(POLL_PAUSE / 10);
+                    None
+                })
+            }) {
+                *entry = Some(lane);
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the session, and so every wait on its lanes.
+    pub fn abort(&self, reason: &str) {
+        self.connection().abort(reason);
+    }
+}
+
+impl Drop for NodeClient {
+    fn drop(&mut self) {
+        if !self.process.is_current() {
+            // The session is the parent's, its locks may be held, and its memory is not mapped here.
+            let current = self.current.get_mut().unwrap_or_else(PoisonError::into_inner);
+            return std::mem::forget((self.pool.clone(), current.clone()));
+        }
+        self.pool.dismiss(|_| true);
+        self.connection().close(self.options().timeout);
+    }
+}
