@@ -132,7 +132,9 @@ impl Connection {
             self.link.send_up(Upward::Messages(messages), &self.world);
         }
         if self.session.has_ended() && !self.is_shut.replace(true) {
-            self.link.send_up(Upward::Closed, &self.world);
+            if !self.link.loses_close.get() {
+                self.link.send_up(Upward::Closed, &self.world);
+            }
             self.world.executor.notify(&self.link.arrived);
         }
     }

@@ -117,6 +117,7 @@ impl SimulatedLane {
             if let Some(time) = pause {
                 if world.strikes(faults.breakage) {
                     reached("a queue pair failed");
+                    link.loses_close.set(world.rng().bool());
                     self.abandon();
                     return Err(self.finish(batch.changes_region(), "the queue pair failed"));
                 }

@@ -68,6 +68,8 @@ pub struct Link {
     pub arrived: Signal,
     /// The node takes the connection as ended, whatever is on its way.
     pub is_reset: Cell<bool>,
+    /// What broke a queue pair has cut this connection too, so the node does not see the client close it.
+    pub loses_close: Cell<bool>,
     /// The node has closed the connection, and opens no more lanes.
     pub is_void: Cell<bool>,
     /// Its queue pairs are destroyed.
