@@ -30,6 +30,8 @@ pub enum Mistake {
     CleanerRetriesBlindly,
     /// After a failed CAS, the cleaner gives the record up.
     CleanerGivesUp,
+    /// The cleaner waits for its next job while a batch that timed out keeps it pinned.
+    CleanerSleepsPinned,
     /// The node reuses a segment without waiting for acknowledgements.
     ReuseUnacknowledged,
     /// A client acknowledges with a timed-out batch still in flight.

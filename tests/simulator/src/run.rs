@@ -46,6 +46,7 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     CleanerSkipsFrozen,
     CleanerRetriesBlindly,
     CleanerGivesUp,
+    CleanerSleepsPinned,
     ReuseUnacknowledged,
     AcknowledgeInFlight,
     OvertakeUnsettledWrite,

@@ -1,5 +1,6 @@
 //! The background lane: it does the jobs that the node gives a client that writes.
 
+use fabric::hooks::{Mistake, planted};
 use layouts::{
     SegmentId, Version,
     control::{Extent, Job, Keep, ToNode},
@@ -38,7 +39,11 @@ pub async fn serve_jobs(worker: &mut Worker<impl SessionLane>) {
         if was_closing || session.is_closing() {
             return;
         }
-        worker.wait_until(|it| it.has_job() || it.is_closing()).await;
+        // If the job's last batch timed out, the lane is still pinned. Asleep, it would hold back the
+        // session's acknowledgements until the node fenced the client.
+        if planted(Mistake::CleanerSleepsPinned) || worker.settle().await.is_ok() {
+            worker.wait_until(|it| it.has_job() || it.is_closing()).await;
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use fabric::{Deadline, hooks::reached};
+use fabric::{Deadline, hooks::reached, invariant};
 use layouts::{control::WholeGrant, index::KeyHash};
 
 use super::{
@@ -156,6 +156,7 @@ impl<L: SessionLane> Worker<L> {
     /// segments. False if the deadline passes first.
     pub(crate) async fn wait_until(&mut self, is_ready: impl Fn(&Session) -> bool) -> bool {
         let Pinned { lane, deadline, cx, .. } = &mut self.inner;
+        invariant!(!cx.view.is_pinned(), "I4: a wait under a pin holds back the node");
         let can_go_on = || cx.is_recalled() || cx.session.has_ended() || is_ready(&cx.session);
         lane.wait_until(can_go_on, deadline).await
     }
