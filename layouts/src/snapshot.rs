@@ -1,4 +1,4 @@
-//! A snapshot: keys, values and expiries, with nothing of a region's layout.
+//! A snapshot: keys, values and expiries, which a store of any layout can load.
 //!
 //! ```text
 //! file   | "FarKVsnp" | version u32 | blocks | a block with no payload |
@@ -8,8 +8,13 @@
 //!
 //! The payloads together are the entries, one after another. Each block's checksum is seeded with
 //! the one before, so that none can be left out or moved.
+//!
+//! A node's own snapshot starts with its store's [`Packing`], in entries that expired at time zero.
+//! A reader that does not know them skips them like any other expired key.
 
-use twox_hash::XxHash3_64;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Moment,
@@ -42,7 +47,7 @@ pub struct Chain(u64);
 impl Chain {
     /// The header of the next block, which has this payload.
     pub fn link(&mut self, payload: &[u8]) -> [u8; HEADER_BYTES] {
-        self.0 = XxHash3_64::oneshot_with_seed(self.0, payload);
+        self.0 = crate::xxh3::hash_with_seed(payload, self.0);
         let mut header = [0; HEADER_BYTES];
         header[..4].copy_from_slice(&(payload.len() as u32).to_le_bytes());
         header[4..].copy_from_slice(&self.0.to_le_bytes());
@@ -89,5 +94,37 @@ impl EntryHead {
             value_bytes,
             expiry: Moment(u64::from_le_bytes(expiry)),
         })
+    }
+}
+
+/// How many records of each size one segment holds.
+pub type Bin = BTreeMap<u32, u32>;
+
+/// How the keys of a snapshot lay in the store that saved it. It is only a hint: it proves that
+/// they fit a store of that size, where finding a way anew would be bin packing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Packing {
+    /// The seed of the key hash, which decides how many pages the index needs.
+    pub seed: u64,
+    /// The size of the store.
+    pub region_bytes: u64,
+    /// Each segment that held a live record.
+    pub bins: Vec<Bin>,
+}
+
+impl Packing {
+    /// The key of each entry that holds a part of it.
+    pub const KEY: &[u8] = b"\0FarKV packing 1";
+    /// The expiry of those entries, which no key of a dump has.
+    pub const EXPIRY: Moment = Moment(0);
+
+    /// The values of those entries, one after another.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("it has an encoding")
+    }
+
+    /// Reads them, if they are one.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        postcard::from_bytes(bytes).ok()
     }
 }

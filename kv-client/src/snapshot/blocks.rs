@@ -49,6 +49,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
+#[derive(Debug)]
 pub struct Reader<R> {
     input: R,
     chain: Chain,

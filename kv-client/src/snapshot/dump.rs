@@ -1,8 +1,14 @@
 //! Writes a snapshot.
 
-use std::{io::Write, ops::ControlFlow};
+use std::{
+    io::{self, Write},
+    ops::ControlFlow,
+};
 
-use layouts::{Moment, snapshot::EntryHead};
+use layouts::{
+    Moment,
+    snapshot::{EntryHead, MAX_BLOCK_BYTES, Packing},
+};
 
 use super::{Error, Summary, blocks::Writer};
 use crate::{
@@ -24,9 +30,23 @@ impl Client {
     pub fn dump(
         &self,
         out: impl Write,
+        progress: impl FnMut(f64) -> ControlFlow<()>,
+    ) -> Result<Summary, Error> {
+        self.dump_with_packing(out, None, progress)
+    }
+
+    /// For a node, which can see how its keys lie in its region.
+    #[doc(hidden)]
+    pub fn dump_with_packing(
+        &self,
+        out: impl Write,
+        packing: Option<&Packing>,
         mut progress: impl FnMut(f64) -> ControlFlow<()>,
     ) -> Result<Summary, Error> {
         let (mut out, mut summary) = (Writer::new(out)?, Summary::default());
+        for part in packing.map(Packing::encode).unwrap_or_default().chunks(MAX_BLOCK_BYTES) {
+            add_entry(&mut out, Packing::KEY, part, Packing::EXPIRY)?;
+        }
         let (mut cursor, mut page, mut value) = (Cursor::START, Export::default(), Vec::new());
         while !cursor.has_ended() {
             let mut check =
@@ -38,9 +58,7 @@ impl Client {
             for key in &page.unread {
                 match self.read_with_expiry(key, &mut value) {
                     Ok(Some(expiry)) => {
-                        let head =
-                            EntryHead { key_bytes: key.len(), value_bytes: value.len(), expiry };
-                        [&head.encode(), &key[..], &value].iter().try_for_each(|it| out.add(it))?;
+                        add_entry(&mut out, key, &value, expiry)?;
                         summary.keys += 1;
                     }
                     Ok(None) => {}
@@ -63,4 +81,14 @@ impl Client {
         let outcome = self.single(Call::get(key), Sink::new(value))?;
         Ok(if let Outcome::Value(.., expiry) = outcome { Some(expiry) } else { None })
     }
+}
+
+fn add_entry(
+    out: &mut Writer<impl Write>,
+    key: &[u8],
+    value: &[u8],
+    expiry: Moment,
+) -> io::Result<()> {
+    let head = EntryHead { key_bytes: key.len(), value_bytes: value.len(), expiry };
+    [&head.encode(), key, value].iter().try_for_each(|it| out.add(it))
 }

@@ -16,6 +16,7 @@
 
 mod blocks;
 mod dump;
+mod entries;
 mod replacement;
 mod restore;
 
@@ -23,7 +24,9 @@ use std::io;
 
 use layouts::snapshot::FORMAT_VERSION;
 
-pub use self::{replacement::Replacement, restore::verify};
+#[doc(hidden)]
+pub use self::entries::Entries;
+pub use self::{entries::verify, replacement::Replacement};
 
 /// What a snapshot holds, or what was done with one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

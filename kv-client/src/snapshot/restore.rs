@@ -1,39 +1,15 @@
-//! Checks a snapshot, and loads one.
+//! Loads a snapshot through a client.
 
 use std::io::{Read, Seek, SeekFrom};
 
 use layouts::snapshot::EntryHead;
 
-use super::{Error, Summary, blocks::Reader};
+use super::{Entries, Error, Summary, verify};
 use crate::{Call, Client, Replies};
 
 /// Entries are gathered up to either of these, and then put in one batch.
 const BATCH_BYTES: usize = 1 << 20;
 const BATCH_ENTRIES: usize = 1024;
-
-fn next_head(reader: &mut Reader<impl Read>) -> Result<Option<EntryHead>, Error> {
-    if !reader.has_more()? {
-        return Ok(None);
-    }
-    let (mut head, mut filled) = ([0; EntryHead::BYTES], 0);
-    reader.take(EntryHead::BYTES, |part| {
-        head[filled..][..part.len()].copy_from_slice(part);
-        filled += part.len();
-    })?;
-    EntryHead::parse(&head)
-        .map(Some)
-        .ok_or_else(|| reader.damage("an entry's lengths are impossible"))
-}
-
-/// Reads a snapshot to its end, and checks all of it.
-pub fn verify(input: impl Read) -> Result<Summary, Error> {
-    let (mut reader, mut keys) = (Reader::new(input)?, 0);
-    while let Some(head) = next_head(&mut reader)? {
-        reader.take(head.key_bytes + head.value_bytes, |_| {})?;
-        keys += 1;
-    }
-    Ok(Summary { keys, bytes: reader.offset(), ..Summary::default() })
-}
 
 impl Client {
     /// Checks all of a snapshot, and only then puts its keys, with new versions and their old expiry
@@ -47,13 +23,13 @@ impl Client {
 
     /// Like [`Client::restore`] in one pass, so that it loads the keys before any damage.
     pub fn restore_unchecked(&self, input: impl Read) -> Result<Summary, Error> {
-        let (mut reader, mut summary) = (Reader::new(input)?, Summary::default());
+        let (mut entries, mut summary) = (Entries::new(input)?, Summary::default());
         let (mut heads, mut bytes) = (Vec::new(), Vec::new());
         loop {
-            let has_more = gather(&mut reader, &mut heads, &mut bytes);
+            let has_more = gather(&mut entries, &mut heads, &mut bytes);
             match self.put_all(&heads, &bytes, &mut summary).and(has_more) {
                 Ok(true) => {}
-                Ok(false) => return Ok(Summary { bytes: reader.offset(), ..summary }),
+                Ok(false) => return Ok(Summary { bytes: entries.offset(), ..summary }),
                 Err(cause) => {
                     return Err(Error::Partial { keys: summary.keys, cause: cause.into() });
                 }
@@ -83,15 +59,16 @@ impl Client {
 
 /// Reads the next batch, of which only whole entries get a head. Says whether there may be more.
 fn gather(
-    reader: &mut Reader<impl Read>,
+    entries: &mut Entries<impl Read>,
     heads: &mut Vec<EntryHead>,
     bytes: &mut Vec<u8>,
 ) -> Result<bool, Error> {
     heads.clear();
     bytes.clear();
     while heads.len() < BATCH_ENTRIES && bytes.len() < BATCH_BYTES {
-        let Some(head) = next_head(reader)? else { return Ok(false) };
-        reader.take(head.key_bytes + head.value_bytes, |part| bytes.extend_from_slice(part))?;
+        let Some(head) = entries.next_head()? else { return Ok(false) };
+        bytes.extend_from_slice(entries.key());
+        entries.take_value(head.value_bytes, |part| bytes.extend_from_slice(part))?;
         heads.push(head);
     }
     Ok(true)

@@ -39,6 +39,8 @@ use self::{
     supply::Supply,
 };
 
+pub use self::supply::SEGMENTS_PER_CLEANER;
+
 /// The node wakes no more often than this for what expires.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(50);
 

@@ -10,7 +10,7 @@ use fabric::{
     hooks::{Mistake, planted, reached},
 };
 use layouts::{
-    Address, ClientId, Geometry, Moment, SegmentId,
+    Address, ClientId, Epoch, Geometry, Moment, SegmentId,
     region::{Entry, NEXT_VERSION_ADDRESS, TIME_ADDRESS, Use},
 };
 
@@ -33,7 +33,47 @@ pub fn entries(
     })
 }
 
+fn header_word(region: &Region, address: Address) -> u64 {
+    let mut bytes = [0; 8];
+    region.read(address, &mut bytes).expect("a region has a header");
+    u64::from_le_bytes(bytes)
+}
+
 impl Node {
+    /// With the header's version and time, and empty books.
+    fn from_header(
+        region: &Region,
+        geometry: Geometry,
+        lease: Duration,
+        least_version: u64,
+    ) -> Self {
+        let next_version = header_word(region, NEXT_VERSION_ADDRESS);
+        let kept = if planted(Mistake::RepeatVersions) { 0 } else { next_version };
+        let mut node = Self::new(geometry, lease, least_version.max(kept));
+        (node.time, node.flushes) = (Moment(header_word(region, TIME_ADDRESS)), region.flushes());
+        node
+    }
+
+    /// A node that gives its figures while a snapshot is laid out in its region. It must admit no
+    /// client, and then never writes the segment table.
+    pub fn placeholder(
+        region: &Region,
+        geometry: Geometry,
+        lease: Duration,
+        least_version: u64,
+    ) -> Self {
+        let mut node = Self::from_header(region, geometry, lease, least_version);
+        for id in (0..geometry.segments()).map(SegmentId) {
+            node.segments.recover(id, Entry::free(Epoch(0)), node.time);
+        }
+        node
+    }
+
+    /// No write has had a version from this up.
+    pub fn next_version(&self) -> u64 {
+        self.supply.next_version
+    }
+
     /// The node of a store, new or old. Every earlier client must be fenced, but for stalled
     /// batches that have `pinned` these segments. Versions start no lower than `least_version`.
     pub fn open(
@@ -43,15 +83,7 @@ impl Node {
         least_version: u64,
         pinned: Vec<SegmentId>,
     ) -> Result<Self, DamagedTable> {
-        let word = |address| {
-            let mut bytes = [0; 8];
-            region.read(address, &mut bytes).expect("a region has a header");
-            u64::from_le_bytes(bytes)
-        };
-        let next_version = word(NEXT_VERSION_ADDRESS);
-        let kept = if planted(Mistake::RepeatVersions) { 0 } else { next_version };
-        let mut node = Self::new(geometry, lease, least_version.max(kept));
-        (node.time, node.flushes) = (Moment(word(TIME_ADDRESS)), region.flushes());
+        let mut node = Self::from_header(region, geometry, lease, least_version);
         let mut earlier = Member::gone();
         for (id, entry) in (0..).map(SegmentId).zip(entries(region, geometry)) {
             let mut entry = entry?;
@@ -65,7 +97,7 @@ impl Node {
             }
             node.segments.recover(id, entry, node.time);
         }
-        if next_version != 0 {
+        if header_word(region, NEXT_VERSION_ADDRESS) != 0 {
             reached("a node opened an old store");
             node.segments.losses += 1;
         }

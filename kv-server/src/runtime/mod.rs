@@ -104,7 +104,7 @@ impl Server {
         if let Some(path) = config.snapshot {
             let own = doors.listen(Door::Own, (Ipv4Addr::LOCALHOST, 0), poll.registry())?;
             let options = kv_client::Options::default().token(gate.own.clone());
-            snapshots = Some(Snapshots::new(path, own, options));
+            snapshots = Some(Snapshots::new(path, own, options, region.clone(), config.lease)?);
         }
 
         let mut transports = network.transports;
@@ -125,6 +125,7 @@ impl Server {
         };
         let mut host = Host::new(region.clone(), geometry, &serving, wake).map_err(unusable)?;
         let pinned = host.fence_earlier().map_err(unusable)?;
+        snapshots.iter_mut().for_each(|it| it.note_pinned(&pinned));
         let node = Node::open(&region, geometry, config.lease, first_version(), pinned);
         let node = node.map_err(io::Error::other)?;
 
@@ -191,7 +192,7 @@ impl Server {
         if let Some(snapshots) = snapshots {
             if !is_current && let Some(snapshot) = snapshots.due_to_load(was_loading)? {
                 self.with_file(|file, region| file.mark_in_use(region, true))?;
-                snapshots.load(snapshot)?;
+                snapshots.load(snapshot, first_version(), |node| self.replace_node(node))?;
                 self.with_file(|file, region| file.mark_in_use(region, false))?;
                 self.origin = Origin::Snapshot;
             }
@@ -255,6 +256,13 @@ impl Server {
         self.waker.wake()
     }
 
+    /// Returns once the event loop goes on with this node.
+    fn replace_node(&self, node: Node) -> io::Result<()> {
+        let (sender, replaced) = mpsc::channel();
+        self.order(Order::Replace(Box::new(node), sender))?;
+        replaced.recv().map_err(|_| io::Error::other("the node's event loop has ended"))
+    }
+
     fn with_file<T: Default>(
         &self,
         work: impl FnOnce(&mut StoreFile, &Arc<Region>) -> io::Result<T>,
@@ -285,7 +293,7 @@ impl Server {
             let (sender, closed) = mpsc::channel();
             self.order(Order::Close(sender))?;
             let Ok(()) = closed.recv() else { return Ok(()) };
-            snapshots.save(|| true)?;
+            snapshots.save_last()?;
             self.with_file(|file, region| file.mark_past_snapshot(region, false))
         });
         let Some((sender, thread)) = self.event_loop.take() else { return saved };

@@ -1,5 +1,9 @@
 //! `kv dump`, `kv restore`, and a node's own snapshot.
 
+mod full;
+#[cfg(target_os = "linux")]
+mod saving;
+
 use std::{
     fs,
     ops::ControlFlow,
