@@ -76,11 +76,22 @@ fn a_full_store_of_mixed_sizes_comes_back_and_goes_on(transport: Transport) -> R
     holds(&node, &stored, sizes)
 }
 
+#[test]
+fn a_node_of_256_mib_that_was_filled_with_values_of_up_to_2_mib_starts_again() -> Result<()> {
+    let (folder, sizes): (_, Sizes) = (tempfile::tempdir()?, |it| mixed(it, 2.0 * MIB as f64));
+    let mut node = with_snapshot(&folder.path().join("snapshot"), Transport::Tcp, 256 * MIB)?;
+    let stored = fill(&node.target.client()?, 0, sizes)?;
+    node.restart(Signal::TERM)?;
+    let stats = node.target.client()?.stats()?;
+    assert_eq!((node.origin()?, stats.keys), ("snapshot", stored.len() as u64));
+    Ok(())
+}
+
 /// The node's own snapshot says how its keys were packed, and one from `kv dump` does not.
 #[test]
 fn each_kind_of_full_store_loads_from_its_own_snapshot_and_from_a_dump() -> Result<()> {
     let kinds: [(u64, Sizes); 4] = [
-        (256 * MIB, |it| mixed(it, 2.0 * MIB as f64)),
+        (32 * MIB, |it| mixed(it, 262_144.0)),
         // These fill a segment only in the order in which they were written.
         (16 * MIB, |it| [28_000, 20_000, 16_000][it as usize % 3]),
         (16 * MIB, |it| 60_000 + mixed(it, 2.0 * MIB as f64)),
@@ -129,7 +140,7 @@ fn a_store_full_of_tiny_values_loads_under_its_own_seed_and_another() -> Result<
 }
 
 #[test]
-fn a_cache_evicts_nothing_as_it_loads_unless_it_is_smaller() -> Result<()> {
+fn a_cache_evicts_nothing_as_it_loads() -> Result<()> {
     let (folder, sizes): (_, Sizes) = (tempfile::tempdir()?, |it| mixed(it, 131_072.0));
     let path = folder.path().join("snapshot");
     let flags = ["--when-full", "evict", "--snapshot", path.to_str().unwrap()];
@@ -141,11 +152,18 @@ fn a_cache_evicts_nothing_as_it_loads_unless_it_is_smaller() -> Result<()> {
     node.start_again()?;
     assert!((500..2500).contains(&saved), "{saved}");
     assert_eq!(node.target.client()?.stats()?.keys, saved);
-    node.target.check()?;
-    drop(node);
+    node.target.check()
+}
 
+#[test]
+fn a_cache_that_is_smaller_than_its_snapshot_loads_what_it_can() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (path, larger) = (folder.path().join("snapshot"), Node::start(Transport::Tcp, 8 * MIB)?);
+    data::put(&larger.target.client()?, 0..1000, data::sized(5000))?;
+    programs::output_of(larger.target.kv().arg("dump").arg(&path))?;
+    let flags = ["--when-full", "evict", "--snapshot", path.to_str().unwrap()];
     let smaller = Node::flagged(&flags, Transport::Tcp, 4 * MIB)?;
-    assert!((1..saved).contains(&smaller.target.client()?.stats()?.keys));
+    assert!((300..1000).contains(&smaller.target.client()?.stats()?.keys));
     smaller.target.check()
 }
 
