@@ -13,12 +13,7 @@ use crate::{Status, arguments::Node, unless_closed};
 const CLIENT_BYTES: u64 = 8 << 20;
 const READS: usize = 101;
 
-#[allow(dead_code)]
-pub fn examine(node: &Node, size: Option<ByteSize>, out: &mut impl Write) -> Result<Status> {
-    examine_for(node, size, None, out)
-}
-
-pub fn examine_for(
+pub fn examine(
     node: &Node,
     size: Option<ByteSize>,
     region: Option<&Path>,

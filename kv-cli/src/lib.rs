@@ -79,7 +79,7 @@ fn run(Arguments { node, command }: &Arguments) -> Result<Status> {
         Command::Cluster(command) => cluster::run(node, command, out),
         Command::Alive => probes::alive(node),
         Command::Ready { wait } => probes::ready(node, wait.map(Into::into)),
-        Command::Doctor { size, region: _ } => doctor::examine(node, *size, out),
+        Command::Doctor { size, region } => doctor::examine(node, *size, region.as_deref(), out),
         Command::Top { interval, count } => top::show(node, **interval, *count, out),
     }?;
     unless_closed(out.flush())?;

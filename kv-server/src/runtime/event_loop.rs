@@ -42,7 +42,6 @@ pub enum Order {
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Membership(Result<(), String>),
     /// Go on with this node, and then answer. No client may have been admitted yet.
-    #[allow(dead_code)]
     Replace(Box<Node>, Sender<()>),
     /// Fence all but the node's own client, and then answer.
     Close(Sender<()>),
