@@ -13,6 +13,9 @@ use kv_client::{Error, Transport};
 
 use crate::{Ended, MIB};
 
+#[cfg(target_os = "linux")]
+mod forks;
+
 over!([shm, tcp, rdma]:
     auto_takes_the_best_transport_and_says_why,
     a_named_transport_never_falls_back,
