@@ -142,16 +142,11 @@ mod tests {
 
     #[test]
     fn a_hint_is_followed_where_the_heuristics_fail_even_if_records_have_shrunk() {
-        let bin = |it: u32| {
-            let (first, second) = (340 + it * 37 % 150, 251 + it * 11 % 4);
-            let mut bin = Bin::new();
-            [first, second, 1000 - first - second].map(|it| *bin.entry(it).or_default() += 1);
-            bin
-        };
-        let bins: Vec<_> = (0..100).map(bin).collect();
+        let bins = [[480, 300, 220], [440, 330, 230], [380, 330, 290], [410, 320, 270]];
+        let bins = Vec::from_iter((0..100).map(|it| Bin::from(bins[it % 4].map(|size| (size, 1)))));
         let mut counts = Counts::new();
-        for (&bytes, &count) in bins.iter().flatten() {
-            *counts.entry(bytes - u32::from(bytes % 2 == 1)).or_default() += u64::from(count);
+        for &bytes in bins.iter().flat_map(Bin::keys) {
+            *counts.entry(if bytes == 300 { 299 } else { bytes }).or_default() += 1;
         }
         assert!(bins_taken(&counts, None) > 100);
         assert_eq!(bins_taken(&counts, Some(bins)), 100);
