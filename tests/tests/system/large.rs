@@ -21,9 +21,25 @@ over!([shm, tcp, rdma]:
     lists_of_buffers_work_in_batches_registered_or_not,
     a_reader_sees_one_whole_value_or_another,
     a_batch_of_new_expiries_reads_each_record_twice_at_most,
+    a_bulk_put_is_not_starved_by_a_longer_record_of_its_batch,
     a_writer_that_is_killed_leaks_nothing,
     cleaning_moves_bulk_records_and_a_full_store_refuses_a_large_value,
 );
+
+/// The bulk value's record is short, so the node gives it a segment with little room. The next put
+/// must not close that segment before the bulk value has been written.
+fn a_bulk_put_is_not_starved_by_a_longer_record_of_its_batch(transport: Transport) -> Result<()> {
+    let node = Node::evicting(transport, 4 * MIB)?;
+    let (client, mut replies) = (node.target.client()?, Replies::default());
+    let values = [65_536 + 3000, 60_000, 45_000].map(|bytes| data::value(0, 0, bytes));
+    for round in 0..scaled(transport, 100, 30) {
+        let keys = [0, 1, 2].map(|it| data::key(3 * round + it));
+        let calls = [0, 1, 2].map(|it| Call::put(keys[it].as_bytes(), &values[it]));
+        client.batch(&calls, &mut replies);
+        assert!(replies.iter().all(|it| it.is_ok()), "round {round}: {replies:?}");
+    }
+    node.target.check()
+}
 
 fn with_segments(segment_bytes: u64, region_bytes: u64) -> Shape {
     Shape { segment_bytes: segment_bytes as u32, ..Shape::new(region_bytes, 1) }

@@ -83,7 +83,8 @@ impl OpenSegments {
     /// Makes sure that [`Self::allocate`] will succeed, if it can without waiting.
     pub fn reserve(&mut self, contents: Contents, bytes: u32) -> bool {
         if self.free_bytes(contents) < bytes {
-            self.close(contents);
+            // With no spare the open segment stays. It may have been granted for an earlier call of the
+            // window that has yet to use it, and that call would ask again for ever.
             let spare = self.session.control().allocator.take_spare(contents, bytes);
             let Some(grant) = spare else { return false };
             self.open(grant);
@@ -140,6 +141,10 @@ impl OpenSegments {
 
     /// Asks for a segment that the lane will wait for, and for the spares that it is likely to need next.
     pub(super) fn request(&mut self, contents: Contents, bytes: u32) -> u64 {
+        // The open segment is too full, and the node can put the rest of it to use.
+        self.close(contents);
+        let session = self.session.clone();
+        self.return_closed(&mut session.control().outbox);
         let number = {
             let Control { allocator, outbox, .. } = &mut *self.session.control();
             allocator.request(contents, bytes, outbox)
