@@ -63,7 +63,7 @@ impl Snapshots {
         Replacement::create(path).map(drop).map_err(|cause| Error::snapshot(path, cause))
     }
 
-    /// Fails unless there is room to save the store when it is full.
+    /// Fails if there is no room to save what the last snapshot holds, and warns if there is none for a full store.
     pub fn new(
         path: PathBuf,
         node: SocketAddr,
@@ -82,9 +82,10 @@ impl Snapshots {
         self.has_stalled_client = !pinned.is_empty();
     }
 
-    /// An entry is shorter than its record, so no snapshot is longer than its region.
+    /// An entry is shorter than its record, so no snapshot is longer than its region. A store that
+    /// never fills needs less, so a lack of that much is no reason to refuse it.
     fn check_room(&self) -> io::Result<()> {
-        let needed = self.region.bytes();
+        let (last, full) = (self.path.metadata().map_or(0, |it| it.len()), self.region.bytes());
         let limits = [
             (
                 Replacement::create(&self.path)?.room()?,
@@ -96,13 +97,18 @@ impl Snapshots {
             ),
         ];
         for (room, advice) in limits {
-            if let Some(room) = room.filter(|&it| it < needed) {
-                let (needed, room) = (ByteSize(needed), ByteSize(room));
+            let Some(room) = room.filter(|&it| it < full) else { continue };
+            let [room, last, full] = [room, last, full].map(ByteSize);
+            if room < last {
                 let why = format!(
-                    "saving a full store takes up to {needed} beside the last snapshot, and {room} {advice}"
+                    "saving it again takes {last} beside the last snapshot, and {room} {advice}"
                 );
                 return Err(io::Error::new(ErrorKind::StorageFull, why));
             }
+            tracing::warn!(
+                "the snapshot {:?} may not be saved: a full store takes up to {full} beside the last snapshot, and {room} {advice}",
+                self.path
+            );
         }
         Ok(())
     }

@@ -29,7 +29,10 @@ fn a_node_does_not_start_where_its_last_save_would_fail() -> Result<()> {
     for (setup, words) in [
         ("mkdir d; touch d/snap real; mount --bind real d/snap", "mount its folder instead"),
         ("mkdir d; touch a b; mount --bind a b; ln -s ../b d/snap", "mount its folder instead"),
-        ("mkdir d; mount -t tmpfs -o size=1m none d", "saving a full store takes up to 4.0 MiB"),
+        (
+            "mkdir d; mount -t tmpfs -o size=1m none d; head -c 600K /dev/zero >d/snap",
+            "saving it again takes 600.0 KiB",
+        ),
         ("mkdir d; mount -t tmpfs -o ro none d", "must exist and be writable"),
         ("true", "must exist and be writable"),
         ("mkdir d; ln -s gone/snap d/snap", "gone/snap.partial"),
@@ -40,6 +43,16 @@ fn a_node_does_not_start_where_its_last_save_would_fail() -> Result<()> {
     ] {
         with_own_mounts(&format!("{setup}; {NODE} d/snap"))?.failed_with(words);
     }
+    Ok(())
+}
+
+#[test]
+fn a_node_with_too_little_room_to_save_a_full_store_warns_and_serves() -> Result<()> {
+    let setup = "mkdir d; mount -t tmpfs -o size=1m none d; mkfifo ready";
+    let run = format!("{NODE} d/snap >ready & read -r line <ready; kill $!; wait $!; ls d");
+    let ended = with_own_mounts(&format!("{setup}; {run}"))?;
+    ended.is(0, "snap\n");
+    assert!(ended.errors.contains("a full store takes up to 4.0 MiB"), "{ended:?}");
     Ok(())
 }
 
