@@ -13,7 +13,7 @@ use crate::rdma::{ClientLane, RdmaConnector};
 #[cfg(target_os = "linux")]
 use crate::shm::{ShmConnector, ShmLane};
 use crate::{
-    Areas, Batch, Deadline, Direct, Lane, LaneError, Marks, RdmaSettings, Transport,
+    Areas, Batch, Deadline, Direct, HazardPointers, Lane, LaneError, RdmaSettings, Transport,
     control::{OpenError, Peer},
     settings::why_absent,
     tcp::TcpLane,
@@ -202,10 +202,10 @@ impl AnyLane {
 
 impl Lane for AnyLane {
     #[inline(always)]
-    fn mapping(&self) -> Option<&Marks> {
+    fn mapping(&self) -> Option<&HazardPointers> {
         #[cfg(target_os = "linux")]
         if let Kind::Shm(lane) = &self.0 {
-            return Some(lane.marks()).filter(|it| !it.region().flushes());
+            return Some(lane.hazards()).filter(|it| !it.region().flushes());
         }
         None
     }

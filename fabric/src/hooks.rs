@@ -44,7 +44,7 @@ pub enum Mistake {
     TagAtCallEnd,
     /// The node takes a client as fenced without fencing it.
     EmptyFence,
-    /// The node ignores the marks of an `shm` client that is stalled in a batch.
+    /// The node ignores the hazard pointers of an `shm` client that is stalled in a batch.
     IgnoreStalledBatch,
     /// A call answers that an expired key is absent, and leaves its slot live.
     AnswerWithoutExpiring,

@@ -2,7 +2,7 @@
 
 use layouts::Address;
 
-use crate::{Batch, Deadline, Marks};
+use crate::{Batch, Deadline, HazardPointers};
 
 /// A copy between one range of the region and the caller's own buffers, which may have any length.
 #[derive(Debug)]
@@ -37,10 +37,10 @@ impl Direct<'_, '_> {
 /// The real transports wait inside these calls and return futures that are ready. The simulator's
 /// lanes are the ones that suspend.
 pub trait Lane {
-    /// The lane's marks, if the region is in this process's memory. What is loaded straight from
-    /// their region counts only if they are found not revoked afterwards.
+    /// The lane's hazard pointers, if the region is in this process's memory. What is loaded
+    /// straight from their region counts only if they are found not revoked afterwards.
     #[inline]
-    fn mapping(&self) -> Option<&Marks> {
+    fn mapping(&self) -> Option<&HazardPointers> {
         None
     }
 

@@ -14,12 +14,12 @@ mod deadline;
 mod death_mark;
 mod diagnosis;
 pub mod fork;
+mod hazard_pointers;
 pub mod hooks;
 mod host;
 pub mod interrupt;
 mod invariant;
 mod lane;
-mod marks;
 mod memory;
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 mod rdma;
@@ -38,12 +38,12 @@ pub use deadline::Deadline;
 #[cfg(target_os = "linux")]
 pub use death_mark::DeathMark;
 pub use diagnosis::{Finding, Verdict, diagnose};
+pub use hazard_pointers::HazardPointers;
 pub use host::{FenceEvent, Host, HostError, Serving};
 #[doc(hidden)]
 pub use invariant::CHECKS_INVARIANTS;
 pub use lane::{Direct, Lane, LaneError};
 pub use layouts::{Transport, UnknownTransport};
-pub use marks::Marks;
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, gather_heap, prefetch, trim_heap};

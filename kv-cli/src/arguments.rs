@@ -16,7 +16,7 @@ use crate::escape::unescape;
 #[command(name = "kv", version)]
 pub struct Arguments {
     #[command(flatten)]
-    pub node: Node,
+    pub node: NodeFlags,
     #[command(subcommand)]
     pub command: Command,
 }
@@ -31,7 +31,7 @@ impl Arguments {
 }
 
 #[derive(Args)]
-pub struct Node {
+pub struct NodeFlags {
     /// A node's address, the path of its socket, or etcd://HOST:PORT/NAME [default: $FARKV_SERVER, or 127.0.0.1:7420]
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "HOST:PORT")]
@@ -66,7 +66,7 @@ pub struct Node {
     pub etcd: membership::Credentials,
 }
 
-impl Node {
+impl NodeFlags {
     pub fn address(&self) -> &str {
         self.server.as_deref().unwrap_or(kv_server::Config::DEFAULT_LISTEN)
     }

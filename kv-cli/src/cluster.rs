@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 
 use crate::{
     Status,
-    arguments::{Cluster, Node},
+    arguments::{Cluster, NodeFlags},
     unless_closed,
 };
 
 const POLL_PAUSE: Duration = Duration::from_millis(200);
 
-pub fn run(node: &Node, command: &Cluster, out: &mut impl Write) -> Result<Status> {
+pub fn run(node: &NodeFlags, command: &Cluster, out: &mut impl Write) -> Result<Status> {
     let location = Location::parse(node.address())
         .context("name the cluster with --server etcd://HOST:PORT/NAME")??;
     let registry = &mut Registry::new(&location, &node.etcd, *node.timeout)?;
@@ -47,7 +47,8 @@ fn await_drained(registry: &mut Registry, id: NodeId) -> Result<()> {
         if map.find(id).is_some() {
             others = draining.filter(|&it| it != id).collect();
         }
-        let is_awaited = |node: &membership::Node| node.is_draining && !others.contains(&node.id);
+        let is_awaited =
+            |node: &membership::NodeInfo| node.is_draining && !others.contains(&node.id);
         if !map.placements.iter().flat_map(|it| &it.holders).any(|&it| is_awaited(map.node(it))) {
             return Ok(());
         }

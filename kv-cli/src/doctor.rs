@@ -7,14 +7,14 @@ use bytesize::ByteSize;
 use fabric::{Finding, RdmaSettings, Verdict};
 use kv_client::{Client, Error, Transport};
 
-use crate::{Status, arguments::Node, unless_closed};
+use crate::{Status, arguments::NodeFlags, unless_closed};
 
 /// What the lanes of a client may pin.
 const CLIENT_BYTES: u64 = 8 << 20;
 const READS: usize = 101;
 
 pub fn examine(
-    node: &Node,
+    node: &NodeFlags,
     size: Option<ByteSize>,
     region: Option<&Path>,
     out: &mut impl Write,
@@ -45,7 +45,7 @@ pub fn examine(
     Ok(if findings.iter().any(|it| it.verdict >= least_fault) { Status::No } else { Status::Done })
 }
 
-fn try_node(node: &Node, lacks_rdma: bool) -> Vec<Finding> {
+fn try_node(node: &NodeFlags, lacks_rdma: bool) -> Vec<Finding> {
     let served = match (node.transport, node.connect()) {
         (Some(only), _) => vec![only],
         (None, Ok(client)) => client.node_transports(),
@@ -76,7 +76,7 @@ fn try_node(node: &Node, lacks_rdma: bool) -> Vec<Finding> {
 }
 
 /// Looking up an absent key is one round trip of READs.
-fn time_a_read(node: &Node, transport: Transport) -> Result<String, Error> {
+fn time_a_read(node: &NodeFlags, transport: Transport) -> Result<String, Error> {
     let client = Client::connect_with(node.address(), node.options().transport(transport))?;
     let once = |_| {
         let began = Instant::now();

@@ -11,18 +11,18 @@ use layouts::record::MAX_VALUE_BYTES;
 
 use crate::{
     Status,
-    arguments::{Key, Node, Put},
+    arguments::{Key, NodeFlags, Put},
     complain,
 };
 
-pub fn get(node: &Node, key: &[u8], out: &mut impl Write) -> Result<Status> {
+pub fn get(node: &NodeFlags, key: &[u8], out: &mut impl Write) -> Result<Status> {
     let Some(entry) = node.connect()?.get(key)? else { return Ok(Status::No) };
     out.write_all(&entry.value)?;
     Ok(Status::Done)
 }
 
 pub fn describe(
-    node: &Node,
+    node: &NodeFlags,
     key: &Key,
     show: fn(Metadata) -> String,
     out: &mut impl Write,
@@ -37,12 +37,12 @@ pub fn seconds_left(metadata: Metadata) -> String {
     metadata.ttl().map_or("never".to_owned(), |ttl| format!("{:.3}", ttl.as_secs_f64()))
 }
 
-pub fn expire(node: &Node, key: &Key, ttl: Option<Duration>) -> Result<Status> {
+pub fn expire(node: &NodeFlags, key: &Key, ttl: Option<Duration>) -> Result<Status> {
     let key = key.bytes()?;
     Ok(if node.connect()?.expire(key, ttl)? { Status::Done } else { Status::No })
 }
 
-pub fn put(node: &Node, put: &Put, out: &mut impl Write) -> Result<Status> {
+pub fn put(node: &NodeFlags, put: &Put, out: &mut impl Write) -> Result<Status> {
     let key = put.key.bytes()?;
     let value = match put.value.as_encoded_bytes() {
         b"-" => read_input()?,
@@ -63,7 +63,7 @@ pub fn put(node: &Node, put: &Put, out: &mut impl Write) -> Result<Status> {
     Ok(Status::Done)
 }
 
-pub fn delete(node: &Node, key: &[u8], if_version: Option<Version>) -> Result<Status> {
+pub fn delete(node: &NodeFlags, key: &[u8], if_version: Option<Version>) -> Result<Status> {
     let client = node.connect()?;
     Ok(match if_version {
         None if client.delete(key)? => Status::Done,
@@ -76,7 +76,7 @@ pub fn delete(node: &Node, key: &[u8], if_version: Option<Version>) -> Result<St
 }
 
 pub fn increment(
-    node: &Node,
+    node: &NodeFlags,
     key: &Key,
     by: i64,
     ttl: Option<Duration>,

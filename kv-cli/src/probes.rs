@@ -5,13 +5,13 @@ use std::time::Duration;
 use anyhow::Result;
 use kv_client::{Client, Error};
 
-use crate::{Status, arguments::Node, complain};
+use crate::{Status, arguments::NodeFlags, complain};
 
-pub fn alive(node: &Node) -> Result<Status> {
+pub fn alive(node: &NodeFlags) -> Result<Status> {
     verdict(Client::check_alive(node.address(), &node.options()))
 }
 
-pub fn ready(node: &Node, wait: Option<Duration>) -> Result<Status> {
+pub fn ready(node: &NodeFlags, wait: Option<Duration>) -> Result<Status> {
     verdict(match wait.filter(|it| !it.is_zero()) {
         Some(limit) => Client::wait_until_ready(node.address(), &node.options(), limit),
         None => Client::check_ready(node.address(), &node.options()),

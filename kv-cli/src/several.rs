@@ -5,12 +5,12 @@ use std::io::Write;
 use anyhow::Result;
 use kv_client::{Call, Error, Replies, Reply};
 
-use crate::{Status, arguments::Node, complain, escape::Escaped, unless_closed};
+use crate::{Status, arguments::NodeFlags, complain, escape::Escaped, unless_closed};
 
 /// The values of one batch are in memory together.
 const BATCH: usize = 64;
 
-pub fn get(node: &Node, keys: &[Vec<u8>], out: &mut impl Write) -> Result<Status> {
+pub fn get(node: &NodeFlags, keys: &[Vec<u8>], out: &mut impl Write) -> Result<Status> {
     call_each(
         node,
         keys,
@@ -19,13 +19,13 @@ pub fn get(node: &Node, keys: &[Vec<u8>], out: &mut impl Write) -> Result<Status
     )
 }
 
-pub fn delete(node: &Node, keys: &[Vec<u8>]) -> Result<Status> {
+pub fn delete(node: &NodeFlags, keys: &[Vec<u8>]) -> Result<Status> {
     call_each(node, keys, |key| Call::delete(key), |_, _| Ok(()))
 }
 
 /// Makes a call on each key, and has `show` print each value. Returns the worst status.
 fn call_each(
-    node: &Node,
+    node: &NodeFlags,
     keys: &[Vec<u8>],
     call: fn(&[u8]) -> Call<'_>,
     mut show: impl FnMut(&[u8], &[u8]) -> Result<()>,
@@ -56,7 +56,7 @@ fn call_each(
 }
 
 /// Deletes the keys that have a prefix, or with none every key.
-pub fn clear(node: &Node, prefix: Option<&[u8]>, out: &mut impl Write) -> Result<Status> {
+pub fn clear(node: &NodeFlags, prefix: Option<&[u8]>, out: &mut impl Write) -> Result<Status> {
     let client = node.connect()?;
     let deletion = prefix.map_or_else(|| client.clear(), |it| client.delete_prefix(it))?;
     unless_closed(writeln!(out, "{}", deletion.keys))?;

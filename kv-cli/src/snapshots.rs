@@ -12,7 +12,7 @@ use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use kv_client::snapshot::{self, Replacement, Summary};
 
-use crate::{Status, arguments::Node, complain};
+use crate::{Status, arguments::NodeFlags, complain};
 
 const STEPS: u64 = 10_000;
 
@@ -25,7 +25,7 @@ fn bar(doing: &'static str, length: Option<u64>) -> ProgressBar {
     bar.with_style(style).with_message(doing).with_finish(ProgressFinish::AndClear)
 }
 
-pub fn dump(node: &Node, path: &Path, out: &mut impl Write) -> Result<Status> {
+pub fn dump(node: &NodeFlags, path: &Path, out: &mut impl Write) -> Result<Status> {
     let is_pipe = path == Path::new("-");
     ensure!(
         !(is_pipe && io::stdout().is_terminal()),
@@ -62,7 +62,7 @@ pub fn dump(node: &Node, path: &Path, out: &mut impl Write) -> Result<Status> {
     Ok(Status::No)
 }
 
-pub fn restore(node: &Node, path: &Path, salvages: bool) -> Result<Status> {
+pub fn restore(node: &NodeFlags, path: &Path, salvages: bool) -> Result<Status> {
     let client = node.connect()?;
     let load = || -> Result<Summary> {
         let mut file = match path == Path::new("-") {

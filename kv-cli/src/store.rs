@@ -8,13 +8,13 @@ use kv_client::{CheckReport, Error, Stats};
 
 use crate::{
     Status,
-    arguments::{Node, Scan},
+    arguments::{NodeFlags, Scan},
     complain,
     escape::Escaped,
     unless_closed,
 };
 
-pub fn scan(node: &Node, scan: &Scan, out: &mut impl Write) -> Result<Status> {
+pub fn scan(node: &NodeFlags, scan: &Scan, out: &mut impl Write) -> Result<Status> {
     let (prefix, mut status) = (scan.prefix()?, Status::Done);
     let mut leave_out = |why: String| {
         complain(format_args!("a key is left out: {why}"));
@@ -38,7 +38,7 @@ pub fn scan(node: &Node, scan: &Scan, out: &mut impl Write) -> Result<Status> {
     Ok(status)
 }
 
-pub fn check(node: &Node, out: &mut impl Write) -> Result<Status> {
+pub fn check(node: &NodeFlags, out: &mut impl Write) -> Result<Status> {
     let CheckReport { keys, faults, damage, unfinished, .. } = node.connect()?.check()?;
     let mut print = || {
         damage.iter().try_for_each(|damage| writeln!(out, "{damage}"))?;
@@ -53,7 +53,7 @@ pub fn check(node: &Node, out: &mut impl Write) -> Result<Status> {
     Ok(if faults == 0 { Status::Done } else { Status::No })
 }
 
-pub fn stats(node: &Node, json: bool, out: &mut impl Write) -> Result<Status> {
+pub fn stats(node: &NodeFlags, json: bool, out: &mut impl Write) -> Result<Status> {
     let mut stats = node.connect()?.stats()?;
     // Whoever asks means the others.
     stats.node.clients = stats.node.clients.saturating_sub(1);
@@ -113,7 +113,7 @@ fn table(stats: &Stats) -> [(&'static str, String); 14] {
     ]
 }
 
-pub fn transport(node: &Node, out: &mut impl Write) -> Result<Status> {
+pub fn transport(node: &NodeFlags, out: &mut impl Write) -> Result<Status> {
     let client = node.connect()?;
     writeln!(out, "{}\n{}", client.transport(), client.transport_reason())?;
     Ok(Status::Done)

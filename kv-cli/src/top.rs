@@ -14,10 +14,10 @@ use kv_client::{
     metrics::{Histogram, Labels, Metrics, Outcome, Series},
 };
 
-use crate::{Status, arguments::Node};
+use crate::{Status, arguments::NodeFlags};
 
 pub fn show(
-    node: &Node,
+    node: &NodeFlags,
     interval: Duration,
     count: Option<u64>,
     out: &mut impl Write,

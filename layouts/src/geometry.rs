@@ -1,13 +1,14 @@
-//! Where things are in a region: header, lane marks, directory, signs, segments, then their table.
+//! Where things are in a region: header, hazard pointers, directory, reference bits, segments, then
+//! their table.
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
     Address, Epoch, SegmentId, Stamp,
     control::Contents,
-    index::{MAX_BUCKET_SLOTS, Node, Slot},
+    index::{MAX_BUCKET_SLOTS, Slot, TrieNode},
     record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
-    region::{Entry, HEADER_BYTES, LANE_MARK_BYTES},
+    region::{Entry, HAZARD_BYTES, HEADER_BYTES},
 };
 
 /// The choices from which a region's layout follows. Only tests need more than [`Shape::new`].
@@ -19,7 +20,7 @@ pub struct Shape {
     pub seed: u64,
     /// A power of two.
     pub segment_bytes: u32,
-    /// How many `shm` lanes have room for their marks.
+    /// How many `shm` lanes have room for their hazard pointers.
     pub lanes: u32,
     /// Buckets in a page.
     pub buckets: u8,
@@ -29,7 +30,7 @@ pub struct Shape {
     pub fingerprint_bits: u8,
     /// The depth of the directory.
     pub depth_cap: u8,
-    /// Whether keys are evicted to make room, and so the region has signs of their use.
+    /// Whether keys are evicted to make room, and so the region has reference bits.
     pub evicts: bool,
 }
 
@@ -66,7 +67,7 @@ pub struct GeometryError(&'static str);
 pub struct Geometry {
     shape: Shape,
     directory: Address,
-    signs: Address,
+    reference_bits: Address,
     log: Address,
     segments: u32,
     segment_shift: u32,
@@ -75,8 +76,9 @@ pub struct Geometry {
 impl Geometry {
     /// Cleaning needs a few segments to work with.
     const MIN_SEGMENTS: u64 = 12;
-    /// The log has one sign for this many bytes: a byte that says that a record there was read.
-    const BYTES_PER_SIGN: u32 = 64;
+    /// The log has one reference bit for this many bytes: a byte that says that a record there was
+    /// read.
+    const BYTES_PER_REFERENCE_BIT: u32 = 64;
 
     /// Checks a shape, which may have come from a peer.
     pub fn new(shape: Shape) -> Result<Self, GeometryError> {
@@ -86,14 +88,15 @@ impl Geometry {
         require((2..=MAX_BUCKET_SLOTS).contains(&slots) && slots % 2 == 0, "bad bucket size")?;
         require(shape.buckets >= 2, "a page needs two buckets")?;
         require((1..=Slot::FINGERPRINT_BITS).contains(&shape.fingerprint_bits), "bad fingerprint")?;
-        require(shape.depth_cap <= Node::MAX_DEPTH, "the directory is too deep")?;
+        require(shape.depth_cap <= TrieNode::MAX_DEPTH, "the directory is too deep")?;
         require(shape.segment_bytes.is_power_of_two(), "a segment is not a power of two")?;
         require(shape.segment_bytes <= SizeClass::MAX_BYTES, "a segment is larger than 4 MiB")?;
 
-        let directory = HEADER_BYTES + u64::from(shape.lanes) * LANE_MARK_BYTES;
-        let signs = directory + (16 << shape.depth_cap);
-        let sign_bytes = shape.region_bytes / u64::from(Self::BYTES_PER_SIGN) + 8;
-        let log = (signs + if shape.evicts { sign_bytes } else { 0 }).next_multiple_of(4096);
+        let directory = HEADER_BYTES + u64::from(shape.lanes) * HAZARD_BYTES;
+        let reference_bits = directory + (16 << shape.depth_cap);
+        let bit_bytes = shape.region_bytes / u64::from(Self::BYTES_PER_REFERENCE_BIT) + 8;
+        let log =
+            (reference_bits + if shape.evicts { bit_bytes } else { 0 }).next_multiple_of(4096);
         let each = u64::from(shape.segment_bytes) + Entry::BYTES as u64;
         let segments = shape.region_bytes.saturating_sub(log) / each;
         require(segments >= Self::MIN_SEGMENTS, "it has too few segments")?;
@@ -101,7 +104,7 @@ impl Geometry {
         let geometry = Self {
             shape,
             directory: Address(directory),
-            signs: Address(signs),
+            reference_bits: Address(reference_bits),
             log: Address(log),
             segments: segments as u32,
             segment_shift: shape.segment_bytes.ilog2(),
@@ -145,12 +148,12 @@ impl Geometry {
         (self.segments / 4 * 3).min((MAX_VALUE_BYTES >> self.segment_shift) as u32)
     }
 
-    /// In a store that evicts: the sign of a record in the log, and the byte that it holds once the
-    /// record has been read. What an earlier generation left there means nothing.
+    /// In a store that evicts: the reference bit of a record in the log, and the byte that it holds
+    /// once the record has been read. What an earlier generation left there means nothing.
     #[inline]
-    pub fn sign(&self, record: Address, generation: Epoch) -> (Address, u8) {
-        let number = record.0.saturating_sub(self.log.0) / u64::from(Self::BYTES_PER_SIGN);
-        (Address(self.signs.0 + number), (generation.0 % 255) as u8 + 1)
+    pub fn reference_bit(&self, record: Address, generation: Epoch) -> (Address, u8) {
+        let number = record.0.saturating_sub(self.log.0) / u64::from(Self::BYTES_PER_REFERENCE_BIT);
+        (Address(self.reference_bits.0 + number), (generation.0 % 255) as u8 + 1)
     }
 
     /// The first byte of a segment.
@@ -217,14 +220,14 @@ impl Geometry {
 
     /// The address of a node's word in the directory.
     #[inline]
-    pub fn node_address(&self, node: Node) -> Address {
+    pub fn node_address(&self, node: TrieNode) -> Address {
         Address(self.directory.0 + node.number() * 8)
     }
 
-    /// The address of an `shm` lane's marks.
+    /// The address of an `shm` lane's hazard pointers.
     #[inline]
-    pub fn lane_marks(&self, lane: u32) -> Option<Address> {
-        (lane < self.shape.lanes).then(|| Address(HEADER_BYTES + u64::from(lane) * LANE_MARK_BYTES))
+    pub fn hazard_pointers(&self, lane: u32) -> Option<Address> {
+        (lane < self.shape.lanes).then(|| Address(HEADER_BYTES + u64::from(lane) * HAZARD_BYTES))
     }
 
     /// Whether so much of a segment can have been filled with these contents.

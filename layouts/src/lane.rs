@@ -1,10 +1,10 @@
-//! How lanes are offered and opened, and the marks by which an `shm` lane is fenced.
+//! How lanes are offered and opened, and the hazard pointers by which an `shm` lane is fenced.
 
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{SegmentId, control::Ticket, rdma, region::LANE_MARK_BYTES};
+use crate::{SegmentId, control::Ticket, rdma, region::HAZARD_BYTES};
 
 /// The transports that a node serves.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -40,36 +40,36 @@ pub enum ShmRequest {
     /// Answered with a zero, and the region's file opened as the client may use it.
     Region(Ticket),
     /// Answered with a lane's number as a `u32`, and a file that the client must keep open for as
-    /// long as it may touch that lane's marks.
+    /// long as it may touch that lane's hazard pointers.
     Lane(Ticket),
 }
 
-/// The words of an `shm` lane's marks.
+/// The words of an `shm` lane's hazard pointers.
 ///
 /// ```text
-/// | revoked | count | mark 0 | mark 1 | ... | mark 13 |
+/// | revoked | count | pointer 0 | pointer 1 | ... | pointer 13 |
 /// ```
 #[derive(Debug)]
-pub struct MarkWords;
+pub struct HazardWords;
 
-impl MarkWords {
+impl HazardWords {
     /// How many words there are.
-    pub const ALL: usize = LANE_MARK_BYTES as usize / 8;
+    pub const ALL: usize = HAZARD_BYTES as usize / 8;
     /// Zero until the lane is revoked.
     pub const REVOKED: usize = 0;
-    /// How many marks are published. Zero between batches.
+    /// How many hazard pointers are published. Zero between batches.
     pub const COUNT: usize = 1;
-    /// The first [`Mark`]. The others follow it.
+    /// The first [`HazardPointer`]. The others follow it.
     pub const FIRST: usize = 2;
-    /// The most marks that can be published at once.
+    /// The most hazard pointers that can be published at once.
     pub const CAPACITY: usize = Self::ALL - Self::FIRST;
 }
 
 /// A run of segments that a batch may change or name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mark(pub u64);
+pub struct HazardPointer(pub u64);
 
-impl Mark {
+impl HazardPointer {
     /// The run from `first` to `last`, both included.
     #[inline]
     pub fn new(first: SegmentId, last: SegmentId) -> Self {

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::region::{Lineage, Partitions};
 
-use crate::{Map, Node, NodeId, Placement, Registration, Stage};
+use crate::{Map, NodeId, NodeInfo, Placement, Registration, Stage};
 
 const _: () = assert!(Map::PARTITIONS <= Partitions::CAPACITY);
 
@@ -200,7 +200,7 @@ impl Candidate<'_> {
         let placement = Placement { holders, members: 1, stage: Stage::Changed };
         at_stake.into_iter().for_each(|it| next.placements[it] = placement.clone());
         // It enters as the partitions' lost member, which the next map then brings back.
-        next.nodes.push(Node {
+        next.nodes.push(NodeInfo {
             id: self.own.id,
             address: self.own.address.clone(),
             bytes: self.own.bytes,

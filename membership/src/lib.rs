@@ -16,7 +16,7 @@ mod socket;
 pub use credentials::Credentials;
 pub use entry::{Candidate, Entry, Obstacle};
 pub use location::Location;
-pub use map::{MOST_HOLDERS, MOST_REPLICAS, Map, Node, NodeId, Placement, Stage};
+pub use map::{MOST_HOLDERS, MOST_REPLICAS, Map, NodeId, NodeInfo, Placement, Stage};
 pub use plan::{Progress, Registration};
 pub use registry::{Lease, Registry, Revision};
 

@@ -23,7 +23,7 @@ impl fmt::Display for NodeId {
 
 /// A node, as a map has it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Node {
+pub struct NodeInfo {
     /// Its identity.
     pub id: NodeId,
     /// Where clients reach it.
@@ -91,7 +91,7 @@ pub struct Map {
     /// A node had no room for a copy, so nothing is moved for now.
     pub is_crowded: bool,
     /// Its nodes.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeInfo>,
     /// For each partition.
     pub placements: Vec<Placement>,
 }
@@ -124,7 +124,7 @@ impl Map {
     }
 
     /// One of a placement's holders.
-    pub fn node(&self, holder: u16) -> &Node {
+    pub fn node(&self, holder: u16) -> &NodeInfo {
         &self.nodes[usize::from(holder)]
     }
 

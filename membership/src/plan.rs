@@ -8,7 +8,7 @@ use std::time::Duration;
 use fabric::hooks::{Mistake, planted, reached};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Map, Node, NodeId, Placement, Stage, rendezvous::Ranking};
+use crate::{Error, Map, NodeId, NodeInfo, Placement, Stage, rendezvous::Ranking};
 
 /// After this long, a crowded cluster tries again.
 const CROWDED_PAUSE: Duration = Duration::from_secs(600);
@@ -88,7 +88,7 @@ impl Map {
     /// Marks the node with this address or identity as one to empty. If it is down and has the last
     /// copy of some keys, they must be given up with `discard`.
     pub fn drain(&mut self, name: &str, discard: bool) -> Result<NodeId, Error> {
-        let is_named = |it: &Node| it.address == name || it.id.to_string() == name;
+        let is_named = |it: &NodeInfo| it.address == name || it.id.to_string() == name;
         let named = (0..).zip(&self.nodes).filter(|(_, it)| is_named(it));
         // A node that came back empty is in the map twice.
         let (index, node) = named
@@ -146,15 +146,15 @@ impl Map {
     }
 
     /// Its nodes at the same indices, and then the new ones.
-    fn nodes_among(&self, live: &[&Registration]) -> Vec<Node> {
+    fn nodes_among(&self, live: &[&Registration]) -> Vec<NodeInfo> {
         let mut nodes: Vec<_> =
-            self.nodes.iter().map(|it| Node { is_up: false, ..it.clone() }).collect();
+            self.nodes.iter().map(|it| NodeInfo { is_up: false, ..it.clone() }).collect();
         for &&Registration { id, ref address, bytes, .. } in live {
             let (is_up, is_draining, is_discarded) = (true, false, false);
             let new =
-                Node { id, address: address.clone(), bytes, is_up, is_draining, is_discarded };
+                NodeInfo { id, address: address.clone(), bytes, is_up, is_draining, is_discarded };
             match nodes.iter_mut().find(|it| it.id == id) {
-                Some(old) => *old = Node { is_draining: old.is_draining, ..new },
+                Some(old) => *old = NodeInfo { is_draining: old.is_draining, ..new },
                 None => nodes.push(new),
             }
         }

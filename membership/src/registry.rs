@@ -209,10 +209,10 @@ impl Registry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Node, Placement, Progress, Stage, rendezvous::Ranking};
+    use crate::{NodeInfo, Placement, Progress, Stage, rendezvous::Ranking};
 
     fn map() -> Map {
-        let node = |id: u64| Node {
+        let node = |id: u64| NodeInfo {
             id: NodeId(id),
             address: format!("n{id}:1"),
             bytes: 50 * id,

@@ -105,7 +105,7 @@ impl Tls {
     }
 
     /// Says whether that was all.
-    fn flush(&mut self, mut socket: Plain<'_>) -> io::Result<bool> {
+    fn write_queued(&mut self, mut socket: Plain<'_>) -> io::Result<bool> {
         while self.connection.wants_write() {
             if self.connection.write_tls(&mut socket).or_else(nothing_yet)? == 0 {
                 return Ok(false);
@@ -115,10 +115,10 @@ impl Tls {
     }
 
     pub fn send(&mut self, socket: Plain<'_>, data: &[IoSlice<'_>]) -> io::Result<usize> {
-        if self.taken == 0 && self.flush(socket)? {
+        if self.taken == 0 && self.write_queued(socket)? {
             self.taken = self.connection.writer().write_vectored(data)?;
         }
-        Ok(if self.flush(socket)? { std::mem::take(&mut self.taken) } else { 0 })
+        Ok(if self.write_queued(socket)? { std::mem::take(&mut self.taken) } else { 0 })
     }
 
     pub fn receive(
@@ -151,9 +151,9 @@ impl Tls {
             read => read.or_else(nothing_yet)? > 0,
         };
         let processed = self.connection.process_new_packets();
-        let flushed = self.flush(*socket);
+        let written = self.write_queued(*socket);
         processed
             .map_err(|why| io::Error::new(ErrorKind::InvalidData, format!("TLS failed: {why}")))?;
-        flushed.map(|_| has_come)
+        written.map(|_| has_come)
     }
 }

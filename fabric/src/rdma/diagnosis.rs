@@ -29,7 +29,7 @@ pub fn diagnose(settings: &RdmaSettings, bytes: u64) -> Vec<Finding> {
     };
     let ports = match settings
         .or_environment()
-        .and_then(|it| ports::survey(it.device.as_deref(), it.is_managed))
+        .and_then(|it| ports::list(it.device.as_deref(), it.is_managed))
     {
         Ok(ports) => ports,
         Err(error) => return vec![failed("device", error)],

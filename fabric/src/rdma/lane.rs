@@ -13,8 +13,8 @@ use layouts::{
 
 use super::{
     Error,
-    link::{Link, Stop},
     requests::{Buffer, Requests},
+    send_queue::{SendQueue, Stop},
     verbs::{CompletionQueue, Domain, Manager, Path, QueuePair, Registration, Rights},
 };
 use crate::{Areas, Batch, Deadline, Direct, LaneError, control::Stream, tickets::lock};
@@ -75,7 +75,7 @@ impl HalfLane {
         let mut probe = Batch::default();
         let found =
             if swaps { probe.cas(PROBE_ADDRESS, 0, 0) } else { probe.read(PROBE_ADDRESS, 8) };
-        let mut link = Link {
+        let mut queue = SendQueue {
             queue_pair,
             _manager,
             lifeline,
@@ -84,10 +84,10 @@ impl HalfLane {
             unposted: 0..0,
             registered: None,
         };
-        // SAFETY: the link is declared after the probe, so that a failure drops it first.
-        match unsafe { link.run(&mut probe, deadline) } {
+        // SAFETY: the send queue is declared after the probe, so that a failure drops it first.
+        match unsafe { queue.run(&mut probe, deadline) } {
             Ok(()) if probe.word(found) == PROBE_VALUE => {
-                Ok(RdmaLane { link: Ok(link), timed_out: None, has_lost_path: false })
+                Ok(RdmaLane { queue: Ok(queue), timed_out: None, has_lost_path: false })
             }
             Ok(()) => Err(Error::WrongProbe(probe.word(found))),
             Err(Stop::Unregistered(error)) => Err(error),
@@ -99,7 +99,7 @@ impl HalfLane {
 /// A lane over RDMA.
 pub struct RdmaLane {
     /// Or why it is finished. Declared first, so that it is dropped before the memory that it uses.
-    link: Result<Link, Box<str>>,
+    queue: Result<SendQueue, Box<str>>,
     /// The batch that is still in flight.
     timed_out: Option<Batch>,
     /// Whether it was the network that finished it, and not the node.
@@ -110,16 +110,16 @@ impl RdmaLane {
     /// See [`Lane::run`](crate::Lane::run).
     #[inline]
     pub fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
-        // SAFETY: after an error, `drive` takes the batch or drops the link.
-        self.drive(batch, |link, batch| unsafe { link.run(batch, deadline) })
+        // SAFETY: after an error, `drive` takes the batch or drops the send queue.
+        self.drive(batch, |queue, batch| unsafe { queue.run(batch, deadline) })
     }
 
     /// See [`AnyLane::post`](crate::AnyLane::post).
     pub fn post(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
-        self.drive(batch, |link, batch| {
-            link.unposted = 0..link.prepare(batch)?;
+        self.drive(batch, |queue, batch| {
+            queue.unposted = 0..queue.prepare(batch)?;
             // SAFETY: every span lies in the buffer, which the lane takes if any is in flight.
-            if unsafe { link.post_chain() }? { Err(Stop::Late) } else { Ok(()) }
+            if unsafe { queue.post_chain() }? { Err(Stop::Late) } else { Ok(()) }
         })
     }
 
@@ -127,17 +127,17 @@ impl RdmaLane {
     pub fn resume(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
         *batch = self.timed_out.take().expect("a batch is in flight");
         // SAFETY: the requests are those of that batch, which the lane takes again if it is late.
-        self.drive(batch, |link, _| unsafe { link.complete(deadline) })
+        self.drive(batch, |queue, _| unsafe { queue.complete(deadline) })
     }
 
     #[inline(always)]
     fn drive(
         &mut self,
         batch: &mut Batch,
-        work: impl FnOnce(&mut Link, &mut Batch) -> Result<(), Stop>,
+        work: impl FnOnce(&mut SendQueue, &mut Batch) -> Result<(), Stop>,
     ) -> Result<(), LaneError> {
-        let outcome = match &mut self.link {
-            Ok(link) if self.timed_out.is_none() => work(link, batch),
+        let outcome = match &mut self.queue {
+            Ok(queue) if self.timed_out.is_none() => work(queue, batch),
             Ok(_) => Err(Stop::Invalid("a batch that timed out was never settled".into())),
             Err(why) => return Err(LaneError::Refused(why.clone())),
         };
@@ -161,7 +161,7 @@ impl RdmaLane {
         areas: &Areas,
         bytes: &[u8],
     ) -> Option<Result<Arc<Registration>, Error>> {
-        let (domain, area) = (self.link.as_ref().ok()?.queue_pair.domain(), areas.holding(bytes)?);
+        let (domain, area) = (self.queue.as_ref().ok()?.queue_pair.domain(), areas.holding(bytes)?);
         let mut known = lock(&area.registration);
         if let Some((_, own)) = known.iter().find(|it| it.1.is_in(domain)) {
             return Some(Ok(own.clone()));
@@ -193,13 +193,14 @@ impl RdmaLane {
             let (start, key) = (start.expose_provenance() as u64, registration.local_key());
             (Buffer { start, key }, bytes as u32)
         });
-        let link = self.link.as_mut().ok().filter(|_| self.timed_out.is_none())?;
-        let count = link.requests.prepare_direct(writes, address, &buffers.collect::<Vec<_>>())?;
+        let queue = self.queue.as_mut().ok().filter(|_| self.timed_out.is_none())?;
+        let count = queue.requests.prepare_direct(writes, address, &buffers.collect::<Vec<_>>())?;
         // Taken out, so that even a panic destroys the queue pair before the buffers are let go.
-        let mut link = mem::replace(&mut self.link, Err("a copy was cut short".into())).ok()?;
-        // SAFETY: the buffers are borrowed until this returns, and after an error the link is gone.
-        let outcome = unsafe { link.post(count, meanwhile, deadline) };
-        self.link = Ok(link);
+        let mut queue = mem::replace(&mut self.queue, Err("a copy was cut short".into())).ok()?;
+        // SAFETY: the buffers are borrowed until this returns, and after an error the send queue is
+        // gone.
+        let outcome = unsafe { queue.post(count, meanwhile, deadline) };
+        self.queue = Ok(queue);
         Some(outcome.map_err(|stop| {
             self.finish(if let Stop::Late = stop { Stop::failed(stop) } else { stop }, writes)
         }))
@@ -209,8 +210,8 @@ impl RdmaLane {
     pub fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
         let Some(batch) = &self.timed_out else { return Ok(()) };
         let changes_region = batch.changes_region();
-        let link = self.link.as_ref().map_err(|why| LaneError::midway(changes_region, &**why))?;
-        match link.wait(deadline) {
+        let queue = self.queue.as_ref().map_err(|why| LaneError::midway(changes_region, &**why))?;
+        match queue.wait(deadline) {
             Ok(()) => {
                 self.timed_out = None;
                 Ok(())
@@ -224,14 +225,14 @@ impl RdmaLane {
     #[cold]
     fn finish(&mut self, stop: Stop, changes_region: bool) -> LaneError {
         let why: Box<str> = format!("the RDMA lane failed: {stop}").into();
-        (self.link, self.has_lost_path) = (Err(why.clone()), matches!(stop, Stop::Lost(_)));
+        (self.queue, self.has_lost_path) = (Err(why.clone()), matches!(stop, Stop::Lost(_)));
         LaneError::midway(changes_region && matches!(stop, Stop::Failed(_) | Stop::Lost(_)), why)
     }
 }
 
 impl fmt::Debug for RdmaLane {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let state = self.link.as_ref().map(|link| link.queue_pair.endpoint());
+        let state = self.queue.as_ref().map(|queue| queue.queue_pair.endpoint());
         f.debug_tuple("RdmaLane").field(&state).finish()
     }
 }

@@ -11,10 +11,10 @@ mod diagnosis;
 mod error;
 mod host;
 mod lane;
-mod link;
 mod loopback;
 mod ports;
 mod requests;
+mod send_queue;
 mod verbs;
 
 pub(crate) use client_lane::ClientLane;

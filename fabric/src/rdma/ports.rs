@@ -23,7 +23,7 @@ const SOFTWARE_VENDORS: [u32; 2] = [0, 0xff_ffff];
 pub type OpenPort = Port<Arc<Domain>>;
 
 /// Every port, or why it cannot be used. With `is_managed`, each has the addresses that iWARP would.
-pub fn survey(
+pub fn list(
     only_device: Option<&str>,
     is_managed: bool,
 ) -> Result<Vec<Result<OpenPort, Error>>, Error> {
@@ -36,7 +36,7 @@ pub fn survey(
 /// The usable ports, of which there is at least one.
 pub fn find(only_device: Option<&str>, is_managed: bool) -> Result<Vec<OpenPort>, Error> {
     let (mut ports, mut reasons) = (Vec::new(), Vec::new());
-    for port in survey(only_device, is_managed)? {
+    for port in list(only_device, is_managed)? {
         match port {
             Ok(port) => ports.push(port),
             Err(reason) => reasons.push(reason),

@@ -1,4 +1,5 @@
-//! The client's end of `shm`: one mapping, and lanes that run batches on it under their marks.
+//! The client's end of `shm`: one mapping, and lanes that run batches on it under their hazard
+//! pointers.
 
 use std::{
     fs::File,
@@ -16,7 +17,8 @@ use rustix::event::PollFlags;
 
 use super::socket;
 use crate::{
-    Batch, ConnectError, Deadline, Direct, LaneError, Marks, OutOfRange, Region, Span, Verb,
+    Batch, ConnectError, Deadline, Direct, HazardPointers, LaneError, OutOfRange, Region, Span,
+    Verb,
     control::{self, OpenError, Peer, Place, time_left},
     fork::{self, CloseOnFork, Process},
     tickets::lock,
@@ -69,8 +71,8 @@ impl ShmConnector {
 
     pub(crate) fn open(&self, deadline: &mut Deadline) -> Result<ShmLane, OpenError> {
         let (lane, claim) = self.asker.ask(ShmRequest::Lane(self.ticket), deadline)?;
-        let marks = Marks::new(self.region.clone(), self.geometry, lane);
-        Ok(ShmLane { marks: marks.ok_or(WireError::Malformed)?, fault: None, _claim: claim })
+        let hazards = HazardPointers::new(self.region.clone(), self.geometry, lane);
+        Ok(ShmLane { hazards: hazards.ok_or(WireError::Malformed)?, fault: None, _claim: claim })
     }
 }
 
@@ -133,22 +135,22 @@ impl Asker {
 
 #[derive(Debug)]
 pub(crate) struct ShmLane {
-    marks: Marks,
+    hazards: HazardPointers,
     /// The verb that ended the lane, if it was not the node.
     fault: Option<OutOfRange>,
-    /// While this is open, the node gives the marks to no other lane.
+    /// While this is open, the node gives the hazard pointers to no other lane.
     _claim: CloseOnFork<File>,
 }
 
 impl ShmLane {
     #[inline(always)]
-    pub(crate) fn marks(&self) -> &Marks {
-        &self.marks
+    pub(crate) fn hazards(&self) -> &HazardPointers {
+        &self.hazards
     }
 
     #[inline(always)]
     fn region(&self) -> &Region {
-        self.marks.region()
+        self.hazards.region()
     }
 
     #[inline(always)]
@@ -163,7 +165,7 @@ impl ShmLane {
         let read = self.region().carry_out(verbs, buffer);
         self.region().flush(verbs);
         match read {
-            Ok(()) if !self.marks.is_revoked() => Ok(()),
+            Ok(()) if !self.hazards.is_revoked() => Ok(()),
             read => Err(self.end(false, read.err())),
         }
     }
@@ -175,17 +177,17 @@ impl ShmLane {
         let mut outcome = self.region().check(verbs);
         let mut began = false;
         while outcome.is_ok() && !verbs.is_empty() {
-            let (part, rest) = verbs.split_at(self.marks.publish(verbs));
-            if self.marks.is_revoked() {
+            let (part, rest) = verbs.split_at(self.hazards.publish(verbs));
+            if self.hazards.is_revoked() {
                 break;
             }
             outcome = self.region().carry_out(part, buffer);
             self.region().flush(part);
             (verbs, began) = (rest, true);
         }
-        self.marks.clear();
+        self.hazards.clear();
         match outcome {
-            Ok(()) if verbs.is_empty() && !self.marks.is_revoked() => Ok(()),
+            Ok(()) if verbs.is_empty() && !self.hazards.is_revoked() => Ok(()),
             _ => Err(self.end(began, outcome.err())),
         }
     }
@@ -212,17 +214,17 @@ impl ShmLane {
             Direct::Write(buffers) => {
                 self.check_writable()?;
                 let whole = [Verb::Write { address: first, span }];
-                self.marks.publish(&whole);
-                began = !self.marks.is_revoked();
+                self.hazards.publish(&whole);
+                began = !self.hazards.is_revoked();
                 let mut buffers = buffers.iter().filter(|_| began);
                 let outcome = buffers.try_for_each(|it| self.region().write(next(it.len()), it));
                 self.region().flush(&whole);
-                self.marks.clear();
+                self.hazards.clear();
                 outcome
             }
         };
         match outcome {
-            Ok(()) if !self.marks.is_revoked() => Ok(()),
+            Ok(()) if !self.hazards.is_revoked() => Ok(()),
             _ => Err(self.end(began, outcome.err())),
         }
     }
@@ -237,7 +239,7 @@ impl ShmLane {
     fn end(&mut self, changed_region: bool, fault: Option<OutOfRange>) -> LaneError {
         // The flag that every batch checks anyway also keeps a lane ended after a fault.
         if self.region().is_writable() {
-            self.marks.revoke();
+            self.hazards.revoke();
         }
         self.fault = self.fault.or(fault);
         let why = self.fault.map(|fault| fault.to_string());

@@ -1,8 +1,9 @@
-//! Lends marks to lanes, and knows when a holder has let go of them for good.
+//! Lends hazard pointers to lanes, and knows when a holder has let go of them for good.
 //!
-//! Each loan is a lock on the marks' bytes of the region's file. The lock belongs to an open file
-//! description that only the client has, so the kernel drops it just when the lane is dropped or
-//! its process has ended, in whatever namespace. The node keeps no descriptor for a lane.
+//! Each loan is a lock on the hazard pointers' bytes of the region's file. The lock belongs to an
+//! open file description that only the client has, so the kernel drops it just when the lane is
+//! dropped or its process has ended, in whatever namespace. The node keeps no descriptor for a
+//! lane.
 
 use std::{
     collections::HashMap,
@@ -15,10 +16,10 @@ use std::{
 use layouts::{
     ClientId, Geometry, SegmentId,
     control::{Access, Answer},
-    region::LANE_MARK_BYTES,
+    region::HAZARD_BYTES,
 };
 
-use crate::{Marks, Region, tickets::check_lane_count};
+use crate::{HazardPointers, Region, tickets::check_lane_count};
 
 /// The kernel walks every lock to test one, so a request tests no more than this many.
 const MOST_PROBES: usize = 512;
@@ -41,7 +42,7 @@ pub(crate) struct Lender {
     loans: Vec<Loan>,
     /// For each client, its lanes that are `Live` or `Stalled`.
     lanes: HashMap<ClientId, Vec<u32>>,
-    /// Where the search for free marks goes on.
+    /// Where the search for free hazard pointers goes on.
     next: u32,
 }
 
@@ -65,7 +66,7 @@ impl Lender {
         self.lanes.is_empty()
     }
 
-    /// Finds marks for one more lane. They are the client's until it closes the file.
+    /// Finds hazard pointers for one more lane. They are the client's until it closes the file.
     pub(crate) fn lend(&mut self, client: ClientId, access: Access) -> Answer<(u32, File)> {
         let count = |lender: &Self| check_lane_count(lender.lanes.get(&client).map_or(0, Vec::len));
         if count(self).is_err() {
@@ -88,7 +89,7 @@ impl Lender {
         if let Loan::Live(earlier) = self.loans[lane as usize] {
             self.keep(earlier, |_, other| other != lane);
         }
-        self.marks(lane).reset();
+        self.hazards(lane).reset();
         self.loans[lane as usize] = Loan::Live(client);
         self.lanes.entry(client).or_default().push(lane);
         self.next = lane + 1;
@@ -99,7 +100,7 @@ impl Lender {
     pub(crate) fn revoke(&mut self, client: ClientId) -> Vec<SegmentId> {
         let mut pinned = Vec::new();
         self.keep(client, |lender, lane| {
-            let published = lender.marks(lane).revoke();
+            let published = lender.hazards(lane).revoke();
             let stalled = !published.is_empty() && lender.is_held(lane);
             if stalled {
                 pinned.extend(published);
@@ -116,7 +117,7 @@ impl Lender {
 
     /// Whether all of a revoked client's stalled batches have ended.
     pub(crate) fn release(&mut self, client: ClientId) -> bool {
-        self.keep(client, |lender, lane| !lender.marks(lane).is_clear() && lender.is_held(lane));
+        self.keep(client, |lender, lane| !lender.hazards(lane).is_clear() && lender.is_held(lane));
         !self.lanes.contains_key(&client)
     }
 
@@ -132,8 +133,9 @@ impl Lender {
         }
     }
 
-    fn marks(&self, lane: u32) -> Marks {
-        Marks::new(self.region.clone(), self.geometry, lane).expect("the geometry fits the region")
+    fn hazards(&self, lane: u32) -> HazardPointers {
+        HazardPointers::new(self.region.clone(), self.geometry, lane)
+            .expect("the geometry fits the region")
     }
 
     /// A new description of the region's file. A duplicate would share the node's locks.
@@ -160,8 +162,8 @@ impl Lender {
         let mut lock: libc::flock = unsafe { std::mem::zeroed() };
         lock.l_type = kind;
         lock.l_whence = libc::SEEK_SET as _;
-        lock.l_start = self.geometry.lane_marks(lane).ok_or(io::ErrorKind::NotFound)?.0 as _;
-        lock.l_len = LANE_MARK_BYTES as _;
+        lock.l_start = self.geometry.hazard_pointers(lane).ok_or(io::ErrorKind::NotFound)?.0 as _;
+        lock.l_len = HAZARD_BYTES as _;
         // SAFETY: both commands take a pointer to one `flock`.
         match unsafe { libc::fcntl(file, command, &raw mut lock) } {
             0 => Ok(lock),

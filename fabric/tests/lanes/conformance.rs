@@ -68,7 +68,7 @@ pub fn the_largest_batches_are_carried_out(transport: Transport) {
     run(&mut lane, &mut batch).unwrap();
     assert!(batch.data(all) == data);
 
-    // Verbs of alternating kinds, in more segments than any marks hold.
+    // Verbs of alternating kinds, in more segments than any hazard pointers hold.
     batch.clear();
     let place = |number: u32| segment(1 + number % 100) + number / 100 * 32;
     let word = |number: u32| segment(number % 200).to_word();
@@ -322,8 +322,8 @@ pub fn a_reader_changes_nothing_whatever_it_claims(transport: Transport) {
         assert!(!(was_run && batch.changes_region()) && node.word(segment(1)) == 7);
     }
     let mut lane = reader.lane();
-    if let Some(marks) = lane.mapping() {
-        let start = format!("{:x}-", marks.region().as_ptr().addr());
+    if let Some(hazards) = lane.mapping() {
+        let start = format!("{:x}-", hazards.region().as_ptr().addr());
         let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
         assert!(maps.lines().any(|it| it.starts_with(&start) && it.contains(" r--s ")), "{maps}");
     }

@@ -1,8 +1,8 @@
-//! What only `shm` does: marks that pin segments, and the mapping.
+//! What only `shm` does: hazard pointers that pin segments, and the mapping.
 
 use std::{fs, os::fd::OwnedFd, sync::Arc};
 
-use fabric::{Host, HostError, LaneError, Marks, Region, Transport};
+use fabric::{HazardPointers, Host, HostError, LaneError, Region, Transport};
 use layouts::SegmentId;
 use rustix::{
     net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketType},
@@ -21,11 +21,11 @@ fn signal(process: &Process, signal: Signal) {
 fn stall_and_fence(node: &Node, test: &str) -> (Client, Process) {
     let client = node.admit();
     let process = client.spawn(test);
-    let marks = Marks::new(node.region.clone(), geometry(), 0).unwrap();
+    let hazards = HazardPointers::new(node.region.clone(), geometry(), 0).unwrap();
     eventually("the client stops inside a batch", || {
         signal(&process, Signal::STOP);
         waitpid(Some(Pid::from_child(&process.0)), WaitOptions::UNTRACED).unwrap();
-        let stalled = !marks.is_clear();
+        let stalled = !hazards.is_clear();
         if !stalled {
             signal(&process, Signal::CONT);
         }
@@ -70,7 +70,7 @@ fn a_batch_that_stalls_in_the_nodes_own_process_is_released_when_its_lane_is_dro
     let lane = client.lane();
     let mut batch = fabric::Batch::default();
     batch.cas(segment(5), 0, segment(7).to_word());
-    Marks::new(node.region.clone(), geometry(), 0).unwrap().publish(batch.verbs());
+    HazardPointers::new(node.region.clone(), geometry(), 0).unwrap().publish(batch.verbs());
     assert_eq!(node.fence(&client), [5, 7].map(SegmentId));
     assert_eq!(node.host().poll(), []);
     drop(lane);
@@ -92,13 +92,13 @@ fn marks_are_lent_again_only_once_their_holder_has_let_go() {
     assert!(matches!(swap(&mut revoked, segment(1), 0, 1), Err(LaneError::Refused(_))));
 
     drop(revoked);
-    eventually("the marks serve a new lane", || {
+    eventually("the hazard pointers serve a new lane", || {
         late.try_lane().is_ok_and(|mut lane| swap(&mut lane, segment(1), 0, 1) == Ok(0))
     });
 }
 
 #[test]
-fn a_fence_spares_marks_that_have_passed_to_another_client() {
+fn a_fence_spares_hazard_pointers_that_have_passed_to_another_client() {
     let node = Node::start(Transport::Shm);
     let (earlier, later) = (node.admit(), node.admit());
     (0..200).for_each(|_| drop(earlier.lane()));

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use fabric::{AnyLane, Batch, Deadline, Direct, Lane, LaneError, Marks, Transport};
+use fabric::{AnyLane, Batch, Deadline, Direct, HazardPointers, Lane, LaneError, Transport};
 use layouts::Address;
 
 use super::{connection::Connection, threads::block_on};
@@ -152,7 +152,7 @@ impl ConnectedLane {
 
 impl Lane for ConnectedLane {
     #[inline(always)]
-    fn mapping(&self) -> Option<&Marks> {
+    fn mapping(&self) -> Option<&HazardPointers> {
         self.lane.mapping().filter(|_| !self.as_card)
     }
 

@@ -7,7 +7,7 @@
 
 use layouts::{
     Expiries, Geometry,
-    control::{Contents, Fate, Grant, ToNode, Want, WholeGrant},
+    control::{Contents, Fate, Grant, SegmentRequest, ToNode, WholeGrant},
     index::KeyHash,
     record,
 };
@@ -22,7 +22,7 @@ pub enum Answer<T = Grant> {
 
 #[derive(Debug)]
 struct OpenRequest {
-    request: Want,
+    request: SegmentRequest,
     /// Whether a lane waits for the answer. If none does, a grant becomes a spare.
     is_awaited: bool,
     answer: Answer,
@@ -65,7 +65,7 @@ impl Allocator {
     /// Asks for a segment that a lane will wait for. Returns the number by which to find the answer.
     pub fn request(&mut self, contents: Contents, bytes: u32, outbox: &mut Vec<ToNode>) -> u64 {
         let number = self.next_number();
-        self.send(Want { number, contents, bytes, blocking: true }, outbox);
+        self.send(SegmentRequest { number, contents, bytes, blocking: true }, outbox);
         number
     }
 
@@ -87,7 +87,7 @@ impl Allocator {
         }
         for _ in have..wanted {
             let number = self.next_number();
-            self.send(Want { number, contents, bytes, blocking: false }, outbox);
+            self.send(SegmentRequest { number, contents, bytes, blocking: false }, outbox);
         }
         true
     }
@@ -97,10 +97,10 @@ impl Allocator {
         self.last_number
     }
 
-    fn send(&mut self, request: Want, outbox: &mut Vec<ToNode>) {
+    fn send(&mut self, request: SegmentRequest, outbox: &mut Vec<ToNode>) {
         let is_awaited = request.blocking;
         self.requests.push(OpenRequest { request, is_awaited, answer: Answer::NotYet });
-        outbox.push(ToNode::Want(request));
+        outbox.push(ToNode::Request(request));
     }
 
     fn position(&self, number: u64) -> Option<usize> {
@@ -146,7 +146,7 @@ impl Allocator {
             return self.requests.remove(index).answer;
         }
         self.requests[index].is_awaited = false;
-        let Want { contents, bytes, .. } = self.requests[index].request;
+        let SegmentRequest { contents, bytes, .. } = self.requests[index].request;
         self.take_spare(contents, bytes).map_or(Answer::NotYet, Answer::Granted)
     }
 
@@ -154,7 +154,7 @@ impl Allocator {
     pub fn request_whole(&mut self, hash: KeyHash, segments: u32, outbox: &mut Vec<ToNode>) -> u64 {
         let number = self.next_number();
         self.whole_requests.push((number, Answer::NotYet));
-        outbox.push(ToNode::WantWhole { number, segments, hash });
+        outbox.push(ToNode::RequestWhole { number, segments, hash });
         number
     }
 

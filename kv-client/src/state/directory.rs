@@ -10,7 +10,7 @@ use std::sync::{
 
 use layouts::{
     Address,
-    index::{KeyHash, Leaf, Node},
+    index::{KeyHash, Leaf, TrieNode},
 };
 
 use super::{cell::EpochCell, sync::lock};
@@ -32,7 +32,7 @@ impl Table {
         let depth = (entry >> DEPTH_SHIFT) as u8;
         match Address::in_word(entry) {
             Address(0) => Err(depth),
-            page => Ok(Leaf { node: Node::on_path(hash, depth), page }),
+            page => Ok(Leaf { node: TrieNode::on_path(hash, depth), page }),
         }
     }
 
@@ -61,7 +61,11 @@ impl Directory {
     }
 
     /// Notes nodes and their pages, but no page that `is_retired` turns down.
-    pub fn learn(&self, nodes: &[(Node, Option<Address>)], is_retired: impl Fn(Address) -> bool) {
+    pub fn learn(
+        &self,
+        nodes: &[(TrieNode, Option<Address>)],
+        is_retired: impl Fn(Address) -> bool,
+    ) {
         let _writing = lock(&self.writing);
         let mut table = self.table();
         let deepest = nodes.iter().map(|(node, _)| node.depth()).max().unwrap_or(0);
@@ -100,9 +104,9 @@ mod tests {
     #[test]
     fn a_late_parent_does_not_hide_its_children_and_a_purge_keeps_the_depth() {
         let directory = Directory::new();
-        let [low, high] = Node::ROOT.children();
+        let [low, high] = TrieNode::ROOT.children();
         directory.learn(&[(low, Some(Address(64))), (high, Some(Address(128)))], |_| false);
-        directory.learn(&[(Node::ROOT, Some(Address(32)))], |_| false);
+        directory.learn(&[(TrieNode::ROOT, Some(Address(32)))], |_| false);
         directory.purge(|page| page == Address(128));
         let table = directory.table();
         assert_eq!(table.find(KeyHash(0)), Ok(Leaf { node: low, page: Address(64) }));

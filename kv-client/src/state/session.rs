@@ -128,14 +128,14 @@ impl Session {
                 // address in any cache.
                 exist && self.epochs.advance(epoch)
             }
-            ToClient::Answer { want, grant } => {
+            ToClient::Answer { request, grant } => {
                 grant.is_none_or(|it| self.is_possible(&it.extent))
-                    && allocator.receive(want, grant)
+                    && allocator.receive(request, grant)
             }
-            ToClient::WholeAnswer { want, grant } => {
+            ToClient::WholeAnswer { request, grant } => {
                 let mut segments = grant.iter().flat_map(|it| &it.segments);
                 let exist = segments.all(|it| it.0 < self.geometry.segments());
-                allocator.receive_whole(want, grant.filter(|_| exist), outbox);
+                allocator.receive_whole(request, grant.filter(|_| exist), outbox);
                 exist
             }
             ToClient::Recall => {

@@ -67,7 +67,7 @@ impl LargeValues {
 
     /// Gives a value that was announced some free segments.
     pub fn grant(&mut self, version: u64, count: usize, from: &mut Segments) -> Vec<SegmentId> {
-        let value = self.values.get_mut(&version).expect("its want is answered only once");
+        let value = self.values.get_mut(&version).expect("its request is answered only once");
         let owner = Owner { version: version.into(), hash: value.hash, is_settled: false };
         value.segments = (0..count).filter_map(|_| from.take_whole(owner)).collect();
         value.segments.clone()

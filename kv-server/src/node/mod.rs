@@ -146,14 +146,14 @@ impl Node {
             ToNode::Acknowledge(_) => member.discharge(Duty::Acknowledge),
             ToNode::Report(_) => {}
             _ if member.only_reads && message != ToNode::Goodbye => return Err("it may only read"),
-            ToNode::Want(want) if want.bytes > self.geometry.segment_bytes() => {
+            ToNode::Request(request) if request.bytes > self.geometry.segment_bytes() => {
                 return Err("it wants more than a segment");
             }
-            ToNode::Want(want) => {
-                self.request(client, want, None);
+            ToNode::Request(request) => {
+                self.request(client, request, None);
                 self.volunteers.insert(client);
             }
-            ToNode::WantWhole { number, segments, hash } => {
+            ToNode::RequestWhole { number, segments, hash } => {
                 let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
                 is_possible.then_some(()).ok_or("it wants an impossible value")?;
                 self.request_whole(client, number, segments, hash);
@@ -215,7 +215,7 @@ impl Node {
         self.has_chores |= self.segments.pass_time(self.time);
         self.large.pass_time(self.time);
         self.retire();
-        self.serve_wants();
+        self.serve_requests();
         self.volunteers.extend(self.supply.waiting_clients());
         for client in std::mem::take(&mut self.volunteers) {
             let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;

@@ -1,6 +1,6 @@
 //! Answers requests for segments, and decides when the store is full.
 //!
-//! A want that a call waits for is refused only when nothing under way will free memory, every
+//! A request that a call waits for is refused only when nothing under way will free memory, every
 //! client has since given back its segments and hints, and cleaning would gain too little.
 
 use std::{mem::take, time::Duration};
@@ -8,7 +8,7 @@ use std::{mem::take, time::Duration};
 use fabric::hooks::reached;
 use layouts::{
     ClientId, SegmentId,
-    control::{Contents, Grant, ToClient, Want, WholeGrant},
+    control::{Contents, Grant, SegmentRequest, ToClient, WholeGrant},
     index::KeyHash,
     record,
 };
@@ -27,8 +27,8 @@ const RECALL_PAUSE_PER_CLIENT: Duration = Duration::from_micros(200);
 #[derive(Clone, Copy, Debug)]
 struct Waiting {
     client: ClientId,
-    want: Want,
-    /// For a large value: its version, and how many segments it wants.
+    request: SegmentRequest,
+    /// For a large value: its version, and how many segments it needs.
     whole: Option<(u64, usize)>,
     recalls_before: u64,
 }
@@ -74,8 +74,14 @@ impl Supply {
 }
 
 impl Node {
-    pub(super) fn request(&mut self, client: ClientId, want: Want, whole: Option<(u64, usize)>) {
-        let waiting = Waiting { client, want, whole, recalls_before: self.supply.recalls_started };
+    pub(super) fn request(
+        &mut self,
+        client: ClientId,
+        request: SegmentRequest,
+        whole: Option<(u64, usize)>,
+    ) {
+        let waiting =
+            Waiting { client, request, whole, recalls_before: self.supply.recalls_started };
         let others = self.supply.waiting_clients().chain(self.large.writers());
         match (self.members[&client].open.len() + others.filter(|&it| it == client).count(), whole)
         {
@@ -95,20 +101,20 @@ impl Node {
         let (version, bytes) = (self.supply.next_version, self.geometry.segment_bytes());
         self.supply.next_version += 1;
         self.large.announce(version, hash, client);
-        let want = Want { number, contents: Contents::Records, bytes, blocking: true };
-        self.request(client, want, Some((version, segments as usize)));
+        let request = SegmentRequest { number, contents: Contents::Records, bytes, blocking: true };
+        self.request(client, request, Some((version, segments as usize)));
     }
 
     /// Grants what can be granted, oldest first, and refuses spares that cannot.
-    pub(super) fn serve_wants(&mut self) {
+    pub(super) fn serve_requests(&mut self) {
         if self.supply.recalls_done < self.supply.recalls_started && !self.anyone_owes(Duty::Recall)
         {
             self.supply.recalls_done = self.supply.recalls_started;
         }
-        let mut wants = take(&mut self.supply.waiting);
-        wants.sort_by_key(|waiting| !waiting.want.blocking);
+        let mut requests = take(&mut self.supply.waiting);
+        requests.sort_by_key(|waiting| !waiting.request.blocking);
         let (mut most_given, mut held_back) = (0, 0);
-        for waiting in wants {
+        for waiting in requests {
             if let Some((_, count)) = waiting.whole {
                 let keep = self.policy.reserve + held_back + count + LEFT_BY_WHOLE - 1;
                 if self.segments.free_above(keep).is_some() {
@@ -117,7 +123,7 @@ impl Node {
                 } else if self.could_never_fit(count) {
                     self.answer_whole(&waiting, false);
                 } else {
-                    // Where eviction is sure to find them, later wants must not take them first.
+                    // Where eviction is sure to find them, later requests must not take them first.
                     held_back +=
                         if self.geometry.shape().evicts { count + LEFT_BY_WHOLE } else { 0 };
                     self.supply.waiting.push(waiting);
@@ -130,12 +136,12 @@ impl Node {
                 most_given = most_given.max(self.geometry.segment_bytes() - live);
             }
             match found {
-                None if waiting.want.blocking => self.supply.waiting.push(waiting),
+                None if waiting.request.blocking => self.supply.waiting.push(waiting),
                 found => self.answer(&waiting, found),
             }
         }
         // Room that went to another is no proof of a full store: it must be recalled in its turn.
-        for waiting in self.supply.waiting.iter_mut().filter(|it| it.want.bytes <= most_given) {
+        for waiting in self.supply.waiting.iter_mut().filter(|it| it.request.bytes <= most_given) {
             waiting.recalls_before = self.supply.recalls_started;
         }
     }
@@ -150,7 +156,7 @@ impl Node {
     }
 
     fn find_room(&self, waiting: &Waiting, held_back: usize) -> Option<SegmentId> {
-        let Want { contents, bytes, blocking, .. } = waiting.want;
+        let SegmentRequest { contents, bytes, blocking, .. } = waiting.request;
         let (segments, size) = (&self.segments, self.geometry.segment_bytes());
         if !blocking {
             let partial = segments.partial(contents, bytes.max(size / 4));
@@ -176,24 +182,29 @@ impl Node {
     }
 
     fn is_cleaners(&self, waiting: &Waiting) -> bool {
-        waiting.want.contents.is_moved() && self.members[&waiting.client].job.is_some()
+        waiting.request.contents.is_moved() && self.members[&waiting.client].job.is_some()
     }
 
-    fn answer(&mut self, &Waiting { client, want, .. }: &Waiting, segment: Option<SegmentId>) {
+    fn answer(&mut self, &Waiting { client, request, .. }: &Waiting, segment: Option<SegmentId>) {
         let grant = segment.map(|id| {
-            self.segments.open(id, client, want.contents);
+            self.segments.open(id, client, request.contents);
             self.members.entry(client).and_modify(|member| _ = member.open.insert(id));
             let first_version = self.supply.next_version;
-            if want.contents == Contents::Records {
+            if request.contents == Contents::Records {
                 let records = self.geometry.segment_bytes() / record::MIN_BYTES;
                 self.supply.next_version += u64::from(records);
             }
             Grant { extent: self.segments.extent(id), first_version }
         });
-        self.actions.push(Action::Send(client, ToClient::Answer { want: want.number, grant }));
+        self.actions
+            .push(Action::Send(client, ToClient::Answer { request: request.number, grant }));
     }
 
-    fn answer_whole(&mut self, &Waiting { client, want, whole, .. }: &Waiting, is_granted: bool) {
+    fn answer_whole(
+        &mut self,
+        &Waiting { client, request, whole, .. }: &Waiting,
+        is_granted: bool,
+    ) {
         let Some((version, count)) = whole else { return };
         let grant = is_granted.then(|| {
             let segments = self.large.grant(version, count, &mut self.segments);
@@ -202,10 +213,11 @@ impl Node {
         if !is_granted {
             self.large.remove(version);
         }
-        self.actions.push(Action::Send(client, ToClient::WholeAnswer { want: want.number, grant }));
+        self.actions
+            .push(Action::Send(client, ToClient::WholeAnswer { request: request.number, grant }));
     }
 
-    /// Takes the next step for wants that still wait. Returns how soon to come back, if that
+    /// Takes the next step for requests that still wait. Returns how soon to come back, if that
     /// depends on time alone.
     pub(super) fn relieve_shortage(&mut self) -> Option<Duration> {
         // Eviction never runs short, so it would never take back what idle clients hold.
@@ -232,7 +244,7 @@ impl Node {
         let (cleaners, others) =
             tried.into_iter().partition::<Vec<_>, _>(|it| self.is_cleaners(it));
         let has_hope = !cleaners.is_empty()
-            || others.iter().any(|it| self.assign_last_resort(it.client, it.want.bytes))
+            || others.iter().any(|it| self.assign_last_resort(it.client, it.request.bytes))
             || self.will_have_more_to_evict(&others);
         let (kept, refused) = if has_hope { (others, cleaners) } else { (Vec::new(), others) };
         self.supply.waiting.splice(..0, kept);

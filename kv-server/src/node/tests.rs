@@ -1,7 +1,7 @@
 use fabric::{FenceEvent, Region};
 use layouts::{
     Epoch, Shape,
-    control::{Access, Contents, DeadBytes, Fate, Grant, Job, Keep, Want},
+    control::{Access, Contents, DeadBytes, Fate, Grant, Job, Keep, SegmentRequest},
     index::KeyHash,
 };
 
@@ -47,7 +47,7 @@ impl Bench {
     }
 
     fn take_segment(&mut self, client: ClientId) -> Option<Grant> {
-        match self.tell(client, [want(true)]).first() {
+        match self.tell(client, [request(true)]).first() {
             Some(Action::Send(_, ToClient::Answer { grant, .. })) => *grant,
             _ => None,
         }
@@ -62,7 +62,7 @@ impl Bench {
             [
                 ToNode::Return { segment, used: SEGMENT, expiries: Expiries::default() },
                 dead,
-                want(true),
+                request(true),
             ],
         );
         assert!(
@@ -72,8 +72,8 @@ impl Bench {
     }
 }
 
-fn want(blocking: bool) -> ToNode {
-    ToNode::Want(Want { number: 1, contents: Contents::Records, bytes: 32, blocking })
+fn request(blocking: bool) -> ToNode {
+    ToNode::Request(SegmentRequest { number: 1, contents: Contents::Records, bytes: 32, blocking })
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
         );
     }
     assert_eq!(bench.tell(client, []), []);
-    let refusal = Action::Send(client, ToClient::Answer { want: 1, grant: None });
+    let refusal = Action::Send(client, ToClient::Answer { request: 1, grant: None });
     assert_eq!(bench.tell(client, [ToNode::Recalled]), [refusal]);
     assert_eq!(bench.node.stats().free_segments, 4);
 }
@@ -144,9 +144,9 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
         },
         ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0, evicted_keys: 0 },
         ToNode::Census { live: Vec::new(), next: None },
-        ToNode::WantWhole { number: 2, segments: u32::MAX, hash: KeyHash(1) },
-        ToNode::WantWhole { number: 2, segments: 0, hash: KeyHash(1) },
-        ToNode::Want(Want {
+        ToNode::RequestWhole { number: 2, segments: u32::MAX, hash: KeyHash(1) },
+        ToNode::RequestWhole { number: 2, segments: 0, hash: KeyHash(1) },
+        ToNode::Request(SegmentRequest {
             number: 2,
             contents: Contents::Pages,
             bytes: u32::MAX,
@@ -180,7 +180,7 @@ fn keys_that_are_read_are_evicted_only_when_random_victims_have_all_been_hot() {
 fn a_large_value_is_looked_up_at_the_earlier_of_two_expiries_that_crossed() {
     let mut bench = Bench::new();
     let (client, _) = bench.node.admit(Access::Write, None);
-    bench.tell(client, [ToNode::WantWhole { number: 1, segments: 2, hash: KeyHash(1) }]);
+    bench.tell(client, [ToNode::RequestWhole { number: 1, segments: 2, hash: KeyHash(1) }]);
     let report = |expiry| ToNode::Large(1.into(), Fate::Live(expiry));
     assert_eq!(bench.tell(client, [report(Moment(5)), report(Moment::NEVER)]), []);
     bench.node.set_time(Moment(5));
@@ -193,8 +193,9 @@ fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicte
     let mut bench = Bench::evicting();
     let (client, _) = bench.node.admit(Access::Write, None);
     for _ in 0..20 {
-        let want = Want { number: 1, contents: Contents::Pages, bytes: SEGMENT, blocking: true };
-        let actions = bench.tell(client, [ToNode::Want(want)]);
+        let request =
+            SegmentRequest { number: 1, contents: Contents::Pages, bytes: SEGMENT, blocking: true };
+        let actions = bench.tell(client, [ToNode::Request(request)]);
         let [Action::Send(_, ToClient::Answer { grant: Some(grant), .. })] = actions[..] else {
             panic!("{actions:?}")
         };
@@ -202,8 +203,9 @@ fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicte
         bench.tell(client, [ToNode::Return { segment, used: SEGMENT, expiries }]);
     }
     let segments = bench.node.geometry.most_whole_segments();
-    let actions = bench.tell(client, [ToNode::WantWhole { number: 2, segments, hash: KeyHash(1) }]);
-    assert_eq!(actions, [Action::Send(client, ToClient::WholeAnswer { want: 2, grant: None })]);
+    let actions =
+        bench.tell(client, [ToNode::RequestWhole { number: 2, segments, hash: KeyHash(1) }]);
+    assert_eq!(actions, [Action::Send(client, ToClient::WholeAnswer { request: 2, grant: None })]);
 }
 
 #[test]
@@ -211,8 +213,8 @@ fn a_reader_that_asks_for_memory_is_fenced_and_a_writer_that_asks_for_too_much_i
     let mut bench = Bench::new();
     let ((reader, _), (writer, _)) =
         (bench.node.admit(Access::Read, None), bench.node.admit(Access::Write, None));
-    assert_eq!(bench.tell(reader, [want(true)]), [Action::Fence(reader)]);
-    let refusal = Action::Send(writer, ToClient::Answer { want: 1, grant: None });
-    let actions = bench.tell(writer, std::iter::repeat_n(want(true), 2050));
+    assert_eq!(bench.tell(reader, [request(true)]), [Action::Fence(reader)]);
+    let refusal = Action::Send(writer, ToClient::Answer { request: 1, grant: None });
+    let actions = bench.tell(writer, std::iter::repeat_n(request(true), 2050));
     assert_eq!(actions.iter().filter(|&it| *it == refusal).count(), 2);
 }

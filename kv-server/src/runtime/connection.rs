@@ -158,7 +158,7 @@ impl Connection {
     }
 
     /// Writes as much as the socket takes.
-    pub fn flush(&mut self) -> io::Result<()> {
+    pub fn write_queued(&mut self) -> io::Result<()> {
         while !self.output.is_empty() {
             match self.stream.send(&[IoSlice::new(&self.output)])? {
                 0 => break,

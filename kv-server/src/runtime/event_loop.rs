@@ -228,7 +228,7 @@ impl EventLoop {
                     continue;
                 };
                 connection.stream.version().encode_messages(&messages, &mut connection.output);
-                if connection.flush().is_err() {
+                if connection.write_queued().is_err() {
                     self.node.dismiss(client);
                     settled = false;
                 }

@@ -90,7 +90,7 @@ impl EventLoop {
         peer_closed: bool,
     ) -> Result<Option<Opening>, Box<dyn Error>> {
         // The greeting goes first, so that a peer of another version learns why it is dropped.
-        let (flushed, mut turn) = (connection.flush(), Turn::new(peer_closed));
+        let (written, mut turn) = (connection.write_queued(), Turn::new(peer_closed));
         if let Stage::Succeeding(earlier, access, membership) = connection.stage
             && !self.node.is_fencing(earlier)
         {
@@ -112,13 +112,13 @@ impl EventLoop {
                 }
                 Arrival::Hello(hello) => {
                     if let Some(lane) = self.answer(token, connection, hello) {
-                        return Ok(connection.flush().map(|()| Some(lane))?);
+                        return Ok(connection.write_queued().map(|()| Some(lane))?);
                     }
                 }
             }
-            connection.flush()?;
+            connection.write_queued()?;
         }
-        flushed.and_then(|()| connection.flush())?;
+        written.and_then(|()| connection.write_queued())?;
         self.unfinished.extend((!turn.is_drained).then_some((token, peer_closed)));
         Ok(None)
     }

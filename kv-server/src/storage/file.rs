@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use fabric::{DeathMark, Marks, Medium, Region, RegionFile, Transport};
+use fabric::{DeathMark, HazardPointers, Medium, Region, RegionFile, Transport};
 use layouts::{
     Address, Geometry, Moment,
     region::{self, Header, HeaderError, Lineage, Status},
@@ -312,9 +312,9 @@ fn reopen(
     // A node that dies in the audit leaves a region that is audited again.
     this.store(&region, Status { is_in_use: true, flushes: false, boot: 0, ..status })?;
     this.record(&region, &Ending::Incomplete.apply(lineage, unused_identity))?;
-    let marks =
-        (0..geometry.shape().lanes).filter_map(|it| Marks::new(region.clone(), geometry, it));
-    marks.for_each(|it| _ = it.revoke());
+    let hazards = (0..geometry.shape().lanes)
+        .filter_map(|it| HazardPointers::new(region.clone(), geometry, it));
+    hazards.for_each(|it| _ = it.revoke());
     let audit = salvage(&region, geometry, now)?;
     tracing::warn!(
         "the audit kept {} keys, and lost {} keys and {} pages of the index; \

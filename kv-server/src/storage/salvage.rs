@@ -9,7 +9,7 @@ use fabric::Region;
 use layouts::{
     Address, Epoch, Geometry, Moment, SegmentId, Stamp,
     control::Contents,
-    index::{KeyHash, Leaf, Link, Node, Slot, page},
+    index::{DirectoryWord, KeyHash, Leaf, Slot, TrieNode, page},
     record::{Header, Manifest, Record, Sum},
     region::{Entry, Owner, Use},
 };
@@ -101,19 +101,20 @@ impl Salvage<'_> {
     }
 
     /// Returns the leaves whose pages are there, and the nodes of those whose are not.
-    fn walk_directory(&mut self) -> (Vec<Leaf>, Vec<Node>) {
+    fn walk_directory(&mut self) -> (Vec<Leaf>, Vec<TrieNode>) {
         let geometry = self.geometry;
         let (mut leaves, mut lost, mut visited) = (Vec::new(), Vec::new(), HashSet::new());
-        let mut unvisited = vec![(Node::ROOT, Link::Inherited)];
+        let mut unvisited = vec![(TrieNode::ROOT, DirectoryWord::Inherited)];
         while let Some((node, parent)) = unvisited.pop() {
             visited.insert(geometry.node_address(node));
             let word = self.read(geometry.node_address(node), 8).try_into().expect("it is a word");
-            let link = Link::from_word(u64::from_le_bytes(word));
-            if matches!(link, Link::Split(_)) && node.depth() < geometry.shape().depth_cap {
-                unvisited.extend(node.children().map(|child| (child, link)));
+            let word = DirectoryWord::from_word(u64::from_le_bytes(word));
+            if matches!(word, DirectoryWord::Split(_)) && node.depth() < geometry.shape().depth_cap
+            {
+                unvisited.extend(node.children().map(|child| (child, word)));
                 continue;
             }
-            let page = link.page(node, parent, &geometry).filter(|&at| {
+            let page = word.page(node, parent, &geometry).filter(|&at| {
                 page::node(&self.read(at, page::HEADER_BYTES), self.stamp(at), &geometry)
                     == Some(node)
                     && self.claim(at, geometry.page_bytes(), Contents::MovedPages).is_some()
@@ -203,7 +204,7 @@ impl Salvage<'_> {
         Some(())
     }
 
-    fn replace_pages(&mut self, lost: &[Node]) -> Result<(), &'static str> {
+    fn replace_pages(&mut self, lost: &[TrieNode]) -> Result<(), &'static str> {
         let (geometry, size) = (self.geometry, self.geometry.page_bytes());
         let mut bytes = vec![0; size as usize];
         for nodes in lost.chunks((geometry.segment_bytes() / size) as usize) {
@@ -214,7 +215,10 @@ impl Salvage<'_> {
                 self.claim(page, size, Contents::MovedPages);
                 page::encode(&mut bytes, node, self.stamp(page), std::iter::empty(), &geometry);
                 self.write(page, &bytes);
-                self.write(geometry.node_address(node), &Link::Page(page).to_word().to_le_bytes());
+                self.write(
+                    geometry.node_address(node),
+                    &DirectoryWord::Page(page).to_word().to_le_bytes(),
+                );
             }
         }
         self.audit.lost_pages = lost.len() as u64;

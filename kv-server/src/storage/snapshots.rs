@@ -5,9 +5,9 @@
 
 mod bins;
 mod index;
+mod inspect;
 mod layout;
 mod space;
-mod survey;
 
 use std::{
     fs::File,
@@ -140,7 +140,7 @@ impl Snapshots {
             let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             let (geometry, now) = (self.geometry()?, Moment(since_1970.as_micros() as u64));
             if !was_loading
-                && (file.metadata()?.len() == 0 || survey::has_keys(&self.region, geometry, now))
+                && (file.metadata()?.len() == 0 || inspect::has_keys(&self.region, geometry, now))
             {
                 return Ok(None);
             }
@@ -207,7 +207,7 @@ impl Snapshots {
         mut goes_on: impl FnMut() -> bool,
     ) -> Result<Summary, snapshot::Error> {
         // Before the client connects, since it may be given records to move.
-        let packing = survey::packing(&self.region, self.geometry()?);
+        let packing = inspect::packing(&self.region, self.geometry()?);
         let progress =
             |_| if goes_on() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) };
         let summary = self.connect()?.dump_with_packing(out, Some(&packing), progress)?;

@@ -64,7 +64,7 @@ pub struct Grant {
 
 /// A request for a segment. Each gets one [`ToClient::Answer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Want {
+pub struct SegmentRequest {
     /// Chosen by the client, and repeated in the answer.
     pub number: u64,
     /// What it is for.
@@ -139,12 +139,12 @@ pub enum Job {
 pub enum ToNode {
     /// Answers a ping.
     Pong,
-    /// No call or cache holds an address in any segment retired up to this epoch.
+    /// No pinned section or cache holds an address in any segment retired up to this epoch.
     Acknowledge(Epoch),
     /// Asks for a segment.
-    Want(Want),
+    Request(SegmentRequest),
     /// Asks for the whole segments of a large value. It gets one [`ToClient::WholeAnswer`].
-    WantWhole { number: u64, segments: u32, hash: KeyHash },
+    RequestWhole { number: u64, segments: u32, hash: KeyHash },
     /// Says what has become of a large value.
     Large(Version, Fate),
     /// Gives a segment back. Every write in it has a known outcome.
@@ -176,10 +176,10 @@ pub enum ToClient {
     /// These segments now have the generation `epoch`; `pages` if any held pages. To be
     /// acknowledged within the lease.
     Retired { epoch: Epoch, segments: Vec<SegmentId>, pages: bool },
-    /// A segment for the want with this number, or none.
-    Answer { want: u64, grant: Option<Grant> },
-    /// Whole segments for the want with this number, or none.
-    WholeAnswer { want: u64, grant: Option<WholeGrant> },
+    /// A segment for the request with this number, or none.
+    Answer { request: u64, grant: Option<Grant> },
+    /// Whole segments for the request with this number, or none.
+    WholeAnswer { request: u64, grant: Option<WholeGrant> },
     /// Memory is short: return every segment and send every hint, within the lease.
     Recall,
     /// Work to do in the background.

@@ -69,8 +69,8 @@ impl Message for ToNode {
         match self {
             Pong
             | Acknowledge(_)
-            | Want(_)
-            | WantWhole { .. }
+            | Request(_)
+            | RequestWhole { .. }
             | Large(..)
             | Return { .. }
             | Dead(_)

@@ -8,9 +8,9 @@ const FULL_BUCKET_BYTES: usize = MAX_BUCKET_SLOTS * 8;
 
 /// A set of slots in a key's two buckets: 16 bits for the first, then 16 for the second.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Places(u32);
+pub struct SlotSet(u32);
 
-impl Places {
+impl SlotSet {
     /// No slot.
     pub const NONE: Self = Self(0);
 
@@ -65,16 +65,16 @@ impl Places {
 
 /// What two buckets hold for one fingerprint.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Survey {
+pub struct BucketScan {
     /// The slots with that fingerprint, whatever their flags.
-    pub matching: Places,
+    pub matching: SlotSet,
     /// The slots that are empty and not frozen.
-    pub empty: Places,
+    pub empty: SlotSet,
     /// Whether any slot is frozen.
     pub frozen: bool,
 }
 
-impl Survey {
+impl BucketScan {
     /// Examines both buckets whole.
     #[inline]
     pub fn of(buckets: [&[u8]; 2], fingerprint: u16) -> Self {
@@ -85,16 +85,16 @@ impl Survey {
     }
 
     fn slot_by_slot(buckets: [&[u8]; 2], fingerprint: u16) -> Self {
-        let mut survey = Self::default();
+        let mut scan = Self::default();
         for (bucket, base) in buckets.into_iter().zip([0, 16]) {
             for (word, bit) in bucket.as_chunks().0.iter().zip(base..base + 16) {
                 let slot = Slot(u64::from_le_bytes(*word));
-                survey.matching.0 |= u32::from(slot.fingerprint() == fingerprint) << bit;
-                survey.empty.0 |= u32::from(slot.tag() == 0) << bit;
-                survey.frozen |= slot.is_frozen();
+                scan.matching.0 |= u32::from(slot.fingerprint() == fingerprint) << bit;
+                scan.empty.0 |= u32::from(slot.tag() == 0) << bit;
+                scan.frozen |= slot.is_frozen();
             }
         }
-        survey
+        scan
     }
 
     #[cfg(not(target_arch = "x86_64"))]
@@ -115,7 +115,7 @@ impl Survey {
         let matching = |tags| cmp_eq_mask_i16_m128i(tags & mask, wanted);
         let empty = |tags| cmp_eq_mask_i16_m128i(tags, zeroed_m128i());
 
-        let mut survey = Self::default();
+        let mut scan = Self::default();
         for (bucket, base) in buckets.into_iter().zip([0, 16]) {
             let pairs = bucket.as_chunks::<16>().0;
             let load = |pair: usize| cast_to_m128_from_m128i(load_unaligned_m128i(&pairs[pair]));
@@ -126,11 +126,11 @@ impl Survey {
             };
             let low = pack_i32_to_i16_m128i(four(0), four(2));
             let high = pack_i32_to_i16_m128i(four(4), four(6));
-            survey.matching.0 |= bits(matching(low), matching(high)) << base;
-            survey.empty.0 |= bits(empty(low), empty(high)) << base;
-            survey.frozen |= bits(low, high) != 0;
+            scan.matching.0 |= bits(matching(low), matching(high)) << base;
+            scan.empty.0 |= bits(empty(low), empty(high)) << base;
+            scan.frozen |= bits(low, high) != 0;
         }
-        survey
+        scan
     }
 }
 
@@ -150,13 +150,13 @@ mod tests {
             };
             let bytes: Vec<u8> = (0..32).flat_map(|_| word().to_le_bytes()).collect();
             let buckets = [&bytes[..128], &bytes[128..]];
-            assert_eq!(Survey::of(buckets, 2), Survey::slot_by_slot(buckets, 2));
+            assert_eq!(BucketScan::of(buckets, 2), BucketScan::slot_by_slot(buckets, 2));
         }
     }
 
     #[test]
     fn probe_order_alternates_between_the_buckets() {
-        let first = |a: u32, b: u32| Places(a | b << 16).first_in_probe_order().locate();
+        let first = |a: u32, b: u32| SlotSet(a | b << 16).first_in_probe_order().locate();
         assert_eq!(first(0b1100, 0b1100), (0, 16));
         assert_eq!(first(0b1100, 0b1110), (1, 8));
         assert_eq!(first(0, 0b1000), (1, 24));

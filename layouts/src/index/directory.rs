@@ -9,11 +9,12 @@ use crate::{Address, Geometry};
 
 const SPLIT: u64 = 1 << 63;
 
-/// A hash prefix. The root is 1, and the children of `n` are `2n` and `2n + 1`.
+/// A node of the trie, which is a hash prefix. The root is 1, and the children of `n` are `2n` and
+/// `2n + 1`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Node(u32);
+pub struct TrieNode(u32);
 
-impl Node {
+impl TrieNode {
     /// The empty prefix.
     pub const ROOT: Self = Self(1);
     /// The longest prefix.
@@ -68,9 +69,9 @@ impl Node {
     }
 }
 
-/// What a node's word says. It goes from `Inherited` through any number of `Page`s to `Split`.
+/// What a trie node's word says. It goes from `Inherited` through any number of `Page`s to `Split`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Link {
+pub enum DirectoryWord {
     /// If the parent is split, this node's page is its half of the parent's pair.
     Inherited,
     /// This node's page.
@@ -79,7 +80,7 @@ pub enum Link {
     Split(Address),
 }
 
-impl Link {
+impl DirectoryWord {
     /// Reads a word.
     pub fn from_word(word: u64) -> Self {
         match word {
@@ -98,8 +99,13 @@ impl Link {
         }
     }
 
-    /// The page of `node`, whose link this is, given its parent's. None if it has no page.
-    pub fn page(self, node: Node, parent: Link, geometry: &Geometry) -> Option<Address> {
+    /// The page of `node`, whose word this is, given its parent's. None if it has no page.
+    pub fn page(
+        self,
+        node: TrieNode,
+        parent: DirectoryWord,
+        geometry: &Geometry,
+    ) -> Option<Address> {
         let page = match (self, parent) {
             (Self::Page(page), _) => page,
             (Self::Inherited, Self::Split(pair)) => pair + node.0 % 2 * geometry.page_bytes(),
@@ -113,7 +119,7 @@ impl Link {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Leaf {
     /// The prefix.
-    pub node: Node,
+    pub node: TrieNode,
     /// The page.
     pub page: Address,
 }
@@ -124,14 +130,14 @@ mod tests {
 
     #[test]
     fn the_nodes_of_one_depth_tile_the_hashes() {
-        assert_eq!((Node::ROOT.first_hash(), Node::ROOT.next_hash()), (KeyHash(0), None));
+        assert_eq!((TrieNode::ROOT.first_hash(), TrieNode::ROOT.next_hash()), (KeyHash(0), None));
         let mut next = Some(KeyHash(0));
         for number in 8..16 {
-            let node = Node::on_path(next.unwrap(), 3);
+            let node = TrieNode::on_path(next.unwrap(), 3);
             assert_eq!((node.number(), Some(node.first_hash())), (number, next));
             next = node.next_hash();
         }
         assert_eq!(next, None);
-        assert_eq!(Node::on_path(KeyHash(u64::MAX), Node::MAX_DEPTH).next_hash(), None);
+        assert_eq!(TrieNode::on_path(KeyHash(u64::MAX), TrieNode::MAX_DEPTH).next_hash(), None);
     }
 }

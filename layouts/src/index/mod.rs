@@ -6,7 +6,7 @@ mod hash;
 pub mod page;
 mod slot;
 
-pub use bucket::{MAX_BUCKET_SLOTS, Places, Survey};
-pub use directory::{Leaf, Link, Node};
+pub use bucket::{BucketScan, MAX_BUCKET_SLOTS, SlotSet};
+pub use directory::{DirectoryWord, Leaf, TrieNode};
 pub use hash::KeyHash;
 pub use slot::Slot;

@@ -1,23 +1,23 @@
 //! A page: a header in the room of one bucket, then the buckets.
 //!
-//! The header is a check word and the page's [`Node`]. It lets a cleaner find the directory word
+//! The header is a check word and the page's [`TrieNode`]. It lets a cleaner find the directory word
 //! of a page that it meets in a segment.
 
-use super::{KeyHash, Node, Slot};
+use super::{KeyHash, Slot, TrieNode};
 use crate::{Geometry, Stamp, stamp::mix};
 
 /// The size of the header.
 pub const HEADER_BYTES: u32 = 16;
 
 /// The header of a page for `node`.
-pub fn header(node: Node, stamp: Stamp) -> [u8; HEADER_BYTES as usize] {
+pub fn header(node: TrieNode, stamp: Stamp) -> [u8; HEADER_BYTES as usize] {
     (u128::from(mix(stamp.0, node.number())) | u128::from(node.number()) << 64).to_le_bytes()
 }
 
 /// The node of the page at the start of `bytes`, if one was written there for this stamp.
-pub fn node(bytes: &[u8], stamp: Stamp, geometry: &Geometry) -> Option<Node> {
+pub fn node(bytes: &[u8], stamp: Stamp, geometry: &Geometry) -> Option<TrieNode> {
     let stored = bytes.first_chunk()?;
-    let node = Node::from_number((u128::from_le_bytes(*stored) >> 64) as u64)?;
+    let node = TrieNode::from_number((u128::from_le_bytes(*stored) >> 64) as u64)?;
     (header(node, stamp) == *stored && node.depth() <= geometry.shape().depth_cap).then_some(node)
 }
 
@@ -33,7 +33,13 @@ pub fn bucket_of(position: usize, geometry: &Geometry) -> u8 {
 }
 
 /// Whether a key with this hash could own a slot. If its record's key could not, it is damaged.
-pub fn could_own(hash: KeyHash, node: Node, bucket: u8, slot: Slot, geometry: &Geometry) -> bool {
+pub fn could_own(
+    hash: KeyHash,
+    node: TrieNode,
+    bucket: u8,
+    slot: Slot,
+    geometry: &Geometry,
+) -> bool {
     hash.fingerprint(geometry) == slot.fingerprint()
         && hash.buckets(geometry).contains(&bucket)
         && node.covers(hash)
@@ -43,7 +49,7 @@ pub fn could_own(hash: KeyHash, node: Node, bucket: u8, slot: Slot, geometry: &G
 /// order, and moves to the front of the same bucket.
 pub fn encode(
     out: &mut [u8],
-    node: Node,
+    node: TrieNode,
     stamp: Stamp,
     slots: impl Iterator<Item = (usize, Slot)>,
     geometry: &Geometry,

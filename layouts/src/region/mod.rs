@@ -12,7 +12,7 @@ pub use self::{
 use crate::{
     Address, Epoch, Geometry, SegmentId,
     control::Contents,
-    index::{Link, Node, page},
+    index::{DirectoryWord, TrieNode, page},
 };
 
 /// The version of everything stored in a region.
@@ -30,7 +30,7 @@ pub const PROBE_ADDRESS: Address = Address(2048);
 pub const PROBE_VALUE: u64 = 0x0102_0304_0506_0708;
 /// The room in which one `shm` lane publishes the segments that its batch touches. It is small
 /// so that a lane which is stopped midway keeps few out of use.
-pub const LANE_MARK_BYTES: u64 = 128;
+pub const HAZARD_BYTES: u64 = 128;
 /// In a new store, this segment starts with the only page.
 pub const FIRST_PAGE_SEGMENT: SegmentId = SegmentId(0);
 
@@ -41,8 +41,11 @@ pub fn format(geometry: &Geometry) -> Vec<(Address, Vec<u8>)> {
     let entry = Entry { usage: Use::Sealed, contents, used, ..Entry::free(Epoch(0)) };
     let mut writes = vec![
         (PROBE_ADDRESS, PROBE_VALUE.to_le_bytes().to_vec()),
-        (root, page::header(Node::ROOT, geometry.stamp(root, Epoch(0))).to_vec()),
-        (geometry.node_address(Node::ROOT), Link::Page(root).to_word().to_le_bytes().to_vec()),
+        (root, page::header(TrieNode::ROOT, geometry.stamp(root, Epoch(0))).to_vec()),
+        (
+            geometry.node_address(TrieNode::ROOT),
+            DirectoryWord::Page(root).to_word().to_le_bytes().to_vec(),
+        ),
     ];
     let mut add = |address, bytes: &[u8]| writes.push((address, bytes.to_vec()));
     entry.write(geometry.entry_address(FIRST_PAGE_SEGMENT), &mut add);

@@ -68,15 +68,15 @@ pub fn refusals_at_depth_cap() -> u64 {
 }
 
 /// Whether the index, which never shrinks, leaves no room for records that can be counted on.
-pub fn is_all_index(survey: &Audit, world: &World) -> bool {
-    let needed = page_segments(survey, world) + RESERVE + PARTLY_FILLED;
+pub fn is_all_index(audit: &Audit, world: &World) -> bool {
+    let needed = page_segments(audit, world) + RESERVE + PARTLY_FILLED;
     needed > world.geometry.segments().into()
 }
 
 /// A split needs two pages side by side, so a segment may be left with room for one.
-fn page_segments(survey: &Audit, world: &World) -> u64 {
+fn page_segments(audit: &Audit, world: &World) -> u64 {
     let page = u64::from(world.geometry.page_bytes());
-    survey.index_bytes / page / (u64::from(world.geometry.segment_bytes()) / page - 1)
+    audit.index_bytes / page / (u64::from(world.geometry.segment_bytes()) / page - 1)
 }
 
 /// One call outside the history.
@@ -121,7 +121,7 @@ async fn ask_all(auditor: &Rc<Client>, request: Request) -> Verdict<Vec<Outcome>
     let (calls, mut outcomes): (Vec<_>, _) =
         ((0..world.plan.load.keys).map(call).collect(), vec![]);
     for window in calls.chunks(WINDOW / 4) {
-        outcomes.extend(auditor.perform(0, window).await);
+        outcomes.extend(auditor.run_calls(0, window).await);
     }
     match outcomes.iter().find(|it| matches!(it, Outcome::Pending | Outcome::Failed(_))) {
         Some(outcome) => Err(format!("after the faults, a {request:?} gave {outcome:?}")),
@@ -130,12 +130,12 @@ async fn ask_all(auditor: &Rc<Client>, request: Request) -> Verdict<Vec<Outcome>
 }
 
 /// Checks the index and the node's books, and that the store has this many keys.
-async fn survey(auditor: &Rc<Client>, keys: usize) -> Verdict<Audit> {
-    let survey = auditor.survey(0).await.map_err(|why| format!("a check failed: {why:?}"))?;
+async fn audit_index(auditor: &Rc<Client>, keys: usize) -> Verdict<Audit> {
+    let audit = auditor.audit(0).await.map_err(|why| format!("a check failed: {why:?}"))?;
     match auditor.world.host.stats().lost_segments {
-        0 if survey.keys == keys as u64 => Ok(survey),
-        0 if survey.keys < keys as u64 && auditor.world.plan.shape.evicts => Ok(survey),
-        0 => Err(format!("the index has {} keys, and calls find {keys}", survey.keys)),
+        0 if audit.keys == keys as u64 => Ok(audit),
+        0 if audit.keys < keys as u64 && auditor.world.plan.shape.evicts => Ok(audit),
+        0 => Err(format!("the index has {} keys, and calls find {keys}", audit.keys)),
         lost => Err(format!("{lost} segments are lost")),
     }
 }
@@ -145,7 +145,7 @@ async fn inspect(auditor: &Rc<Client>) -> Verdict {
     let present = outcomes.iter().filter(|it| **it != Outcome::Missing).count();
     auditor.scan(0, b"").await.map_err(|why| format!("a scan failed: {why:?}"))?;
     let damaged = usize::from(auditor.world.plan.faults.damage);
-    match survey(auditor, present + damaged).await?.damage.len() {
+    match audit_index(auditor, present + damaged).await?.damage.len() {
         found if found == damaged => Ok(()),
         found => Err(format!("{damaged} records were damaged, and a check found {found}")),
     }
@@ -160,7 +160,7 @@ async fn empty(auditor: &Rc<Client>) -> Verdict {
             return Err(format!("a get and a delete of the damaged key gave {outcomes:?}"));
         }
     }
-    survey(auditor, 0).await.map(drop)
+    audit_index(auditor, 0).await.map(drop)
 }
 
 /// Puts a new key with a value that takes this much room, if it is plain. Says whether there was any.
@@ -172,7 +172,7 @@ async fn put_new(auditor: &Rc<Client>, room: usize, ttl: Option<Time>) -> Verdic
     for _ in 0..1000 {
         let (key, refusals) =
             (auditor.world.history.borrow_mut().add_key(KEY_BYTES), refusals_at_depth_cap());
-        match &auditor.perform(0, &[(key, put.clone())]).await[0] {
+        match &auditor.run_calls(0, &[(key, put.clone())]).await[0] {
             Outcome::Written(_) => return Ok(true),
             Outcome::Failed(Error::Full) if refusals_at_depth_cap() > refusals => {}
             Outcome::Failed(Error::Full) => return Ok(false),
@@ -192,8 +192,8 @@ async fn fill_and_let_expire(auditor: &Rc<Client>) -> Verdict {
     Ok(())
 }
 
-/// Gives a store that evicts twice its size, and more while a large value is left: a sign that is
-/// wrong gives one another life. No write may fail.
+/// Gives a store that evicts twice its size, and more while a large value is left: a reference bit
+/// that is wrong gives one another life. No write may fail.
 async fn overfill(auditor: &Rc<Client>) -> Verdict {
     let (world, segment) = (&auditor.world, auditor.world.geometry.segment_bytes() as usize);
     let rounds = 2 * world.geometry.segments();
@@ -201,8 +201,8 @@ async fn overfill(auditor: &Rc<Client>) -> Verdict {
     {
         let room = if round < 3 { 3 * segment / 2 } else { segment };
         if !put_new(auditor, room, None).await? {
-            let survey = survey(auditor, usize::MAX).await?;
-            let needed = page_segments(&survey, world) + RESERVE + PARTLY_FILLED + 2;
+            let audit = audit_index(auditor, usize::MAX).await?;
+            let needed = page_segments(&audit, world) + RESERVE + PARTLY_FILLED + 2;
             let has_no_room = needed > world.geometry.segments().into();
             return if has_no_room {
                 Ok(())
@@ -211,7 +211,7 @@ async fn overfill(auditor: &Rc<Client>) -> Verdict {
             };
         }
     }
-    survey(auditor, usize::MAX).await?;
+    audit_index(auditor, usize::MAX).await?;
     match world.host.stats().large_bytes {
         0 => Ok(()),
         bytes => Err(format!("{bytes} bytes of large values were never evicted")),
@@ -228,13 +228,13 @@ async fn fill(auditor: &Rc<Client>) -> Verdict {
         keys += 1;
     }
 
-    let (survey, stats) = (survey(auditor, keys).await?, world.host.stats());
-    let dead = stats.used_bytes as i64 - (survey.live_bytes + survey.index_bytes) as i64;
-    let filled = survey.live_bytes / stats.segment_bytes + page_segments(&survey, world);
+    let (audit, stats) = (audit_index(auditor, keys).await?, world.host.stats());
+    let dead = stats.used_bytes as i64 - (audit.live_bytes + audit.index_bytes) as i64;
+    let filled = audit.live_bytes / stats.segment_bytes + page_segments(&audit, world);
     let withheld = stats.cleaning_segments + stats.retired_segments;
     let is_all_used = withheld == 0 && stats.free_segments <= RESERVE;
     if dead != 0 || !is_all_used || filled + RESERVE + PARTLY_FILLED < stats.segments {
-        return Err(format!("the store is full with {dead} dead bytes: {survey:?}, {stats:?}"));
+        return Err(format!("the store is full with {dead} dead bytes: {audit:?}, {stats:?}"));
     }
     Ok(())
 }

@@ -71,7 +71,7 @@ impl Client {
     }
 
     /// Carries out a batch, and records it even if the process dies meanwhile.
-    pub async fn perform(self: &Rc<Self>, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
+    pub async fn run_calls(self: &Rc<Self>, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
         record::batch(
             &self.world,
             Caller { process: self.process, lane: self.place * MOST_LANES + lane },
@@ -111,21 +111,21 @@ impl Client {
     }
 
     /// Checks every page. Any damage but the injected fails the run.
-    pub async fn survey(self: &Rc<Self>, lane: usize) -> Result<Audit, Stop> {
-        let (mut cursor, mut survey) = (Some(KeyHash(0)), Audit::default());
+    pub async fn audit(self: &Rc<Self>, lane: usize) -> Result<Audit, Stop> {
+        let (mut cursor, mut audit) = (Some(KeyHash(0)), Audit::default());
         while let Some(hash) = cursor {
             cursor = self
                 .run(lane, async |it| {
-                    simulation::audit_page(it, hash, simulation::Depth::Check, &mut survey).await
+                    simulation::audit_page(it, hash, simulation::Depth::Check, &mut audit).await
                 })
                 .await?;
         }
-        for damage in &survey.damage {
+        for damage in &audit.damage {
             if !matches!(damage, Damage::Record { key: Some(key), .. } if key == DAMAGED_KEY) {
                 self.world.fail(format_args!("a check found damage: {damage}"));
             }
         }
-        Ok(survey)
+        Ok(audit)
     }
 
     /// Does some work within one deadline, and again in a new session if its own ends.

@@ -23,7 +23,7 @@ use crate::{
     world::World,
 };
 
-/// How soon the control thread first looks whether a call that holds an answer back has ended.
+/// How soon the control thread first looks whether a section that holds an answer back has ended.
 const FIRST_LOOK: Time = 4 * MICROSECOND;
 
 pub struct Connection {
@@ -86,11 +86,11 @@ impl Connection {
         if self.link.is_void.get() {
             return None;
         }
-        let marks = match self.plan.is_mapped {
-            true => Some(world.host.lend_marks(&self.link, world)?),
+        let hazards = match self.plan.is_mapped {
+            true => Some(world.host.lend_hazard_pointers(&self.link, world)?),
             false => None,
         };
-        let lane = SimulatedLane::new(self.clone(), marks, due);
+        let lane = SimulatedLane::new(self.clone(), hazards, due);
         Some(Worker::new(self.session.clone(), lane, Deadline::after(REAL_LIMIT)))
     }
 

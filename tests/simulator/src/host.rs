@@ -8,7 +8,7 @@ use std::{
 };
 
 use fabric::{
-    FenceEvent, Marks,
+    FenceEvent, HazardPointers,
     hooks::{Mistake, planted, reached},
 };
 use kv_server::node::{Action, Node};
@@ -24,8 +24,8 @@ use crate::{
     world::World,
 };
 
-/// A lane's marks, and a claim that lasts as long as the lane.
-pub type Loan = (Marks, Weak<()>);
+/// A lane's hazard pointers, and a claim that lasts as long as the lane.
+pub type Loan = (HazardPointers, Weak<()>);
 
 pub struct Host {
     pub process: Cell<Process>,
@@ -46,7 +46,7 @@ pub struct Host {
     /// The segments that cleaners have been given, and that are not yet retired.
     victims: RefCell<BTreeSet<SegmentId>>,
     fence_events: RefCell<Vec<FenceEvent>>,
-    /// For each set of marks in the region, the claim of its latest holder.
+    /// For each set of hazard pointers in the region, the claim of its latest holder.
     claims: RefCell<Vec<Weak<()>>>,
 }
 
@@ -88,9 +88,10 @@ impl Host {
         links
     }
 
-    pub fn all_marks(&self, world: &World) -> Vec<Loan> {
-        let marks = (0..).map_while(|lane| Marks::new(world.region.clone(), world.geometry, lane));
-        marks.zip(self.claims.borrow().iter().cloned()).collect()
+    pub fn all_hazard_pointers(&self, world: &World) -> Vec<Loan> {
+        let hazards =
+            (0..).map_while(|lane| HazardPointers::new(world.region.clone(), world.geometry, lane));
+        hazards.zip(self.claims.borrow().iter().cloned()).collect()
     }
 
     /// Stores the node's books. Says whether it lived through that.
@@ -126,15 +127,19 @@ impl Host {
         link
     }
 
-    /// Marks for an `shm` lane, which are its own for as long as it keeps the claim.
-    pub fn lend_marks(&self, link: &Link, world: &World) -> Option<(Marks, Rc<()>)> {
+    /// Hazard pointers for an `shm` lane, which are its own for as long as it keeps the claim.
+    pub fn lend_hazard_pointers(
+        &self,
+        link: &Link,
+        world: &World,
+    ) -> Option<(HazardPointers, Rc<()>)> {
         let (mut claims, claim) = (self.claims.borrow_mut(), Rc::new(()));
         let lane = claims.iter().position(|claim| claim.strong_count() == 0)?;
-        let marks = Marks::new(world.region.clone(), world.geometry, lane as u32)?;
-        marks.reset();
+        let hazards = HazardPointers::new(world.region.clone(), world.geometry, lane as u32)?;
+        hazards.reset();
         claims[lane] = Rc::downgrade(&claim);
-        link.marks.borrow_mut().push((marks.clone(), Rc::downgrade(&claim)));
-        Some((marks, claim))
+        link.hazards.borrow_mut().push((hazards.clone(), Rc::downgrade(&claim)));
+        Some((hazards, claim))
     }
 
     fn take_input(&self, world: &World) {
@@ -252,7 +257,7 @@ async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
     world.executor.sleep(delay()).await;
     link.is_fenced.set(!planted(Mistake::EmptyFence));
     let (stalled, pinned) =
-        revoke(if link.is_fenced.get() { link.marks.take() } else { Vec::new() });
+        revoke(if link.is_fenced.get() { link.hazards.take() } else { Vec::new() });
     world.executor.sleep(delay()).await;
     link.is_over.set(true);
     world.host.report(FenceEvent::Fenced { client, pinned }, &world);
@@ -262,9 +267,9 @@ async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
 /// Returns the lanes that are in the middle of a batch, and what they have published.
 pub fn revoke(loans: Vec<Loan>) -> (Vec<Loan>, Vec<SegmentId>) {
     let (mut stalled, mut pinned) = (Vec::new(), Vec::new());
-    for (marks, claim) in loans.into_iter().filter(|it| it.1.strong_count() > 0) {
-        let published = marks.revoke();
-        stalled.extend((!published.is_empty()).then_some((marks, claim)));
+    for (hazards, claim) in loans.into_iter().filter(|it| it.1.strong_count() > 0) {
+        let published = hazards.revoke();
+        stalled.extend((!published.is_empty()).then_some((hazards, claim)));
         pinned.extend(published);
     }
     pinned.sort_unstable();
@@ -275,7 +280,8 @@ pub fn revoke(loans: Vec<Loan>) -> (Vec<Loan>, Vec<SegmentId>) {
 pub async fn await_release(world: Rc<World>, client: ClientId, stalled: Vec<Loan>) {
     if !stalled.is_empty() {
         reached("a fence found a batch under way");
-        while stalled.iter().any(|(marks, claim)| claim.strong_count() > 0 && !marks.is_clear()) {
+        while stalled.iter().any(|(hazards, claim)| claim.strong_count() > 0 && !hazards.is_clear())
+        {
             world.executor.sleep(world.plan.lease / 32).await;
         }
         world.host.report(FenceEvent::Released { client }, &world);

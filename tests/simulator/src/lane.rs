@@ -4,7 +4,7 @@
 
 use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
 
-use fabric::{Batch, Deadline, Lane, LaneError, Marks, Verb, hooks::reached};
+use fabric::{Batch, Deadline, HazardPointers, Lane, LaneError, Verb, hooks::reached};
 use kv_client::simulation::{SessionLane, Worker};
 use layouts::{SegmentId, control::Access};
 
@@ -35,7 +35,7 @@ struct Landing {
 
 pub struct SimulatedLane {
     connection: Rc<Connection>,
-    marks: Option<(Marks, Rc<()>)>,
+    hazards: Option<(HazardPointers, Rc<()>)>,
     due: Due,
     flight: Flight,
     landing: Option<Rc<Landing>>,
@@ -43,9 +43,13 @@ pub struct SimulatedLane {
 }
 
 impl SimulatedLane {
-    pub fn new(connection: Rc<Connection>, marks: Option<(Marks, Rc<()>)>, due: Due) -> Self {
+    pub fn new(
+        connection: Rc<Connection>,
+        hazards: Option<(HazardPointers, Rc<()>)>,
+        due: Due,
+    ) -> Self {
         let flight = Flight::default();
-        Self { connection, marks, due, flight, landing: None, is_finished: false }
+        Self { connection, hazards, due, flight, landing: None, is_finished: false }
     }
 
     fn limit(&self, deadline: &Deadline) -> Time {
@@ -144,7 +148,11 @@ impl SimulatedLane {
     }
 
     /// The steps of the real `shm` lane, with a pause between any two.
-    async fn run_mapped(&mut self, batch: &mut Batch, marks: &Marks) -> Result<(), LaneError> {
+    async fn run_mapped(
+        &mut self,
+        batch: &mut Batch,
+        hazards: &HazardPointers,
+    ) -> Result<(), LaneError> {
         let connection = self.connection.clone();
         let Connection { world, link, .. } = &*connection;
         let faults = &world.plan.faults;
@@ -154,9 +162,9 @@ impl SimulatedLane {
         while done < verbs.len() {
             let mut end = verbs.len();
             if changes {
-                end = done + marks.publish(&verbs[done..]);
+                end = done + hazards.publish(&verbs[done..]);
                 pause(faults.stall_within_batch).await;
-                if marks.is_revoked() {
+                if hazards.is_revoked() {
                     break;
                 }
             }
@@ -171,10 +179,10 @@ impl SimulatedLane {
         }
         if changes {
             pause(faults.stall_within_batch).await;
-            marks.clear();
+            hazards.clear();
         }
         pause(faults.stall_within_batch).await;
-        if marks.is_revoked() {
+        if hazards.is_revoked() {
             return Err(self.finish(changes && done > 0, "the node has fenced this client"));
         }
         pause(self.stalls(batch)[1]).await;
@@ -197,11 +205,11 @@ async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time,
 }
 
 impl Lane for SimulatedLane {
-    fn mapping(&self) -> Option<&Marks> {
-        self.marks
+    fn mapping(&self) -> Option<&HazardPointers> {
+        self.hazards
             .as_ref()
             .filter(|it| !self.connection.plan.as_card && !it.0.region().flushes())
-            .map(|(marks, _)| marks)
+            .map(|(hazards, _)| hazards)
     }
 
     async fn pause(&self) {
@@ -224,12 +232,15 @@ impl Lane for SimulatedLane {
                 &self.connection.world,
                 self.connection.world.geometry.segment_start(SegmentId(0)),
             );
-            assert!(world.plan.shape.evicts && touch.address < log, "{touch:?} is no sign");
+            assert!(
+                world.plan.shape.evicts && touch.address < log,
+                "{touch:?} is no reference bit"
+            );
             world.region.touch(touch.address, touch.byte);
         }
         self.flight.load(batch);
-        let result = match self.marks.as_ref().map(|(marks, _)| marks.clone()) {
-            Some(marks) => self.run_mapped(batch, &marks).await,
+        let result = match self.hazards.as_ref().map(|(hazards, _)| hazards.clone()) {
+            Some(hazards) => self.run_mapped(batch, &hazards).await,
             None => self.run_on_card(batch, self.limit(deadline)).await,
         };
         match result {
@@ -287,7 +298,7 @@ impl SessionLane for SimulatedLane {
 
 impl Drop for SimulatedLane {
     fn drop(&mut self) {
-        if self.marks.is_none() && !self.flight.has_landed() {
+        if self.hazards.is_none() && !self.flight.has_landed() {
             self.abandon();
         }
     }

@@ -76,8 +76,8 @@ pub struct Link {
     pub is_fenced: Cell<bool>,
     /// The node has taken it as fenced, or has died.
     pub is_over: Cell<bool>,
-    /// The marks of its `shm` lanes.
-    pub marks: RefCell<Vec<Loan>>,
+    /// The hazard pointers of its `shm` lanes.
+    pub hazards: RefCell<Vec<Loan>>,
 }
 
 impl Link {

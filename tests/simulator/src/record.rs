@@ -17,7 +17,7 @@ pub async fn batch(
     world: &Stage,
     caller: Caller,
     calls: &[(Key, Request)],
-    perform: impl AsyncFnOnce(&[Call<'_>], &mut [CallResult], Sink<'_, '_>) -> Result<(), Error>,
+    run: impl AsyncFnOnce(&[Call<'_>], &mut [CallResult], Sink<'_, '_>) -> Result<(), Error>,
 ) -> Vec<Outcome> {
     let mut record = Record {
         world,
@@ -30,7 +30,7 @@ pub async fn batch(
         has_returned: false,
     };
     let calls: Vec<_> = calls.iter().map(|(key, request)| request.call(&key.name)).collect();
-    if let Err(error) = perform(&calls, &mut record.results, Sink::new(&mut record.values)).await {
+    if let Err(error) = run(&calls, &mut record.results, Sink::new(&mut record.values)).await {
         let pending = record.results.iter_mut().filter(|it| it.outcome.is_pending());
         pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
     }

@@ -47,7 +47,7 @@ pub fn revive(world: &Rc<World>, longest: Time) {
 }
 
 pub async fn start(world: Rc<World>) {
-    let (stalled, pinned) = revoke(world.host.all_marks(&world));
+    let (stalled, pinned) = revoke(world.host.all_hazard_pointers(&world));
     if !pinned.is_empty() {
         reached("a new node found a batch under way");
     }

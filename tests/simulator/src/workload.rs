@@ -97,12 +97,12 @@ async fn storm(client: Rc<Client>, lane: usize) {
             return;
         }
         if !world.strikes(load.scan) {
-            client.perform(lane, &batch(world, client.plan.access)).await;
+            client.run_calls(lane, &batch(world, client.plan.access)).await;
             continue;
         }
         let choice = world.rng().u32(..4);
         let result = match choice {
-            0 => client.survey(lane).await.map(drop),
+            0 => client.audit(lane).await.map(drop),
             1 => client.scan(lane, b"1").await,
             _ => client.scan(lane, b"").await,
         };
@@ -118,18 +118,18 @@ async fn prove(client: Rc<Client>, lane: usize) {
     let key = world.history.borrow_mut().add_key(1);
     if client.plan.access == Access::Read {
         reached("a client only read");
-        let outcomes = client.perform(lane, &[(key, Request::Get)]).await;
+        let outcomes = client.run_calls(lane, &[(key, Request::Get)]).await;
         return assert_eq!(outcomes, [Outcome::Missing], "after the faults");
     }
     let requests = [Request::Put(Bytes(b"proof"[..].into())), Request::Get, Request::Delete];
     let refusals = audit::refusals_at_depth_cap();
-    let outcomes = client.perform(lane, &requests.map(|it| (key.clone(), it))).await;
+    let outcomes = client.run_calls(lane, &requests.map(|it| (key.clone(), it))).await;
     match outcomes[..] {
         [Outcome::Written(_), Outcome::Value(..), Outcome::Deleted] => {}
         [Outcome::Written(_), _, Outcome::Missing] if world.plan.shape.evicts => {}
         [Outcome::Failed(Error::Full), Outcome::Missing, Outcome::Missing]
             if audit::refusals_at_depth_cap() > refusals
-                || client.survey(lane).await.is_ok_and(|it| audit::is_all_index(&it, world)) => {}
+                || client.audit(lane).await.is_ok_and(|it| audit::is_all_index(&it, world)) => {}
         _ => world.fail(format_args!("after the faults, a put, get and delete gave {outcomes:?}")),
     }
 }

@@ -236,7 +236,7 @@ fn survive_garbage(transport: Transport, seed: u64) -> Result<usize> {
 
     // Only words in use matter: those of the directory, or of pages and records.
     let (mut meddler, mut rng) = (Meddler::open(&target)?, fastrand::Rng::with_seed(seed));
-    let directory = geometry.node_address(layouts::index::Node::ROOT).0 as usize;
+    let directory = geometry.node_address(layouts::index::TrieNode::ROOT).0 as usize;
     let log = geometry.segment_start(layouts::SegmentId(0)).0 as usize;
     let (part, words) = if seed % 3 == 2 { (directory..log, 1) } else { (log..4 << 20, 600) };
     let used: Vec<_> = part.step_by(8).filter(|&at| meddler.bytes[at..at + 8] != [0; 8]).collect();

@@ -33,7 +33,7 @@ impl Chunk {
 
     /// Whether the record at an offset has been read since it was written there.
     pub fn is_referenced(&self, offset: u32, geometry: &Geometry) -> bool {
-        let (bit, byte) = geometry.sign(self.start + offset, self.generation);
+        let (bit, byte) = geometry.reference_bit(self.start + offset, self.generation);
         self.references.get(bit.0.wrapping_sub(self.references_start.0) as usize) == Some(&byte)
     }
 }

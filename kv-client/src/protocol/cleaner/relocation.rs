@@ -104,7 +104,7 @@ impl Relocation {
 
     #[inline(always)]
     fn see_buckets(&mut self, address: Address, buckets: &Buckets<'_>) -> bool {
-        let (place, word) = buckets.find(buckets.survey.matching, |word| word.address() == address);
+        let (place, word) = buckets.find(buckets.scan.matching, |word| word.address() == address);
         (self.slot, self.word) = (self.probe.slot_address(place), word);
         if buckets.need_confirming() || place.is_empty() && buckets.leave_absence_in_doubt() {
             self.probe.confirm();
@@ -253,7 +253,7 @@ impl FastPath for Relocating<'_> {
     #[inline(always)]
     fn see_buckets(&mut self, index: usize, bytes: [&[u8]; 2], cx: &mut Context) -> AfterBuckets {
         let it = &mut self.all[index];
-        let is_done = it.see_buckets(self.chunk.start + it.offset, &it.probe.survey(bytes, cx));
+        let is_done = it.see_buckets(self.chunk.start + it.offset, &it.probe.scan(bytes, cx));
         if is_done { AfterBuckets::Finished } else { AfterBuckets::Batch }
     }
 

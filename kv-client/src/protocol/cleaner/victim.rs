@@ -98,7 +98,7 @@ async fn read_references(
     chunk: &mut Chunk,
 ) -> Result<(), Stop> {
     let geometry = worker.session().geometry;
-    let bit = |address| geometry.sign(address, Epoch(0)).0.0;
+    let bit = |address| geometry.reference_bit(address, Epoch(0)).0.0;
     let (first, end) = (bit(chunk.start) & !7, (bit(chunk.start + bytes) + 1).next_multiple_of(8));
     chunk.references_start = Address(first);
     read_victim(worker, Address(first), (end - first) as u32, &mut chunk.references).await

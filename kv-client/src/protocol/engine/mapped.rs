@@ -75,15 +75,15 @@ impl Scratch {
         active: u64,
         cx: &mut Context,
     ) -> u64 {
-        let Some(marks) = lane.mapping() else { return active };
+        let Some(hazards) = lane.mapping() else { return active };
         lane.pause().await;
-        let (mut finished, reading) = self.feed_buckets(marks.region(), machines, active, cx);
+        let (mut finished, reading) = self.feed_buckets(hazards.region(), machines, active, cx);
         // Slots are loaded before their records, and records before the revoked flag.
         fence(Ordering::Acquire);
         lane.pause().await;
-        finished |= self.feed_records(marks.region(), machines, reading, cx);
+        finished |= self.feed_records(hazards.region(), machines, reading, cx);
         fence(Ordering::Acquire);
-        if marks.is_revoked() {
+        if hazards.is_revoked() {
             // The machines start over, and their first batch is refused.
             reached("what was loaded from a mapping was retracted");
             machines.retract(active);

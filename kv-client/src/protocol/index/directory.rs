@@ -4,7 +4,7 @@
 //! that they yield was current at some moment of the round.
 
 use fabric::{Batch, Verb};
-use layouts::index::{KeyHash, Leaf, Link, Node};
+use layouts::index::{DirectoryWord, KeyHash, Leaf, TrieNode};
 
 use crate::{
     Error,
@@ -31,9 +31,9 @@ impl Path {
         Self { depth: depth.saturating_sub(1), first_verb: 0 }
     }
 
-    fn nodes(self, hash: KeyHash, cx: &Context) -> impl Iterator<Item = Node> + use<> {
+    fn nodes(self, hash: KeyHash, cx: &Context) -> impl Iterator<Item = TrieNode> + use<> {
         let deepest = cx.geometry.shape().depth_cap.min(self.depth + LEVELS - 1);
-        (self.depth..=deepest).map(move |depth| Node::on_path(hash, depth))
+        (self.depth..=deepest).map(move |depth| TrieNode::on_path(hash, depth))
     }
 
     pub fn post(&mut self, hash: KeyHash, batch: &mut Batch, cx: &Context) {
@@ -48,15 +48,17 @@ impl Path {
         batch: &Batch,
         cx: &mut Context,
     ) -> Result<Option<Leaf>, Error> {
-        let mut parent = Link::Inherited;
+        let mut parent = DirectoryWord::Inherited;
         for (node, verb) in self.nodes(hash, cx).zip(&batch.verbs()[self.first_verb.into()..]) {
             let Verb::Read { span, .. } = *verb else { continue };
-            let link = Link::from_word(batch.word(span));
-            if matches!(link, Link::Split(_)) && node.depth() < cx.geometry.shape().depth_cap {
-                (parent, self.depth) = (link, node.depth());
+            let word = DirectoryWord::from_word(batch.word(span));
+            if matches!(word, DirectoryWord::Split(_))
+                && node.depth() < cx.geometry.shape().depth_cap
+            {
+                (parent, self.depth) = (word, node.depth());
                 continue;
             }
-            let page = link.page(node, parent, &cx.geometry).ok_or_else(|| {
+            let page = word.page(node, parent, &cx.geometry).ok_or_else(|| {
                 Error::corrupt(format_args!(
                     "word {} of the directory names no page",
                     node.number()
@@ -90,17 +92,20 @@ pub async fn load_directory(worker: &mut Worker<impl SessionLane>) -> Result<(),
             let geometry = section.cx.geometry;
             let depth = geometry.shape().depth_cap.min(TOP_DEPTH);
             section.batch.clear();
-            let span = section.batch.read(geometry.node_address(Node::ROOT), (16 << depth) - 8);
+            let span = section.batch.read(geometry.node_address(TrieNode::ROOT), (16 << depth) - 8);
             section.slow_round_trip().await?;
 
             let words = section.batch.data(span).as_chunks().0;
-            let (mut found, mut unvisited) = (Vec::new(), vec![(Node::ROOT, Link::Inherited)]);
+            let (mut found, mut unvisited) =
+                (Vec::new(), vec![(TrieNode::ROOT, DirectoryWord::Inherited)]);
             while let Some((node, parent)) = unvisited.pop() {
-                match Link::from_word(u64::from_le_bytes(words[node.number() as usize - 1])) {
-                    link @ Link::Split(_) if node.depth() < depth => {
-                        unvisited.extend(node.children().map(|child| (child, link)));
+                match DirectoryWord::from_word(u64::from_le_bytes(
+                    words[node.number() as usize - 1],
+                )) {
+                    word @ DirectoryWord::Split(_) if node.depth() < depth => {
+                        unvisited.extend(node.children().map(|child| (child, word)));
                     }
-                    link => found.push((node, link.page(node, parent, &geometry))),
+                    word => found.push((node, word.page(node, parent, &geometry))),
                 }
             }
             section.cx.view.learn_directory(&found);

@@ -10,7 +10,7 @@
 use fabric::{Batch, Span, hooks::reached};
 use layouts::{
     Address,
-    index::{KeyHash, Places, Slot, page},
+    index::{KeyHash, Slot, SlotSet, page},
     record::{self, Header, Record},
 };
 
@@ -69,17 +69,17 @@ pub struct Lookup {
     /// Some slot of the two buckets is frozen, and the page is current.
     pub is_frozen: bool,
     pub probe: Probe,
-    candidate: Places,
+    candidate: SlotSet,
     has_more_candidates: bool,
     /// The empty slots of the two buckets.
-    vacancy: Places,
+    vacancy: SlotSet,
     /// The buckets are full, so absence means nothing until the directory has been asked (I3).
     is_doubtful: bool,
     /// The candidates that have been ruled out.
-    others: Places,
+    others: SlotSet,
     /// A candidate whose record is too damaged to show its key. If no other slot is the key's, this
     /// one may be, and answering "absent" would hide the damage.
-    suspect: Places,
+    suspect: SlotSet,
     suspect_word: Slot,
     /// The head of the candidate's record made no sense, so all of the record is read next.
     reads_whole: bool,
@@ -96,12 +96,12 @@ impl Lookup {
             word: Slot::EMPTY,
             is_frozen: false,
             probe: Probe::new(hash),
-            candidate: Places::NONE,
+            candidate: SlotSet::NONE,
             has_more_candidates: false,
-            vacancy: Places::NONE,
+            vacancy: SlotSet::NONE,
             is_doubtful: false,
-            others: Places::NONE,
-            suspect: Places::NONE,
+            others: SlotSet::NONE,
+            suspect: SlotSet::NONE,
             suspect_word: Slot::EMPTY,
             reads_whole: false,
             slot_span: Span::NONE,
@@ -251,13 +251,13 @@ impl Lookup {
 
     #[inline(always)]
     fn choose(&mut self, buckets: &Buckets<'_>, is_wanted: impl FnMut(Slot) -> bool) {
-        let matching = buckets.survey.matching.without(self.others);
+        let matching = buckets.scan.matching.without(self.others);
         (self.candidate, self.word) = buckets.find(matching, is_wanted);
         self.slot = self.probe.slot_address(self.candidate);
         self.has_more_candidates = matching != self.candidate;
-        self.vacancy = buckets.survey.empty;
+        self.vacancy = buckets.scan.empty;
         (self.is_frozen, self.is_doubtful) =
-            (buckets.survey.frozen, buckets.leave_absence_in_doubt());
+            (buckets.scan.frozen, buckets.leave_absence_in_doubt());
     }
 
     /// No slot of the buckets that were read is known to be the key's.

@@ -11,7 +11,7 @@ use fabric::{
 };
 use layouts::{
     Address,
-    index::{KeyHash, Leaf, Node, Places, Slot, Survey},
+    index::{BucketScan, KeyHash, Leaf, Slot, SlotSet, TrieNode},
 };
 
 use super::directory::Path;
@@ -38,21 +38,21 @@ pub enum Probed<'a> {
 
 /// A key's two buckets, as they were read.
 pub struct Buckets<'a> {
-    pub survey: Survey,
+    pub scan: BucketScan,
     bytes: [&'a [u8]; 2],
 }
 
 impl Buckets<'_> {
     /// The first slot of `among` whose word passes a test, or else none and an empty word.
     #[inline(always)]
-    pub fn find(&self, mut among: Places, mut test: impl FnMut(Slot) -> bool) -> (Places, Slot) {
+    pub fn find(&self, mut among: SlotSet, mut test: impl FnMut(Slot) -> bool) -> (SlotSet, Slot) {
         while !among.is_empty() {
-            let place = among.any();
-            let word = place.word(self.bytes);
+            let slot = among.any();
+            let word = slot.word(self.bytes);
             if test(word) {
-                return (place, word);
+                return (slot, word);
             }
-            among = among.without(place);
+            among = among.without(slot);
         }
         (among, Slot::EMPTY)
     }
@@ -60,14 +60,14 @@ impl Buckets<'_> {
     /// Whether the directory must be asked before any word is followed.
     #[inline]
     pub fn need_confirming(&self) -> bool {
-        self.survey.frozen && !planted(Mistake::TrustFrozenSlots)
+        self.scan.frozen && !planted(Mistake::TrustFrozenSlots)
     }
 
     /// Whether the directory must be asked before a key is taken as absent. A replaced page need
     /// have no frozen slot here, if every one was dead.
     #[inline]
     pub fn leave_absence_in_doubt(&self) -> bool {
-        self.survey.empty.is_empty() && !self.survey.frozen && !planted(Mistake::TrustFullBuckets)
+        self.scan.empty.is_empty() && !self.scan.frozen && !planted(Mistake::TrustFullBuckets)
     }
 }
 
@@ -87,7 +87,7 @@ impl Probe {
     pub const fn new(hash: KeyHash) -> Self {
         Self {
             hash,
-            leaf: Leaf { node: Node::ROOT, page: Address(0) },
+            leaf: Leaf { node: TrieNode::ROOT, page: Address(0) },
             addresses: [Address(0); 2],
             spans: [Span::NONE; 2],
             path: Path::below(0),
@@ -120,13 +120,13 @@ impl Probe {
 
     /// The bucket of a slot.
     #[inline]
-    pub fn bucket(&self, place: Places, cx: &Context) -> u8 {
-        self.hash.buckets(&cx.geometry)[place.locate().0]
+    pub fn bucket(&self, slot: SlotSet, cx: &Context) -> u8 {
+        self.hash.buckets(&cx.geometry)[slot.locate().0]
     }
 
     #[inline(always)]
-    pub fn slot_address(&self, place: Places) -> Address {
-        let (bucket, offset) = place.locate();
+    pub fn slot_address(&self, slot: SlotSet) -> Address {
+        let (bucket, offset) = slot.locate();
         self.addresses[bucket] + offset
     }
 
@@ -148,12 +148,12 @@ impl Probe {
         if self.step != Step::Buckets {
             return self.absorb_path(batch, cx);
         }
-        Ok(Probed::Buckets(self.survey([batch.data(self.spans[0]), batch.data(self.spans[1])], cx)))
+        Ok(Probed::Buckets(self.scan([batch.data(self.spans[0]), batch.data(self.spans[1])], cx)))
     }
 
     #[inline(always)]
-    pub fn survey<'a>(&self, bytes: [&'a [u8]; 2], cx: &Context) -> Buckets<'a> {
-        Buckets { survey: Survey::of(bytes, self.hash.fingerprint(&cx.geometry)), bytes }
+    pub fn scan<'a>(&self, bytes: [&'a [u8]; 2], cx: &Context) -> Buckets<'a> {
+        Buckets { scan: BucketScan::of(bytes, self.hash.fingerprint(&cx.geometry)), bytes }
     }
 
     #[cold]

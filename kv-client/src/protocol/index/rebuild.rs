@@ -10,7 +10,7 @@ use fabric::{
 };
 use layouts::{
     control::Contents,
-    index::{KeyHash, Leaf, Link, Slot, page},
+    index::{DirectoryWord, KeyHash, Leaf, Slot, page},
 };
 
 use super::page::{Page, Part, Reading, read_records};
@@ -39,7 +39,7 @@ pub async fn rebuild(
     leaf: Leaf,
     cause: Cause,
 ) -> Result<bool, Abort> {
-    let Some((mut page, link)) = read_if_current(section, leaf).await? else {
+    let Some((mut page, own_word)) = read_if_current(section, leaf).await? else {
         reached("a page was already rebuilt");
         return Ok(false);
     };
@@ -78,24 +78,24 @@ pub async fn rebuild(
         false => vec![(leaf.node, live)],
     };
     let contents = if may_grow { Contents::Pages } else { Contents::MovedPages };
-    publish(section, leaf, link, &halves, contents).await.map(|()| true)
+    publish(section, leaf, own_word, &halves, contents).await.map(|()| true)
 }
 
 /// The page and the directory's word for it, if that word names it.
 async fn read_if_current(
     section: &mut Pinned<impl SessionLane>,
     leaf: Leaf,
-) -> Result<Option<(Page, Link)>, Stop> {
+) -> Result<Option<(Page, DirectoryWord)>, Stop> {
     let geometry = section.cx.geometry;
     section.batch.clear();
     let nodes = [leaf.node, leaf.node.parent().unwrap_or(leaf.node)];
     let words = nodes.map(|node| section.batch.read(geometry.node_address(node), 8));
     let bytes = section.batch.read(leaf.page, geometry.page_bytes());
     section.slow_round_trip().await?;
-    let [link, parent] = words.map(|span| Link::from_word(section.batch.word(span)));
-    let is_current = link.page(leaf.node, parent, &geometry) == Some(leaf.page)
+    let [own_word, parent] = words.map(|span| DirectoryWord::from_word(section.batch.word(span)));
+    let is_current = own_word.page(leaf.node, parent, &geometry) == Some(leaf.page)
         || planted(Mistake::HelperSkipsDirectory);
-    Ok(is_current.then(|| (Page::new(leaf, section.batch.data(bytes), &section.cx), link)))
+    Ok(is_current.then(|| (Page::new(leaf, section.batch.data(bytes), &section.cx), own_word)))
 }
 
 /// Freezes every slot that names a record, and the first unused one of each bucket. Slots are
@@ -154,7 +154,7 @@ async fn divide(
 async fn publish(
     section: &mut Pinned<impl SessionLane>,
     old: Leaf,
-    expected: Link,
+    expected: DirectoryWord,
     halves: &[Half],
     contents: Contents,
 ) -> Result<(), Abort> {
@@ -173,9 +173,9 @@ async fn publish(
         leaves.push((*node, Some(address)));
     }
     let new = if halves.len() == 1 {
-        Link::Page(new_pages.address)
+        DirectoryWord::Page(new_pages.address)
     } else {
-        Link::Split(new_pages.address)
+        DirectoryWord::Split(new_pages.address)
     };
     let found =
         section.batch.cas(geometry.node_address(old.node), expected.to_word(), new.to_word());
@@ -191,4 +191,4 @@ async fn publish(
 }
 
 /// A new page's node, and its slots with their positions in the old page.
-type Half = (layouts::index::Node, Vec<(usize, Slot)>);
+type Half = (layouts::index::TrieNode, Vec<(usize, Slot)>);

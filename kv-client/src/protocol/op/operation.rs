@@ -251,7 +251,7 @@ impl Operation {
         bytes: [&[u8]; 2],
         cx: &mut Context,
     ) -> Stepped {
-        let (needs, buckets) = (Needs::of(call.kind), self.lookup.probe.survey(bytes, cx));
+        let (needs, buckets) = (Needs::of(call.kind), self.lookup.probe.scan(bytes, cx));
         match self.lookup.see_buckets(&buckets, needs, cx) {
             Finding::Nothing => Ok(None),
             finding => self.decide(call, needs, finding, &mut Sink::new(&mut Vec::new()), cx),

@@ -32,7 +32,9 @@ impl References {
     /// Where a record's reference bit is, and the byte that means "set".
     #[inline]
     pub fn bit(&self, record: Address) -> (Address, u8) {
-        self.session.geometry.sign(record, self.session.generation_at(record).unwrap_or_default())
+        self.session
+            .geometry
+            .reference_bit(record, self.session.generation_at(record).unwrap_or_default())
     }
 
     /// Notes a read of a slot's record, and says whether its bit must be set. Eviction clears the bit

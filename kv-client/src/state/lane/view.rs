@@ -12,7 +12,7 @@ use fabric::{
 };
 use layouts::{
     Address, Epoch, Stamp,
-    index::{KeyHash, Leaf, Node, Slot},
+    index::{KeyHash, Leaf, Slot, TrieNode},
 };
 
 use crate::state::{
@@ -99,7 +99,7 @@ impl View {
 
     /// Adds what was read of the directory to its cache. A page that has been retired since the pin
     /// is left out, because the purge that would remove it has already run.
-    pub fn learn_directory(&mut self, nodes: &[(Node, Option<Address>)]) {
+    pub fn learn_directory(&mut self, nodes: &[(TrieNode, Option<Address>)]) {
         self.session.directory.learn(nodes, |page| self.stamp(page).is_none());
         self.table = self.session.directory.table();
     }

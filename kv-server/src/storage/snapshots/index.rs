@@ -10,7 +10,7 @@ use std::collections::{BTreeMap, VecDeque};
 use layouts::{
     Address, SegmentId,
     control::Contents,
-    index::{KeyHash, Leaf, Link, MAX_BUCKET_SLOTS, Node, Slot, page},
+    index::{DirectoryWord, KeyHash, Leaf, MAX_BUCKET_SLOTS, Slot, TrieNode, page},
     record::{self, Header},
 };
 
@@ -36,7 +36,7 @@ impl Index {
         let mut this =
             Self { leaves: BTreeMap::new(), segment, hashes: (Address(0), BTreeMap::new()) };
         let page = this.allocate(space)?;
-        this.publish(space, Leaf { node: Node::ROOT, page }, Vec::new());
+        this.publish(space, Leaf { node: TrieNode::ROOT, page }, Vec::new());
         Ok(this)
     }
 
@@ -113,8 +113,8 @@ impl Index {
         self.publish(space, Leaf { node: low, ..leaf }, lower);
         self.publish(space, Leaf { node: high, page }, higher);
         // Each child has a word of its own, so nobody looks for a pair of pages at this address.
-        let link = Link::Split(leaf.page).to_word();
-        space.write(geometry.node_address(leaf.node), &link.to_le_bytes());
+        let word = DirectoryWord::Split(leaf.page).to_word();
+        space.write(geometry.node_address(leaf.node), &word.to_le_bytes());
         self.hashes.1.clear();
         Ok(())
     }
@@ -129,11 +129,11 @@ impl Index {
     }
 
     fn publish(&mut self, space: &Space<'_>, leaf: Leaf, slots: Vec<(usize, Slot)>) {
-        let (geometry, link) = (&space.geometry, Link::Page(leaf.page).to_word());
+        let (geometry, word) = (&space.geometry, DirectoryWord::Page(leaf.page).to_word());
         let mut bytes = vec![0; geometry.page_bytes() as usize];
         page::encode(&mut bytes, leaf.node, space.stamp(leaf.page), slots.into_iter(), geometry);
         space.write(leaf.page, &bytes);
-        space.write(geometry.node_address(leaf.node), &link.to_le_bytes());
+        space.write(geometry.node_address(leaf.node), &word.to_le_bytes());
         self.leaves.insert(leaf.node.first_hash(), leaf);
     }
 

@@ -62,7 +62,7 @@ impl Pass {
             Self { member: Member::start(cluster, MOST_CLIENTS, plan), map, result: Rc::default() };
         let (member, result) = (this.member.clone(), this.result.clone());
         stage.executor.spawn(member.process, async move {
-            let progress = reconcile(&mut member.fleet(0).await, id, map).await;
+            let progress = reconcile(&mut member.transport(0).await, id, map).await;
             if let Progress::Stuck(_) = progress {
                 fabric::hooks::reached("a member had no room for an unfinished write");
             }

@@ -104,7 +104,7 @@ async fn ask_all(auditor: &Member, request: Request, may_fail: bool) -> Verdict 
     let calls: Vec<_> = (0..stage.plan.load.keys)
         .map(|it| (stage.history.borrow().key(it), request.clone()))
         .collect();
-    for outcome in auditor.perform(0, &calls).await {
+    for outcome in auditor.run_calls(0, &calls).await {
         match outcome {
             Outcome::Failed(Error::Unavailable(_)) => {}
             Outcome::Pending | Outcome::Failed(_) if !may_fail => {
@@ -126,15 +126,15 @@ async fn inspect(auditor: &Member) -> Verdict {
     let stage = &auditor.cluster.stage;
     let may_vanish = stage.plan.shape.evicts || stage.plan.load.expiring != Default::default();
     for may_differ in [true, may_vanish] {
-        let mut fleet = auditor.fleet(0).await;
-        for node in fleet.map().nodes.iter().filter(|it| it.is_up) {
+        let mut transport = auditor.transport(0).await;
+        for node in transport.map().nodes.iter().filter(|it| it.is_up) {
             let mut faults = Vec::new();
             let visit = |key, _, outcome| match outcome {
                 Outcome::Present(_) | Outcome::Missing => {}
                 Outcome::Rejected(_) if may_differ => {}
                 other => faults.push((key, other)),
             };
-            compare(&mut fleet, node.id, visit)
+            compare(&mut transport, node.id, visit)
                 .await
                 .map_err(|why| format!("a comparison failed: {why}"))?;
             faults.pop().map_or(Ok(()), |it| Err(format!("the replicas differ: {it:?}")))?;
@@ -145,20 +145,20 @@ async fn inspect(auditor: &Member) -> Verdict {
 
 /// With every key deleted, no node may have one, nor any damage.
 async fn ensure_empty(auditor: &Member) -> Verdict {
-    let fleet = auditor.fleet(0).await;
-    for (index, node) in (0..).zip(&fleet.map().nodes).filter(|it| it.1.is_up) {
-        let (mut cursor, mut survey, mut keys) = (Some(KeyHash(0)), Audit::default(), Vec::new());
+    let transport = auditor.transport(0).await;
+    for (index, node) in (0..).zip(&transport.map().nodes).filter(|it| it.1.is_up) {
+        let (mut cursor, mut audit, mut keys) = (Some(KeyHash(0)), Audit::default(), Vec::new());
         while let Some(hash) = cursor {
-            let page = fleet.with_worker(index, async |it| {
+            let page = transport.with_worker(index, async |it| {
                 simulation::scan_page(it, hash, b"", &mut keys).await?;
-                simulation::audit_page(it, hash, simulation::Depth::Check, &mut survey).await
+                simulation::audit_page(it, hash, simulation::Depth::Check, &mut audit).await
             });
             cursor = page.await.map_err(|why| format!("a check failed: {why}"))?;
         }
         let lost = auditor.cluster.machine(node.id).world.host.stats().lost_segments;
-        if !keys.is_empty() || !survey.damage.is_empty() || lost > 0 {
+        if !keys.is_empty() || !audit.damage.is_empty() || lost > 0 {
             return Err(format!(
-                "{} is left with {keys:?}, {survey:?} and {lost} lost segments",
+                "{} is left with {keys:?}, {audit:?} and {lost} lost segments",
                 node.address
             ));
         }

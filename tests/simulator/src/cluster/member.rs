@@ -74,7 +74,7 @@ impl Member {
     fn adopt(&self, map: Arc<Map>, asked: Time) {
         let (executor, old) = (&self.cluster.stage.executor, self.view.take());
         let view = old.clone().filter(|it| it.map.number == map.number).unwrap_or_else(|| {
-            let client = |it: &membership::Node| {
+            let client = |it: &membership::NodeInfo| {
                 Client::under(
                     Some(map.number),
                     &self.cluster.machine(it.id).world,
@@ -123,18 +123,18 @@ impl Member {
         self.view.borrow().clone().expect("a map has been read")
     }
 
-    pub async fn fleet(&self, lane: usize) -> Nodes<'_> {
+    pub async fn transport(&self, lane: usize) -> Nodes<'_> {
         let stage = &self.cluster.stage;
         stage.executor.wait_for(&self.has_view, NEVER, || self.view.borrow().is_some()).await;
-        let mut fleet = Nodes { member: self, lane, view: self.view(), due: 0 };
-        fleet.renew_deadline();
-        fleet
+        let mut transport = Nodes { member: self, lane, view: self.view(), due: 0 };
+        transport.renew_deadline();
+        transport
     }
 
-    pub async fn perform(&self, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
+    pub async fn run_calls(&self, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
         let caller = Caller { process: self.process, lane: self.place * MOST_LANES + lane };
         record::batch(&self.cluster.stage, caller, calls, async |calls, results, sink| {
-            simulation::run_replicated(&mut self.fleet(lane).await, calls, results, sink).await
+            simulation::run_replicated(&mut self.transport(lane).await, calls, results, sink).await
         })
         .await
     }
@@ -143,7 +143,7 @@ impl Member {
         record::scan(&self.cluster.stage, b"", async |found| {
             let mut listing = Listing::default();
             while !listing.has_ended() {
-                listing.step(&mut self.fleet(lane).await, b"", found).await?;
+                listing.step(&mut self.transport(lane).await, b"", found).await?;
             }
             Ok(())
         })

@@ -176,7 +176,7 @@ async fn storm(member: Rc<Member>, lane: usize) {
             // A write with an old map would only wait, where a read might see something stale.
             let only_reads = member.astray_until() > stage.now() && stage.rng().u32(..8) != 0;
             let access = if only_reads { Access::Read } else { member.plan.access };
-            member.perform(lane, &workload::batch(stage, access)).await;
+            member.run_calls(lane, &workload::batch(stage, access)).await;
         } else if let Err(error) = member.scan(lane).await
             && !matches!(error, Error::NotApplied(_) | Error::Unavailable(_))
         {

@@ -141,9 +141,14 @@ fn session(samples: &mut Samples) {
         ("acknowledge", ToNode::Acknowledge(Epoch(4))),
         (
             "want",
-            ToNode::Want(Want { number: 5, contents: MovedRecords, bytes: 64, blocking: true }),
+            ToNode::Request(SegmentRequest {
+                number: 5,
+                contents: MovedRecords,
+                bytes: 64,
+                blocking: true,
+            }),
         ),
-        ("want-whole", ToNode::WantWhole { number: 5, segments: 3, hash }),
+        ("want-whole", ToNode::RequestWhole { number: 5, segments: 3, hash }),
         ("large-live", ToNode::Large(version, Fate::Live(Moment(9)))),
         ("large-dead", ToNode::Large(version, Fate::Dead)),
         ("large-unknown", ToNode::Large(version, Fate::Unknown)),
@@ -166,8 +171,11 @@ fn session(samples: &mut Samples) {
     for (name, message) in [
         ("ping", ToClient::Ping(Moment(1 << 50))),
         ("retired", ToClient::Retired { epoch: Epoch(4), segments: vec![segment], pages: true }),
-        ("answer", ToClient::Answer { want: 5, grant: Some(Grant { extent, first_version: 6 }) }),
-        ("whole-answer", ToClient::WholeAnswer { want: 5, grant: Some(whole) }),
+        (
+            "answer",
+            ToClient::Answer { request: 5, grant: Some(Grant { extent, first_version: 6 }) },
+        ),
+        ("whole-answer", ToClient::WholeAnswer { request: 5, grant: Some(whole) }),
         ("recall", ToClient::Recall),
         ("clean", ToClient::Job(Job::Clean(vec![extent], Keep::Read))),
         ("verify", ToClient::Job(Job::Verify(vec![(hash, version)], Keep::Nothing))),

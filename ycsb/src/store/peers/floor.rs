@@ -14,7 +14,7 @@ use anyhow::{Context, Result, bail, ensure};
 use layouts::xxh3;
 use layouts::{
     Address,
-    index::{Slot, Survey},
+    index::{BucketScan, Slot},
     record::{HEADER_BYTES, SizeClass},
 };
 
@@ -81,15 +81,15 @@ impl Table {
     }
 
     #[inline(always)]
-    fn survey(&self, place: Place) -> ([&[u8]; 2], Survey) {
+    fn scan(&self, place: Place) -> ([&[u8]; 2], BucketScan) {
         let buckets = place.buckets.map(|start| &self.memory[start..][..BUCKET_BYTES]);
-        (buckets, Survey::of(buckets, place.fingerprint))
+        (buckets, BucketScan::of(buckets, place.fingerprint))
     }
 
     /// The records whose slots have the key's fingerprint.
     #[inline(always)]
     fn candidates(&self, place: Place) -> impl Iterator<Item = &[u8]> {
-        let (buckets, Survey { mut matching, .. }) = self.survey(place);
+        let (buckets, BucketScan { mut matching, .. }) = self.scan(place);
         std::iter::from_fn(move || {
             let next = Some(matching.any()).filter(|next| !next.is_empty())?;
             matching = matching.without(next);
@@ -101,7 +101,7 @@ impl Table {
     fn insert(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
         let class = SizeClass::of(key.len(), value.len()).context("the record is too large")?;
         let place = self.place(key, 0);
-        let empty = self.survey(place).1.empty.first_in_probe_order();
+        let empty = self.scan(place).1.empty.first_in_probe_order();
         ensure!(!empty.is_empty(), "the floor's index is full; it is sized by recordcount");
         let (start, end) = (self.used, self.used + class.bytes() as usize);
         let record = self.memory.get_mut(start..end).context("it is full; raise --size")?;

@@ -32,7 +32,7 @@ impl Memcached {
         })
     }
 
-    fn connect(&self) -> Result<Link> {
+    fn connect(&self) -> Result<MemcachedClient> {
         const UNREACHABLE: &str = "cannot reach memcached at --server";
         let stream: Box<dyn Stream> = match &self.endpoint {
             Endpoint::Tcp(address) => {
@@ -48,7 +48,7 @@ impl Memcached {
             }
         };
         let stream = BufReader::with_capacity(BUFFER_BYTES, stream);
-        Ok(Link { stream, request: Vec::new(), line: Vec::new(), is_midway: false })
+        Ok(MemcachedClient { stream, request: Vec::new(), line: Vec::new(), is_midway: false })
     }
 }
 
@@ -68,9 +68,9 @@ impl Store for Memcached {
     }
 
     fn server_cpu(&self) -> Result<Option<Duration>> {
-        let (mut link, mut seconds) = (self.connect()?, 0.0);
-        link.stream.get_mut().write_all(b"stats\r\n")?;
-        while let Some(stat) = str::from_utf8(link.next_line()?)?.strip_prefix("STAT ") {
+        let (mut client, mut seconds) = (self.connect()?, 0.0);
+        client.stream.get_mut().write_all(b"stats\r\n")?;
+        while let Some(stat) = str::from_utf8(client.next_line()?)?.strip_prefix("STAT ") {
             if let Some(("rusage_user" | "rusage_system", time)) = stat.split_once(' ') {
                 seconds += time.parse::<f64>()?;
             }
@@ -79,7 +79,7 @@ impl Store for Memcached {
     }
 }
 
-struct Link {
+struct MemcachedClient {
     stream: BufReader<Box<dyn Stream>>,
     request: Vec<u8>,
     /// The last line read, without its end.
@@ -88,7 +88,7 @@ struct Link {
     is_midway: bool,
 }
 
-impl Link {
+impl MemcachedClient {
     fn next_line(&mut self) -> Result<&[u8]> {
         self.line.clear();
         (&mut self.stream).take(MOST_LINE_BYTES).read_until(b'\n', &mut self.line)?;
@@ -109,7 +109,7 @@ impl Link {
     }
 }
 
-impl Peer for Link {
+impl Peer for MemcachedClient {
     fn answer<'a>(
         &mut self,
         calls: impl ExactSizeIterator<Item = Call<'a>> + Clone,

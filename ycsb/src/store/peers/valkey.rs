@@ -38,7 +38,7 @@ impl Store for Valkey {
 
     fn session(&self) -> Result<impl Session> {
         let (puts, gets, request) = Default::default();
-        super::session(Link { connection: Some(self.connect()?), puts, gets, request })
+        super::session(ValkeyClient { connection: Some(self.connect()?), puts, gets, request })
     }
 
     fn transport(&self) -> String {
@@ -56,7 +56,7 @@ impl Store for Valkey {
     }
 }
 
-struct Link {
+struct ValkeyClient {
     /// Gone after an error, which may have left replies unread.
     connection: Option<Connection>,
     puts: Cmd,
@@ -64,7 +64,7 @@ struct Link {
     request: Vec<u8>,
 }
 
-impl Peer for Link {
+impl Peer for ValkeyClient {
     fn answer<'a>(
         &mut self,
         calls: impl ExactSizeIterator<Item = Call<'a>> + Clone,

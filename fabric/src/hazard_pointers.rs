@@ -11,32 +11,32 @@ use std::sync::{
 
 use layouts::{
     Address, Geometry, SegmentId,
-    lane::{Mark, MarkWords},
+    lane::{HazardPointer, HazardWords},
 };
 
 use crate::{Region, Verb};
 
-/// One lane's marks in a region.
+/// One lane's hazard pointers in a region.
 ///
 /// For a batch that changes the region, the client calls [`publish`](Self::publish), then
 /// [`is_revoked`](Self::is_revoked), carries out the verbs that were covered, and repeats that for
 /// the rest. Then it calls [`clear`](Self::clear). After any batch it calls `is_revoked` again.
 #[derive(Clone, Debug)]
-pub struct Marks {
+pub struct HazardPointers {
     region: Arc<Region>,
     /// Where the words are. They all lie in the region.
     address: Address,
     geometry: Geometry,
 }
 
-impl Marks {
-    /// A compare-and-swap needs a mark for its target and for each of its words.
+impl HazardPointers {
+    /// A compare-and-swap needs a pointer for its target and for each of its words.
     const MOST_FOR_A_VERB: usize = 3;
 
-    /// The marks of a lane, if the region has that lane.
+    /// The hazard pointers of a lane, if the region has that lane.
     pub fn new(region: Arc<Region>, geometry: Geometry, lane: u32) -> Option<Self> {
-        let address = geometry.lane_marks(lane)?;
-        region.words::<{ MarkWords::ALL }>(address).ok()?;
+        let address = geometry.hazard_pointers(lane)?;
+        region.words::<{ HazardWords::ALL }>(address).ok()?;
         Some(Self { region, address, geometry })
     }
 
@@ -47,35 +47,38 @@ impl Marks {
         let words = self.words();
         let (mut count, mut covered, mut latest) = (0, 0, None);
         for verb in verbs {
-            if count + Self::MOST_FOR_A_VERB > MarkWords::CAPACITY {
+            if count + Self::MOST_FOR_A_VERB > HazardWords::CAPACITY {
                 break;
             }
-            let mut add = |mark: Option<Mark>| {
-                if let Some(new) = mark.filter(|_| mark != latest) {
-                    // A node that sees this in place of an earlier mark sees that batch's changes.
-                    words[MarkWords::FIRST + count].store(new.0, Ordering::Release);
-                    (count, latest) = (count + 1, mark);
+            let mut add = |pointer: Option<HazardPointer>| {
+                if let Some(new) = pointer.filter(|_| pointer != latest) {
+                    // A node that sees this in place of an earlier pointer sees that batch's changes.
+                    words[HazardWords::FIRST + count].store(new.0, Ordering::Release);
+                    (count, latest) = (count + 1, pointer);
                 }
             };
             match *verb {
                 Verb::Read { .. } => {}
-                Verb::Write { address, span } => add(self.mark_range(address, span.bytes)),
+                Verb::Write { address, span } => add(self.pointer_to_range(address, span.bytes)),
                 Verb::Cas { address, expected, new, .. } => {
                     for address in [address, Address::in_word(expected), Address::in_word(new)] {
-                        add(self.geometry.segment_of(address).map(|one| Mark::new(one, one)));
+                        add(self
+                            .geometry
+                            .segment_of(address)
+                            .map(|one| HazardPointer::new(one, one)));
                     }
                 }
             }
             covered += 1;
         }
-        words[MarkWords::COUNT].store(count as u64, Ordering::SeqCst);
+        words[HazardWords::COUNT].store(count as u64, Ordering::SeqCst);
         covered
     }
 
     /// Client: whether the node has revoked the lane.
     #[inline]
     pub fn is_revoked(&self) -> bool {
-        let word = &self.words()[MarkWords::REVOKED];
+        let word = &self.words()[HazardWords::REVOKED];
         if self.region.is_writable() {
             return word.load(Ordering::SeqCst) != 0;
         }
@@ -87,18 +90,20 @@ impl Marks {
     /// Client: says that the batch has made every change that it will.
     #[inline]
     pub fn clear(&self) {
-        self.words()[MarkWords::COUNT].store(0, Ordering::Release);
+        self.words()[HazardWords::COUNT].store(0, Ordering::Release);
     }
 
     /// Node: revokes the lane, and returns in order the segments that a batch under way may still
-    /// change or name. They stay pinned until the marks are clear or their holder has ended.
+    /// change or name. They stay pinned until the hazard pointers are clear or their holder has
+    /// ended.
     pub fn revoke(&self) -> Vec<SegmentId> {
         let words = self.words();
-        words[MarkWords::REVOKED].store(1, Ordering::SeqCst);
-        let count = words[MarkWords::COUNT].load(Ordering::SeqCst).min(MarkWords::CAPACITY as u64);
-        let mut runs: Vec<_> = words[MarkWords::FIRST..][..count as usize]
+        words[HazardWords::REVOKED].store(1, Ordering::SeqCst);
+        let count =
+            words[HazardWords::COUNT].load(Ordering::SeqCst).min(HazardWords::CAPACITY as u64);
+        let mut runs: Vec<_> = words[HazardWords::FIRST..][..count as usize]
             .iter()
-            .map(|word| Mark(word.load(Ordering::Acquire)).segments())
+            .map(|word| HazardPointer(word.load(Ordering::Acquire)).segments())
             .collect();
         runs.sort_unstable_by_key(|run| *run.start());
         let mut pinned = Vec::new();
@@ -113,14 +118,14 @@ impl Marks {
     /// Node: whether nothing is published. Once that is seen of a revoked lane, it changes nothing
     /// more.
     pub fn is_clear(&self) -> bool {
-        self.words()[MarkWords::COUNT].load(Ordering::SeqCst) == 0
+        self.words()[HazardWords::COUNT].load(Ordering::SeqCst) == 0
     }
 
-    /// Node: readies the marks for another lane. Their last holder must have let go for good, or
-    /// it would wake to find itself no longer revoked.
+    /// Node: readies the hazard pointers for another lane. Their last holder must have let go for
+    /// good, or it would wake to find itself no longer revoked.
     pub fn reset(&self) {
         self.clear();
-        self.words()[MarkWords::REVOKED].store(0, Ordering::SeqCst);
+        self.words()[HazardWords::REVOKED].store(0, Ordering::SeqCst);
     }
 
     /// The region that they are in.
@@ -131,17 +136,17 @@ impl Marks {
 
     /// The segments that a range overlaps.
     #[inline]
-    fn mark_range(&self, address: Address, bytes: u32) -> Option<Mark> {
+    fn pointer_to_range(&self, address: Address, bytes: u32) -> Option<HazardPointer> {
         let geometry = &self.geometry;
         let log = geometry.segment_start(SegmentId(0)).0;
         let log_end = geometry.segment_start(SegmentId(geometry.segments())).0;
         let end = address.0.saturating_add(bytes.into()).min(log_end);
         let first = geometry.segment_of(Address(address.0.max(log)))?;
-        Some(Mark::new(first, geometry.segment_of(Address(end.checked_sub(1)?))?))
+        Some(HazardPointer::new(first, geometry.segment_of(Address(end.checked_sub(1)?))?))
     }
 
     #[inline(always)]
-    fn words(&self) -> &[AtomicU64; MarkWords::ALL] {
+    fn words(&self) -> &[AtomicU64; HazardWords::ALL] {
         // SAFETY: `new` had the region vouch for these words, and `self` keeps it mapped.
         unsafe { &*self.region.as_ptr().add(self.address.0 as usize).cast() }
     }
@@ -149,58 +154,60 @@ impl Marks {
 
 #[cfg(test)]
 mod tests {
-    use layouts::{Shape, index::Link};
+    use layouts::{Shape, index::DirectoryWord};
 
     use super::*;
     use crate::Batch;
 
-    fn marks() -> (Marks, impl Fn(u32) -> Address) {
+    fn hazards() -> (HazardPointers, impl Fn(u32) -> Address) {
         let geometry = Geometry::new(Shape::new(16 << 20, 1)).unwrap();
         let region = Arc::new(Region::private(16 << 20).unwrap());
-        assert!(Marks::new(region.clone(), geometry, geometry.shape().lanes).is_none());
-        (Marks::new(region, geometry, 3).unwrap(), move |n| geometry.segment_start(SegmentId(n)))
+        assert!(HazardPointers::new(region.clone(), geometry, geometry.shape().lanes).is_none());
+        (HazardPointers::new(region, geometry, 3).unwrap(), move |n| {
+            geometry.segment_start(SegmentId(n))
+        })
     }
 
     #[test]
     fn a_batch_pins_its_targets_and_what_its_words_name_but_not_what_it_reads() {
-        let ((marks, segment), mut batch) = (marks(), Batch::default());
+        let ((hazards, segment), mut batch) = (hazards(), Batch::default());
         batch.read(segment(1), 8);
         batch.write(Address(segment(21).0 - 8), 16);
         batch.cas(segment(9), segment(4).to_word(), segment(20).to_word() | 0xfff << 48);
-        batch.cas(Address(64), 0, Link::Split(segment(30)).to_word());
+        batch.cas(Address(64), 0, DirectoryWord::Split(segment(30)).to_word());
         batch.write(Address(segment(0).0 - 8), 16);
         batch.write(Address(64), 16);
-        assert_eq!(marks.publish(batch.verbs()), 6);
-        assert!(!marks.is_revoked() && !marks.is_clear());
-        assert_eq!(marks.revoke(), [0, 4, 9, 20, 21, 30].map(SegmentId));
-        assert!(marks.is_revoked());
-        marks.clear();
-        assert!(marks.is_clear() && marks.is_revoked() && marks.revoke().is_empty());
-        marks.reset();
-        assert!(!marks.is_revoked());
+        assert_eq!(hazards.publish(batch.verbs()), 6);
+        assert!(!hazards.is_revoked() && !hazards.is_clear());
+        assert_eq!(hazards.revoke(), [0, 4, 9, 20, 21, 30].map(SegmentId));
+        assert!(hazards.is_revoked());
+        hazards.clear();
+        assert!(hazards.is_clear() && hazards.is_revoked() && hazards.revoke().is_empty());
+        hazards.reset();
+        assert!(!hazards.is_revoked());
     }
 
     #[test]
     fn a_wide_batch_is_published_in_parts_that_each_pin_all_their_segments() {
-        let ((marks, segment), mut batch) = (marks(), Batch::default());
+        let ((hazards, segment), mut batch) = (hazards(), Batch::default());
         for n in 0..70 {
             batch.cas(segment(3 * n), segment(3 * n + 1).to_word(), segment(3 * n + 2).to_word());
         }
         let mut done = 0;
         while done < 70 {
-            let end = done + marks.publish(&batch.verbs()[done as usize..]) as u32;
+            let end = done + hazards.publish(&batch.verbs()[done as usize..]) as u32;
             assert!(end > done && end - done < 70);
-            assert_eq!(marks.revoke(), (3 * done..3 * end).map(SegmentId).collect::<Vec<_>>());
+            assert_eq!(hazards.revoke(), (3 * done..3 * end).map(SegmentId).collect::<Vec<_>>());
             done = end;
         }
     }
 
     #[test]
-    fn marks_full_of_garbage_pin_only_segments_that_exist() {
-        let (marks, _) = marks();
-        marks.words().iter().for_each(|word| word.store(u64::MAX, Ordering::Relaxed));
-        marks.words()[MarkWords::FIRST].store(u64::MAX << 32 | 5, Ordering::Relaxed);
-        let pinned = marks.revoke();
-        assert_eq!(pinned, (5..marks.geometry.segments()).map(SegmentId).collect::<Vec<_>>());
+    fn pointers_full_of_garbage_pin_only_segments_that_exist() {
+        let (hazards, _) = hazards();
+        hazards.words().iter().for_each(|word| word.store(u64::MAX, Ordering::Relaxed));
+        hazards.words()[HazardWords::FIRST].store(u64::MAX << 32 | 5, Ordering::Relaxed);
+        let pinned = hazards.revoke();
+        assert_eq!(pinned, (5..hazards.geometry.segments()).map(SegmentId).collect::<Vec<_>>());
     }
 }

@@ -3,7 +3,7 @@
 use fabric::Region;
 use layouts::{
     Address, Geometry, Moment,
-    index::{Link, Node, Slot, page},
+    index::{DirectoryWord, Slot, TrieNode, page},
     record::{self, Header},
     snapshot::{Bin, Packing},
 };
@@ -12,17 +12,17 @@ use crate::node::table;
 
 /// The live slots of every page. While clients write, some may be stale.
 fn live_slots(region: &Region, geometry: Geometry) -> impl Iterator<Item = Slot> {
-    let mut unvisited = vec![(Node::ROOT, Link::Inherited)];
+    let mut unvisited = vec![(TrieNode::ROOT, DirectoryWord::Inherited)];
     let mut bytes = vec![0; geometry.page_bytes() as usize];
     let visit_next = move || {
         let (node, parent) = unvisited.pop()?;
         let mut word = [0; 8];
         region.read(geometry.node_address(node), &mut word).expect("a region has its directory");
-        let link = Link::from_word(u64::from_le_bytes(word));
-        if matches!(link, Link::Split(_)) && node.depth() < geometry.shape().depth_cap {
-            unvisited.extend(node.children().map(|child| (child, link)));
+        let word = DirectoryWord::from_word(u64::from_le_bytes(word));
+        if matches!(word, DirectoryWord::Split(_)) && node.depth() < geometry.shape().depth_cap {
+            unvisited.extend(node.children().map(|child| (child, word)));
         }
-        let Some(page) = link.page(node, parent, &geometry) else { return Some(Vec::new()) };
+        let Some(page) = word.page(node, parent, &geometry) else { return Some(Vec::new()) };
         region.read(page, &mut bytes).expect("a page lies in a segment");
         Some(page::slots(&bytes, &geometry).filter(|it| it.is_live()).collect())
     };

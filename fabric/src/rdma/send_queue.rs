@@ -45,7 +45,7 @@ impl Stop {
 }
 
 /// What a working lane has.
-pub(super) struct Link {
+pub(super) struct SendQueue {
     pub queue_pair: QueuePair,
     pub _manager: Option<Manager>,
     /// The connection that opened the lane. The node keeps its queue pair while this is open, and
@@ -64,7 +64,7 @@ pub(super) struct Registered {
     _registration: Registration,
 }
 
-impl Link {
+impl SendQueue {
     /// # Safety
     ///
     /// After an error, the batch's buffer must be left alone until `wait` succeeds or this is dropped.
@@ -94,7 +94,7 @@ impl Link {
     /// Carries out the requests that were prepared, and calls `meanwhile` with the first in flight.
     ///
     /// # Safety
-    /// Their memory must be left alone until this or `wait` succeeds, or the link is dropped.
+    /// Their memory must be left alone until this or `wait` succeeds, or the send queue is dropped.
     #[inline(always)]
     pub unsafe fn post(
         &mut self,
