@@ -39,7 +39,7 @@ pub enum ConnectError {
 
 /// Opens the lanes of one session over one transport.
 #[derive(Debug)]
-pub struct Connector(Way);
+pub struct Connector(AnyConnector);
 
 /// What a client has for a card.
 #[derive(Clone, Debug, Default)]
@@ -51,7 +51,7 @@ pub struct CardOptions {
 }
 
 #[derive(Debug)]
-enum Way {
+enum AnyConnector {
     #[cfg(all(feature = "rdma", target_os = "linux"))]
     Rdma(Box<RdmaConnector>),
     #[cfg(target_os = "linux")]
@@ -77,7 +77,7 @@ impl Connector {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             Transport::Rdma => {
                 let offer = offers.rdma.as_ref().ok_or(not_served)?;
-                Way::Rdma(Box::new(RdmaConnector::new(
+                AnyConnector::Rdma(Box::new(RdmaConnector::new(
                     node,
                     welcome,
                     offer,
@@ -88,9 +88,9 @@ impl Connector {
             #[cfg(target_os = "linux")]
             Transport::Shm => {
                 let socket = offers.shm.as_deref().ok_or(not_served)?;
-                Way::Shm(ShmConnector::new(node, socket, welcome, geometry, deadline)?)
+                AnyConnector::Shm(ShmConnector::new(node, socket, welcome, geometry, deadline)?)
             }
-            Transport::Tcp if offers.tcp => Way::Tcp(node.clone(), ticket),
+            Transport::Tcp if offers.tcp => AnyConnector::Tcp(node.clone(), ticket),
             other => {
                 return Err(why_absent(other)
                     .map_or(not_served, |why| ConnectError::Absent(why.to_owned())));
@@ -102,10 +102,10 @@ impl Connector {
     pub fn open(&self, deadline: &mut Deadline) -> Result<AnyLane, ConnectError> {
         Ok(AnyLane(match &self.0 {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Way::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?)),
+            AnyConnector::Rdma(connector) => Kind::Rdma(Box::new(connector.open(deadline)?)),
             #[cfg(target_os = "linux")]
-            Way::Shm(connector) => Kind::Shm(connector.open(deadline)?),
-            Way::Tcp(node, ticket) => {
+            AnyConnector::Shm(connector) => Kind::Shm(connector.open(deadline)?),
+            AnyConnector::Tcp(node, ticket) => {
                 Kind::Tcp(TcpLane::open(node, *ticket, LaneRequest::Tcp, deadline)?)
             }
         }))
@@ -115,15 +115,17 @@ impl Connector {
     pub fn transport(&self) -> Transport {
         match self.0 {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Way::Rdma(_) => Transport::Rdma,
+            AnyConnector::Rdma(_) => Transport::Rdma,
             #[cfg(target_os = "linux")]
-            Way::Shm(_) => Transport::Shm,
-            Way::Tcp(..) => Transport::Tcp,
+            AnyConnector::Shm(_) => Transport::Shm,
+            AnyConnector::Tcp(..) => Transport::Tcp,
         }
     }
 }
 
 /// A lane over any transport. Its [`Lane`] calls block, and return futures that are ready.
+///
+/// It adds only the choice of transport at run time, by a `match` and with no virtual call.
 #[derive(Debug)]
 pub struct AnyLane(Kind);
 

@@ -1,8 +1,13 @@
-//! The fence of an `shm` lane, in steps between which either side may stall.
+//! Hazard pointers: the segments that one `shm` lane may still change after it is fenced (I5).
 //!
-//! The client publishes and then looks for the flag; the node sets the flag and then looks at what
-//! is published. All four accesses are `SeqCst`, so one of the two sees the other: either the
-//! batch changes nothing, or the node knows every segment that it may still change or name.
+//! The node cannot take a mapping away from a client. A lane that stalls between the check of its
+//! revoked flag and its next store could therefore wake up and change a segment that the node has
+//! reused. To prevent that, the lane publishes the segments of its next few changes, and the node
+//! neither seals nor reuses a published segment.
+//!
+//! The lane stores its pointers and then loads the flag; the node stores the flag and then loads the
+//! pointers. All four accesses are `SeqCst`, so at least one side sees the other's store. Either
+//! the lane changes nothing, or the node knows every segment that the lane may change or point to.
 
 use std::sync::{
     Arc,
@@ -30,7 +35,9 @@ pub struct HazardPointers {
 }
 
 impl HazardPointers {
-    /// A compare-and-swap needs a pointer for its target and for each of its words.
+    /// A compare-and-swap needs one pointer for its target, and one for each of its two words: if
+    /// the segment that a word points to were reused, a late CAS could match another record's word,
+    /// or make a slot point to reused memory.
     const MOST_FOR_A_VERB: usize = 3;
 
     /// The hazard pointers of a lane, if the region has that lane.
@@ -40,8 +47,8 @@ impl HazardPointers {
         Some(Self { region, address, geometry })
     }
 
-    /// Client: publishes the segments that the first of these verbs change or name, in place of
-    /// any published before. Returns how many verbs that covers: at least one, if there is any.
+    /// Client: publishes the segments that a prefix of `verbs` changes or points to, in place of the
+    /// earlier pointers. Returns the length of that prefix, which is zero only if `verbs` is empty.
     #[inline(always)]
     pub fn publish(&self, verbs: &[Verb]) -> usize {
         let words = self.words();
@@ -52,7 +59,8 @@ impl HazardPointers {
             }
             let mut add = |pointer: Option<HazardPointer>| {
                 if let Some(new) = pointer.filter(|_| pointer != latest) {
-                    // A node that sees this in place of an earlier pointer sees that batch's changes.
+                    // The node takes an overwritten pointer as withdrawn. `Release` makes the changes
+                    // under that pointer visible to the node first.
                     words[HazardWords::FIRST + count].store(new.0, Ordering::Release);
                     (count, latest) = (count + 1, pointer);
                 }
@@ -82,20 +90,20 @@ impl HazardPointers {
         if self.region.is_writable() {
             return word.load(Ordering::SeqCst) != 0;
         }
-        // Only this order is defined on read-only memory. A reader publishes nothing, and its reads
-        // end with a fence.
+        // Only `Relaxed` loads are defined on read-only memory. That is enough: a read-only lane
+        // publishes no pointer, and a memory fence orders its READs before this load.
         word.load(Ordering::Relaxed) != 0
     }
 
-    /// Client: says that the batch has made every change that it will.
+    /// Client: withdraws the pointers, once the batch has made its last change.
     #[inline]
     pub fn clear(&self) {
         self.words()[HazardWords::COUNT].store(0, Ordering::Release);
     }
 
     /// Node: revokes the lane, and returns in order the segments that a batch under way may still
-    /// change or name. They stay pinned until the hazard pointers are clear or their holder has
-    /// ended.
+    /// change or point to. The node must keep those segments until the pointers are clear, or the
+    /// lane's process has ended. A client wrote the words, so their count and ranges are clamped.
     pub fn revoke(&self) -> Vec<SegmentId> {
         let words = self.words();
         words[HazardWords::REVOKED].store(1, Ordering::SeqCst);
@@ -115,20 +123,20 @@ impl HazardPointers {
         pinned
     }
 
-    /// Node: whether nothing is published. Once that is seen of a revoked lane, it changes nothing
-    /// more.
+    /// Node: whether no pointer is published. A revoked lane that is once seen clear makes no more
+    /// changes, because the lane checks the flag after each later `publish`.
     pub fn is_clear(&self) -> bool {
         self.words()[HazardWords::COUNT].load(Ordering::SeqCst) == 0
     }
 
-    /// Node: readies the hazard pointers for another lane. Their last holder must have let go for
-    /// good, or it would wake to find itself no longer revoked.
+    /// Node: readies the words for another lane. The earlier lane must be gone for good. If that lane
+    /// were only stalled, it would wake to a cleared flag and go on writing after its fence.
     pub fn reset(&self) {
         self.clear();
         self.words()[HazardWords::REVOKED].store(0, Ordering::SeqCst);
     }
 
-    /// The region that they are in.
+    /// The region that holds the pointers.
     #[inline]
     pub fn region(&self) -> &Region {
         &self.region

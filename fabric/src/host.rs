@@ -82,7 +82,7 @@ pub struct Serving {
     /// Whether any client may only read. A card then pins the region twice.
     pub has_readers: bool,
     /// With none listed, it leaves `shm` out.
-    pub shuns_shm: bool,
+    pub omits_shm: bool,
 }
 
 /// Serves a region. Dropping it ends every lane and stops its threads.
@@ -141,7 +141,7 @@ impl Host {
             let named = transports.contains(&transport);
             let by_default = transport == Transport::Tcp
                 || host.transports.is_empty()
-                    && !(transport == Transport::Shm && serving.shuns_shm);
+                    && !(transport == Transport::Shm && serving.omits_shm);
             if named || (transports.is_empty() && by_default) {
                 match host.start(transport, &region, serving, &wake) {
                     Ok(()) => host.transports.push(transport),

@@ -46,6 +46,10 @@ pub enum ShmRequest {
 
 /// The words of an `shm` lane's hazard pointers.
 ///
+/// A fenced lane keeps its mapping, so a stalled batch could change a segment after its reuse. The
+/// lane therefore lists here the segments that the batch may touch, and the node reuses no listed
+/// segment (I5). `fabric::HazardPointers` has the order of the loads and stores.
+///
 /// ```text
 /// | revoked | count | pointer 0 | pointer 1 | ... | pointer 13 |
 /// ```
@@ -53,19 +57,19 @@ pub enum ShmRequest {
 pub struct HazardWords;
 
 impl HazardWords {
-    /// How many words there are.
+    /// The number of words for one lane.
     pub const ALL: usize = HAZARD_BYTES as usize / 8;
-    /// Zero until the lane is revoked.
+    /// The revoked flag: zero until the node fences the lane.
     pub const REVOKED: usize = 0;
     /// How many hazard pointers are published. Zero between batches.
     pub const COUNT: usize = 1;
-    /// The first [`HazardPointer`]. The others follow it.
+    /// The first [`HazardPointer`]. The other pointers follow.
     pub const FIRST: usize = 2;
     /// The most hazard pointers that can be published at once.
     pub const CAPACITY: usize = Self::ALL - Self::FIRST;
 }
 
-/// A run of segments that a batch may change or name.
+/// A run of segments that a batch may change, or that a word of its CAS points to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HazardPointer(pub u64);
 
@@ -76,7 +80,7 @@ impl HazardPointer {
         Self(u64::from(first.0) | u64::from(last.0) << 32)
     }
 
-    /// The numbers of its segments. They come from a peer, so they need not exist.
+    /// The numbers of the segments. A client wrote them, so the region need not have such segments.
     pub fn segments(self) -> RangeInclusive<u32> {
         self.0 as u32..=(self.0 >> 32) as u32
     }

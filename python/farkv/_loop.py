@@ -4,7 +4,7 @@ import asyncio
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from farkv._native import Bell, Pending
+from farkv._native import Pending, WakeupFd
 from farkv._shared import T
 
 
@@ -12,13 +12,13 @@ class _Waiters:
     """One loop's tasks that wait for a call."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = Bell()
+        self.wakeup = WakeupFd()
         self.tokens = count()
         self.futures: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.bell.fileno(), self._wake)
+        loop.add_reader(self.wakeup.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for token in self.bell.take():
+        for token in self.wakeup.take():
             future = self.futures.pop(token, None)
             if future is not None and not future.done():
                 future.set_result(None)
@@ -33,7 +33,7 @@ async def finish(pending: Pending[T]) -> T:
     waiters = _waiters.get(loop) or _waiters.setdefault(loop, _Waiters(loop))
     token = next(waiters.tokens)
     cancelled: asyncio.CancelledError | None = None
-    while (result := pending.poll(waiters.bell, token)) is None:
+    while (result := pending.poll(waiters.wakeup, token)) is None:
         future = waiters.futures[token] = loop.create_future()
         try:
             await future

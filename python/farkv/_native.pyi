@@ -6,7 +6,6 @@ from farkv._types import Buffer, Buffers, Key, Time
 
 __all__ = [
     "VERSION",
-    "Bell",
     "Call",
     "Connection",
     "Keys",
@@ -14,6 +13,7 @@ __all__ = [
     "Pending",
     "Registration",
     "Server",
+    "WakeupFd",
 ]
 
 VERSION: Final[str]
@@ -80,7 +80,7 @@ class Registration:
     def __exit__(self, *_details: object) -> None: ...
 
 @final
-class Bell:
+class WakeupFd:
     def fileno(self) -> int: ...
     def take(self) -> list[int]: ...
 
@@ -88,7 +88,7 @@ class Bell:
 class Pending(Generic[_T_co]):
     @classmethod
     def __class_getitem__(cls, key: Any) -> GenericAlias: ...
-    def poll(self, bell: Bell, token: int) -> tuple[_T_co] | None: ...
+    def poll(self, fd: WakeupFd, token: int) -> tuple[_T_co] | None: ...
     def cancel(self) -> bool: ...
 
 @final

@@ -17,7 +17,6 @@ use pyo3::{
 use serde_json::json;
 
 use crate::{
-    bell::{Finish, Pending},
     borrows::{Borrow, Calls},
     call::{Call, Key, client_calls, perform, results},
     errors::{exception, raise},
@@ -25,6 +24,7 @@ use crate::{
     local::{Local, lock},
     memory::{Access, Memory, new_bytes, slices},
     settings::options,
+    wakeup::{Finish, Pending},
 };
 
 /// A longer value is read straight into its `bytes`, once a first try has told its length.

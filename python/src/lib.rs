@@ -1,6 +1,5 @@
 //! The native half of the `farkv` package. `farkv/_native.pyi` has its types.
 
-mod bell;
 mod borrows;
 mod call;
 mod connection;
@@ -10,15 +9,16 @@ mod local;
 mod memory;
 mod node;
 mod settings;
+mod wakeup;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use crate::{
-        bell::{Bell, Pending},
         call::{Call, Metadata},
         connection::{Connection, Keys, Registration},
         node::Server,
+        wakeup::{Pending, WakeupFd},
     };
 
     #[pymodule_export]

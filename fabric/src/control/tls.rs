@@ -74,7 +74,7 @@ impl Identity {
             .with_single_cert(certificates, keys.remove(0));
         let mut config = config
             .map_err(|why| io::Error::other(format!("cannot use {key:?} with {chain:?}: {why}")))?;
-        // A lane takes any byte on its lifeline as the end.
+        // A lane takes any byte on the connection that set it up as the end.
         config.send_tls13_tickets = 0;
         Ok(Self(config.into()))
     }

@@ -1,4 +1,7 @@
-//! A client's lane over a card. Where that has no atomics, the node's CPU does them, over TCP.
+//! A client's lane over a card.
+//!
+//! It adds two things to an [`RdmaLane`], which the node's loopback uses bare: the user's registered
+//! areas, and, for a card without atomics, a TCP lane on which the node's CPU does each CAS.
 
 use super::RdmaLane;
 use crate::{Areas, Batch, Deadline, LaneError, Verb, tcp::TcpLane};

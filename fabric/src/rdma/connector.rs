@@ -11,7 +11,7 @@ use layouts::{
 use super::{
     ClientLane, Error,
     choice::{self, Route, list},
-    lane::{Far, HalfLane},
+    lane::{Remote, UnconnectedLane},
     ports::{self, OpenPort},
     verbs::Path,
 };
@@ -105,19 +105,24 @@ impl RdmaConnector {
         let (port, traffic_class) = (&self.ports[route.port], self.traffic_class);
         let limits = port.limits.shared_with(self.offer.limits).ok_or(Error::Malformed("limit"))?;
         let path = Path { port: port.number, from: route.from, limits, traffic_class };
-        let half = HalfLane::new(&port.device, path)?;
-        let request = Request { from: half.endpoint(), to: route.to, limits, traffic_class };
+        let unconnected = UnconnectedLane::new(&port.device, path)?;
+        let request = Request { from: unconnected.endpoint(), to: route.to, limits, traffic_class };
         let opening = Opening::Lane(self.ticket, LaneRequest::Rdma(request));
-        let (lifeline, far) = match route.to.network {
+        let (setup_stream, remote) = match route.to.network {
             Network::Managed => control::open(&self.node, &opening, deadline)
-                .map(|(it, at)| (it, Far::Managed(route.to, at)))?,
+                .map(|(it, at)| (it, Remote::Managed(route.to, at)))?,
             _ => control::open(&self.node, &opening, deadline)
-                .map(|(it, end)| (it, Far::End(end)))?,
+                .map(|(it, end)| (it, Remote::End(end)))?,
         };
         let (writes, has_atomics) =
             (self.access == Access::Write, self.offer.has_atomics && port.has_atomics);
-        let card =
-            half.join(far, &self.offer.region, writes && has_atomics, Some(lifeline), deadline)?;
+        let card = unconnected.join(
+            remote,
+            &self.offer.region,
+            writes && has_atomics,
+            Some(setup_stream),
+            deadline,
+        )?;
         let swaps = (writes && !has_atomics)
             .then(|| TcpLane::open(&self.node, self.ticket, LaneRequest::Swaps, deadline));
         Ok(ClientLane { card, areas: self.areas.clone(), swaps: swaps.transpose()? })

@@ -53,19 +53,21 @@ struct Served {
     queue_pair: Option<QueuePair>,
     _manager: Option<Manager>,
     /// The client closes this when it drops the lane.
-    lifeline: Arc<Stream>,
+    setup_stream: Arc<Stream>,
 }
 
 impl Served {
     fn is_wanted(&self) -> bool {
-        self.lifeline.wait(PollFlags::IN, Some(Duration::ZERO)).is_ok_and(|has_ended| !has_ended)
+        self.setup_stream
+            .wait(PollFlags::IN, Some(Duration::ZERO))
+            .is_ok_and(|has_ended| !has_ended)
     }
 }
 
 impl Drop for Served {
     fn drop(&mut self) {
         self.queue_pair = None;
-        self.lifeline.shut(Shutdown::Both);
+        self.setup_stream.shut(Shutdown::Both);
     }
 }
 
@@ -163,7 +165,7 @@ fn serve(
     let served = |queue_pair, _manager| Served {
         queue_pair: Some(queue_pair),
         _manager,
-        lifeline: stream.clone(),
+        setup_stream: stream.clone(),
     };
     if request.to.network != Network::Managed {
         let queue_pair = card.accept(request, access)?;

@@ -1,4 +1,5 @@
-//! A lane over a reliable queue pair.
+//! A lane over a reliable queue pair. To a [`SendQueue`], which is `unsafe` to use, it adds the
+//! ownership of a late batch's buffer, and the failed state.
 //!
 //! The card may write into a batch's buffer until its requests complete or the queue pair is
 //! destroyed. So no call returns with requests in flight unless the lane has taken the buffer.
@@ -14,7 +15,7 @@ use layouts::{
 use super::{
     Error,
     requests::{Buffer, Requests},
-    send_queue::{SendQueue, Stop},
+    send_queue::{Incomplete, SendQueue},
     verbs::{CompletionQueue, Domain, Manager, Path, QueuePair, Registration, Rights},
 };
 use crate::{Areas, Batch, Deadline, Direct, LaneError, control::Stream, tickets::lock};
@@ -23,19 +24,19 @@ use crate::{Areas, Batch, Deadline, Direct, LaneError, control::Stream, tickets:
 const MAX_DEPTH: u32 = 256;
 
 /// How to find the node's end of a lane.
-pub(super) enum Far {
+pub(super) enum Remote {
     End(Endpoint),
     Managed(PortAddress, Rendezvous),
 }
 
 /// A lane whose other end is not yet known.
-pub(super) struct HalfLane {
+pub(super) struct UnconnectedLane {
     queue_pair: QueuePair,
     message_bytes: u32,
     depth: usize,
 }
 
-impl HalfLane {
+impl UnconnectedLane {
     pub fn new(domain: &Arc<Domain>, path: Path) -> Result<Self, Error> {
         let device = domain.context().attributes()?;
         let depth = device.max_qp_wr.min(device.max_cqe).clamp(1, MAX_DEPTH as i32) as u32;
@@ -51,19 +52,19 @@ impl HalfLane {
     /// Joins the node's end, and proves that packets get there and, if it `swaps`, that atomics work.
     pub fn join(
         self,
-        node: Far,
+        node: Remote,
         region: &RemoteRegion,
         swaps: bool,
-        lifeline: Option<Stream>,
+        setup_stream: Option<Stream>,
         deadline: &mut Deadline,
     ) -> Result<RdmaLane, Error> {
         let Self { queue_pair, message_bytes, depth } = self;
         let from = queue_pair.endpoint().address;
         let (to, _manager) = match node {
-            Far::End(node) => {
+            Remote::End(node) => {
                 queue_pair.connect(node, Rights::Read).map(|()| (node.address, None))?
             }
-            Far::Managed(to, at) => {
+            Remote::Managed(to, at) => {
                 let mut manager = Manager::new(from)?;
                 manager
                     .connect(&queue_pair, to, at, deadline)
@@ -78,7 +79,7 @@ impl HalfLane {
         let mut queue = SendQueue {
             queue_pair,
             _manager,
-            lifeline,
+            setup_stream,
             requests,
             depth,
             unposted: 0..0,
@@ -90,8 +91,8 @@ impl HalfLane {
                 Ok(RdmaLane { queue: Ok(queue), timed_out: None, has_lost_path: false })
             }
             Ok(()) => Err(Error::WrongProbe(probe.word(found))),
-            Err(Stop::Unregistered(error)) => Err(error),
-            Err(stop) => Err(Error::no_path(from, to, stop)),
+            Err(Incomplete::Unregistered(error)) => Err(error),
+            Err(cause) => Err(Error::no_path(from, to, cause)),
         }
     }
 }
@@ -119,7 +120,7 @@ impl RdmaLane {
         self.drive(batch, |queue, batch| {
             queue.unposted = 0..queue.prepare(batch)?;
             // SAFETY: every span lies in the buffer, which the lane takes if any is in flight.
-            if unsafe { queue.post_chain() }? { Err(Stop::Late) } else { Ok(()) }
+            if unsafe { queue.post_chain() }? { Err(Incomplete::Late) } else { Ok(()) }
         })
     }
 
@@ -134,24 +135,24 @@ impl RdmaLane {
     fn drive(
         &mut self,
         batch: &mut Batch,
-        work: impl FnOnce(&mut SendQueue, &mut Batch) -> Result<(), Stop>,
+        work: impl FnOnce(&mut SendQueue, &mut Batch) -> Result<(), Incomplete>,
     ) -> Result<(), LaneError> {
         let outcome = match &mut self.queue {
             Ok(queue) if self.timed_out.is_none() => work(queue, batch),
-            Ok(_) => Err(Stop::Invalid("a batch that timed out was never settled".into())),
+            Ok(_) => Err(Incomplete::Invalid("a batch that timed out was never settled".into())),
             Err(why) => return Err(LaneError::Refused(why.clone())),
         };
-        outcome.map_err(|stop| match stop {
-            Stop::Late => {
+        outcome.map_err(|cause| match cause {
+            Incomplete::Late => {
                 self.timed_out = Some(mem::take(batch));
                 LaneError::TimedOut
             }
-            stop @ Stop::Unregistered(_) => {
+            cause @ Incomplete::Unregistered(_) => {
                 // Smaller batches may still fit, in a smaller buffer.
                 *batch = Batch::default();
-                LaneError::Declined(stop.to_string().into())
+                LaneError::Declined(cause.to_string().into())
             }
-            stop => self.finish(stop, batch.changes_region()),
+            cause => self.finish(cause, batch.changes_region()),
         })
     }
 
@@ -201,8 +202,11 @@ impl RdmaLane {
         // gone.
         let outcome = unsafe { queue.post(count, meanwhile, deadline) };
         self.queue = Ok(queue);
-        Some(outcome.map_err(|stop| {
-            self.finish(if let Stop::Late = stop { Stop::failed(stop) } else { stop }, writes)
+        Some(outcome.map_err(|cause| {
+            self.finish(
+                if let Incomplete::Late = cause { Incomplete::failed(cause) } else { cause },
+                writes,
+            )
         }))
     }
 
@@ -216,17 +220,20 @@ impl RdmaLane {
                 self.timed_out = None;
                 Ok(())
             }
-            Err(Stop::Late) => Err(LaneError::TimedOut),
-            Err(stop) => Err(self.finish(stop, changes_region)),
+            Err(Incomplete::Late) => Err(LaneError::TimedOut),
+            Err(cause) => Err(self.finish(cause, changes_region)),
         }
     }
 
     /// Destroys the queue pair, after which the card leaves every buffer alone.
     #[cold]
-    fn finish(&mut self, stop: Stop, changes_region: bool) -> LaneError {
-        let why: Box<str> = format!("the RDMA lane failed: {stop}").into();
-        (self.queue, self.has_lost_path) = (Err(why.clone()), matches!(stop, Stop::Lost(_)));
-        LaneError::midway(changes_region && matches!(stop, Stop::Failed(_) | Stop::Lost(_)), why)
+    fn finish(&mut self, cause: Incomplete, changes_region: bool) -> LaneError {
+        let why: Box<str> = format!("the RDMA lane failed: {cause}").into();
+        (self.queue, self.has_lost_path) = (Err(why.clone()), matches!(cause, Incomplete::Lost(_)));
+        LaneError::midway(
+            changes_region && matches!(cause, Incomplete::Failed(_) | Incomplete::Lost(_)),
+            why,
+        )
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
     Error, RdmaLane,
     card::Card,
     choice::{self, Gid},
-    lane::{Far, HalfLane},
+    lane::{Remote, UnconnectedLane},
     verbs::{Path, QueuePair},
 };
 use crate::{Batch, Deadline, tcp::Atomics, tickets::lock};
@@ -36,7 +36,7 @@ pub struct Loopback {
 struct Loop {
     lane: RdmaLane,
     batch: Batch,
-    _far_end: QueuePair,
+    _remote_end: QueuePair,
 }
 
 impl Loopback {
@@ -61,16 +61,22 @@ impl Loop {
     fn open(card: &Card, gid: Gid) -> Result<Self, Error> {
         let (port, traffic_class) = (&card.port, card.offer.traffic_class);
         let limits = port.limits.shared_with(port.limits).ok_or(Error::Malformed("limit"))?;
-        let half = HalfLane::new(
+        let unconnected = UnconnectedLane::new(
             &port.device,
             Path { port: port.number, from: gid, limits, traffic_class },
         )?;
-        let request = Request { from: half.endpoint(), to: gid.address, limits, traffic_class };
-        let far_end = card.accept(&request, Access::Write)?;
+        let request =
+            Request { from: unconnected.endpoint(), to: gid.address, limits, traffic_class };
+        let remote_end = card.accept(&request, Access::Write)?;
         let deadline = &mut Deadline::after(PATIENCE);
-        let lane =
-            half.join(Far::End(far_end.endpoint()), &card.offer.region, true, None, deadline)?;
-        Ok(Self { lane, batch: Batch::default(), _far_end: far_end })
+        let lane = unconnected.join(
+            Remote::End(remote_end.endpoint()),
+            &card.offer.region,
+            true,
+            None,
+            deadline,
+        )?;
+        Ok(Self { lane, batch: Batch::default(), _remote_end: remote_end })
     }
 }
 
@@ -123,7 +129,8 @@ mod tests {
     fn a_region_in_pieces_is_written_and_read_across_them() {
         let (region, card) = card(PROBE_VALUE);
         assert_eq!(card.offer.region.keys.len(), 16);
-        let Loop { mut lane, mut batch, _far_end } = Loop::open(&card, card.port.gids[0]).unwrap();
+        let Loop { mut lane, mut batch, _remote_end } =
+            Loop::open(&card, card.port.gids[0]).unwrap();
         let (start, mut data) = (Address(PIECE_BYTES - 8), vec![0; 3 * PIECE_BYTES as usize]);
         fastrand::Rng::with_seed(1).fill(&mut data);
         batch.write(start, data.len() as u32).copy_from_slice(&data);

@@ -1,4 +1,7 @@
 //! Feeds requests to a connected queue pair, and waits for their completions.
+//!
+//! To the bare queue pair it adds chains no longer than the queue is deep, and polling that turns
+//! into sleeping.
 
 use std::{
     fmt, hint,
@@ -23,7 +26,7 @@ const POLLING: Duration = Duration::from_micros(100);
 
 /// Why a batch did not complete.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Stop {
+pub(super) enum Incomplete {
     #[error("no answer came in time")]
     Late,
     #[error(transparent)]
@@ -37,20 +40,20 @@ pub(super) enum Stop {
     Lost(Box<str>),
 }
 
-impl Stop {
+impl Incomplete {
     #[cold]
     pub fn failed(cause: impl fmt::Display) -> Self {
         Self::Failed(cause.to_string().into())
     }
 }
 
-/// What a working lane has.
+/// A connected queue pair, and the work requests of the batch in hand.
 pub(super) struct SendQueue {
     pub queue_pair: QueuePair,
     pub _manager: Option<Manager>,
     /// The connection that opened the lane. The node keeps its queue pair while this is open, and
     /// closes it after destroying that, which ends a wait sooner than the card's retries would.
-    pub lifeline: Option<Stream>,
+    pub setup_stream: Option<Stream>,
     pub requests: Requests,
     pub depth: usize,
     /// Those of the requests that the card has yet to be given.
@@ -69,7 +72,11 @@ impl SendQueue {
     ///
     /// After an error, the batch's buffer must be left alone until `wait` succeeds or this is dropped.
     #[inline]
-    pub unsafe fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), Stop> {
+    pub unsafe fn run(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> Result<(), Incomplete> {
         let count = self.prepare(batch)?;
         // SAFETY: every span lies in the buffer, which the caller keeps as said above.
         unsafe { self.post(count, || {}, deadline) }
@@ -77,7 +84,7 @@ impl SendQueue {
 
     /// Makes the requests of a batch, and counts them.
     #[inline(always)]
-    pub fn prepare(&mut self, batch: &mut Batch) -> Result<usize, Stop> {
+    pub fn prepare(&mut self, batch: &mut Batch) -> Result<usize, Incomplete> {
         let key = match &self.registered {
             Some(known) if known.buffer_id == batch.buffer_id() => known.key,
             _ if batch.cost().verbs == 0 => return Ok(0),
@@ -86,7 +93,7 @@ impl SendQueue {
         let (verbs, buffer) = batch.parts();
         let buffer = Buffer { start: buffer.as_mut_ptr().expose_provenance() as u64, key };
         self.requests.prepare(verbs, buffer).map_err(|verb| {
-            Stop::Invalid(format!("{verb:?} is misaligned or outside the region").into())
+            Incomplete::Invalid(format!("{verb:?} is misaligned or outside the region").into())
         })?;
         Ok(self.requests.add_touches(batch.touches(), buffer))
     }
@@ -101,7 +108,7 @@ impl SendQueue {
         count: usize,
         meanwhile: impl FnOnce(),
         deadline: &mut Deadline,
-    ) -> Result<(), Stop> {
+    ) -> Result<(), Incomplete> {
         self.unposted = 0..count;
         // SAFETY: the caller's promise.
         let is_in_flight = unsafe { self.post_chain() }?;
@@ -115,13 +122,13 @@ impl SendQueue {
     /// # Safety
     /// As for [`Self::post`].
     #[inline(always)]
-    pub unsafe fn post_chain(&mut self) -> Result<bool, Stop> {
+    pub unsafe fn post_chain(&mut self) -> Result<bool, Incomplete> {
         let Range { start, end } = self.unposted;
         if start < end {
             self.unposted.start = end.min(start + self.depth);
             let chain = self.requests.chain(start..self.unposted.start);
             // SAFETY: the caller's promise.
-            unsafe { self.queue_pair.post(chain) }.map_err(Stop::failed)?;
+            unsafe { self.queue_pair.post(chain) }.map_err(Incomplete::failed)?;
         }
         Ok(start < end)
     }
@@ -131,7 +138,7 @@ impl SendQueue {
     /// # Safety
     /// As for [`Self::post`].
     #[inline(always)]
-    pub unsafe fn complete(&mut self, deadline: &mut Deadline) -> Result<(), Stop> {
+    pub unsafe fn complete(&mut self, deadline: &mut Deadline) -> Result<(), Incomplete> {
         loop {
             self.wait(deadline)?;
             // SAFETY: the caller's promise.
@@ -142,11 +149,11 @@ impl SendQueue {
     }
 
     #[cold]
-    fn register(&mut self, batch: &mut Batch) -> Result<u32, Stop> {
+    fn register(&mut self, batch: &mut Batch) -> Result<u32, Incomplete> {
         // The old pages stay pinned even if they were freed, and count against the memlock limit.
         self.registered = None;
         let registration = Registration::local(self.queue_pair.domain(), batch.parts().1.into())
-            .map_err(Stop::Unregistered)?;
+            .map_err(Incomplete::Unregistered)?;
         let (buffer_id, key) = (batch.buffer_id(), registration.local_key());
         self.registered = Some(Registered { buffer_id, key, _registration: registration });
         Ok(key)
@@ -154,24 +161,24 @@ impl SendQueue {
 
     /// Waits for the chain in flight.
     #[inline]
-    pub fn wait(&self, deadline: &mut Deadline) -> Result<(), Stop> {
+    pub fn wait(&self, deadline: &mut Deadline) -> Result<(), Incomplete> {
         if self.poll(POLLS)? { Ok(()) } else { self.wait_longer(deadline) }
     }
 
     #[inline]
-    fn poll(&self, times: u32) -> Result<bool, Stop> {
+    fn poll(&self, times: u32) -> Result<bool, Incomplete> {
         for _ in 0..times {
             match self.queue_pair.completions().poll() {
                 Completion::None => hint::spin_loop(),
                 Completion::Success => return Ok(true),
-                Completion::Failure(cause) => return Err(Stop::Lost(cause)),
+                Completion::Failure(cause) => return Err(Incomplete::Lost(cause)),
             }
         }
         Ok(false)
     }
 
     #[inline(never)]
-    fn wait_longer(&self, deadline: &mut Deadline) -> Result<(), Stop> {
+    fn wait_longer(&self, deadline: &mut Deadline) -> Result<(), Incomplete> {
         let start = Instant::now();
         let polling = POLLING.min(deadline.remaining().unwrap_or_default());
         while start.elapsed() < polling {
@@ -180,27 +187,28 @@ impl SendQueue {
             }
         }
         loop {
-            let channel = self.queue_pair.completions().arm().map_err(Stop::failed)?;
+            let channel = self.queue_pair.completions().arm().map_err(Incomplete::failed)?;
             // The clock comes first: a thread that was stalled past its deadline still takes a
             // completion that came meanwhile.
             let left = deadline.remaining();
             if self.poll(1)? {
                 return Ok(());
             }
-            let lifeline = self.lifeline.as_ref().map(AsFd::as_fd);
-            let mut files = [channel, lifeline.unwrap_or(channel)]
+            let setup_stream = self.setup_stream.as_ref().map(AsFd::as_fd);
+            let mut files = [channel, setup_stream.unwrap_or(channel)]
                 .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-            wait::for_any(&mut files, Some(left.unwrap_or_default())).map_err(Stop::failed)?;
+            wait::for_any(&mut files, Some(left.unwrap_or_default()))
+                .map_err(Incomplete::failed)?;
             let [notified, hung_up] = files.map(|file| !file.revents().is_empty());
             if notified {
                 self.queue_pair.completions().take_event();
             }
             if self.poll(1)? {
                 return Ok(());
-            } else if hung_up && lifeline.is_some() {
-                return Err(Stop::failed("the node closed the lane"));
+            } else if hung_up && setup_stream.is_some() {
+                return Err(Incomplete::failed("the node closed the lane"));
             } else if left.is_none() {
-                return Err(Stop::Late);
+                return Err(Incomplete::Late);
             }
         }
     }

@@ -34,7 +34,7 @@ type Name = (String, Access, Process);
 
 #[derive(Debug)]
 pub(crate) struct ShmConnector {
-    asker: Asker,
+    source: FileSource,
     ticket: Ticket,
     geometry: Geometry,
     region: Arc<Region>,
@@ -42,11 +42,11 @@ pub(crate) struct ShmConnector {
 
 /// Where files are asked for.
 #[derive(Debug)]
-enum Asker {
+enum FileSource {
     /// The abstract socket, which only the node's network namespace has.
     Abstract(String),
     /// The Unix socket that the session came by.
-    Door(Peer),
+    Session(Peer),
 }
 
 impl ShmConnector {
@@ -57,20 +57,20 @@ impl ShmConnector {
         geometry: Geometry,
         deadline: &mut Deadline,
     ) -> Result<Self, ConnectError> {
-        let asker = match node.place {
-            Place::Unix(_) => Asker::Door(node.clone()),
-            Place::Tcp(_) => Asker::Abstract(socket.to_owned()),
+        let source = match node.place {
+            Place::Unix(_) => FileSource::Session(node.clone()),
+            Place::Tcp(_) => FileSource::Abstract(socket.to_owned()),
         };
         let ticket = welcome.ticket;
         let name = (socket.to_owned(), welcome.admission.access, Process::current());
-        let (_, file) = asker.ask(ShmRequest::Region(ticket), deadline).map_err(explain)?;
+        let (_, file) = source.ask(ShmRequest::Region(ticket), deadline).map_err(explain)?;
         let region = fork::postponed(|| map_once(name, &file, geometry, welcome))
             .map_err(|why| ConnectError::Unusable(format!("cannot map the region: {why}")))?;
-        Ok(Self { asker, ticket, geometry, region })
+        Ok(Self { source, ticket, geometry, region })
     }
 
     pub(crate) fn open(&self, deadline: &mut Deadline) -> Result<ShmLane, OpenError> {
-        let (lane, claim) = self.asker.ask(ShmRequest::Lane(self.ticket), deadline)?;
+        let (lane, claim) = self.source.ask(ShmRequest::Lane(self.ticket), deadline)?;
         let hazards = HazardPointers::new(self.region.clone(), self.geometry, lane);
         Ok(ShmLane { hazards: hazards.ok_or(WireError::Malformed)?, fault: None, _claim: claim })
     }
@@ -102,7 +102,7 @@ fn explain(error: OpenError) -> ConnectError {
     }
 }
 
-impl Asker {
+impl FileSource {
     fn ask(
         &self,
         request: ShmRequest,
@@ -114,12 +114,12 @@ impl Asker {
                 socket::send(&socket, &request, None)?;
                 Box::new(socket)
             }
-            (Self::Door(node), ShmRequest::Region(ticket)) => Box::new(control::enter(
+            (Self::Session(node), ShmRequest::Region(ticket)) => Box::new(control::enter(
                 node,
                 &Opening::Lane(ticket, LaneRequest::ShmRegion),
                 deadline,
             )?),
-            (Self::Door(node), ShmRequest::Lane(ticket)) => Box::new(control::enter(
+            (Self::Session(node), ShmRequest::Lane(ticket)) => Box::new(control::enter(
                 node,
                 &Opening::Lane(ticket, LaneRequest::ShmLane),
                 deadline,

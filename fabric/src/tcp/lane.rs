@@ -35,11 +35,11 @@ pub(crate) struct TcpLane {
     /// The request is these bytes, then the `writes` of the batch's buffer.
     head: Vec<u8>,
     head_sent: usize,
-    writes: Stretches,
+    writes: IoRanges,
     /// The reply is this header, then the `results` of the batch's buffer.
     header: [u8; HEADER_BYTES],
     header_received: usize,
-    results: Stretches,
+    results: IoRanges,
     /// The header of a reply that says that the batch was carried out.
     expected: Reply,
 }
@@ -54,12 +54,12 @@ enum State {
 
 /// The parts of a batch's buffer that are still to be sent or received, in order.
 #[derive(Debug, Default)]
-struct Stretches {
+struct IoRanges {
     ranges: Vec<Range<usize>>,
     done: usize,
 }
 
-impl Stretches {
+impl IoRanges {
     fn clear(&mut self) {
         self.ranges.clear();
         self.done = 0;
@@ -106,10 +106,10 @@ impl TcpLane {
             changes_region: false,
             head: Vec::new(),
             head_sent: 0,
-            writes: Stretches::default(),
+            writes: IoRanges::default(),
             header: [0; HEADER_BYTES],
             header_received: 0,
-            results: Stretches::default(),
+            results: IoRanges::default(),
             expected: Reply::Done(0),
         })
     }

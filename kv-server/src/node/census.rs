@@ -34,9 +34,14 @@ pub struct Census {
 }
 
 impl Node {
+    /// Like [`Self::assign_census`], but begins no census until the pause after the last is over.
+    pub(super) fn assign_census_if_due(&mut self, client: ClientId) -> bool {
+        (self.census.is_some() || self.now >= self.next_census) && self.assign_census(client)
+    }
+
     /// Gives a client the next slice, if there is one and nobody else has it.
-    pub(super) fn assign_census(&mut self, client: ClientId, is_last_resort: bool) -> bool {
-        if self.census.is_none() && (is_last_resort || self.now >= self.next_census) {
+    pub(super) fn assign_census(&mut self, client: ClientId) -> bool {
+        if self.census.is_none() {
             self.next_census = self.now + self.lease;
             self.census = self.begin_census();
         }

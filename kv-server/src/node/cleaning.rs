@@ -8,9 +8,9 @@ use layouts::{
 
 use super::{
     Action, Node, Violation,
-    policy::{Need, Order},
+    allocator::SEGMENTS_PER_CLEANER,
+    policy::{Eviction, Need, Urgency, Yield},
     segments::State,
-    supply::SEGMENTS_PER_CLEANER,
 };
 
 /// The most segments that one job evicts from.
@@ -27,8 +27,9 @@ pub enum Assignment {
     Census,
 }
 
+/// How a client's job came to end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
+pub enum JobEnd {
     Finished,
     /// The client has left in good order, and may not have begun.
     Orderly,
@@ -56,55 +57,62 @@ impl Node {
         if cleaners > 0 && free < SEGMENTS_PER_CLEANER * (cleaners + 1) {
             return false;
         }
-        let needed = self.policy.reserve + self.supply.whole_segments_wanted();
+        let needed = self.policy.reserve + self.allocator.whole_segments_needed();
         let spare = (free + coming).saturating_sub(needed);
         let is_short = spare < self.policy.headroom;
         let lacking =
             self.policy.least_spare.map_or(0, |it| (needed + it).saturating_sub(free + coming));
-        let is_awaited = self.supply.waiting_clients().next().is_some();
-        self.assign_suspects(client, false)
+        let urgency = match self.allocator.waiting_clients().next() {
+            Some(_) => Urgency::WriterWaits,
+            None => Urgency::Background,
+        };
+        self.assign_suspects(client)
             || self.assign_victims(client, Need::Spare(spare))
-            || lacking > 0 && self.assign_eviction(client, lacking, is_awaited)
-            || is_short && (self.assign_suspects(client, true) || self.assign_census(client, false))
+            || lacking > 0 && self.assign_eviction(client, lacking, urgency)
+            || is_short
+                && (self.assign_suspects_in_shortage(client) || self.assign_census_if_due(client))
     }
 
     /// Gives some client what work there is, though nobody asks for memory: it may have expired.
-    pub(super) fn offer_chores(&mut self) {
-        self.has_chores |= self.large.has_suspects();
-        if self.has_chores && self.cleaners() == 0 {
+    pub(super) fn offer_expiry_work(&mut self) {
+        self.has_expiry_work |= self.large.has_suspects();
+        if self.has_expiry_work && self.cleaners() == 0 {
             let present = self.members.iter().filter(|(_, it)| !it.is_leaving && !it.only_reads);
             if let Some((&client, _)) = present.min_by_key(|(_, member)| member.open.is_empty()) {
-                self.has_chores = self.offer_job(client);
+                self.has_expiry_work = self.offer_job(client);
             }
         }
     }
 
     /// Gives a client whatever work might still save its write from being refused.
     pub(super) fn assign_last_resort(&mut self, client: ClientId, bytes: u32) -> bool {
-        self.assign_suspects(client, true)
-            || self.policy.least_spare.is_some() && self.assign_eviction(client, 1, true)
-            || self.assign_census(client, true)
+        self.assign_suspects_in_shortage(client)
+            || self.policy.least_spare.is_some()
+                && self.assign_eviction(client, 1, Urgency::WriterWaits)
+            || self.assign_census(client)
             || self.assign_victims(client, Need::LastResort(bytes))
     }
 
     fn assign_victims(&mut self, client: ClientId, need: Need) -> bool {
         let victims = self.policy.choose(&self.segments, need, self.now);
-        if victims.is_empty() || !self.has_chores && self.policy.defers(&victims, need, self.now) {
+        if victims.is_empty()
+            || !self.has_expiry_work && self.policy.defers(&victims, need, self.now)
+        {
             return false;
         }
         self.assign_clean(client, victims, Keep::All)
     }
 
     /// Has a client evict what is oldest: segments of records, or large values.
-    fn assign_eviction(&mut self, client: ClientId, count: usize, is_awaited: bool) -> bool {
+    fn assign_eviction(&mut self, client: ClientId, count: usize, urgency: Urgency) -> bool {
         let seals = self.segments.seals;
-        let Some(order) = self.policy.order_of_eviction(is_awaited, seals) else { return false };
+        let Some(eviction) = self.policy.next_eviction(urgency, seals) else { return false };
         let most = count.min(MOST_EVICTED);
         let mut victims =
-            self.policy.choose_to_evict(&self.segments, most, order, is_awaited, self.now);
-        if let Order::Random(dice) = order {
+            self.policy.choose_to_evict(&self.segments, most, eviction, urgency, self.now);
+        if let Eviction::Random(random) = eviction {
             reached("victims were taken at random");
-            let is_large = self.assign_random_large(client, dice)
+            let is_large = self.assign_random_large(client, random)
                 || victims.is_empty() && self.assign_large_eviction(client, 1, 0.0, Keep::Read);
             self.policy.note_draws(if is_large { 1 } else { victims.len() });
             if is_large {
@@ -112,13 +120,13 @@ impl Node {
             }
         } else {
             let rival = victims.first().map_or(0.0, |it| it.0);
-            if self.assign_large_eviction(client, count, rival, order.keep()) {
+            if self.assign_large_eviction(client, count, rival, eviction.keep()) {
                 return true;
             }
             let rival = self.large.oldest(seals).map_or(0.0, |it| it.0).min(rival);
             victims.retain(|it| it.0 >= rival);
         }
-        self.assign_clean(client, victims.iter().map(|it| it.1).collect(), order.keep())
+        self.assign_clean(client, victims.iter().map(|it| it.1).collect(), eviction.keep())
     }
 
     fn assign_clean(&mut self, client: ClientId, victims: Vec<SegmentId>, keep: Keep) -> bool {
@@ -157,7 +165,8 @@ impl Node {
         self.segments[segment].state = State::Retired;
         self.retirements.cleaned.push(segment);
         if keep != Keep::All {
-            self.policy.note_yield(moved_bytes <= self.segments[segment].used / 8 * 7);
+            let is_fair = moved_bytes <= self.segments[segment].used / 8 * 7;
+            self.policy.note_yield(if is_fair { Yield::Fair } else { Yield::Poor });
         }
         self.totals.evicted_keys += u64::from(evicted_keys);
         self.totals.cleaned_segments += 1;
@@ -166,24 +175,24 @@ impl Node {
     }
 
     /// Seals again the victims that a client has not finished.
-    pub(super) fn end_job(&mut self, client: ClientId, ending: Ending) {
+    pub(super) fn end_job(&mut self, client: ClientId, end: JobEnd) {
         let Some(job) = self.members.get_mut(&client).and_then(|it| it.job.take()) else { return };
-        self.supply.outdate_recalls();
+        self.allocator.outdate_recalls();
         let rests_until = self.now + self.lease / 2;
-        let rest = if ending == Ending::Stuck { rests_until } else { self.now };
+        let rest = if end == JobEnd::Stuck { rests_until } else { self.now };
         let victims = match job {
             Assignment::Clean(victims, _) => victims,
             Assignment::Census => {
                 return self.census.iter_mut().for_each(|it| it.rests_until = rest);
             }
             Assignment::Verify(versions, keep) => {
-                return self.end_verify(&versions, keep, ending == Ending::Finished, rest);
+                return self.end_verify(&versions, keep, end, rest);
             }
         };
         if let Some(&current) = victims.first() {
             let segment = &mut self.segments[current];
-            segment.interrupted |= matches!(ending, Ending::Stuck | Ending::Interrupted);
-            if ending == Ending::Stuck {
+            segment.interrupted |= matches!(end, JobEnd::Stuck | JobEnd::Interrupted);
+            if end == JobEnd::Stuck {
                 reached("a cleaner gave up");
                 segment.rests_until = rests_until;
             }

@@ -19,8 +19,8 @@ use layouts::{
 
 use super::{
     Node,
-    cleaning::Assignment,
-    policy::Age,
+    cleaning::{Assignment, JobEnd},
+    policy::{Age, Yield},
     segments::{Segments, State},
 };
 
@@ -188,7 +188,7 @@ impl Node {
             && versions.contains(&version)
         {
             self.totals.evicted_keys += 1;
-            self.policy.note_yield(true);
+            self.policy.note_yield(Yield::Fair);
         }
     }
 
@@ -203,14 +203,19 @@ impl Node {
         }
     }
 
-    /// Has a client look up the values that may have died unreported. After a loss of hints that is
-    /// all of them, but only if memory `is_short`.
-    pub(super) fn assign_suspects(&mut self, client: ClientId, is_short: bool) -> bool {
+    /// Like [`Self::assign_suspects`], but after a loss of hints every value is a suspect.
+    pub(super) fn assign_suspects_in_shortage(&mut self, client: ClientId) -> bool {
         let large = &mut self.large;
-        if is_short && large.suspect.is_empty() && large.losses_counted < self.segments.losses {
+        if large.suspect.is_empty() && large.losses_counted < self.segments.losses {
             large.losses_counted = self.segments.losses;
             large.suspect_all();
         }
+        self.assign_suspects(client)
+    }
+
+    /// Has a client look up the values that may have died unreported.
+    pub(super) fn assign_suspects(&mut self, client: ClientId) -> bool {
+        let large = &mut self.large;
         let has_rested = large.rests_until <= self.now;
         let suspects = std::iter::from_fn(|| large.suspect.pop_first());
         let versions = suspects.take(if has_rested { MOST_VALUES } else { 0 }).collect();
@@ -240,8 +245,8 @@ impl Node {
     }
 
     /// Has a client evict the value, if any, in the segment that a random number picks.
-    pub(super) fn assign_random_large(&mut self, client: ClientId, dice: u64) -> bool {
-        let (large, mut place) = (&self.large, dice as usize % self.segments.all().len());
+    pub(super) fn assign_random_large(&mut self, client: ClientId, random: u64) -> bool {
+        let (large, mut place) = (&self.large, random as usize % self.segments.all().len());
         let all =
             large.by_age.iter().flatten().map(|(_, version)| (*version, &large.values[version]));
         let picked = all
@@ -266,13 +271,8 @@ impl Node {
     }
 
     /// Takes back the values of a job. Those that were not freed begin another life if it evicted.
-    pub(super) fn end_verify(
-        &mut self,
-        versions: &[u64],
-        keep: Keep,
-        is_finished: bool,
-        rest: Duration,
-    ) {
+    pub(super) fn end_verify(&mut self, versions: &[u64], keep: Keep, end: JobEnd, rest: Duration) {
+        let is_finished = end == JobEnd::Finished;
         self.large.rests_until = self.large.rests_until.max(rest);
         for &version in versions {
             let Some(&Value { age, .. }) = self.large.values.get(&version) else { continue };
@@ -282,7 +282,7 @@ impl Node {
             if keep != Keep::All {
                 let anew = Age { sealed_at: self.segments.seals, was_kept: true };
                 self.large.set_age(version, Some(if is_finished { anew } else { age }));
-                self.policy.note_yield(false);
+                self.policy.note_yield(Yield::Poor);
             }
         }
     }

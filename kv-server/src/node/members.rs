@@ -54,7 +54,7 @@ impl Member {
 
 /// A fenced `shm` client whose last batch may still land.
 #[derive(Debug)]
-pub struct Straggler {
+pub struct StalledClient {
     pub pinned: Vec<SegmentId>,
     pub open: Vec<SegmentId>,
 }
@@ -90,7 +90,7 @@ impl Node {
     pub fn dismiss(&mut self, client: ClientId) {
         if let Some(member) = self.members.get_mut(&client).filter(|member| !member.is_leaving) {
             member.is_leaving = true;
-            self.supply.forget(client);
+            self.allocator.forget(client);
             self.actions.push(Action::Fence(client));
         }
     }
@@ -105,19 +105,19 @@ impl Node {
         match event {
             FenceEvent::Fenced { client, pinned } => self.take_back(client, pinned, region),
             FenceEvent::Released { client } => {
-                let Some(straggler) = self.stragglers.remove(&client) else { return };
+                let Some(stalled) = self.stalled.remove(&client) else { return };
                 reached("a stalled batch ended");
-                straggler.pinned.iter().for_each(|&id| self.segments[id].pins -= 1);
-                straggler.open.iter().for_each(|&id| self.seal_abandoned(id, region));
+                stalled.pinned.iter().for_each(|&id| self.segments[id].pins -= 1);
+                stalled.open.iter().for_each(|&id| self.seal_abandoned(id, region));
                 self.segments.losses += 1;
                 self.doubt_writes_of(client);
             }
         }
-        self.supply.outdate_recalls();
+        self.allocator.outdate_recalls();
     }
 
     fn take_back(&mut self, client: ClientId, mut pinned: Vec<SegmentId>, region: &Region) {
-        self.end_job(client, super::cleaning::Ending::Interrupted);
+        self.end_job(client, super::cleaning::JobEnd::Interrupted);
         let Some(member) = self.members.remove(&client) else { return };
         if !member.said_goodbye {
             self.totals.fenced_clients += 1;
@@ -136,7 +136,7 @@ impl Node {
         }
         if !pinned.is_empty() {
             pinned.iter().for_each(|&id| self.segments[id].pins += 1);
-            self.stragglers.insert(client, Straggler { pinned, open });
+            self.stalled.insert(client, StalledClient { pinned, open });
         }
     }
 

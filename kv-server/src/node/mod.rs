@@ -1,8 +1,10 @@
 //! The node's decisions: events and the time go in, actions come out. No socket, clock or thread.
 //!
 //! The node admits clients, hands out segments and cleaning jobs, and fences clients that stop
-//! answering. It reads the region only for its own books, and to measure what a crashed client left open.
+//! answering. It reads the region only for its segment table, and to measure what a crashed client
+//! left open.
 
+mod allocator;
 mod census;
 mod cleaning;
 mod large;
@@ -12,7 +14,6 @@ mod policy;
 mod retirements;
 mod segments;
 mod stats;
-mod supply;
 pub mod table;
 #[cfg(test)]
 mod tests;
@@ -28,18 +29,18 @@ use layouts::{
 };
 
 use self::{
+    allocator::Allocator,
     census::Census,
-    cleaning::Ending,
+    cleaning::JobEnd,
     large::LargeValues,
     maps::Maps,
-    members::{Duty, Member, Straggler},
+    members::{Duty, Member, StalledClient},
     policy::Policy,
     retirements::Retirements,
     segments::Segments,
-    supply::Supply,
 };
 
-pub use self::supply::SEGMENTS_PER_CLEANER;
+pub use self::allocator::SEGMENTS_PER_CLEANER;
 
 /// The node wakes no more often than this for what expires.
 const EXPIRY_PAUSE: Duration = Duration::from_millis(50);
@@ -74,14 +75,14 @@ pub struct Node {
     admitted: u64,
     members: BTreeMap<ClientId, Member>,
     maps: Maps,
-    stragglers: BTreeMap<ClientId, Straggler>,
+    stalled: BTreeMap<ClientId, StalledClient>,
     /// Clients that have asked for memory, or finished a job, since the last step.
-    volunteers: BTreeSet<ClientId>,
+    job_candidates: BTreeSet<ClientId>,
     segments: Segments,
     large: LargeValues,
     /// Something has expired since a client was last found nothing to do.
-    has_chores: bool,
-    supply: Supply,
+    has_expiry_work: bool,
+    allocator: Allocator,
     retirements: Retirements,
     policy: Policy,
     totals: NodeStats,
@@ -89,7 +90,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// With empty books.
+    /// With an empty segment table.
     fn new(geometry: Geometry, lease: Duration, first_version: u64) -> Self {
         Self {
             geometry,
@@ -104,12 +105,12 @@ impl Node {
             admitted: 0,
             members: BTreeMap::new(),
             maps: Maps::default(),
-            stragglers: BTreeMap::new(),
-            volunteers: BTreeSet::new(),
+            stalled: BTreeMap::new(),
+            job_candidates: BTreeSet::new(),
             segments: Segments::new(&geometry),
             large: LargeValues::default(),
-            has_chores: false,
-            supply: Supply::new(first_version),
+            has_expiry_work: false,
+            allocator: Allocator::new(first_version),
             retirements: Retirements::default(),
             policy: Policy::new(&geometry),
             totals: NodeStats::default(),
@@ -150,14 +151,14 @@ impl Node {
                 return Err("it wants more than a segment");
             }
             ToNode::Request(request) => {
-                self.request(client, request, None);
-                self.volunteers.insert(client);
+                self.enqueue(client, request, None);
+                self.job_candidates.insert(client);
             }
             ToNode::RequestWhole { number, segments, hash } => {
                 let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
                 is_possible.then_some(()).ok_or("it wants an impossible value")?;
-                self.request_whole(client, number, segments, hash);
-                self.volunteers.insert(client);
+                self.enqueue_whole(client, number, segments, hash);
+                self.job_candidates.insert(client);
             }
             ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),
             ToNode::Return { segment, used, expiries } => {
@@ -169,14 +170,14 @@ impl Node {
                 self.note_cleaned(client, segment, moved_bytes, evicted_keys)?;
             }
             ToNode::Census { live, next } => self.note_census(client, &live, next)?,
-            ToNode::JobEnded { stuck: true } => self.end_job(client, Ending::Stuck),
+            ToNode::JobEnded { stuck: true } => self.end_job(client, JobEnd::Stuck),
             ToNode::JobEnded { stuck: false } => {
-                self.end_job(client, Ending::Finished);
-                self.volunteers.insert(client);
+                self.end_job(client, JobEnd::Finished);
+                self.job_candidates.insert(client);
             }
             ToNode::Goodbye => {
                 member.said_goodbye = true;
-                self.end_job(client, Ending::Orderly);
+                self.end_job(client, JobEnd::Orderly);
                 self.dismiss(client);
             }
         }
@@ -212,18 +213,18 @@ impl Node {
     /// the next. Time beyond that is taken as a stop of the node, and counts against nobody.
     pub fn step(&mut self, elapsed: Duration) -> Duration {
         self.now = self.due.min(self.now + elapsed);
-        self.has_chores |= self.segments.pass_time(self.time);
+        self.has_expiry_work |= self.segments.pass_time(self.time);
         self.large.pass_time(self.time);
         self.retire();
         self.serve_requests();
-        self.volunteers.extend(self.supply.waiting_clients());
-        for client in std::mem::take(&mut self.volunteers) {
+        self.job_candidates.extend(self.allocator.waiting_clients());
+        for client in std::mem::take(&mut self.job_candidates) {
             let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;
             if self.members.get(&client).is_some_and(is_idle) && !self.offer_job(client) {
                 break;
             }
         }
-        self.offer_chores();
+        self.offer_expiry_work();
         let shortage = self.relieve_shortage();
         let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
         let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));

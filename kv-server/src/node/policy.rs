@@ -15,24 +15,38 @@ const SMALL_JOB_PAUSE: Duration = Duration::from_millis(50);
 const KEPT_LIFE: f32 = 1.5;
 /// After this many evictions in a row that freed little, a writer that waits has victims taken at
 /// random: the oldest segments may all be hot.
-const BARREN_BEFORE_RANDOM: u32 = 4;
+const POOR_YIELDS_BEFORE_RANDOM: u32 = 4;
 /// After this many, no more is evicted until a writer waits.
-const BARREN_BEFORE_PAUSE: u32 = 32;
+const POOR_YIELDS_BEFORE_PAUSE: u32 = 32;
 /// When this many victims that were taken at random have freed little, everything is hot.
-const DRAWS_BEFORE_RUTHLESS: u32 = 32;
+const DRAWS_BEFORE_KEEPING_NOTHING: u32 = 32;
 
 /// How the next victims of eviction are found, and what is kept of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum Eviction {
     Oldest(Keep),
     /// With a random number. What has been read is kept.
     Random(u64),
 }
 
-impl Order {
+impl Eviction {
     pub fn keep(self) -> Keep {
         if let Self::Oldest(keep) = self { keep } else { Keep::Read }
     }
+}
+
+/// Whether a write is blocked until eviction frees memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    Background,
+    WriterWaits,
+}
+
+/// Whether an eviction freed much, or mostly copied what it had to keep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Yield {
+    Fair,
+    Poor,
 }
 
 fn scramble(number: u64) -> u64 {
@@ -76,7 +90,7 @@ pub struct Policy {
     /// In a store that evicts, how many it keeps free by evicting.
     pub least_spare: Option<usize>,
     /// How many evictions in a row have freed little.
-    barren: u32,
+    poor_yields: u32,
     /// How many of those were taken at random.
     draws: u32,
     size: u32,
@@ -91,7 +105,7 @@ impl Policy {
             reserve: (segments / 64).clamp(4, 32),
             headroom: (segments / 20).clamp(2, 128),
             least_spare: geometry.shape().evicts.then_some((segments / 100).clamp(2, 32)),
-            barren: 0,
+            poor_yields: 0,
             draws: 0,
             size: geometry.segment_bytes(),
             cursor: 0,
@@ -127,13 +141,13 @@ impl Policy {
     }
 
     /// None if evicting more must wait until a writer does, since it has only been copying.
-    pub fn order_of_eviction(&self, is_awaited: bool, seals: u64) -> Option<Order> {
-        if !is_awaited || self.barren < BARREN_BEFORE_RANDOM {
-            (self.barren < BARREN_BEFORE_PAUSE).then_some(Order::Oldest(Keep::Read))
-        } else if self.draws < DRAWS_BEFORE_RUTHLESS {
-            Some(Order::Random(scramble(seals + u64::from(self.draws))))
+    pub fn next_eviction(&self, urgency: Urgency, seals: u64) -> Option<Eviction> {
+        if urgency == Urgency::Background || self.poor_yields < POOR_YIELDS_BEFORE_RANDOM {
+            (self.poor_yields < POOR_YIELDS_BEFORE_PAUSE).then_some(Eviction::Oldest(Keep::Read))
+        } else if self.draws < DRAWS_BEFORE_KEEPING_NOTHING {
+            Some(Eviction::Random(scramble(seals + u64::from(self.draws))))
         } else {
-            Some(Order::Oldest(Keep::Nothing))
+            Some(Eviction::Oldest(Keep::Nothing))
         }
     }
 
@@ -142,17 +156,18 @@ impl Policy {
         &mut self,
         segments: &Segments,
         count: usize,
-        order: Order,
-        is_awaited: bool,
+        eviction: Eviction,
+        urgency: Urgency,
         now: Duration,
     ) -> Vec<(f32, SegmentId)> {
         let all = segments.all();
-        let sample = if is_awaited { all.len() } else { all.len().min(SAMPLE) };
+        let sample =
+            if urgency == Urgency::WriterWaits { all.len() } else { all.len().min(SAMPLE) };
         self.best(all, sample, count, now, |_, id, it| {
             let age = Age { sealed_at: it.sealed_at, was_kept: it.contents.is_moved() };
-            (!it.contents.is_pages()).then(|| match order {
-                Order::Random(dice) if age.may_be_drawn(segments) => {
-                    (all.len() as u64 + scramble(dice + u64::from(id.0))) as f32
+            (!it.contents.is_pages()).then(|| match eviction {
+                Eviction::Random(random) if age.may_be_drawn(segments) => {
+                    (all.len() as u64 + scramble(random + u64::from(id.0))) as f32
                 }
                 _ => age.claim(segments.seals),
             })
@@ -165,9 +180,12 @@ impl Policy {
     }
 
     /// Notes whether an eviction freed much.
-    pub fn note_yield(&mut self, is_fair: bool) {
-        (self.barren, self.draws) =
-            if is_fair { (0, 0) } else { (self.barren.saturating_add(1), self.draws) };
+    pub fn note_yield(&mut self, freed: Yield) {
+        (self.poor_yields, self.draws) = if freed == Yield::Fair {
+            (0, 0)
+        } else {
+            (self.poor_yields.saturating_add(1), self.draws)
+        };
     }
 
     /// The `count` of a sample that score highest, in order.

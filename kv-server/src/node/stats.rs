@@ -1,4 +1,4 @@
-//! The node's figures, and its audit of its own books.
+//! The node's figures, and its audit of its segment table.
 
 use layouts::{SegmentId, control::NodeStats};
 
@@ -24,9 +24,9 @@ impl Node {
                     victims.iter().map(|&id| has(id, State::Cleaning(client))).sum::<u64>();
             }
         }
-        for (&client, straggler) in &self.stragglers {
+        for (&client, stalled) in &self.stalled {
             stats.open_segments +=
-                straggler.open.iter().map(|&id| has(id, State::Open(client))).sum::<u64>();
+                stalled.open.iter().map(|&id| has(id, State::Open(client))).sum::<u64>();
         }
         stats.retired_segments =
             self.retirements.segments().map(|id| has(id, State::Retired)).sum();

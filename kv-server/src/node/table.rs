@@ -1,4 +1,4 @@
-//! Keeps the node's books in the region, and opens them again after a restart.
+//! Keeps the node's segment table in the region, and opens it again after a restart.
 //!
 //! The node commits before it acts, so whatever a client has been told is in the table. The clients
 //! of earlier nodes are then one client that has crashed, and that held every open segment.
@@ -40,7 +40,7 @@ fn header_word(region: &Region, address: Address) -> u64 {
 }
 
 impl Node {
-    /// With the header's version and time, and empty books.
+    /// With the header's version and time, and an empty segment table.
     fn from_header(
         region: &Region,
         geometry: Geometry,
@@ -71,7 +71,7 @@ impl Node {
 
     /// No write has had a version from this up.
     pub fn next_version(&self) -> u64 {
-        self.supply.next_version
+        self.allocator.next_version
     }
 
     /// The node of a store, new or old. Every earlier client must be fenced, but for stalled
@@ -110,7 +110,7 @@ impl Node {
     /// Has what has changed stored, before any action is carried out. Each write must be as durable
     /// as the store before the next begins, and the node may die at any.
     pub fn commit(&mut self, write: &mut impl FnMut(Address, &[u8])) {
-        write(NEXT_VERSION_ADDRESS, &self.supply.next_version.to_le_bytes());
+        write(NEXT_VERSION_ADDRESS, &self.allocator.next_version.to_le_bytes());
         write(TIME_ADDRESS, &self.time.0.to_le_bytes());
         while let Some(id) = self.segments.next_changed() {
             let mut entry = self.segments.entry(id);

@@ -5,7 +5,10 @@ use layouts::{
     index::KeyHash,
 };
 
-use super::{policy::Order, *};
+use super::{
+    policy::{Eviction, Urgency, Yield},
+    *,
+};
 
 const LEASE: Duration = Duration::from_secs(2);
 const SEGMENT: u32 = 64 << 10;
@@ -47,7 +50,7 @@ impl Bench {
     }
 
     fn take_segment(&mut self, client: ClientId) -> Option<Grant> {
-        match self.tell(client, [request(true)]).first() {
+        match self.tell(client, [request()]).first() {
             Some(Action::Send(_, ToClient::Answer { grant, .. })) => *grant,
             _ => None,
         }
@@ -62,7 +65,7 @@ impl Bench {
             [
                 ToNode::Return { segment, used: SEGMENT, expiries: Expiries::default() },
                 dead,
-                request(true),
+                request(),
             ],
         );
         assert!(
@@ -72,8 +75,13 @@ impl Bench {
     }
 }
 
-fn request(blocking: bool) -> ToNode {
-    ToNode::Request(SegmentRequest { number: 1, contents: Contents::Records, bytes: 32, blocking })
+fn request() -> ToNode {
+    ToNode::Request(SegmentRequest {
+        number: 1,
+        contents: Contents::Records,
+        bytes: 32,
+        blocking: true,
+    })
 }
 
 #[test]
@@ -164,16 +172,19 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
 #[test]
 fn keys_that_are_read_are_evicted_only_when_random_victims_have_all_been_hot() {
     let mut policy = Bench::evicting().node.policy;
-    (0..1000).for_each(|_| policy.note_yield(false));
-    assert_eq!(policy.order_of_eviction(false, 0), None);
+    (0..1000).for_each(|_| policy.note_yield(Yield::Poor));
+    assert_eq!(policy.next_eviction(Urgency::Background, 0), None);
     for _ in 0..32 {
-        assert!(matches!(policy.order_of_eviction(true, 0), Some(Order::Random(_))));
+        assert!(matches!(policy.next_eviction(Urgency::WriterWaits, 0), Some(Eviction::Random(_))));
         policy.note_draws(1);
-        policy.note_yield(false);
+        policy.note_yield(Yield::Poor);
     }
-    assert_eq!(policy.order_of_eviction(true, 0), Some(Order::Oldest(Keep::Nothing)));
-    policy.note_yield(true);
-    assert_eq!(policy.order_of_eviction(true, 0), Some(Order::Oldest(Keep::Read)));
+    assert_eq!(
+        policy.next_eviction(Urgency::WriterWaits, 0),
+        Some(Eviction::Oldest(Keep::Nothing))
+    );
+    policy.note_yield(Yield::Fair);
+    assert_eq!(policy.next_eviction(Urgency::WriterWaits, 0), Some(Eviction::Oldest(Keep::Read)));
 }
 
 #[test]
@@ -213,8 +224,8 @@ fn a_reader_that_asks_for_memory_is_fenced_and_a_writer_that_asks_for_too_much_i
     let mut bench = Bench::new();
     let ((reader, _), (writer, _)) =
         (bench.node.admit(Access::Read, None), bench.node.admit(Access::Write, None));
-    assert_eq!(bench.tell(reader, [request(true)]), [Action::Fence(reader)]);
+    assert_eq!(bench.tell(reader, [request()]), [Action::Fence(reader)]);
     let refusal = Action::Send(writer, ToClient::Answer { request: 1, grant: None });
-    let actions = bench.tell(writer, std::iter::repeat_n(request(true), 2050));
+    let actions = bench.tell(writer, std::iter::repeat_n(request(), 2050));
     assert_eq!(actions.iter().filter(|&it| *it == refusal).count(), 2);
 }

@@ -15,7 +15,7 @@ use layouts::{
     },
 };
 
-use super::{doors::Door, http};
+use super::{http, listeners::ListenerKind};
 
 /// The most that is read from one connection before the others get their turn.
 const TURN_BYTES: usize = 256 << 10;
@@ -59,7 +59,8 @@ impl Turn {
 #[derive(Debug)]
 pub struct Connection {
     pub stream: Stream,
-    pub door: Door,
+    /// The listener that accepted it.
+    pub via: ListenerKind,
     pub stage: Stage,
     pub accepted: Instant,
     pub nonce: [u8; 16],
@@ -72,13 +73,13 @@ pub struct Connection {
 impl Connection {
     pub fn new(
         stream: Stream,
-        door: Door,
+        via: ListenerKind,
         identity: Option<Identity>,
         pause: Option<&str>,
         not_ready: Option<&str>,
     ) -> Self {
         let (nonce, mut stage, mut output) = (fabric::control::nonce(), Stage::Request, Vec::new());
-        if door != Door::Web {
+        if via != ListenerKind::Web {
             let mut challenge = Challenge {
                 nonce,
                 tls: identity.is_some(),
@@ -91,7 +92,7 @@ impl Connection {
         }
         Self {
             stream,
-            door,
+            via,
             stage,
             accepted: Instant::now(),
             nonce,
@@ -170,7 +171,8 @@ impl Connection {
             waiting if waiting > MAX_FRAME_BYTES => return Err(io::Error::other("it never reads")),
             _ => {}
         }
-        if self.output.is_empty() && (self.door, self.stage) == (Door::Web, Stage::Answered) {
+        if self.output.is_empty() && (self.via, self.stage) == (ListenerKind::Web, Stage::Answered)
+        {
             self.stream.shut(std::net::Shutdown::Write);
         }
         Ok(())

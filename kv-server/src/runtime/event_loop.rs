@@ -15,9 +15,9 @@ use layouts::{ClientId, Moment, control::ToClient, metrics::Metrics};
 use mio::{Events, Poll, Token};
 
 use super::{
+    auth::Auth,
     connection::{Connection, Stage},
-    doors::{Door, Doors},
-    gate::Gate,
+    listeners::{ListenerKind, Listeners},
 };
 use crate::node::{Action, Node};
 
@@ -33,7 +33,7 @@ const CROWD: usize = 64;
 
 /// What the loop's owner tells it. It ends when the sender is dropped.
 #[derive(Debug)]
-pub enum Order {
+pub enum Command {
     Open,
     /// The cluster has a map of this number.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
@@ -49,8 +49,8 @@ pub enum Order {
 
 pub struct EventLoop {
     pub(super) poll: Poll,
-    pub(super) doors: Doors,
-    pub(super) gate: Gate,
+    pub(super) listeners: Listeners,
+    pub(super) auth: Auth,
     /// Why clients are turned away for now, if they are.
     pub(super) pause: Option<&'static str>,
     /// Why it is no serving member of its cluster, if so. It is then not ready, but takes clients.
@@ -82,8 +82,8 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(
         poll: Poll,
-        doors: Doors,
-        gate: Gate,
+        listeners: Listeners,
+        auth: Auth,
         node: Node,
         host: Host,
         region: Arc<Region>,
@@ -91,10 +91,10 @@ impl EventLoop {
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let since_1970 = since_1970.max(Moment(0).until(node.time()));
         Self {
-            exclusion: gate.member.map(|_| "it has not yet joined its cluster".to_owned()),
+            exclusion: auth.member.map(|_| "it has not yet joined its cluster".to_owned()),
             poll,
-            doors,
-            gate,
+            listeners,
+            auth,
             handshakes: BTreeSet::new(),
             successors: Vec::new(),
             unfinished: Vec::new(),
@@ -108,17 +108,17 @@ impl EventLoop {
             fences: VecDeque::new(),
             connections: BTreeMap::new(),
             sessions: BTreeMap::new(),
-            last_token: Doors::TOKEN,
+            last_token: Listeners::TOKEN,
             scratch: vec![0; 64 << 10],
             started: (Instant::now(), since_1970),
         }
     }
 
     /// Says at its end whether nothing can change the region any more.
-    pub fn run(mut self, orders: &Receiver<Order>) -> io::Result<bool> {
+    pub fn run(mut self, commands: &Receiver<Command>) -> io::Result<bool> {
         let mut events = Events::with_capacity(1024);
         let (mut stepped, mut most_sessions) = (Instant::now(), 0);
-        while self.obey(orders) {
+        while self.run_commands(commands) {
             let now = Instant::now();
             self.tell_time();
             let mut sleep = self.decide(now - stepped);
@@ -136,7 +136,7 @@ impl EventLoop {
             if !self.unfinished.is_empty() {
                 sleep = Duration::ZERO;
             }
-            if self.doors.is_backlogged || self.host.needs_polling() {
+            if self.listeners.is_backlogged || self.host.needs_polling() {
                 sleep = sleep.min(POLL_INTERVAL);
             }
             match self.poll.poll(&mut events, Some(sleep)) {
@@ -146,7 +146,7 @@ impl EventLoop {
                 }
                 result => result?,
             }
-            if !self.obey(orders) {
+            if !self.run_commands(commands) {
                 break;
             }
             let mut due = BTreeMap::from_iter(self.unfinished.drain(..));
@@ -155,7 +155,8 @@ impl EventLoop {
                     event.is_read_closed() || event.is_error();
             }
             due.into_iter().for_each(|(token, peer_closed)| self.serve(token, peer_closed));
-            if self.doors.is_backlogged || events.iter().any(|event| event.token() == Doors::TOKEN)
+            if self.listeners.is_backlogged
+                || events.iter().any(|event| event.token() == Listeners::TOKEN)
             {
                 self.accept();
             }
@@ -164,19 +165,21 @@ impl EventLoop {
     }
 
     /// Says whether to go on.
-    fn obey(&mut self, orders: &Receiver<Order>) -> bool {
+    fn run_commands(&mut self, commands: &Receiver<Command>) -> bool {
         loop {
-            match orders.try_recv() {
-                Ok(Order::Open) => self.pause = None,
-                Ok(Order::Map(number)) => self.node.learn_map(number),
-                Ok(Order::Membership(state)) => self.exclusion = state.err(),
-                Ok(Order::Replace(node, waiter)) => {
+            match commands.try_recv() {
+                Ok(Command::Open) => self.pause = None,
+                Ok(Command::Map(number)) => self.node.learn_map(number),
+                Ok(Command::Membership(state)) => self.exclusion = state.err(),
+                Ok(Command::Replace(node, waiter)) => {
                     self.node = *node;
                     _ = waiter.send(());
                 }
-                Ok(Order::Close(waiter)) => {
+                Ok(Command::Close(waiter)) => {
                     (self.pause, self.fencing.1) = (Some("it is stopping"), Some(waiter));
-                    for connection in self.connections.values().filter(|it| it.door != Door::Own) {
+                    for connection in
+                        self.connections.values().filter(|it| it.via != ListenerKind::Own)
+                    {
                         if let Stage::Session(client, _) = connection.stage {
                             self.node.dismiss(client);
                         }
@@ -202,7 +205,7 @@ impl EventLoop {
             }
             let sleep = self.node.step(std::mem::take(&mut elapsed));
             self.node.commit(&mut |address, bytes| {
-                self.region.write(address, bytes).expect("the books lie in their region");
+                self.region.write(address, bytes).expect("the segment table lies in its region");
                 if self.region.flushes() {
                     self.region.write_back([(address, bytes.len() as u64)]);
                 }

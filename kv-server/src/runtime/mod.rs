@@ -1,12 +1,12 @@
 //! Runs a node: its region, its sockets and its thread.
 
+mod auth;
 mod connection;
-mod doors;
 mod event_loop;
-mod gate;
+mod handshake;
 mod http;
+mod listeners;
 mod prometheus;
-mod reception;
 
 use std::{
     io,
@@ -27,9 +27,9 @@ use fabric::{
 use mio::{Poll, Waker};
 
 use self::{
-    doors::{Door, Doors},
-    event_loop::{EventLoop, Order, WAKER},
-    gate::Gate,
+    auth::Auth,
+    event_loop::{Command, EventLoop, WAKER},
+    listeners::{ListenerKind, Listeners},
 };
 use crate::{
     Config, Error, Origin,
@@ -54,7 +54,7 @@ pub struct Server {
     membership: Option<crate::cluster::Membership>,
     waker: Arc<Waker>,
     process: Process,
-    event_loop: Option<(Sender<Order>, JoinHandle<io::Result<bool>>)>,
+    event_loop: Option<(Sender<Command>, JoinHandle<io::Result<bool>>)>,
 }
 
 /// The region's file, which the cluster's thread writes to as well.
@@ -79,9 +79,9 @@ impl Server {
     /// Makes or opens a store and serves it. Clients can connect as soon as this returns.
     pub fn start(config: Config) -> Result<Self, Error> {
         config.check()?;
-        let (mut gate, addresses) = Gate::new(&config.network)?;
+        let (mut auth, addresses) = Auth::new(&config.network)?;
         #[cfg(feature = "cluster")]
-        let joining = crate::cluster::Joining::new(&config, &addresses, gate.write_token())?;
+        let joining = crate::cluster::Joining::new(&config, &addresses, auth.write_token())?;
         #[cfg(feature = "cluster")]
         let mark = joining.as_ref().map_or(0, |it| it.location.mark());
         #[cfg(not(feature = "cluster"))]
@@ -93,17 +93,18 @@ impl Server {
         // The sockets come after the claim, which waits for an earlier node of the region to let go
         // of them, and before the memory, which is slow to take.
         let poll = Poll::new()?;
-        let (mut doors, address, metrics_address) =
-            Doors::open(&config.network, &addresses, poll.registry())?;
+        let (mut listeners, address, metrics_address) =
+            Listeners::open(&config.network, &addresses, poll.registry())?;
         let advertised = config.network.advertised(address)?;
         let opened = claim.open()?;
         let (network, identity) = (config.network, storage::random()?);
-        gate.member = (mark != 0).then_some(identity);
+        auth.member = (mark != 0).then_some(identity);
         let Opened { region, geometry, origin, file, .. } = opened;
         let mut snapshots = None;
         if let Some(path) = config.snapshot {
-            let own = doors.listen(Door::Own, (Ipv4Addr::LOCALHOST, 0), poll.registry())?;
-            let options = kv_client::Options::default().token(gate.own.clone());
+            let own =
+                listeners.listen(ListenerKind::Own, (Ipv4Addr::LOCALHOST, 0), poll.registry())?;
+            let options = kv_client::Options::default().token(auth.own.clone());
             snapshots = Some(Snapshots::new(path, own, options, region.clone(), config.lease)?);
         }
 
@@ -120,8 +121,8 @@ impl Server {
         let serving = Serving {
             transports,
             rdma: network.rdma,
-            has_readers: gate.has_readers(),
-            shuns_shm: mark != 0,
+            has_readers: auth.has_readers(),
+            omits_shm: mark != 0,
         };
         let mut host = Host::new(region.clone(), geometry, &serving, wake).map_err(unusable)?;
         let pinned = host.fence_earlier().map_err(unusable)?;
@@ -152,23 +153,23 @@ impl Server {
         #[cfg(feature = "cluster")]
         let applicant = joining
             .map(|it| it.apply(identity, &this.advertised, geometry.shape(), opened.lineage));
-        let (event_loop, (sender, orders)) =
-            (EventLoop::new(poll, doors, gate, node, host, region), mpsc::channel());
+        let (event_loop, (sender, commands)) =
+            (EventLoop::new(poll, listeners, auth, node, host, region), mpsc::channel());
         let thread = thread::Builder::new().name("farkv-node".into());
-        this.event_loop = Some((sender, fork::spawn(thread, move || event_loop.run(&orders))?));
+        this.event_loop = Some((sender, fork::spawn(thread, move || event_loop.run(&commands))?));
 
         this.take_up_snapshots(snapshots, config.snapshot_every, was_loading)?;
-        this.order(Order::Open)?;
+        this.command(Command::Open)?;
         #[cfg(feature = "cluster")]
         if let (Some(applicant), Some((sender, _))) = (applicant, &this.event_loop) {
             use crate::cluster::{Local, News};
             let (sender, waker, file) = (sender.clone(), this.waker.clone(), this.file.clone());
             let tell = Box::new(move |news| {
-                let order = match news {
-                    News::Map(number) => Order::Map(number),
-                    News::Membership(it) => Order::Membership(it),
+                let command = match news {
+                    News::Map(number) => Command::Map(number),
+                    News::Membership(it) => Command::Membership(it),
                 };
-                _ = sender.send(order).map(|()| waker.wake());
+                _ = sender.send(command).map(|()| waker.wake());
             });
             let recorder = Box::new(move |lineage: &layouts::region::Lineage| {
                 with_file(file.as_deref(), |file, region| file.record(region, lineage))
@@ -250,16 +251,16 @@ impl Server {
         self.finish()
     }
 
-    fn order(&self, order: Order) -> io::Result<()> {
+    fn command(&self, command: Command) -> io::Result<()> {
         // A loop that has ended says why when it is joined.
-        self.event_loop.as_ref().map(|(sender, _)| sender.send(order));
+        self.event_loop.as_ref().map(|(sender, _)| sender.send(command));
         self.waker.wake()
     }
 
     /// Returns once the event loop goes on with this node.
     fn replace_node(&self, node: Node) -> io::Result<()> {
         let (sender, replaced) = mpsc::channel();
-        self.order(Order::Replace(Box::new(node), sender))?;
+        self.command(Command::Replace(Box::new(node), sender))?;
         replaced.recv().map_err(|_| io::Error::other("the node's event loop has ended"))
     }
 
@@ -291,7 +292,7 @@ impl Server {
         }
         let saved = self.snapshots.take().map_or(Ok(()), |snapshots| {
             let (sender, closed) = mpsc::channel();
-            self.order(Order::Close(sender))?;
+            self.command(Command::Close(sender))?;
             let Ok(()) = closed.recv() else { return Ok(()) };
             snapshots.save_last()?;
             self.with_file(|file, region| file.mark_past_snapshot(region, false))

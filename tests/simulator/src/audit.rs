@@ -129,7 +129,7 @@ async fn ask_all(auditor: &Rc<Client>, request: Request) -> Verdict<Vec<Outcome>
     }
 }
 
-/// Checks the index and the node's books, and that the store has this many keys.
+/// Checks the index and the node's segment table, and that the store has this many keys.
 async fn audit_index(auditor: &Rc<Client>, keys: usize) -> Verdict<Audit> {
     let audit = auditor.audit(0).await.map_err(|why| format!("a check failed: {why:?}"))?;
     match auditor.world.host.stats().lost_segments {

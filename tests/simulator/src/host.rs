@@ -94,7 +94,7 @@ impl Host {
         hazards.zip(self.claims.borrow().iter().cloned()).collect()
     }
 
-    /// Stores the node's books. Says whether it lived through that.
+    /// Stores the node's segment table. Says whether it lived through that.
     fn commit(&self, world: &World) -> bool {
         let mut is_alive = true;
         self.node().commit(&mut |address, bytes| {
@@ -105,9 +105,9 @@ impl Host {
                 world
                     .region
                     .write(address, &bytes[..8 * words])
-                    .expect("the books are in the region");
+                    .expect("the segment table is in the region");
             } else if is_alive {
-                world.region.write(address, bytes).expect("the books are in the region");
+                world.region.write(address, bytes).expect("the segment table is in the region");
                 world.durable.flush(&world.region, address, bytes.len());
             }
         });

@@ -90,7 +90,7 @@ pub struct Faults {
     pub reset: Odds,
     /// ... or the node is stopped.
     pub node_stop: Odds,
-    /// ... or killed, as it also may be at each write of its books.
+    /// ... or killed, as it also may be at each write of its segment table.
     pub node_crash: Odds,
     /// One record is damaged before the clients start.
     pub damage: bool,

@@ -19,9 +19,9 @@ use mio::{Interest, Registry, Token, unix::SourceFd};
 
 use crate::{Error, config::Network};
 
-/// Who connects.
+/// Who connects at a listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Door {
+pub enum ListenerKind {
     /// Clients, over TCP.
     Network,
     /// Clients, at the Unix socket.
@@ -39,13 +39,13 @@ enum Listener {
 }
 
 #[derive(Debug, Default)]
-pub struct Doors {
-    listeners: Vec<(Door, Listener)>,
+pub struct Listeners {
+    sockets: Vec<(ListenerKind, Listener)>,
     /// Connections are queued that could not be accepted.
     pub is_backlogged: bool,
 }
 
-impl Doors {
+impl Listeners {
     pub const TOKEN: Token = Token(1);
 
     /// Opens those that the settings name. Returns where clients connect, and where the metrics are.
@@ -54,23 +54,25 @@ impl Doors {
         listen: &[SocketAddr],
         registry: &Registry,
     ) -> Result<(Self, SocketAddr, Option<SocketAddr>), Error> {
-        let mut doors = Self::default();
+        let mut listeners = Self::default();
         let at = |address: &str| {
             let address = address.to_owned();
             |cause| Error::Listen { address, cause }
         };
-        let address = doors.listen(Door::Network, listen, registry).map_err(at(&network.listen))?;
-        let web = |it: &String| doors.listen(Door::Web, it, registry).map_err(at(it));
+        let address = listeners
+            .listen(ListenerKind::Network, listen, registry)
+            .map_err(at(&network.listen))?;
+        let web = |it: &String| listeners.listen(ListenerKind::Web, it, registry).map_err(at(it));
         let metrics = network.metrics.as_ref().map(web).transpose()?;
         if let Some(path) = &network.socket {
-            doors.listen_locally(path, registry).map_err(at(&path.to_string_lossy()))?;
+            listeners.listen_locally(path, registry).map_err(at(&path.to_string_lossy()))?;
         }
-        Ok((doors, address, metrics))
+        Ok((listeners, address, metrics))
     }
 
     pub fn listen(
         &mut self,
-        door: Door,
+        kind: ListenerKind,
         address: impl ToSocketAddrs,
         registry: &Registry,
     ) -> io::Result<SocketAddr> {
@@ -78,7 +80,7 @@ impl Doors {
         let listener = CloseOnFork::open(|| TcpListener::bind(&*addresses))?;
         let bound = listener.local_addr()?;
         prepare(&*listener, registry)?;
-        self.listeners.push((door, Listener::Tcp(listener)));
+        self.sockets.push((kind, Listener::Tcp(listener)));
         Ok(bound)
     }
 
@@ -93,17 +95,18 @@ impl Doors {
         }
         let listener = CloseOnFork::open(|| UnixListener::bind(path))?;
         let prepared = prepare(&*listener, registry);
-        self.listeners.push((Door::Local, Listener::Unix(listener, std::path::absolute(path)?)));
+        self.sockets
+            .push((ListenerKind::Local, Listener::Unix(listener, std::path::absolute(path)?)));
         prepared.and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o666)))
     }
 
     /// Passes on the connections that wait, or as many as leave the others their turn.
-    pub fn accept(&mut self, mut take: impl FnMut(Door, OwnedFd)) {
+    pub fn accept(&mut self, mut take: impl FnMut(ListenerKind, OwnedFd)) {
         let was_backlogged = std::mem::take(&mut self.is_backlogged);
-        for (door, listener) in &self.listeners {
+        for (kind, listener) in &self.sockets {
             let is_drained = (0..256).find_map(|_| {
                 // `take` makes the socket close-on-fork, as a `Stream`.
-                let accept = || listener.accept().map(|socket| take(*door, socket));
+                let accept = || listener.accept().map(|socket| take(*kind, socket));
                 match fork::postponed(accept).err()? {
                     error if error.kind() == ErrorKind::ConnectionAborted => None,
                     error if error.kind() == ErrorKind::WouldBlock => Some(true),
@@ -124,7 +127,7 @@ fn prepare(listener: &(impl std::os::fd::AsFd + AsRawFd), registry: &Registry) -
     rustix::io::ioctl_fionbio(listener, true)?;
     // Many clients start together. The kernel lowers this to its own limit.
     rustix::net::listen(listener, 4096)?;
-    registry.register(&mut SourceFd(&listener.as_raw_fd()), Doors::TOKEN, Interest::READABLE)
+    registry.register(&mut SourceFd(&listener.as_raw_fd()), Listeners::TOKEN, Interest::READABLE)
 }
 
 impl Listener {

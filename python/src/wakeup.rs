@@ -15,25 +15,26 @@ use crate::{
     local::{Local, lock},
 };
 
-struct Clapper {
+/// The tokens of woken futures, and the socket to which the first of them writes a byte.
+struct WakeupQueue {
     woken: Mutex<Vec<u64>>,
     socket: UnixStream,
 }
 
 /// A descriptor that becomes readable when futures are worth polling again.
 #[pyclass(frozen, module = "farkv._native")]
-pub struct Bell {
-    clapper: Arc<Clapper>,
+pub struct WakeupFd {
+    queue: Arc<WakeupQueue>,
     socket: UnixStream,
 }
 
 #[pymethods]
-impl Bell {
+impl WakeupFd {
     #[new]
     fn new() -> PyResult<Self> {
         let (socket, other) = UnixStream::pair()?;
         [&socket, &other].iter().try_for_each(|it| it.set_nonblocking(true))?;
-        Ok(Self { clapper: Arc::new(Clapper { woken: Mutex::default(), socket: other }), socket })
+        Ok(Self { queue: Arc::new(WakeupQueue { woken: Mutex::default(), socket: other }), socket })
     }
 
     fn fileno(&self) -> i32 {
@@ -43,13 +44,13 @@ impl Bell {
     /// The tokens of the futures that have been woken.
     fn take(&self) -> Vec<u64> {
         _ = (&self.socket).read(&mut [0; 64]);
-        std::mem::take(&mut lock(&self.clapper.woken))
+        std::mem::take(&mut lock(&self.queue.woken))
     }
 }
 
-struct Ring(Arc<Clapper>, u64);
+struct TokenWaker(Arc<WakeupQueue>, u64);
 
-impl Wake for Ring {
+impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
         let mut woken = lock(&self.0.woken);
         woken.push(self.1);
@@ -83,9 +84,9 @@ impl Pending {
 
 #[pymethods]
 impl Pending {
-    /// Its result in a tuple, or else None, and the bell rings with `token` later.
-    fn poll(&self, py: Python<'_>, bell: &Bell, token: u64) -> PyResult<Option<(Py<PyAny>,)>> {
-        let waker = Waker::from(Arc::new(Ring(bell.clapper.clone(), token)));
+    /// Its result in a tuple, or else None, and `fd` later becomes readable and yields `token`.
+    fn poll(&self, py: Python<'_>, fd: &WakeupFd, token: u64) -> PyResult<Option<(Py<PyAny>,)>> {
+        let waker = Waker::from(Arc::new(TokenWaker(fd.queue.clone(), token)));
         let taken = lock(&self.future).take();
         let Some(future) = taken.as_ref().and_then(Local::get) else {
             return Err(crate::errors::raise(

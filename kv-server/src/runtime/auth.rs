@@ -1,17 +1,17 @@
-//! Decides who is let in.
+//! Authentication: the node's tokens and its TLS identity, and which access a client's proof gives.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 
 use fabric::control::{Identity, Token};
 use layouts::control::Access;
 
-use super::doors::Door;
+use super::listeners::ListenerKind;
 use crate::{Error, config::Network};
 
 #[derive(Debug)]
-pub struct Gate {
+pub struct Auth {
     tokens: Vec<(Access, Token)>,
-    /// The only one that opens [`Door::Own`].
+    /// The only token that [`ListenerKind::Own`] accepts.
     pub own: Token,
     pub identity: Option<Identity>,
     pub max_clients: usize,
@@ -19,7 +19,7 @@ pub struct Gate {
     pub member: Option<u64>,
 }
 
-impl Gate {
+impl Auth {
     /// Reads the secrets. Returns also the addresses that it may listen at.
     pub fn new(network: &Network) -> Result<(Self, Vec<SocketAddr>), Error> {
         let mut tokens = network.tokens.clone();
@@ -76,18 +76,18 @@ impl Gate {
         self.tokens.iter().any(|it| it.0 == Access::Read)
     }
 
-    pub fn judge(
+    pub fn authenticate(
         &self,
-        door: Door,
+        via: ListenerKind,
         nonce: &[u8; 16],
         proof: Option<[u8; 32]>,
     ) -> Result<Access, &'static str> {
-        if door != Door::Own && self.tokens.is_empty() {
+        if via != ListenerKind::Own && self.tokens.is_empty() {
             return Ok(Access::Write);
         }
         let proof = proof.ok_or("the node needs a token; give --token-file, or set FARKV_TOKEN")?;
-        let access = match door {
-            Door::Own => self.own.is_proved(nonce, &proof).then_some(Access::Write),
+        let access = match via {
+            ListenerKind::Own => self.own.is_proved(nonce, &proof).then_some(Access::Write),
             _ => self.tokens.iter().find(|it| it.1.is_proved(nonce, &proof)).map(|it| it.0),
         };
         access

@@ -1,4 +1,5 @@
-//! Takes connections, and answers what they ask for.
+//! Accepts connections, takes each through its handshake, and passes a session's messages to the
+//! node.
 
 use std::{
     error::Error,
@@ -14,9 +15,9 @@ use mio::{Interest, Token, unix::SourceFd};
 
 use super::{
     connection::{Arrival, Connection, Stage, Turn},
-    doors::Door,
     event_loop::EventLoop,
     http::{self, Request},
+    listeners::ListenerKind,
     prometheus::Page,
 };
 
@@ -30,17 +31,18 @@ const DENIAL_PAUSE: Duration = Duration::from_secs(10);
 
 impl EventLoop {
     pub(super) fn accept(&mut self) {
-        self.doors.accept(|door, socket| {
+        self.listeners.accept(|via, socket| {
             self.last_token.0 += 1;
             let (registry, token) = (self.poll.registry(), self.last_token);
             let registered =
                 registry.register(&mut SourceFd(&socket.as_raw_fd()), token, BOTH_WAYS);
             match registered.and_then(|()| Stream::new(socket)) {
                 Ok(stream) => {
-                    let identity = self.gate.identity.clone().filter(|_| door == Door::Network);
-                    let pause = self.pause.filter(|_| door != Door::Own);
+                    let identity =
+                        self.auth.identity.clone().filter(|_| via == ListenerKind::Network);
+                    let pause = self.pause.filter(|_| via != ListenerKind::Own);
                     let connection =
-                        Connection::new(stream, door, identity, pause, self.exclusion.as_deref());
+                        Connection::new(stream, via, identity, pause, self.exclusion.as_deref());
                     self.connections.insert(token, connection);
                     self.handshakes.insert(token);
                 }
@@ -129,7 +131,7 @@ impl EventLoop {
         connection: &mut Connection,
         Hello { opening, proof }: Hello,
     ) -> Option<Opening> {
-        let verdict = self.gate.judge(connection.door, &connection.nonce, proof);
+        let verdict = self.auth.authenticate(connection.via, &connection.nonce, proof);
         let out = &mut connection.output;
         control::encode_frame(&verdict.map(drop), out);
         connection.stage = Stage::Answered;
@@ -171,10 +173,10 @@ impl EventLoop {
         access: Access,
         membership: Option<Membership>,
     ) {
-        let most = self.gate.max_clients;
+        let most = self.auth.max_clients;
         let crowded = (self.sessions.len() >= most)
             .then(|| format!("it has {most} clients, which is its --max-clients"));
-        let mismatch = match (membership, self.gate.member) {
+        let mismatch = match (membership, self.auth.member) {
             (Some(it), Some(own)) if it.node == own => self.node.check_map(it.map, access).err(),
             (Some(_), _) => Some("it is not the node that the cluster's map has at this address"),
             (None, _) => None,
@@ -184,7 +186,7 @@ impl EventLoop {
             .or(mismatch)
             .map(str::to_owned)
             .or(crowded)
-            .filter(|_| connection.door != Door::Own)
+            .filter(|_| connection.via != ListenerKind::Own)
         {
             connection.stage = Stage::Answered;
             return control::encode_frame(&Answer::<()>::Err(why), &mut connection.output);
@@ -192,7 +194,7 @@ impl EventLoop {
         self.tell_time();
         // A write to one replica alone would be undone, or taken for the cluster's.
         let allowed =
-            if self.gate.member.is_some() && membership.is_none() { Access::Read } else { access };
+            if self.auth.member.is_some() && membership.is_none() { Access::Read } else { access };
         let (client, admission) = self.node.admit(allowed, membership.map(|it| it.map));
         let (ticket, offers) = (self.host.admit(client, access), self.host.offers(access));
         control::encode_frame(
