@@ -2,51 +2,20 @@
 //!
 //! `scripts/bench` builds and runs it. It starts the `ycsb` and `kv-server` that lie beside it.
 
+mod arguments;
 mod lab;
 mod machine;
 mod page;
 mod raw;
+mod row;
 mod rows;
 
-use std::{fs, path::PathBuf, process::ExitCode, time::Instant};
+use std::{fs, process::ExitCode, time::Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 
-use crate::{lab::Lab, rows::Row};
-
-/// Measures FarKV against its peers, and remakes the page of results.
-#[derive(Parser)]
-#[command(name = "scripts/bench", bin_name = "scripts/bench")]
-struct Arguments {
-    /// Measure only these rows, and keep the stored results of the others
-    #[arg(long, value_name = "ROWS", value_delimiter = ',')]
-    only: Vec<Row>,
-    /// Measure nothing, and remake the page and the charts from the stored results
-    #[arg(long, conflicts_with = "only")]
-    page: bool,
-    /// A smoke test with few records and short runs
-    #[arg(long)]
-    quick: bool,
-    /// The measured part of each run [default: 600, or 20 with --quick]
-    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(1..=60_000))]
-    run_ms: Option<u64>,
-    /// Where the results go [default: bench-results, or target/bench-quick with --quick]
-    #[arg(long, value_name = "FOLDER")]
-    results: Option<PathBuf>,
-    /// The program of Valkey or Redis
-    #[arg(long, env = "FARKV_BENCH_VALKEY", default_value = "valkey-server", hide = true)]
-    valkey: PathBuf,
-    /// A Python that has the wheel and redis-py
-    #[arg(long, env = "FARKV_BENCH_PYTHON", default_value = "python3", hide = true)]
-    python: PathBuf,
-    /// The versions of what was built and installed, a line each
-    #[arg(long, env = "FARKV_BENCH_VERSIONS", default_value = "", hide = true)]
-    versions: String,
-    /// This is the guest that measures `rdma` for a host without a device
-    #[arg(long, hide = true)]
-    in_guest: bool,
-}
+use crate::{arguments::Arguments, lab::Lab, row::Row};
 
 fn main() -> ExitCode {
     match run(&Arguments::parse()) {
@@ -71,7 +40,7 @@ fn run(arguments: &Arguments) -> Result<()> {
             lab.check()?;
             let began = Instant::now();
             eprintln!("bench: measuring {row}");
-            match row.measure(&lab) {
+            match rows::measure(row, &lab) {
                 Ok(()) => eprintln!("bench: {row} took {} s", began.elapsed().as_secs()),
                 Err(error) => {
                     eprintln!("bench: {row} failed: {error:#}");

@@ -9,7 +9,10 @@ use std::{
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::rows::Row;
+use crate::row::Row;
+
+/// The stored results of each row that has any.
+pub type Results = BTreeMap<Row, Raw>;
 
 /// What one run counted, by name. A name ends with its unit, unless it is a count.
 pub type Run = BTreeMap<String, f64>;

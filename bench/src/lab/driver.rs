@@ -10,10 +10,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use layouts::record::SizeClass;
 use ycsb::Report;
 
-use super::{Lab, Process, Server, Subject, sibling};
+use super::{
+    data::Data,
+    process::{Process, sibling},
+    rounds::{Lab, Subject},
+    servers::Server,
+};
 use crate::{
     machine,
     raw::{Case, Run, run},
@@ -22,39 +26,6 @@ use crate::{
 /// The driver times one batch in every so many calls, whatever the store.
 const SAMPLE: u16 = 128;
 const WRAP_LIMIT: Duration = Duration::from_secs(120);
-
-/// The records of a store.
-#[derive(Clone, Copy)]
-pub struct Data {
-    pub records: u64,
-    pub value_bytes: u64,
-}
-
-impl Data {
-    /// About nine in ten of the driver's keys are this long, and none is longer.
-    pub const KEY_BYTES: u64 = 23;
-    const INDEX_BYTES: u64 = 12;
-
-    pub fn part(self, divisor: u64) -> Self {
-        Self { records: self.records / divisor, ..self }
-    }
-
-    pub fn record_bytes(self) -> u32 {
-        let class = SizeClass::of(Self::KEY_BYTES as usize, self.value_bytes as usize);
-        class.expect("the benchmark's values fit in a record").bytes()
-    }
-
-    /// The size of a node that these fill to about this percentage.
-    pub fn node_bytes(self, percent_full: u64) -> u64 {
-        let bytes = self.records * (u64::from(self.record_bytes()) + Self::INDEX_BYTES);
-        (bytes * 100 / percent_full).next_multiple_of(2 << 20)
-    }
-
-    /// The flag for an address cache that is half full with these keys.
-    pub fn warm_cache(self) -> String {
-        format!("--cache {}", self.records * 64)
-    }
-}
 
 pub struct Driver {
     pipes: RefCell<(Process, BufReader<ChildStdout>)>,

@@ -16,7 +16,10 @@ use kv_client::{Client, NodeStats};
 use layouts::control::Opening;
 use tempfile::TempDir;
 
-use super::{Lab, Process, sibling};
+use super::{
+    process::{Process, sibling},
+    rounds::Lab,
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 

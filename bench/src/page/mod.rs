@@ -7,7 +7,6 @@ mod table;
 mod targets;
 
 use std::{
-    collections::BTreeMap,
     fs,
     path::{Path, PathBuf},
 };
@@ -16,9 +15,10 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 
 use self::table::Table;
-use crate::{raw::Raw, rows::Row};
-
-type Results = BTreeMap<Row, Raw>;
+use crate::{
+    raw::{Raw, Results},
+    row::Row,
+};
 
 /// Returns the page's path.
 pub fn write(folder: &Path) -> Result<PathBuf> {

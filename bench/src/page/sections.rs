@@ -3,14 +3,14 @@
 use anyhow::Result;
 
 use super::{
-    Results,
     chart::{self, Axis, Bars, Lines},
     figure::*,
     table::{Column, Table, cases, each, figures, label},
 };
 use crate::{
-    raw::{Case, Raw},
-    rows::{KEYS, Row, cluster, instructions, large, names::*},
+    raw::{Case, Raw, Results},
+    row::Row,
+    rows::{cluster, instructions, large, names::*},
 };
 
 const RATE: &str = "million operations a second";

@@ -1,7 +1,6 @@
 //! The targets, each beside what was measured.
 
 use super::{
-    Results,
     figure::{
         Figure, Metric, bytes_an_entry, count, decimals, rate, rate_on_one_core, round_trips,
     },
@@ -9,8 +8,9 @@ use super::{
 };
 use crate::{
     lab::Data,
-    raw::{Case, Raw},
-    rows::{KEYS, Row, large, names::*},
+    raw::{Case, Raw, Results},
+    row::Row,
+    rows::{large, names::*},
 };
 
 #[derive(Clone, Copy)]

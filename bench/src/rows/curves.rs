@@ -5,7 +5,7 @@ use std::cell::Cell;
 use anyhow::{Context, Result};
 use ycsb::Section;
 
-use super::{KEYS, names::*};
+use super::names::*;
 use crate::{
     lab::{Data, Driver, Lab, Subject},
     raw::{Case, Raw, Run, run},

@@ -18,7 +18,7 @@ use layouts::{
     control::{Opening, Welcome},
 };
 
-use super::{KEYS, large, names::*, trips};
+use super::{large, names::*, trips};
 use crate::{
     lab::{Data, Lab, Process, Server, Subject, free_port},
     machine,

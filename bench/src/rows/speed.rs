@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{KEYS, curves::note_fullness, names::*};
+use super::{curves::note_fullness, names::*};
 use crate::{
     lab::{Driver, Lab},
     raw::{Case, Raw},

@@ -6,7 +6,7 @@
 //! And a write must not fail as "full" while room is idle in a client's open segment, or is garbage
 //! that no client has reported. So a blocking request is refused only when no job, fence or
 //! retirement is under way, every client has answered a recall that began after the request, and no
-//! victim would yield enough. A request for a spare segment is refused at once.
+//! victim would yield enough. A request for a spare segment never waits.
 
 use std::{mem::take, time::Duration};
 
@@ -18,69 +18,15 @@ use layouts::{
     record,
 };
 
-use super::{Action, Node, members::Duty};
+use super::{
+    machine::{Action, Node},
+    state::{Duty, LEFT_BY_WHOLE, SEGMENTS_PER_CLEANER, Waiting},
+};
 
-/// The free segments that one cleaner may need: one for records and one for pages.
-pub const SEGMENTS_PER_CLEANER: usize = 2;
-/// A large value is granted its segments only if these are left for records and pages.
-const LEFT_BY_WHOLE: usize = 1;
 /// The most segments and large values that one client may hold or wait for.
 const MOST_PER_CLIENT: usize = 2048;
 /// A recall wakes every client, so the pause between two grows with their number.
 const RECALL_PAUSE_PER_CLIENT: Duration = Duration::from_micros(200);
-
-/// A request that has no answer yet.
-#[derive(Clone, Copy, Debug)]
-struct Waiting {
-    client: ClientId,
-    request: SegmentRequest,
-    /// For a large value: its version, and how many segments it needs.
-    whole: Option<(u64, usize)>,
-    /// Only a recall with a higher number than this can justify refusing the request.
-    recalls_before: u64,
-}
-
-#[derive(Debug, Default)]
-pub struct Allocator {
-    waiting: Vec<Waiting>,
-    pub next_version: u64,
-    recalls_started: u64,
-    recalls_done: u64,
-    /// Recalls up to this number can justify no refusal. See [`Self::outdate_recalls`].
-    recalls_outdated: u64,
-    next_recall: Duration,
-    /// In a store that evicts, the count of seals at which to recall next.
-    next_idle_recall: u64,
-}
-
-impl Allocator {
-    pub fn new(first_version: u64) -> Self {
-        Self { next_version: first_version, ..Self::default() }
-    }
-
-    /// How many segments the next large value waits for.
-    pub fn whole_segments_needed(&self) -> usize {
-        self.waiting.iter().find_map(|it| it.whole).map_or(0, |(_, count)| count + LEFT_BY_WHOLE)
-    }
-
-    pub fn forget(&mut self, client: ClientId) {
-        self.waiting.retain(|waiting| waiting.client != client);
-    }
-
-    /// A fence or the end of a job may have left room or garbage that earlier recalls did not see, so
-    /// those recalls no longer prove that the store is full.
-    pub fn outdate_recalls(&mut self) {
-        self.recalls_outdated = self.recalls_started;
-    }
-
-    pub fn waiting_clients(&self) -> impl Iterator<Item = ClientId> {
-        self.waiting.iter().map(|waiting| waiting.client)
-    }
-
-    fn has_tried_recall(&self, waiting: &Waiting) -> bool {
-        self.recalls_done > waiting.recalls_before.max(self.recalls_outdated)
-    }
-}
 
 impl Node {
     /// Queues a request, or refuses it if the client holds or awaits too many segments.

@@ -9,29 +9,14 @@ use fabric::hooks::reached;
 use layouts::{ClientId, SegmentId, control::Job};
 
 use super::{
-    Node, Violation,
-    cleaning::Assignment,
-    segments::{Segment, State},
+    machine::{Node, Violation},
+    state::{Assignment, Census, Segment, State},
 };
 
 /// Outside a shortage, counting takes at most one part in this many of the time.
 const SHARE: u32 = 20;
 /// The pages of one slice: 2 MiB, like a small victim.
 const MOST_PAGES: u32 = 256;
-
-/// A count under way.
-#[derive(Debug)]
-pub struct Census {
-    began: Duration,
-    losses: u64,
-    /// The segments in doubt, as they were when it began.
-    sealed: Vec<(SegmentId, Segment)>,
-    live: Vec<u32>,
-    /// The lowest hash that is not yet counted.
-    cursor: u64,
-    /// After a client could not finish a slice, when to try again.
-    pub rests_until: Duration,
-}
 
 impl Node {
     /// Like [`Self::assign_census`], but begins no census until the pause after the last is over.

@@ -3,39 +3,16 @@
 use fabric::hooks::reached;
 use layouts::{
     ClientId, SegmentId,
-    control::{Job, Keep, ToClient},
+    control::{Job, Keep},
 };
 
 use super::{
-    Action, Node, Violation,
-    allocator::SEGMENTS_PER_CLEANER,
-    policy::{Eviction, Need, Urgency, Yield},
-    segments::State,
+    machine::{Node, Violation},
+    state::{Assignment, Eviction, JobEnd, Need, SEGMENTS_PER_CLEANER, State, Urgency, Yield},
 };
 
 /// The most segments that one job evicts from.
 const MOST_EVICTED: usize = 16;
-
-/// A job that a client has.
-#[derive(Debug)]
-pub enum Assignment {
-    /// The victims that it has yet to finish, in order.
-    Clean(Vec<SegmentId>, Keep),
-    /// The versions of large values.
-    Verify(Vec<u64>, Keep),
-    /// The next slice of the count.
-    Census,
-}
-
-/// How a client's job came to end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum JobEnd {
-    Finished,
-    /// The client has left in good order, and may not have begun.
-    Orderly,
-    Stuck,
-    Interrupted,
-}
 
 impl Node {
     pub(super) fn cleaners(&self) -> usize {
@@ -139,15 +116,6 @@ impl Node {
         true
     }
 
-    pub(super) fn assign(&mut self, client: ClientId, assignment: Assignment, job: Job) {
-        self.members.entry(client).and_modify(|member| member.job = Some(assignment));
-        self.actions.push(Action::Send(client, ToClient::Job(job)));
-    }
-
-    pub(super) fn job_of(&mut self, client: ClientId) -> Option<&mut Assignment> {
-        self.members.get_mut(&client)?.job.as_mut()
-    }
-
     pub(super) fn note_cleaned(
         &mut self,
         client: ClientId,
@@ -162,7 +130,7 @@ impl Node {
         victims.remove(place.ok_or("it cleaned a segment that was not its victim")?);
         // The table is to say which victim is under way.
         victims.first().copied().inspect(|&next| self.segments.note_change(next));
-        self.segments[segment].state = State::Retired;
+        self.segments.set_state(segment, State::Retired);
         self.retirements.cleaned.push(segment);
         if keep != Keep::All {
             let is_fair = moved_bytes <= self.segments[segment].used / 8 * 7;

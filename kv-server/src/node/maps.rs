@@ -8,16 +8,7 @@ use std::time::Duration;
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::control::{Access, ToClient};
 
-use super::{Action, Node};
-
-#[derive(Debug, Default)]
-pub struct Maps {
-    /// None until it has been told. An earlier node of its store may have known a later one than
-    /// any client that comes.
-    latest: Option<u64>,
-    /// When to fence the sessions of earlier maps.
-    grace_ends: Option<Duration>,
-}
+use super::machine::{Action, Node};
 
 impl Node {
     /// Tells it of a map. Sessions of earlier ones get a moment to finish their writes and leave.

@@ -1,6 +1,6 @@
 //! Clients, from admission until they are fenced and whatever they held is taken back.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::time::Duration;
 
 use fabric::{
     FenceEvent, Region,
@@ -13,51 +13,10 @@ use layouts::{
     record,
 };
 
-use super::{Action, Node, cleaning::Assignment};
-
-/// Something that a client must answer within the lease.
-#[derive(Clone, Copy, Debug)]
-pub enum Duty {
-    Pong,
-    Acknowledge,
-    Recall,
-}
-
-#[derive(Debug, Default)]
-pub struct Member {
-    /// For each [`Duty`] that it owes, when it was asked.
-    asked: [Option<Duration>; 3],
-    /// The fence is ordered but not yet in force. What the client owes, it still owes.
-    pub is_leaving: bool,
-    pub said_goodbye: bool,
-    pub only_reads: bool,
-    /// The number of its map, if it is a client of a cluster.
-    pub map: Option<u64>,
-    pub open: BTreeSet<SegmentId>,
-    pub job: Option<Assignment>,
-}
-
-impl Member {
-    /// One that is no longer there, and is not to be counted as fenced.
-    pub fn gone() -> Self {
-        Self { is_leaving: true, said_goodbye: true, ..Self::default() }
-    }
-
-    pub fn owes(&self, duty: Duty) -> bool {
-        self.asked[duty as usize].is_some()
-    }
-
-    pub fn discharge(&mut self, duty: Duty) {
-        self.asked[duty as usize] = None;
-    }
-}
-
-/// A fenced `shm` client whose last batch may still land.
-#[derive(Debug)]
-pub struct StalledClient {
-    pub pinned: Vec<SegmentId>,
-    pub open: Vec<SegmentId>,
-}
+use super::{
+    machine::{Action, Node},
+    state::{Duty, JobEnd, Member, StalledClient},
+};
 
 impl Node {
     /// Starts a session.
@@ -66,7 +25,12 @@ impl Node {
         let client = ClientId(self.admitted);
         self.members.insert(
             client,
-            Member { only_reads: access == Access::Read, map, ..Member::default() },
+            Member {
+                only_reads: access == Access::Read,
+                map,
+                acknowledged: self.retirements.epoch,
+                ..Member::default()
+            },
         );
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
@@ -117,7 +81,7 @@ impl Node {
     }
 
     fn take_back(&mut self, client: ClientId, mut pinned: Vec<SegmentId>, region: &Region) {
-        self.end_job(client, super::cleaning::JobEnd::Interrupted);
+        self.end_job(client, JobEnd::Interrupted);
         let Some(member) = self.members.remove(&client) else { return };
         if !member.said_goodbye {
             self.totals.fenced_clients += 1;

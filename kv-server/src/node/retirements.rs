@@ -4,31 +4,13 @@
 
 use std::mem::take;
 
-use fabric::hooks::{Mistake, planted, reached};
-use layouts::{Epoch, SegmentId, control::ToClient};
+use fabric::{
+    hooks::{Mistake, planted, reached},
+    invariant,
+};
+use layouts::{SegmentId, control::ToClient};
 
-use super::{Node, members::Duty};
-
-#[derive(Debug, Default)]
-pub struct Retirements {
-    /// The latest that was announced.
-    pub epoch: Epoch,
-    pub cleaned: Vec<SegmentId>,
-    announced: Vec<SegmentId>,
-    /// Acknowledged by all, but published by a stalled batch.
-    pinned: Vec<SegmentId>,
-}
-
-impl Retirements {
-    /// How many segments will be free within a lease or two.
-    pub fn under_way(&self) -> usize {
-        self.cleaned.len() + self.announced.len()
-    }
-
-    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
-        self.cleaned.iter().chain(&self.announced).chain(&self.pinned).copied()
-    }
-}
+use super::{machine::Node, state::Duty};
 
 impl Node {
     pub(super) fn retire(&mut self) {
@@ -58,11 +40,27 @@ impl Node {
         }
         for id in acknowledged {
             if self.segments[id].pins == 0 {
+                self.check_unreachable(id);
                 self.segments.release(id);
             } else {
                 reached("a stalled batch held back a retired segment");
                 self.retirements.pinned.push(id);
             }
         }
+    }
+
+    /// I4, checked from the members' epochs and the hazard pointers themselves, and not from the
+    /// duties and counts by which `free_acknowledged` decides.
+    fn check_unreachable(&self, id: SegmentId) {
+        let retired_at = self.segments[id].generation;
+        invariant!(
+            self.members.values().all(|member| member.acknowledged >= retired_at)
+                || planted(Mistake::ReuseUnacknowledged),
+            "I4: {id:?} is freed before every member has acknowledged {retired_at:?}"
+        );
+        invariant!(
+            self.stalled.values().all(|client| !client.pinned.contains(&id)),
+            "I4: {id:?} is freed while a hazard pointer holds it"
+        );
     }
 }

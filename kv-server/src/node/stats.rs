@@ -2,7 +2,10 @@
 
 use layouts::{SegmentId, control::NodeStats};
 
-use super::{Node, cleaning::Assignment, segments::State};
+use super::{
+    machine::Node,
+    state::{Assignment, State},
+};
 
 impl Node {
     /// All of the node's figures but its CPU time.

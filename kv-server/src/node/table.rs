@@ -14,7 +14,10 @@ use layouts::{
     region::{Entry, NEXT_VERSION_ADDRESS, TIME_ADDRESS, Use},
 };
 
-use super::{Node, cleaning::Assignment, members::Member, segments::State};
+use super::{
+    machine::Node,
+    state::{Assignment, Member, State},
+};
 
 /// A segment table that no node can have written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,13 +1,17 @@
+use std::time::Duration;
+
 use fabric::{FenceEvent, Region};
 use layouts::{
-    Epoch, Shape,
-    control::{Access, Contents, DeadBytes, Fate, Grant, Job, Keep, SegmentRequest},
+    ClientId, Epoch, Expiries, Geometry, Moment, SegmentId, Shape,
+    control::{
+        Access, Contents, DeadBytes, Fate, Grant, Job, Keep, SegmentRequest, ToClient, ToNode,
+    },
     index::KeyHash,
 };
 
 use super::{
-    policy::{Eviction, Urgency, Yield},
-    *,
+    Action, Node,
+    state::{Eviction, Urgency, Yield},
 };
 
 const LEASE: Duration = Duration::from_secs(2);

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use fabric::invariant;
 use layouts::{
     ClientId, Epoch, Expiries, Geometry, Moment, SegmentId,
     control::{Contents, DeadBytes, Extent},
@@ -26,8 +27,25 @@ pub enum State {
     Retired,
 }
 
+impl State {
+    /// The legal transitions. A segment that holds data becomes free only through `Retired` (I4).
+    fn may_become(self, next: Self) -> bool {
+        use State::*;
+        matches!(
+            (self, next),
+            (Free, Open(_) | Whole(_))
+                | (Open(_), Sealed | Free)
+                | (Sealed, Open(_) | Cleaning(_))
+                | (Cleaning(_), Sealed | Retired)
+                | (Whole(_), Whole(_) | Retired)
+                | (Retired, Free)
+        )
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Segment {
+    /// Change it through [`Segments::set_state`], which checks the transition.
     pub state: State,
     pub generation: Epoch,
     pub contents: Contents,
@@ -114,8 +132,8 @@ impl Segments {
                 self.table[id.index()] = blank;
                 return self.free.push(id);
             }
-            Use::Open => State::Open(ClientId::EARLIER),
-            Use::Sealed => State::Sealed,
+            // A sealed segment is sealed again below, which lists its room.
+            Use::Open | Use::Sealed => State::Open(ClientId::EARLIER),
             Use::Retired => State::Retired,
             Use::Whole(owner) => State::Whole(owner),
         };
@@ -123,7 +141,7 @@ impl Segments {
             Segment { state, contents, used, dead, expired, sealed_at, interrupted, ..blank };
         self.seals = self.seals.max(sealed_at);
         self.note_expiries(id, entry.expiries, now);
-        if state == State::Sealed {
+        if matches!(usage, Use::Sealed) {
             self.seal(id, used);
         }
     }
@@ -217,7 +235,8 @@ impl Segments {
     /// Takes a free segment for a large value.
     pub fn take_whole(&mut self, owner: Owner) -> Option<SegmentId> {
         let id = self.free.pop()?;
-        (self[id].state, self[id].used) = (State::Whole(owner), self.size);
+        self.set_state(id, State::Whole(owner));
+        self[id].used = self.size;
         Some(id)
     }
 
@@ -269,21 +288,29 @@ impl Segments {
             self[id].sealed_at = self.seals;
             self[id].used = used;
         }
-        self[id].state = State::Sealed;
+        self.set_state(id, State::Sealed);
         let (room, contents) = (self.size - self[id].used, self[id].contents);
         if room >= record::MIN_BYTES {
             self.partial[contents as usize].insert((room, id));
         }
     }
 
+    pub fn set_state(&mut self, id: SegmentId, next: State) {
+        let state = self[id].state;
+        invariant!(state.may_become(next), "{id:?} went from {state:?} to {next:?}");
+        self[id].state = next;
+    }
+
     pub fn unseal(&mut self, id: SegmentId, state: State) {
         let (room, contents) = (self.size - self[id].used, self[id].contents);
         self.partial[contents as usize].remove(&(room, id));
-        self[id].state = state;
+        self.set_state(id, state);
     }
 
     /// Frees a segment in which nobody holds an address.
     pub fn release(&mut self, id: SegmentId) {
+        invariant!(self[id].state == State::Retired || self[id].used == 0, "I4: {id:?} holds data");
+        self.set_state(id, State::Free);
         self.take_timers(id);
         let it = &mut self[id];
         *it = Segment { pins: it.pins, is_changed: true, ..Segment::free(it.generation) };

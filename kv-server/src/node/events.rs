@@ -1,0 +1,124 @@
+//! The node's two inputs: a client's message, and the passing of time.
+
+use std::time::Duration;
+
+use layouts::{ClientId, Expiries, SegmentId, control::ToNode};
+
+use super::{
+    machine::{Node, Violation},
+    state::{Duty, JobEnd, Member},
+};
+
+/// The node wakes no more often than this for what expires.
+const EXPIRY_PAUSE: Duration = Duration::from_millis(50);
+
+impl Node {
+    /// Takes a client's message. One that breaks the protocol gets the client fenced.
+    pub fn receive(&mut self, client: ClientId, message: ToNode) {
+        if let Err(violation) = self.try_receive(client, message) {
+            tracing::warn!(client = client.0, "fencing a client: {violation}");
+            self.dismiss(client);
+        }
+    }
+
+    fn try_receive(&mut self, client: ClientId, message: ToNode) -> Result<(), Violation> {
+        let Some(member) = self.members.get_mut(&client).filter(|it| !it.is_leaving) else {
+            return Ok(());
+        };
+        match message {
+            ToNode::Pong => member.discharge(Duty::Pong),
+            ToNode::Recalled => member.discharge(Duty::Recall),
+            ToNode::Acknowledge(epoch) if epoch < self.retirements.epoch => {}
+            ToNode::Acknowledge(_) => {
+                member.acknowledged = self.retirements.epoch;
+                member.discharge(Duty::Acknowledge);
+            }
+            ToNode::Report(_) => {}
+            _ if member.only_reads && message != ToNode::Goodbye => return Err("it may only read"),
+            ToNode::Request(request) if request.bytes > self.geometry.segment_bytes() => {
+                return Err("it wants more than a segment");
+            }
+            ToNode::Request(request) => {
+                self.enqueue(client, request, None);
+                self.job_candidates.insert(client);
+            }
+            ToNode::RequestWhole { number, segments, hash } => {
+                let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
+                is_possible.then_some(()).ok_or("it wants an impossible value")?;
+                self.enqueue_whole(client, number, segments, hash);
+                self.job_candidates.insert(client);
+            }
+            ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),
+            ToNode::Return { segment, used, expiries } => {
+                self.take_return(client, segment, used, expiries)?;
+            }
+            ToNode::Dead(hints) => hints.into_iter().for_each(|it| self.segments.note_dead(it)),
+            ToNode::HintsLost => self.segments.losses += 1,
+            ToNode::Cleaned { segment, moved_bytes, evicted_keys } => {
+                self.note_cleaned(client, segment, moved_bytes, evicted_keys)?;
+            }
+            ToNode::Census { live, next } => self.note_census(client, &live, next)?,
+            ToNode::JobEnded { stuck: true } => self.end_job(client, JobEnd::Stuck),
+            ToNode::JobEnded { stuck: false } => {
+                self.end_job(client, JobEnd::Finished);
+                self.job_candidates.insert(client);
+            }
+            ToNode::Goodbye => {
+                member.said_goodbye = true;
+                self.end_job(client, JobEnd::Orderly);
+                self.dismiss(client);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_return(
+        &mut self,
+        client: ClientId,
+        id: SegmentId,
+        used: u32,
+        expiries: Expiries,
+    ) -> Result<(), Violation> {
+        let Some(member) = self.members.get_mut(&client).filter(|it| it.open.contains(&id)) else {
+            return Err("it returned a segment that it did not hold");
+        };
+        let segment = &self.segments[id];
+        if used < segment.used
+            || !self.geometry.is_possible_length(segment.contents, used)
+            || expiries.0.len() > Expiries::MOST
+        {
+            return Err("it returned a segment with an impossible length");
+        }
+        member.open.remove(&id);
+        if !expiries.0.is_empty() {
+            self.segments.note_expiries(id, expiries, self.time);
+        }
+        self.segments.seal(id, used);
+        Ok(())
+    }
+
+    /// Acts on all that has come in, `elapsed` after the last step. Returns the longest time until
+    /// the next. Time beyond that is taken as a stop of the node, and counts against nobody.
+    pub fn step(&mut self, elapsed: Duration) -> Duration {
+        self.now = self.due.min(self.now + elapsed);
+        self.has_expiry_work |= self.segments.pass_time(self.time);
+        self.large.pass_time(self.time);
+        self.retire();
+        self.serve_requests();
+        self.job_candidates.extend(self.allocator.waiting_clients());
+        for client in std::mem::take(&mut self.job_candidates) {
+            let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;
+            if self.members.get(&client).is_some_and(is_idle) && !self.offer_job(client) {
+                break;
+            }
+        }
+        self.offer_expiry_work();
+        let shortage = self.relieve_shortage();
+        let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
+        let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));
+        let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX)).min(expiry);
+        let sleep = sleep.min(self.enforce_map());
+        self.due = self.now + sleep;
+        sleep
+    }
+}

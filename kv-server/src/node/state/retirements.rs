@@ -1,0 +1,24 @@
+//! The segments between their cleaning and their reuse.
+
+use layouts::{Epoch, SegmentId};
+
+#[derive(Debug, Default)]
+pub struct Retirements {
+    /// The latest that was announced.
+    pub epoch: Epoch,
+    pub cleaned: Vec<SegmentId>,
+    pub announced: Vec<SegmentId>,
+    /// Acknowledged by all, but published by a stalled batch.
+    pub pinned: Vec<SegmentId>,
+}
+
+impl Retirements {
+    /// How many segments will be free within a lease or two.
+    pub fn under_way(&self) -> usize {
+        self.cleaned.len() + self.announced.len()
+    }
+
+    pub fn segments(&self) -> impl Iterator<Item = SegmentId> {
+        self.cleaned.iter().chain(&self.announced).chain(&self.pinned).copied()
+    }
+}
