@@ -116,9 +116,11 @@ impl Client {
         self.check_process()?;
         let mut stopwatch = self.route.start_stopwatch();
         let result = match &self.route.0 {
-            Target::Node(node) => node.with_lane(self.timeout, |lane| {
-                lane.run_and_count(calls, results, Sink { values, buffers }, &mut stopwatch)
-            }),
+            Target::Node(node) => node.with_lane(
+                self.timeout,
+                #[inline(always)]
+                |lane| lane.run_and_count(calls, results, Sink { values, buffers }, &mut stopwatch),
+            ),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => {
                 let result =

@@ -97,14 +97,13 @@ pub fn run_window(
 ) -> impl Future<Output = Result<(), Stop>> {
     #[inline(always)]
     async move {
-        let paused = worker.pinned(
-            #[inline(always)]
-            async |section| match machines.begin(section).await {
-                0 => Ok(None),
-                active => Window::new(active).run(section, machines).await,
-            },
-        );
-        match paused.await? {
+        let section = worker.begin_section().await?;
+        let paused = match machines.begin(section).await {
+            0 => Ok(None),
+            active => Window::new(active).run(section, machines).await,
+        };
+        worker.end_section();
+        match paused? {
             None => Ok(()),
             Some(pause) => Box::pin(pause.resume(worker, machines)).await,
         }

@@ -20,7 +20,7 @@ use crate::{
 /// Carries out work on one lane, one piece at a time. Dropping it gives back what it holds.
 #[derive(Debug)]
 pub struct Worker<L: SessionLane> {
-    /// Lent out only by [`Self::pinned`].
+    /// Lent out only for the time of a pinned section.
     inner: Pinned<L>,
     /// The keys of the writes in a batch that has timed out.
     unsettled_keys: Vec<KeyHash>,
@@ -57,11 +57,18 @@ impl<L: SessionLane> Worker<L> {
 
     /// Runs `body` in a pinned section. The section borrows the worker, so `body` cannot call
     /// [`Self::await_memory`].
-    #[inline(always)]
-    pub fn pinned<T>(
+    pub async fn pinned<T>(
         &mut self,
         body: impl AsyncFnOnce(&mut Pinned<L>) -> Result<T, Stop>,
-    ) -> impl Future<Output = Result<T, Stop>> {
+    ) -> Result<T, Stop> {
+        let result = body(self.begin_section().await?).await;
+        self.end_section();
+        result
+    }
+
+    /// The first half of [`Self::pinned`], for the path of every call, where a closure costs too much.
+    #[inline(always)]
+    pub(super) fn begin_section(&mut self) -> impl Future<Output = Result<&mut Pinned<L>, Stop>> {
         #[inline(always)]
         async move {
             if !self.inner.is_settled() {
@@ -74,11 +81,14 @@ impl<L: SessionLane> Worker<L> {
                 self.inner.unpin_if_settled();
                 return Err(Stop::Disconnected);
             }
-            let result = body(&mut self.inner).await;
-            self.inner.unpin_if_settled();
-            self.hand_over_what_is_due();
-            result
+            Ok(&mut self.inner)
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn end_section(&mut self) {
+        self.inner.unpin_if_settled();
+        self.hand_over_what_is_due();
     }
 
     /// Runs `body` in a pinned section, and again in a new one each time that it has lacked memory.
@@ -114,8 +124,7 @@ impl<L: SessionLane> Worker<L> {
         }
         self.inner.settle().await?;
         self.unsettled_keys.drain(..).for_each(|key| self.inner.cx.session.unsettled.remove(key));
-        self.inner.unpin_if_settled();
-        self.hand_over_what_is_due();
+        self.end_section();
         Ok(())
     }
 
