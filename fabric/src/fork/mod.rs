@@ -61,6 +61,10 @@ static HELD: Held = Held(UnsafeCell::new(None));
 static INSTALL: extern "C" fn() = install;
 
 extern "C" fn install() {
+    // Threads allocate while they hold the locks that `before_fork` waits for. An allocator such as
+    // jemalloc takes its own locks in a handler that it installs at its first use, and handlers run
+    // last to first. So it is used now, and locks only after `before_fork` has.
+    drop(std::hint::black_box(Box::new(0u8)));
     // SAFETY: the handlers take nothing, and the C library forgets them if this one is unloaded.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
 }

@@ -165,9 +165,10 @@ impl Region {
             ));
         }
         let is_writable = rustix::fs::fcntl_getfl(file)?.contains(OFlags::RDWR);
-        let (mapping, base) = map_aligned(file, length, is_writable)?;
         // The child of a fork would keep the memory of a node that has ended.
-        _ = mapping.advise(Advice::DontFork);
+        let (mapping, base) = crate::fork::postponed(|| {
+            map_aligned(file, length, is_writable).inspect(|it| _ = it.0.advise(Advice::DontFork))
+        })?;
         Ok(Self {
             base,
             bytes,
