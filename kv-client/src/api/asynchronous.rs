@@ -340,8 +340,9 @@ impl AsyncScan {
     /// The next key, as [`Scan`] gives it. Dropping this future loses none.
     pub async fn next(&mut self) -> Item {
         if let Some(mut scan) = self.scan.take_if(|it| !it.has_in_hand()) {
+            let since = Instant::now();
             let step = move || {
-                let item = scan.next();
+                let item = scan.next_after(since.elapsed());
                 (scan, item)
             };
             self.step = Some(self.client.reactor.work(self.client.timeout, step));

@@ -1,5 +1,7 @@
 //! The calls that go through the whole index: scan, check, and the audit that stats makes too.
 
+use std::time::Duration;
+
 use super::Cursor;
 use crate::{
     Client, Damage, Error,
@@ -20,6 +22,15 @@ impl Scan {
     /// Whether the next item needs no round trip.
     pub(super) fn has_in_hand(&self) -> bool {
         !self.found.is_empty() || self.cursor.has_ended()
+    }
+
+    /// Like `next`, with the time that has passed since the caller asked taken off its deadline.
+    pub(super) fn next_after(&mut self, waited: Duration) -> Option<Result<Vec<u8>, Error>> {
+        let timeout = self.client.timeout;
+        self.client.timeout = timeout.saturating_sub(waited);
+        let item = self.next();
+        self.client.timeout = timeout;
+        item
     }
 }
 
