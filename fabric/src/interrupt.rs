@@ -52,7 +52,8 @@ impl Drop for Restore {
 /// rest of `work` ends at once, as if its deadline had passed. So an interrupted write may have been
 /// applied, the caller's buffers are left alone afterwards, and the client stays usable.
 ///
-/// `should_stop` may itself use the client.
+/// `should_stop` may itself use the client. Such a call times out if it needs what the outer call
+/// holds: the turn to connect again, or the lane of a write on its key that is still in doubt.
 #[inline]
 pub fn interruptible<T>(mut should_stop: impl FnMut() -> bool, work: impl FnOnce() -> T) -> T {
     let scope = Scope {

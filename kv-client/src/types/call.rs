@@ -36,7 +36,7 @@ pub(crate) enum Kind {
     Increment {
         by: i64,
         /// Whether the call's time to live is only for a key that has none.
-        is_window: bool,
+        keeps_expiry: bool,
     },
     Expire,
 }
@@ -82,7 +82,13 @@ impl Kind {
             Self::Get | Self::GetPlain | Self::GetInto(_) => ValueUse::Returned,
             Self::Increment { .. } => ValueUse::Examined,
             Self::Expire => ValueUse::Copied,
-            _ => ValueUse::None,
+            Self::Contains
+            | Self::Metadata
+            | Self::Delete
+            | Self::DeleteVersion(_)
+            | Self::Put
+            | Self::PutIfAbsent
+            | Self::CompareAndSwap(_) => ValueUse::None,
         }
     }
 
@@ -205,13 +211,13 @@ impl<'a> Call<'a> {
     /// Replies `Counted`.
     #[inline]
     pub fn increment(key: &'a [u8], by: i64) -> Self {
-        Self::new(Kind::Increment { by, is_window: false }, key, &[])
+        Self::new(Kind::Increment { by, keeps_expiry: false }, key, &[])
     }
 
     /// Replies `Counted`.
     #[inline]
     pub fn increment_within(key: &'a [u8], by: i64, window: Duration) -> Self {
-        Self::new(Kind::Increment { by, is_window: true }, key, &[]).ttl(window)
+        Self::new(Kind::Increment { by, keeps_expiry: true }, key, &[]).ttl(window)
     }
 
     /// Replies `Present` or `Missing`.

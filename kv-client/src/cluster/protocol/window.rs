@@ -15,7 +15,7 @@ use super::{
 use crate::{
     Call, Error,
     protocol::{
-        engine::{WINDOW, first, members},
+        engine::{WINDOW, first, indices},
         op::{CallResult, Outcome, Predecessors, Sink, Turn},
     },
     types::Kind,
@@ -123,11 +123,11 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
     /// Starts the tasks whose turn has come. Returns all that take a step now.
     fn start_tasks(&mut self, transport: &impl ReplicaTransport) -> u64 {
         let (map, mut stepping) = (transport.map(), 0);
-        for index in members(self.active & !self.stalled) {
+        for index in indices(self.active & !self.stalled) {
             let task = &self.tasks[index];
             let gives_way = task.is_unlucky()
                 && !task.is_under_way()
-                && members(stepping).any(|it| self.tasks[it].is_unlucky());
+                && indices(stepping).any(|it| self.tasks[it].is_unlucky());
             let verdict = match self.predecessors[index].turn(
                 index,
                 self.calls,
@@ -141,7 +141,7 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
                 Turn::Go | Turn::Wait => continue,
             };
             stepping |= u64::from(matches!(verdict, Verdict::Going)) << index;
-            self.file(index, verdict, transport);
+            self.record_verdict(index, verdict, transport);
         }
         stepping
     }
@@ -154,7 +154,7 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
     ) -> (Vec<Sent>, BTreeMap<u16, Vec<Option<Reply>>>) {
         let mut batches = BTreeMap::<u16, NodeBatch<'_, '_>>::new();
         let (mut sent, mut loans) = (Vec::new(), Vec::new());
-        for task in members(stepping) {
+        for task in indices(stepping) {
             for (holder, &node) in self.tasks[task].holders().iter().enumerate() {
                 let Some(mut request) = self.tasks[task].request(&self.calls[task], holder) else {
                     continue;
@@ -202,10 +202,15 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
         }
         self.results[index].cost += cost;
         let verdict = self.tasks[index].absorb(&self.calls[index], own, transport, &mut self.sink);
-        self.file(index, verdict, transport);
+        self.record_verdict(index, verdict, transport);
     }
 
-    fn file(&mut self, index: usize, verdict: Verdict, transport: &impl ReplicaTransport) {
+    fn record_verdict(
+        &mut self,
+        index: usize,
+        verdict: Verdict,
+        transport: &impl ReplicaTransport,
+    ) {
         match verdict {
             Verdict::Going => {}
             Verdict::Stalled(error) => {
@@ -226,9 +231,9 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
     fn give_up(&mut self, transport: &impl ReplicaTransport) -> Error {
         let why = self.last_stall.take();
         let why = why.unwrap_or_else(|| Error::not_applied("the cluster did not answer in time"));
-        for index in members(self.active) {
+        for index in indices(self.active) {
             if self.tasks[index].has_written() {
-                self.file(index, self.tasks[index].fail(why.clone()), transport);
+                self.record_verdict(index, self.tasks[index].fail(why.clone()), transport);
             }
         }
         why

@@ -25,7 +25,7 @@ use crate::{
     protocol::{
         engine::{
             Abort, AfterBuckets, FastPath, Machines, Overcome, Pinned, Posted, SessionLane,
-            Shortage, Stop, WINDOW, Worker, first, members, run_window,
+            Shortage, Stop, WINDOW, Worker, first, indices, run_window,
         },
         index::{Buckets, Cause, Probe, Probed, rebuild},
     },
@@ -258,7 +258,7 @@ impl FastPath for Relocating<'_> {
     }
 
     fn retract(&mut self, machines: u64) {
-        members(machines).for_each(|index| self.all[index].start_over());
+        indices(machines).for_each(|index| self.all[index].start_over());
     }
 }
 

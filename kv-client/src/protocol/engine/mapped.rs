@@ -12,7 +12,7 @@ use std::sync::atomic::{Ordering, fence};
 use fabric::{Lane, Region, hooks::reached};
 use layouts::{Address, index::MAX_BUCKET_SLOTS};
 
-use super::mask::{WINDOW, members};
+use super::mask::{WINDOW, indices};
 use crate::state::Context;
 
 const BUCKET_BYTES: usize = MAX_BUCKET_SLOTS * 8;
@@ -107,7 +107,7 @@ impl Scratch {
                 region.prefetch(address + 64, 1);
             }
         };
-        for index in members(active) {
+        for index in indices(active) {
             match machines.aim(index, cx) {
                 Some(buckets) => {
                     self.buckets[index] = buckets;
@@ -119,7 +119,7 @@ impl Scratch {
         let (mut finished, mut reading) = (0, 0);
         let size = BUCKET_BYTES.min(cx.geometry.bucket_bytes() as usize);
         let (first, second) = self.bytes[..2 * BUCKET_BYTES].split_at_mut(BUCKET_BYTES);
-        for index in members(active) {
+        for index in indices(active) {
             if active >> index >> BUCKETS_AHEAD != 0 {
                 prefetch(self.buckets[(index + BUCKETS_AHEAD) % WINDOW]);
             }
@@ -148,17 +148,17 @@ impl Scratch {
         reading: u64,
         cx: &mut Context,
     ) -> u64 {
-        for index in members(reading) {
+        for index in indices(reading) {
             region.prefetch(self.records[index].0, self.records[index].1);
         }
         if cx.references.are_kept {
-            for index in members(reading).filter(|&index| machines.references(index)) {
+            for index in indices(reading).filter(|&index| machines.references(index)) {
                 let (bit, byte) = cx.references.bit(self.records[index].0);
                 region.touch(bit, byte);
             }
         }
         let mut finished = 0;
-        for index in members(reading) {
+        for index in indices(reading) {
             if reading >> index >> RECORDS_AHEAD != 0 {
                 let (address, bytes) = self.records[(index + RECORDS_AHEAD) % WINDOW];
                 region.prefetch(address, bytes);

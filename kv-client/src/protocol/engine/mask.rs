@@ -11,7 +11,7 @@ pub fn first(count: usize) -> u64 {
 
 /// The indices in a set, lowest first.
 #[inline]
-pub fn members(mut mask: u64) -> impl Iterator<Item = usize> {
+pub fn indices(mut mask: u64) -> impl Iterator<Item = usize> {
     std::iter::from_fn(move || {
         let index = (mask != 0).then(|| mask.trailing_zeros() as usize)?;
         mask &= mask - 1;

@@ -15,7 +15,7 @@ mod worker;
 
 pub use lane::SessionLane;
 pub use mapped::{AfterBuckets, FastPath};
-pub use mask::{WINDOW, first, members};
+pub use mask::{WINDOW, first, indices};
 pub use pinned::Pinned;
 pub use stop::{Abort, Shortage, Stop};
 pub use window::{Machines, Overcome, Posted, run_window};

@@ -4,12 +4,14 @@
 //! pinned section for the whole window, and after that any address may be reused. So before a section
 //! ends, every unfinished machine forgets what it has looked up, and gives up what it has allocated.
 
+#![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
+
 use fabric::{Batch, Cost};
 use layouts::control::Contents;
 
 use super::{
     lane::SessionLane,
-    mask::members,
+    mask::indices,
     pinned::Pinned,
     stop::{Abort, Shortage, Stop},
     worker::Worker,
@@ -90,7 +92,6 @@ pub trait Machines {
 
 /// Runs some machines to their end, in as many pinned sections as their waits need.
 #[inline(always)]
-#[expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
 pub fn run_window(
     worker: &mut Worker<impl SessionLane>,
     machines: &mut impl Machines,
@@ -167,7 +168,7 @@ impl Window {
                         self.absorb_all(posted, extra_round_trips, section, machines)
                     }
                     Err(failure) => {
-                        for index in members(posted).filter(|_| failure.may_have_run) {
+                        for index in indices(posted).filter(|_| failure.may_have_run) {
                             machines.lose_track(index, &mut section.cx);
                         }
                         break Err(failure.stop);
@@ -180,7 +181,7 @@ impl Window {
                 }
             }
         };
-        for index in members(self.active) {
+        for index in indices(self.active) {
             machines.restart(index);
             machines.discard_record(index, &mut section.cx);
         }
@@ -197,7 +198,7 @@ impl Window {
         let Pinned { batch, cx, .. } = section;
         batch.clear();
         let (mut posted, mut blocked) = (0, None);
-        for index in members(self.active) {
+        for index in indices(self.active) {
             match machines.post(index, batch, cx) {
                 Posted::Verbs => posted |= 1 << index,
                 Posted::Nothing => {}
@@ -230,9 +231,9 @@ impl Window {
         machines: &mut impl Machines,
     ) {
         if extra_round_trips != 0 {
-            members(posted).for_each(|it| machines.charge(it, Cost::new(extra_round_trips, 0, 0)));
+            indices(posted).for_each(|it| machines.charge(it, Cost::new(extra_round_trips, 0, 0)));
         }
-        for index in members(posted) {
+        for index in indices(posted) {
             if machines.absorb(index, &section.batch, &mut section.cx) {
                 self.active &= !(1 << index);
             }
@@ -257,7 +258,7 @@ impl Window {
         match result {
             Ok(Overcome::Continue) => {}
             Ok(Overcome::Finished) => self.active &= !(1 << machine),
-            Ok(Overcome::RestartAll) => members(self.active).for_each(|it| machines.restart(it)),
+            Ok(Overcome::RestartAll) => indices(self.active).for_each(|it| machines.restart(it)),
             Ok(Overcome::Paused) => return pause(None),
             Err(Abort::Starved(it)) if it.bytes < self.refused_bytes[it.contents as usize] => {
                 return pause(Some(it));

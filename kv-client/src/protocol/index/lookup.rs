@@ -81,7 +81,7 @@ pub struct Lookup {
     /// one may be, and answering "absent" would hide the damage.
     suspect: SlotSet,
     suspect_word: Slot,
-    /// The head of the candidate's record made no sense, so all of the record is read next.
+    /// The header of the candidate's record made no sense, so all of the record is read next.
     reads_whole: bool,
     slot_span: Span,
     record_span: Span,

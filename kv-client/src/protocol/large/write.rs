@@ -44,7 +44,7 @@ pub async fn write_segments(
     Ok(if section.should_pause() { Progress::Paused } else { Progress::Done })
 }
 
-/// Writes the front of the value, and then the head of its record, which has the checksums.
+/// Writes the front of the value, and then the header of its record, which has the checksums.
 pub async fn write_record(
     section: &mut Pinned<impl SessionLane>,
     transfer: &Transfer,

@@ -1,4 +1,4 @@
-//! A window of calls: checks them, steps an [`Operation`] for each, and files their results.
+//! A window of calls: checks them, steps an [`Operation`] for each, and records their results.
 
 #![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
 
@@ -19,7 +19,7 @@ use crate::{
     protocol::{
         engine::{
             Abort, AfterBuckets, FastPath, Machines, Overcome, Pinned, Posted, SessionLane, Stop,
-            WINDOW, Worker, members, run_window,
+            WINDOW, Worker, indices, run_window,
         },
         index::{Needs, rebuild},
         large::Progress,
@@ -119,7 +119,7 @@ pub fn run_machines(
         }
         let mut window = Calls { calls, machines, results, sink, unfinished: 0, in_doubt: 0 };
         let result = run_window(worker, &mut window).await;
-        if window.unfinished != 0 {
+        if window.unfinished != 0 && window.has_left_anything_open() {
             window.end(worker);
         }
         result
@@ -176,31 +176,39 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
         );
     }
 
-    /// After the last section: tells the session and the node what the calls have left open.
     #[inline(always)]
+    fn has_left_anything_open(&mut self) -> bool {
+        let has_transfer =
+            |index: usize| self.machines[index].operation().commit.transfer.is_some();
+        self.in_doubt != 0 || indices(self.unfinished).any(has_transfer)
+    }
+
+    /// After the last section: tells the session and the node what the calls have left open.
+    #[cold]
     fn end(&mut self, worker: &mut Worker<impl SessionLane>) {
-        for index in members(self.in_doubt) {
+        for index in indices(self.in_doubt) {
             worker.note_unsettled_write(self.machines[index].operation().lookup.hash());
         }
-        let mut had_transfers = false;
-        for index in members(self.unfinished) {
+        for index in indices(self.unfinished) {
             let commit = &mut self.machines[index].operation().commit;
-            had_transfers |= commit.transfer.is_some();
             commit.end_transfer(&self.results[index].outcome, worker.reports());
         }
-        if had_transfers {
-            worker.hand_over_what_is_due();
-        }
+        worker.hand_over_what_is_due();
     }
 
     fn finish(&mut self, index: usize, result: Result<Outcome, Error>, cx: &mut Context) {
-        file(result.map(Some), self.machines[index].operation(), &mut self.results[index], cx);
+        record_outcome(
+            result.map(Some),
+            self.machines[index].operation(),
+            &mut self.results[index],
+            cx,
+        );
     }
 }
 
 /// Takes what a pending call's last step came to. Says whether the call has finished.
 #[inline(always)]
-fn file(
+fn record_outcome(
     stepped: Stepped,
     operation: &mut Operation,
     result: &mut CallResult,
@@ -233,7 +241,7 @@ impl<M: CallMachine> FastPath for Calls<'_, '_, '_, M> {
         let (operation, result) = (self.machines[index].operation(), &mut self.results[index]);
         let call = &self.calls[index];
         result.cost += Cost::new(1, 2, (bytes[0].len() + bytes[1].len()) as u64);
-        match file(operation.see_buckets(call, bytes, cx), operation, result, cx) {
+        match record_outcome(operation.see_buckets(call, bytes, cx), operation, result, cx) {
             true => AfterBuckets::Finished,
             false => operation.after_buckets(call, cx),
         }
@@ -244,7 +252,7 @@ impl<M: CallMachine> FastPath for Calls<'_, '_, '_, M> {
         let (operation, result) = (self.machines[index].operation(), &mut self.results[index]);
         result.cost += Cost::new(1, 1, bytes.len() as u64);
         let stepped = operation.see_record(&self.calls[index], bytes, &mut self.sink, cx);
-        file(stepped, operation, result, cx)
+        record_outcome(stepped, operation, result, cx)
     }
 
     #[inline]
@@ -253,7 +261,7 @@ impl<M: CallMachine> FastPath for Calls<'_, '_, '_, M> {
     }
 
     fn retract(&mut self, machines: u64) {
-        for index in members(machines) {
+        for index in indices(machines) {
             self.machines[index].operation().restart();
             if let Outcome::Value(range, ..) = std::mem::take(&mut self.results[index].outcome) {
                 self.sink.values.truncate(range.start);
@@ -302,9 +310,19 @@ impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
         let (call, operation) = (&self.calls[index], machine.operation());
         // Apart from the rest, so that a write's outcome goes from registers to its place.
         if operation.has_won(batch) {
-            return file(Ok(Some(operation.absorb_win(call, batch, cx))), operation, result, cx);
+            return record_outcome(
+                Ok(Some(operation.absorb_win(call, batch, cx))),
+                operation,
+                result,
+                cx,
+            );
         }
-        file(machine.absorb(call, batch, &mut self.sink, cx), machine.operation(), result, cx)
+        record_outcome(
+            machine.absorb(call, batch, &mut self.sink, cx),
+            machine.operation(),
+            result,
+            cx,
+        )
     }
 
     async fn overcome(

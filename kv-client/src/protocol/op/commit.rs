@@ -56,7 +56,7 @@ impl NewWord {
             Change::Overwrite => Self::Blind,
             Change::Delete | Change::DeleteUnread => Self::Deleted,
             _ if planted(Mistake::DoneAgainstConditionalWrite) => Self::Blind,
-            _ => Self::Live,
+            Change::Store | Change::Count { .. } | Change::Renew => Self::Live,
         }
     }
 }
@@ -84,7 +84,7 @@ pub struct Commit {
     /// For a bulk value that is read or written, and for a record that is renewed.
     pub transfer: Option<Box<Transfer>>,
     cas: Span,
-    /// The head of the record that the CAS replaces, if it is read along with the CAS.
+    /// The header of the record that the CAS replaces, if it is read along with the CAS.
     replaced: Span,
 }
 
@@ -307,8 +307,8 @@ impl Commit {
 
     /// Reports the end of a large value. Says whether the record that was replaced had expired.
     fn absorb_replaced(&self, old: Slot, batch: &Batch, cx: &mut Context) -> bool {
-        // If the record's segment has been retired since the CAS, its head is intact but cannot be
-        // checked. Freeing segments on the word of an unchecked head could free another value's.
+        // If the record's segment has been retired since the CAS, its header is intact but cannot be
+        // checked. Freeing segments on the word of an unchecked header could free another value's.
         let stamp = cx.view.stamp(old.address());
         let header = Header::read(batch.data(self.replaced));
         let header = header.filter(|it| stamp.is_none_or(|stamp| it.is_sound(stamp)));

@@ -8,7 +8,7 @@ use layouts::Moment;
 use super::outcome::{CallResult, Outcome, Sink};
 use crate::{
     Call,
-    protocol::engine::{WINDOW, members},
+    protocol::engine::{WINDOW, indices},
     types::{Kind, Ttl, Value},
 };
 
@@ -64,11 +64,11 @@ impl Predecessors {
         results: &[CallResult],
         sink: &mut Sink<'_, '_>,
     ) -> Turn {
-        if members(self.0).any(|it| results[it].outcome.is_pending()) {
+        if indices(self.0).any(|it| results[it].outcome.is_pending()) {
             return Turn::Wait;
         }
         let call = &calls[index];
-        let previous = members(self.0).filter(|&it| calls[it].key == call.key).last();
+        let previous = indices(self.0).filter(|&it| calls[it].key == call.key).last();
         let answer =
             previous.and_then(|it| read_after(&calls[it], &results[it].outcome, call.kind, sink));
         answer.map_or(Turn::Go, Turn::Answered)

@@ -20,7 +20,8 @@ pub enum Current<'a> {
     Stored {
         version: Version,
         expiry: Moment,
-        /// None if the value is bulk. It is empty if [`Kind::value_use`] has no use for it.
+        /// None if the value is bulk. It is read only for a kind whose [`Kind::value_use`] asks for it,
+        /// and for any other it means nothing.
         value: Option<&'a [u8]>,
     },
 }
@@ -124,16 +125,19 @@ pub fn decimal(number: i64, digits: &mut [u8; 20]) -> &[u8] {
 impl Change {
     #[inline(always)]
     pub fn writes_record(self) -> bool {
-        !matches!(self, Self::Delete | Self::DeleteUnread)
+        match self {
+            Self::Overwrite | Self::Store | Self::Count { .. } | Self::Renew => true,
+            Self::Delete | Self::DeleteUnread => false,
+        }
     }
 
     /// The time to live of the record that it writes. An increment keeps the key's expiry, unless it
-    /// was given a time to live that is not a window.
+    /// was given a time to live that is to replace it.
     #[inline(always)]
     pub fn ttl(self, call: &Call<'_>) -> Ttl {
         match (self, call.kind) {
-            (Self::Count { old_expiry, .. }, Kind::Increment { is_window, .. })
-                if old_expiry != Moment::NEVER && (is_window || call.ttl == Ttl::Unset) =>
+            (Self::Count { old_expiry, .. }, Kind::Increment { keeps_expiry, .. })
+                if old_expiry != Moment::NEVER && (keeps_expiry || call.ttl == Ttl::Unset) =>
             {
                 Ttl::At(old_expiry)
             }

@@ -1,10 +1,14 @@
 //! One call on one key of a cluster, as a state machine. Each step goes to its nodes at once.
 //!
 //! ```text
-//! Start ─> Peek ─────────────────────────────────> the answer
-//!       ─> Look ─> (Claim) ─> (Recheck ─> Copy) ─> the answer, or
-//!       ─> CachedTokens ───────────────────────────> Write ─> Copy ─> the answer
+//! a read          Peek ────────────────────────────────────────────────> the answer
+//! any call        Look ─> (Claim ─> Recheck ─> Copy) ─> decide ────────> the answer
+//!                          only if the holders differ     │
+//!                                                         v
+//! a cached PUT    CachedTokens ───────────────────────> Write ─> Copy ─> the answer
 //! ```
+//!
+//! Whenever a token is rejected, or the backups of a `Peek` differ, the task starts over at `Look`.
 //!
 //! The hazard: a copy to a backup is late, and overwrites a newer value there. So a copy is a CAS
 //! whose token was taken *before* the head was seen to hold what is copied. Any newer write to that
