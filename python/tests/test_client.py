@@ -115,6 +115,7 @@ def test_bad_arguments_name_their_cause(node, client):
         (lambda: farkv.Node("much"), ValueError, "much"),
         (lambda: farkv.Node(1), ValueError, "4 MiB"),
         (lambda: farkv.Node("4MiB", when_full="drop"), ValueError, "drop"),
+        (lambda: farkv.Node("4MiB", listen="127.0.0.1:port"), farkv.NodeError, "HOST:PORT"),
         (lambda: farkv.Node("4MiB", listen=node.address), farkv.NodeError, node.address),
     ]:
         with pytest.raises(kind, match=words):

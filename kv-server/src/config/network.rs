@@ -1,6 +1,6 @@
 //! The settings that say where a node is reached, how, and by whom.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{io, net::SocketAddr, path::PathBuf};
 
 use fabric::{
     RdmaSettings, Transport,
@@ -67,7 +67,13 @@ fn parse(address: &str, default_port: u16, purpose: &str) -> Result<HostPort, Er
 impl Network {
     /// Where clients are to connect.
     pub fn listen_address(&self) -> Result<HostPort, Error> {
-        parse(&self.listen, NODE_PORT, "listen at")
+        HostPort::parse(&self.listen, NODE_PORT).map_err(|why| Error::Listen {
+            address: self.listen.clone(),
+            cause: io::Error::new(
+                io::ErrorKind::InvalidInput,
+                format!("it is no HOST:PORT: {why}"),
+            ),
+        })
     }
 
     /// The address that a node which is bound to `bound` gives as its own.
