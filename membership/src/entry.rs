@@ -20,6 +20,8 @@ pub struct Candidate<'a> {
     pub own: &'a Registration,
     /// What its store records.
     pub lineage: &'a Lineage,
+    /// The partitions of its store's keys, once it has [listed](Self::needs_keys) those.
+    pub listed: Option<&'a Partitions>,
     /// The identity of a store whose out-of-date keys the operator has chosen to serve.
     pub accepted: Option<NodeId>,
 }
@@ -53,6 +55,11 @@ pub enum Obstacle {
     /// The store may be a copy, and so leaves to the other replicas whatever they have.
     #[error("its store may be an old copy, so the other replicas take over first")]
     Unproven,
+    /// The store names a successor that the map lacks. That node's transaction may still land, and
+    /// then only this name leads to the store's place. To publish the unchanged map makes the
+    /// transaction fail, after which the node forgets the successor.
+    #[error("an earlier start on its store may still enter the cluster")]
+    Undecided,
     /// Joining would delete keys that no node which is up has.
     #[error(
         "its store is out of date, but has keys of {partitions} partitions whose up-to-date \
@@ -105,10 +112,19 @@ impl Candidate<'_> {
 
     /// Whether [`Self::entry`] depends on which of the other nodes answer.
     pub fn needs_witnesses(&self, map: &Map) -> bool {
-        match self.predecessor(map) {
-            Some(_) => !self.lineage.is_proven,
-            None => self.unwitnessed(map, &[]).next().is_some(),
-        }
+        self.predecessor(map).is_none() && self.unwitnessed(map, &[]).next().is_some()
+    }
+
+    /// Whether it must list its keys to learn if it has any of a lost partition. Release 0.1 records
+    /// no partitions, so until then an unproven store is taken to have keys of all.
+    pub fn needs_keys(&self, map: &Map) -> bool {
+        self.is_unlisted()
+            && self.predecessor(map).is_none()
+            && self.unwitnessed(map, &[]).any(|it| map.is_lost(&map.placements[it]))
+    }
+
+    fn is_unlisted(&self) -> bool {
+        !self.lineage.is_proven && self.listed.is_none()
     }
 
     /// How to enter under a map. `witnesses` are the other nodes that have answered since this one
@@ -124,12 +140,13 @@ impl Candidate<'_> {
         let (identity, next) = match self.predecessor(map) {
             // An earlier attempt succeeded, but its answer was lost.
             _ if map.find(self.own.id).is_some() => (self.lineage.identity, None),
-            Some(index) => {
-                (map.node(index).id.0, Some(self.succeed(map, index, registrations, witnesses)?))
-            }
+            Some(index) => (map.node(index).id.0, Some(self.succeed(map, index, registrations)?)),
             None => (self.lineage.identity, self.join(map, witnesses)?),
         };
         let (own, cluster_seed) = (self.own.id.0, Some(map.seed));
+        if self.lineage.successor.is_some_and(|it| it != own && map.find(NodeId(it)).is_none()) {
+            return Err(Obstacle::Undecided);
+        }
         let pending =
             Lineage { identity, successor: Some(own), cluster_seed, ..self.lineage.clone() };
         let entered =
@@ -159,7 +176,6 @@ impl Candidate<'_> {
         map: &Map,
         index: u16,
         registrations: &[Registration],
-        witnesses: &[NodeId],
     ) -> Result<Map, Obstacle> {
         let id = map.node(index).id;
         if let Some(it) =
@@ -168,8 +184,10 @@ impl Candidate<'_> {
             reached("a store's last node was registered elsewhere");
             return Err(Obstacle::StillRegistered(it.address.clone()));
         }
+        // A member that is registered may be up, whether or not it has answered a probe.
+        let others = Vec::from_iter(registrations.iter().map(|it| it.id).filter(|&it| it != id));
         let is_shared =
-            |it: &Placement| it.members().contains(&index) && has_witness(map, it, witnesses);
+            |it: &Placement| it.members().contains(&index) && has_member(map, it, &others);
         if !self.lineage.is_proven && map.placements.iter().any(is_shared) {
             reached("an unproven store gave way to the other replicas");
             return Err(Obstacle::Unproven);
@@ -188,7 +206,10 @@ impl Candidate<'_> {
             (NodeId(self.lineage.identity), at_stake.iter().map(|&it| &map.placements[it]));
         if at_stake.is_empty() {
             return Ok(None);
-        } else if self.accepted != Some(store) || !placements.clone().all(|it| map.is_lost(it)) {
+        } else if self.accepted != Some(store)
+            || self.is_unlisted()
+            || !placements.clone().all(|it| map.is_lost(it))
+        {
             reached("an old store had the only copy of a partition");
             let members = placements.flat_map(Placement::members);
             let addresses = BTreeSet::from_iter(members.map(|&it| map.node(it).address.clone()));
@@ -216,19 +237,22 @@ impl Candidate<'_> {
         (0..map.placements.len()).filter(move |&partition| {
             let placement = &map.placements[partition];
             let members = || placement.members().iter().map(|&it| map.node(it));
-            // A release that records no partitions leaves only the address to go by.
+            let may_have_held = || {
+                self.listed.is_none_or(|it| it.contains(partition))
+                    || members().any(|it| it.address == self.own.address)
+            };
             let has_keys = self.lineage.partitions.contains(partition)
-                || !self.lineage.is_proven && members().any(|it| it.address == self.own.address);
+                || !self.lineage.is_proven && may_have_held();
             has_keys
                 && !map.evicts()
                 && !members().all(|it| it.is_discarded)
-                && !has_witness(map, placement, witnesses)
+                && !has_member(map, placement, witnesses)
         })
     }
 }
 
-fn has_witness(map: &Map, placement: &Placement, witnesses: &[NodeId]) -> bool {
-    placement.members().iter().any(|&it| witnesses.contains(&map.node(it).id))
+fn has_member(map: &Map, placement: &Placement, among: &[NodeId]) -> bool {
+    placement.members().iter().any(|&it| among.contains(&map.node(it).id))
 }
 
 #[cfg(test)]
@@ -251,25 +275,55 @@ mod tests {
     #[test]
     fn of_two_copies_one_takes_the_place_even_if_it_dies_before_it_records_that() {
         let (map, all, lineage, own) = cluster(2);
-        let first = Candidate { own: &own, lineage: &lineage, accepted: None };
+        let first = Candidate { own: &own, lineage: &lineage, listed: None, accepted: None };
         let Entry { pending, map: renamed, .. } = first.entry(&map, &all, &[]).unwrap();
         let renamed = renamed.unwrap();
         assert_eq!(renamed.partitions_of(own.id), lineage.partitions);
 
         let own = &Registration { id: NodeId(11), ..own.clone() };
         assert_eq!(Candidate { own, ..first }.entry(&renamed, &all, &OTHERS).unwrap().map, None);
-        for map in [&map, &renamed] {
-            let again = Candidate { own, lineage: &pending, ..first }.entry(map, &all, &[]);
-            assert_eq!(again.unwrap().map.unwrap().partitions_of(own.id), lineage.partitions);
-        }
+        let again = Candidate { own, lineage: &pending, ..first }.entry(&renamed, &all, &[]);
+        assert_eq!(again.unwrap().map.unwrap().partitions_of(own.id), lineage.partitions);
+    }
+
+    #[test]
+    fn a_store_keeps_the_name_of_a_successor_whose_transaction_may_still_land() {
+        let (map, all, lineage, own) = cluster(1);
+        let first = Candidate { own: &own, lineage: &lineage, listed: None, accepted: None };
+        let entry = first.entry(&map, &all, &[]).unwrap();
+        let retry = Candidate { lineage: &entry.pending, ..first };
+        assert_eq!(retry.entry(&map, &all, &[]).as_ref(), Ok(&entry));
+        let own = &Registration { id: NodeId(11), ..own.clone() };
+        assert_eq!(Candidate { own, ..retry }.entry(&map, &all, &[]), Err(Obstacle::Undecided));
+    }
+
+    #[test]
+    fn a_released_store_that_the_map_has_dropped_keeps_the_keys_of_lost_partitions() {
+        let (map, mut all, Lineage { partitions: held, .. }, own) = cluster(2);
+        let lineage = &Lineage {
+            is_proven: false,
+            last_served: layouts::Moment(u64::MAX),
+            ..Lineage::new(0)
+        };
+        let unlisted = Candidate { own: &own, lineage, listed: None, accepted: Some(NodeId(0)) };
+        let dropped = settle(map, &mut all[1..]);
+        assert!(!unlisted.needs_keys(&dropped));
+        assert_eq!(unlisted.entry(&dropped, &all[1..], &OTHERS).unwrap().map, None);
+
+        let lost = settle(dropped, &mut []);
+        assert!(unlisted.needs_keys(&lost));
+        assert!(matches!(unlisted.entry(&lost, &[], &[]), Err(Obstacle::OnlyCopy { .. })));
+        let listed = Candidate { listed: Some(&held), ..unlisted };
+        assert_eq!(listed.entry(&lost, &[], &[]).unwrap().map.unwrap().partitions_of(own.id), held);
     }
 
     #[test]
     fn an_unproven_store_keeps_only_what_no_living_replica_has() {
         let (map, mut all, lineage, own) = cluster(2);
         let lineage = &Lineage { is_proven: false, ..lineage };
-        let candidate = Candidate { own: &own, lineage, accepted: None };
-        assert_eq!(candidate.entry(&map, &all, &OTHERS[..1]), Err(Obstacle::Unproven));
+        let candidate = Candidate { own: &own, lineage, listed: None, accepted: None };
+        // The others are registered, and none has answered a probe.
+        assert_eq!(candidate.entry(&map, &all, &[]), Err(Obstacle::Unproven));
         let map = settle(map, &mut all[1..2]);
         let next = candidate.entry(&map, &all[1..2], &OTHERS[..1]).unwrap().map.unwrap();
         assert_eq!(next.partitions_of(own.id), map.partitions_of(NodeId(0)));
@@ -281,11 +335,8 @@ mod tests {
         let lineage = &Lineage { identity: 99, ..lineage };
         let mut lost = settle(whole.clone(), &mut all[1..]);
         let entry = |map: &Map, accepted: Option<u64>| {
-            Candidate { own: &own, lineage, accepted: accepted.map(NodeId) }.entry(
-                map,
-                &[],
-                &OTHERS,
-            )
+            let accepted = accepted.map(NodeId);
+            Candidate { own: &own, lineage, listed: None, accepted }.entry(map, &[], &OTHERS)
         };
         for (map, accepted) in [(&lost, None), (&lost, Some(98)), (&whole, Some(99))] {
             assert!(matches!(entry(map, accepted), Err(Obstacle::OnlyCopy { .. })));

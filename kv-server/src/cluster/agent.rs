@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use layouts::region::Lineage;
+use layouts::region::{Lineage, Partitions};
 use membership::{Candidate, Error, Lease, Map, Obstacle, Progress, Registration, Revision};
 
 use super::{Joining, Local, News, pass::Pass, probes};
@@ -27,6 +27,8 @@ pub struct Agent {
     joining: Joining,
     own: Registration,
     lineage: Lineage,
+    /// See [`Candidate::listed`].
+    listed: Option<Partitions>,
     phase: Phase,
     /// The lease of its registration, and when that was last renewed.
     lease: Option<(Lease, Instant)>,
@@ -50,6 +52,7 @@ impl Agent {
             joining,
             own,
             lineage,
+            listed: None,
             phase: Phase::Starting,
             lease: None,
             map: None,
@@ -146,7 +149,8 @@ impl Agent {
     }
 
     fn candidate(&self) -> Candidate<'_> {
-        Candidate { own: &self.own, lineage: &self.lineage, accepted: self.joining.accepted }
+        let (listed, accepted) = (self.listed.as_ref(), self.joining.accepted);
+        Candidate { own: &self.own, lineage: &self.lineage, listed, accepted }
     }
 
     /// Removes the registration that a killed node has left at this one's address, if it must go.
@@ -179,8 +183,19 @@ impl Agent {
         // What answered may be a new node at a dead one's address. It has unregistered that one.
         witnesses.retain(|id| all.iter().any(|it| it.id == *id));
         let Some((revision, map, _)) = &self.map else { return Ok(()) };
+        if self.candidate().needs_keys(map) {
+            // A listing is slow, so the next attempt asks the witnesses again.
+            self.listed = Some(probes::list(&self.own, map, &self.joining.options)?);
+            return Ok(());
+        }
         let entry = match self.candidate().entry(map, &all, &witnesses) {
             Ok(entry) => entry,
+            Err(Obstacle::Undecided) => {
+                if self.joining.registry.publish(*revision, map)? {
+                    self.lineage.successor = None;
+                }
+                return Ok(());
+            }
             Err(obstacle) => {
                 // With every other node down, nobody else would mark them so.
                 self.publish_next_map(all)?;

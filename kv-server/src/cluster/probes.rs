@@ -1,14 +1,32 @@
-//! The checks that a node makes of the others before it enters its cluster.
+//! The checks that a node makes of itself and the others before it enters its cluster.
 
 use std::{net::SocketAddr, thread, time::Duration};
 
 use kv_client::{Client, Options};
-use membership::{NodeId, Registration};
+use layouts::region::Partitions;
+use membership::{Map, NodeId, Registration};
 
 const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
+fn connect(node: &Registration, options: &Options) -> Result<Client, kv_client::Error> {
+    Client::connect_with(&node.address, options.clone().timeout(PROBE_LIMIT))
+}
+
 fn reach(node: &Registration, options: &Options) -> Result<(), kv_client::Error> {
-    Client::connect_with(&node.address, options.clone().timeout(PROBE_LIMIT)).map(drop)
+    connect(node, options).map(drop)
+}
+
+/// The partitions that this node has keys of.
+pub fn list(
+    own: &Registration,
+    map: &Map,
+    options: &Options,
+) -> Result<Partitions, membership::Error> {
+    tracing::info!("listing the store's keys, since some partitions have no node that is up");
+    let scan = |client: Client| client.scan("").map(|key| Ok(map.partition(&key?))).collect();
+    connect(own, options).and_then(scan).map_err(|why| {
+        membership::Error::Refused(format!("this node cannot list its own keys: {why}"))
+    })
 }
 
 /// Writes wait for a node as soon as it has joined, so one that others could not use stays out.

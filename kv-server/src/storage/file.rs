@@ -300,7 +300,9 @@ fn reopen(
     let mut this = StoreFile { death_mark: None, file, status, lineage: lineage.clone() };
     if ending != Ending::Incomplete && table::entries(&region, geometry).all(|it| it.is_ok()) {
         let lineage = ending.apply(lineage, unused_identity);
-        if lineage != this.lineage {
+        // An unproven store may be of release 0.1, and is then judged by when it was last served.
+        // That time is recorded before this node overwrites it.
+        if lineage != this.lineage || !lineage.is_proven {
             this.record(&region, &lineage)?;
         }
         return Ok(this.opened(region, geometry, Origin::Reopened));

@@ -1,8 +1,8 @@
 //! What a region records of its place in a cluster, so that an old copy cannot pass for the store.
 //!
 //! ```text
-//! 192          200         208        216            224   1024         2048
-//! | death mark | successor | is bound | cluster seed |     | partitions |
+//! 192          200         208        216            224           232   1024         2048
+//! | death mark | successor | is bound | cluster seed | last served |     | partitions |
 //! ```
 //!
 //! A node that knows none of this leaves these bytes alone, and clears the flags of [`Status`] that
@@ -51,7 +51,8 @@ pub struct Lineage {
     pub is_proven: bool,
     /// The partitions that the node was a member of.
     pub partitions: Partitions,
-    /// The latest time that the node told its clients. The node itself keeps this up to date.
+    /// The latest time that a node had told its clients when the lineage was first recorded. A node
+    /// that only waits for a cluster moves the region's own time on, and leaves this one.
     pub last_served: Moment,
 }
 
@@ -76,14 +77,15 @@ impl Lineage {
     pub fn parse(header: &[u8], status: Status) -> Option<(Self, u64)> {
         let from = |address: Address| header.get(address.0 as usize..);
         let words = from(Self::DEATH_MARK_ADDRESS)?.as_chunks().0.first_chunk()?;
-        let [death_mark, successor, is_bound, seed] = words.map(u64::from_le_bytes);
+        let [death_mark, successor, is_bound, seed, last_served] = words.map(u64::from_le_bytes);
+        let time = u64::from_le_bytes(*from(TIME_ADDRESS)?.first_chunk()?);
         let this = Self {
             identity: status.identity,
             successor: (successor != 0).then_some(successor),
             cluster_seed: (is_bound != 0).then_some(seed),
             is_proven: status.is_proven,
             partitions: Partitions(*from(PARTITIONS_ADDRESS)?.first_chunk()?),
-            last_served: Moment(u64::from_le_bytes(*from(TIME_ADDRESS)?.first_chunk()?)),
+            last_served: Moment(if last_served == 0 { time } else { last_served }),
         };
         Some((this, death_mark))
     }
@@ -93,7 +95,10 @@ impl Lineage {
         let (successor, seed) = (self.successor.unwrap_or(0), self.cluster_seed);
         [
             // The seed goes first, so that a node which dies here is not bound to a seed of zero.
-            (WORDS_ADDRESS + 16, seed.unwrap_or(0).to_le_bytes().to_vec()),
+            (
+                WORDS_ADDRESS + 16,
+                [seed.unwrap_or(0), self.last_served.0].map(u64::to_le_bytes).concat(),
+            ),
             (WORDS_ADDRESS, [successor, seed.is_some().into()].map(u64::to_le_bytes).concat()),
             (PARTITIONS_ADDRESS, self.partitions.0.to_vec()),
         ]
@@ -112,6 +117,8 @@ mod tests {
         let partitions = Partitions::from_iter([0, 9, 8191]);
         assert_eq!(Vec::from_iter((0..9000).filter(|&it| partitions.contains(it))), [0, 9, 8191]);
         let bound = Lineage { successor: Some(8), cluster_seed: Some(0), partitions, ..unbound };
+        let bound = Lineage { last_served: Moment(5), ..bound };
+        header[TIME_ADDRESS.0 as usize] = 6;
         for (address, bytes) in bound.encode() {
             header[address.0 as usize..][..bytes.len()].copy_from_slice(&bytes);
         }

@@ -112,7 +112,7 @@ impl Sighting {
     async fn publish_next(&self, etcd: &Etcd, machine: &Machine, map: &Map) -> Option<()> {
         let all = etcd.ask(machine.out_of_reach_until(), Etcd::registrations).await?;
         let next = map.next(&all, Duration::from_nanos(machine.world.now() - self.since))?;
-        etcd.ask(machine.out_of_reach_until(), |it| it.publish(self.revision, next)).await
+        etcd.ask(machine.out_of_reach_until(), |it| it.publish(self.revision, next)).await.map(drop)
     }
 }
 
@@ -125,7 +125,8 @@ async fn enter(
 ) -> Option<()> {
     let (etcd, astray_until) = (&cluster.etcd, || machine.out_of_reach_until());
     let lineage = &machine.store.lineage.borrow().clone();
-    let candidate = Candidate { own, lineage, accepted: None };
+    // Every simulated store records its partitions.
+    let candidate = Candidate { own, lineage, listed: Some(&lineage.partitions), accepted: None };
     let read = |it: &Etcd| {
         it.unregister_if(|it| candidate.displaces(it));
         (it.map().1, it.registrations())
@@ -139,6 +140,13 @@ async fn enter(
     let entry = candidate.entry(&map, &all, &witnesses);
     let is_only_copy = matches!(entry, Err(Obstacle::OnlyCopy { .. }));
     machine.waits_under.set(is_only_copy.then_some(revision));
+    if entry == Err(Obstacle::Undecided) {
+        etcd.ask(astray_until(), |it| it.publish(revision, Map::clone(&map)))
+            .await?
+            .then_some(())?;
+        machine.store.lineage.borrow_mut().successor = None;
+        return None;
+    }
     let Ok(entry) = entry else {
         seen.publish_next(etcd, machine, &map).await;
         return None;

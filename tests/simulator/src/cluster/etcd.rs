@@ -78,10 +78,11 @@ impl Etcd {
         is_current
     }
 
-    pub fn publish(&self, revision: u64, map: Map) {
+    /// Says whether the map was still at the revision.
+    pub fn publish(&self, revision: u64, map: Map) -> bool {
         let (current, old) = self.map();
         if current != revision {
-            return;
+            return false;
         }
         let ids = |map: &Map, of: &[u16]| Vec::from_iter(of.iter().map(|&it| map.node(it).id));
         for (before, after) in old.placements.iter().zip(&map.placements) {
@@ -96,6 +97,7 @@ impl Etcd {
             }
         }
         self.replace_map(map);
+        true
     }
 
     fn replace_map(&self, map: Map) {

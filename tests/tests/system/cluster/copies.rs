@@ -35,6 +35,9 @@ mod outside {
         a_killed_node_takes_its_own_place_at_once,
         a_drain_waits_for_a_node_that_restarts_meanwhile,
         a_released_region_gives_way_to_living_replicas_and_is_then_protected,
+        a_released_region_that_the_map_has_dropped_keeps_the_only_copy,
+        a_released_region_stays_out_of_a_cluster_that_was_made_while_it_waited,
+        a_start_first_makes_the_transaction_of_an_earlier_one_fail,
         a_region_of_another_cluster_of_the_same_name_is_refused_untouched,
         a_running_node_stays_out_of_a_cluster_that_is_made_anew,
         a_node_is_alive_without_etcd_but_ready_only_as_a_member,
@@ -334,6 +337,69 @@ fn a_released_region_gives_way_to_living_replicas_and_is_then_protected(
     pool.write(2)?;
     pool.restore(0, Signal::KILL, &copy)?;
     pool.has(2)
+}
+
+fn a_released_region_that_the_map_has_dropped_keeps_the_only_copy(
+    transport: Transport,
+) -> Result<()> {
+    let mut pool = Pool::start(transport, 2, 2)?;
+    pool.end(0, Signal::TERM)?;
+    pool.make_released(0)?;
+    eventually("the map drops it", || Ok(pool.cluster.status()?["nodes"][1].is_null()))?;
+    pool.end(1, Signal::TERM)?;
+    pool.start_again(0)?;
+    eventually("all is down", || Ok(pool.cluster.status()?["state"] == "unavailable"))?;
+    accept(&mut pool, 0)?;
+    until_ready(&pool.cluster.nodes[0])?;
+    data::verify(&pool.client()?, KEYS, |it| data::value(it, 0, 20))?;
+
+    // It was given only the partitions that it has keys of, and the rest wait for the other node.
+    let lost = pool.cluster.status()?["unavailable"].as_u64().context("it is no number")?;
+    assert!(lost >= 8192 - KEYS.end, "{lost}");
+    pool.start_again(1)?;
+    pool.has(0)
+}
+
+fn a_released_region_stays_out_of_a_cluster_that_was_made_while_it_waited(
+    transport: Transport,
+) -> Result<()> {
+    let mut pool = Pool::start(transport, 1, 1)?;
+    pool.end(0, Signal::TERM)?;
+    pool.make_released(0)?;
+    programs::output_of(pool.cluster.etcd.control().args(["del", "--prefix", "/farkv/"]))?;
+    pool.start_again(0)?;
+    stays_out(&pool.cluster.nodes[0], "has no cluster")?;
+    programs::output_of(pool.cluster.target.kv().args(["cluster", "create", "--replicas", "1"]))?;
+    let member = pool.node_at("127.0.0.1:0", 1, &[])?;
+    until_ready(&member)?;
+    stays_out(&pool.cluster.nodes[0], "another cluster")?;
+    assert_eq!(keys_of(&pool.cluster.nodes[0])?, KEYS.end);
+
+    pool.end(0, Signal::TERM)?;
+    let before = pool.copy(0)?;
+    assert!(pool.start_again(0).is_err(), "the node started");
+    assert!(pool.copy(0)? == before, "the region was changed");
+    Ok(())
+}
+
+fn a_start_first_makes_the_transaction_of_an_earlier_one_fail(transport: Transport) -> Result<()> {
+    let mut pool = Pool::start(transport, 1, 1)?;
+    pool.end(0, Signal::TERM)?;
+    // The region names a successor, as a node leaves it that is killed while it enters.
+    fs::File::options().write(true).open(pool.region(0))?.write_all_at(&[7; 8], 200)?;
+    let map_at = |pool: &Pool, revision: u64| {
+        let mut get = pool.cluster.etcd.control();
+        get.args(["get", "--prefix", "/farkv/", "-w", "json", "--rev", &revision.to_string()]);
+        anyhow::Ok(serde_json::from_str::<serde_json::Value>(&programs::output_of(&mut get)?)?)
+    };
+    let before = map_at(&pool, 0)?;
+    pool.start_again(0)?;
+    pool.has(0)?;
+    let revision = before["header"]["revision"].as_u64().context("it is no number")? + 1;
+    let after = map_at(&pool, revision)?;
+    assert_eq!(after["kvs"][0]["mod_revision"], revision);
+    assert!(after["kvs"][0]["value"] == before["kvs"][0]["value"], "the map was changed at once");
+    Ok(())
 }
 
 fn a_region_of_another_cluster_of_the_same_name_is_refused_untouched(
