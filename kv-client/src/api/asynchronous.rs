@@ -37,7 +37,7 @@ const SHARED_BYTES: usize = 128 << 10;
 /// ```
 /// # let server = kv_server::Server::start(kv_server::Config::new(16 << 20).listen("127.0.0.1:0"))?;
 /// # let address = server.address();
-/// # tokio::runtime::NodeClient::new()?.block_on(async {
+/// # tokio::runtime::Runtime::new()?.block_on(async {
 /// let client = kv_client::AsyncClient::connect(address).await?;
 /// client.with_ttl(std::time::Duration::from_secs(30)).put("greeting", "hello").await?;
 /// assert_eq!(client.get("greeting").await?.unwrap().value, b"hello");

@@ -63,7 +63,7 @@ fn a_bad_setting_is_refused_by_name() -> Result<()> {
     Ended::of(&mut server(&["--size", "1MiB"])).failed_with("between 4 MiB and 16 TiB");
     Ended::of(&mut server(&["--size", "lots"])).failed_with("--size");
     Ended::of(&mut server(&["--lease", "1ms"])).failed_with("lease");
-    Ended::of(&mut server(&["--transport", "udp"])).failed_with("use rdma, shm or tcp");
+    Ended::of(&mut server(&["--transport", "udp"])).failed_with("use auto, rdma, shm or tcp");
     let taken = TcpListener::bind("127.0.0.1:0")?;
     let address = taken.local_addr()?.to_string();
     Ended::of(programs::kv_server().args(["--listen", &address])).failed_with(&address);

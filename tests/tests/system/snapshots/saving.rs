@@ -30,7 +30,7 @@ fn a_node_does_not_start_where_its_last_save_would_fail() -> Result<()> {
         ("mkdir d; touch d/snap real; mount --bind real d/snap", "mount its folder instead"),
         ("mkdir d; touch a b; mount --bind a b; ln -s ../b d/snap", "mount its folder instead"),
         (
-            "mkdir d; mount -t tmpfs -o size=1m none d; head -c 600K /dev/zero >d/snap",
+            "mkdir d; mount -t tmpfs -o size=1m none d; printf FarKVsnp >d/snap; fallocate -l 600K d/snap",
             "saving it again takes 600.0 KiB",
         ),
         ("mkdir d; mount -t tmpfs -o ro none d", "must exist and be writable"),
