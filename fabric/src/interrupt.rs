@@ -1,7 +1,7 @@
 //! Interruption of a thread's blocking calls, as for Ctrl-C.
 //!
 //! An interruption is no new way for a call to end: every [`Deadline`] that the thread consults has
-//! then passed. So a sleep must be cut to a [`slice`], after which its deadline is consulted again.
+//! then passed. So a sleep must be cut to a [`slice()`], after which its deadline is consulted again.
 
 use std::{
     any::Any,

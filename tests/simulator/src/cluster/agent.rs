@@ -4,7 +4,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 
 use kv_client::simulation::reconcile;
 use kv_server::Ending;
-use layouts::control::Access;
+use layouts::{Moment, control::Access, region::Lineage};
 use membership::{Candidate, Map, NodeId, Obstacle, Progress, Registration};
 
 use super::{Cluster, Etcd, Machine, chaos, member::Member, store::Image};
@@ -28,7 +28,9 @@ pub async fn supervise(cluster: Rc<Cluster>, machine: Rc<Machine>) {
     machine.end();
     let image = Image::of(&machine, Ending::Final);
     if world.rng().u32(..4) == 0 {
-        store.lineage.replace(Ending::Unknown.apply(image.lineage.clone(), 0));
+        // Every simulated store was served after its cluster was made.
+        let lineage = Lineage { last_served: Moment::NEVER, ..image.lineage.clone() };
+        store.lineage.replace(Ending::Unknown.apply(lineage, 0));
     }
     cluster.launch_on(store.clone(), &machine, &image);
     let may_copy = cluster.plan.events[chaos::COPY] > 0 && cluster.has_room();
@@ -138,6 +140,10 @@ async fn enter(
     seen.note(revision, machine.world.now());
     let all = etcd.ask(astray_until(), Etcd::registrations).await?;
     let entry = candidate.entry(&map, &all, &witnesses);
+    entry
+        .as_ref()
+        .err()
+        .inspect(|it| machine.world.trace(format_args!("{} stays out: {it:?}", own.id)));
     let is_only_copy = matches!(entry, Err(Obstacle::OnlyCopy { .. }));
     machine.waits_under.set(is_only_copy.then_some(revision));
     if entry == Err(Obstacle::Undecided) {
