@@ -23,11 +23,11 @@ use crate::Ended;
 mod outside {
     use super::*;
 
-    // Only the death mark meets the card, in a page that is registered. `regions` tests that on `rdma`,
-    // where a killed node's region must open with no audit.
-    over!([tcp]:
+    over!([tcp, rdma]:
         a_copy_of_a_stopped_node_undoes_no_write,
         a_copy_of_a_running_node_undoes_no_write,
+    );
+    over!([tcp]:
         a_copy_at_another_address_or_beside_the_original_undoes_no_write,
         with_every_holder_killed_a_copy_waits_for_the_replica_that_has_the_writes,
         the_only_copy_serves_only_once_the_operator_accepts_it,
