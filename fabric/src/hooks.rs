@@ -80,6 +80,10 @@ pub enum Mistake {
     TrustRunningCopy,
     /// A store takes the place of whichever node the map has at its address.
     SucceedByAddress,
+    /// The node's CPU takes the atomics over while an `rdma` lane is still open.
+    CpuBeforeFence,
+    /// The card takes the atomics back while a `tcp` batch is still using the CPU.
+    CardBeforeBatchesEnd,
 }
 
 /// Whether the simulator has planted this mistake on this thread.

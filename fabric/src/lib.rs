@@ -14,6 +14,7 @@ mod deadline;
 mod death_mark;
 mod diagnosis;
 pub mod fork;
+pub mod handover;
 mod hazard_pointers;
 pub mod hooks;
 mod host;
@@ -47,6 +48,6 @@ pub use layouts::{Transport, UnknownTransport};
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, gather_heap, prefetch, trim_heap};
-pub use settings::RdmaSettings;
+pub use settings::{GidChoice, RdmaSettings};
 #[doc(hidden)]
 pub use tcp::Plan as TcpPlan;

@@ -31,6 +31,8 @@ pub enum LaneRequest {
     ShmRegion,
     /// Likewise.
     ShmLane,
+    /// Like `Rdma`, in a partition and at a service level.
+    RdmaOfClass(rdma::Request, rdma::LinkClass),
 }
 
 /// The only frame that a client sends on a connection to the `shm` socket. An answer that is no

@@ -110,6 +110,43 @@ pub struct Offer {
     pub has_atomics: bool,
 }
 
+/// The partition and the service level of a lane.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LinkClass {
+    /// The partition key, without its membership bit. With none, each end uses its first.
+    pub partition: Option<u16>,
+    /// From 0 to 15.
+    pub service_level: u8,
+}
+
+/// An [`Offer`], with what wire protocol 2 adds to it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Service {
+    /// The port and the region.
+    pub offer: Offer,
+    /// For clients that set none of their own.
+    pub class: LinkClass,
+    /// A page that nobody reads. A client WRITEs there to prove that full-sized packets arrive.
+    pub sink: Option<RemoteRegion>,
+}
+
+impl From<Offer> for Service {
+    fn from(offer: Offer) -> Self {
+        Self { offer, class: LinkClass::default(), sink: None }
+    }
+}
+
+/// What a node's card is doing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CardState {
+    /// The node has no card, or is not to use one.
+    Absent,
+    /// It has one that cannot serve, for this reason.
+    Down(String),
+    /// It serves.
+    Up(Box<Service>),
+}
+
 /// One end of a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Endpoint {

@@ -1,7 +1,7 @@
 //! Starts a session and chooses its transport, and brings one that fell back to `tcp` back.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -22,7 +22,11 @@ use super::{
     pooled_lane::{LanePool, PooledLane},
     threads::{block_on, spawn},
 };
-use crate::{Error, Options, protocol::index::load_directory, state::Session};
+use crate::{
+    Error, Options,
+    protocol::index::load_directory,
+    state::{Session, lock},
+};
 
 /// How often a session on `tcp` tries RDMA again, and for how long.
 const RETURN_PAUSES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
@@ -35,8 +39,8 @@ pub struct Dialler {
     pub options: Options,
     pub card: CardOptions,
     pub meters: Arc<Meters>,
-    /// What the node is to be, if it is one of a cluster.
-    pub membership: Option<Membership>,
+    /// What the node is to be, if it is one of a cluster, and the map for the next session.
+    pub membership: Option<Arc<Mutex<Membership>>>,
 }
 
 /// How long the control thread is given to learn that its session has ended.
@@ -106,7 +110,8 @@ impl Dialler {
         earlier: Option<&Connection>,
         deadline: &mut Deadline,
     ) -> Result<LaneOpener, Error> {
-        let opening = match (self.membership, earlier.map(|it| it.ticket)) {
+        let membership = self.membership.as_deref().map(|it| *lock(it));
+        let opening = match (membership, earlier.map(|it| it.ticket)) {
             (Some(membership), earlier) => Opening::Member(membership, earlier),
             (None, earlier) => earlier.map_or(Opening::Session, Opening::Successor),
         };

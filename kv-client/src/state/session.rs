@@ -147,6 +147,8 @@ impl Session {
                 self.is_outdated.store(true, Ordering::Relaxed);
                 true
             }
+            // It concerns the transport alone.
+            ToClient::Card(_) => true,
             // The goodbye has given it back.
             ToClient::Job(_) if *has_said_goodbye => true,
             ToClient::Job(Job::Clean(victims, _))

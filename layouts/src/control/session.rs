@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics};
+use crate::{
+    Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics, rdma::CardState,
+};
 
 /// What a segment is filled with. What cleaning moves is long-lived, so it is kept apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -186,4 +188,6 @@ pub enum ToClient {
     Job(Job),
     /// The cluster has a newer map. Begin no write: the session is about to be fenced.
     Outdated,
+    /// The state of the node's card. It follows the welcome, and comes again at each change.
+    Card(CardState),
 }

@@ -8,6 +8,7 @@ use std::{fmt, ops::RangeInclusive};
 use serde::Serialize;
 
 use super::{Opening, ToClient, ToNode, WireError, encode_frame};
+use crate::lane::LaneRequest;
 
 /// A version of the wire protocol. The [`Greeting`]s settle one for each connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -16,7 +17,7 @@ pub struct WireVersion(u16);
 impl WireVersion {
     /// That of release 0.1.
     pub const V1: Self = Self(1);
-    /// Adds [`Opening::Profile`].
+    /// Adds [`Opening::Profile`], [`ToClient::Card`] and [`LaneRequest::RdmaOfClass`].
     pub const V2: Self = Self(2);
     /// The oldest that this build speaks.
     pub const OLDEST: Self = Self::V1;
@@ -57,8 +58,8 @@ impl Message for Opening {
     fn since(&self) -> WireVersion {
         use Opening::*;
         match self {
+            Profile | Lane(_, LaneRequest::RdmaOfClass(..)) => WireVersion::V2,
             Session | Lane(..) | Stats | Metrics | Successor(_) | Member(..) => WireVersion::V1,
-            Profile => WireVersion::V2,
         }
     }
 }
@@ -96,6 +97,7 @@ impl Message for ToClient {
             | Recall
             | Job(_)
             | Outdated => WireVersion::V1,
+            Card(_) => WireVersion::V2,
         }
     }
 }

@@ -133,7 +133,8 @@ impl ClusterTransport<'_> {
         self.routes.replicas[usize::from(node)].get_or_init(|| {
             let (node, mut dialler) = (map.node(node), self.cluster.dialler.clone());
             dialler.address.clone_from(&node.address);
-            dialler.membership = Some(Membership { node: node.id.0, map: map.number });
+            dialler.membership =
+                Some(Arc::new(Membership { node: node.id.0, map: map.number }.into()));
             dialler.options.cache_bytes /= map.nodes.len();
             Replica::new(dialler)
         })

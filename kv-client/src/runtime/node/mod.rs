@@ -1,5 +1,8 @@
 //! The client of one node: lends its lanes to calls, and connects again when a session ends.
 
+#[cfg(feature = "cluster")]
+mod replica;
+
 use std::{
     sync::{
         Arc, Mutex, PoisonError,
@@ -209,44 +212,6 @@ impl NodeClient {
         *lock(&self.current) = new;
         self.is_mapped.store(lane.worker.lane().mapping().is_some(), Ordering::Relaxed);
         Ok(Some(lane))
-    }
-}
-
-/// A cluster's calls go to several nodes, and so must never wait long for one.
-#[cfg(feature = "cluster")]
-impl NodeClient {
-    pub fn check_out_briefly(&self) -> Option<Checkout<'_, PooledLane>> {
-        self.pool.take_idle().or_else(|| Some(self.await_lane(POLL_PAUSE)?.0))
-    }
-
-    /// Gives a lane of a live session to each idle entry that has none.
-    pub fn refill(&self) -> Result<(), Error> {
-        let vacant = || {
-            let is_vacant =
-                |it: &Checkout<'_, PooledLane>| it.as_ref().is_none_or(|it| !it.is_live());
-            self.pool.idle().find(is_vacant)
-        };
-        while vacant().map(|mut entry| entry.take()).is_some() {
-            let Some(lane) = self.try_reopen(&mut Deadline::after(self.options().timeout))? else {
-                std::thread::sleep(POLL_PAUSE);
-                continue;
-            };
-            // Calls take a vacant entry only for as long as it takes to see that it is.
-            if let Some(mut entry) = (0..100).find_map(|_| {
-                vacant().or_else(|| {
-                    std::thread::sleep(POLL_PAUSE / 10);
-                    None
-                })
-            }) {
-                *entry = Some(lane);
-            }
-        }
-        Ok(())
-    }
-
-    /// Ends the session, and so every wait on its lanes.
-    pub fn abort(&self, reason: &str) {
-        self.connection().abort(reason);
     }
 }
 
