@@ -48,6 +48,6 @@ pub use layouts::{Transport, UnknownTransport};
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, gather_heap, prefetch, trim_heap};
-pub use settings::{GidChoice, RdmaSettings};
+pub use settings::{BadSetting, GidChoice, RdmaSettings, Setting};
 #[doc(hidden)]
 pub use tcp::Plan as TcpPlan;

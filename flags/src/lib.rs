@@ -3,10 +3,14 @@
 //! Space around a value and its case do not count. Addresses, variables and files of secrets are read
 //! by the libraries too, so their parsers are in `fabric::control`.
 
+mod rdma;
+
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use layouts::Transport;
+
+pub use self::rdma::Rdma;
 
 /// Any clock can add this to the present. A longer deadline counts as this one.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(100 * 365 * 86_400);

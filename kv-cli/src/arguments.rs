@@ -44,14 +44,6 @@ pub struct NodeFlags {
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
-    /// Consider only this RDMA device [default: $FARKV_RDMA_DEVICE, or the best]
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "NAME")]
-    pub rdma_device: Option<String>,
-    /// The traffic class over RDMA [default: $FARKV_RDMA_TRAFFIC_CLASS, or the node's]
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "CLASS")]
-    rdma_traffic_class: Option<u8>,
     /// auto, rdma, shm or tcp. auto takes the best that works; a named one never falls back
     #[arg(help_heading = "Connection")]
     #[arg(long, global = true, value_name = "NAME", value_parser = flags::transport)]
@@ -62,6 +54,8 @@ pub struct NodeFlags {
     #[arg(long, global = true, value_name = "TIME", value_parser = flags::deadline)]
     #[arg(default_value_t = Options::DEFAULT_TIMEOUT.into())]
     pub timeout: humantime::Duration,
+    #[command(flatten)]
+    pub rdma: flags::Rdma,
     #[command(flatten)]
     pub etcd: membership::Credentials,
 }
@@ -77,11 +71,10 @@ impl NodeFlags {
             .cache_bytes(0)
             .timeout(*self.timeout)
             .transport(self.transport)
+            .rdma(self.rdma.settings())
             .etcd(self.etcd.clone());
         let options = self.token_file.iter().fold(options, Options::token_file);
-        let options = self.tls_ca.iter().fold(options, Options::tls_ca);
-        let options = self.rdma_device.iter().fold(options, Options::rdma_device);
-        self.rdma_traffic_class.into_iter().fold(options, Options::rdma_traffic_class)
+        self.tls_ca.iter().fold(options, Options::tls_ca)
     }
 
     pub fn connect(&self) -> Result<Client> {

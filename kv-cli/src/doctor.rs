@@ -4,7 +4,7 @@ use std::{fs, io::Write, path::Path, time::Instant};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use fabric::{Finding, RdmaSettings, Verdict};
+use fabric::{Finding, Verdict};
 use kv_client::{Client, Error, Transport};
 
 use crate::{Status, arguments::NodeFlags, unless_closed};
@@ -22,7 +22,7 @@ pub fn examine(
     let existing =
         region.and_then(|it| fs::metadata(it).ok()).map(|it| it.len()).filter(|&it| it > 0);
     let usual = if node.server.is_some() { CLIENT_BYTES } else { kv_server::Config::DEFAULT_SIZE };
-    let settings = RdmaSettings { device: node.rdma_device.clone(), ..RdmaSettings::default() };
+    let settings = node.rdma.settings();
     let mut findings =
         fabric::diagnose(&settings, size.map(|it| it.0).or(existing).unwrap_or(usual), region);
     let lacks_rdma = findings.iter().any(|it| it.verdict == Verdict::Absent);

@@ -40,7 +40,7 @@ pub use api::{
     Reply, Scan, Stats,
 };
 pub use fabric::{
-    Cost, Registered, Transport,
+    Cost, GidChoice, Registered, Transport,
     control::{BadToken, Token},
     interrupt::interruptible,
 };

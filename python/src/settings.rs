@@ -8,6 +8,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use fabric::{GidChoice, RdmaSettings, Setting};
 use kv_client::{EtcdCredentials, Options, Token, Transport};
 use kv_server::{Atomics, Config, Durability, WhenFull};
 use pyo3::{
@@ -27,6 +28,13 @@ pub fn options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
     options = settings.apply(options, "token_file", file, Options::token_file)?;
     options = settings.apply(options, "tls_ca", file, Options::tls_ca)?;
     options = settings.apply(options, "rdma_device", plain::<String>, Options::rdma_device)?;
+    options =
+        settings.apply(options, "rdma_interface", plain::<String>, Options::rdma_interface)?;
+    options = settings.apply(options, "rdma_gid", gid, Options::rdma_gid)?;
+    options = settings.apply(options, "rdma_mtu", mtu, Options::rdma_mtu)?;
+    options =
+        settings.apply(options, "rdma_partition_key", partition, Options::rdma_partition_key)?;
+    options = settings.apply(options, "rdma_service_level", level, Options::rdma_service_level)?;
     options = settings.apply(options, "rdma_traffic_class", plain, Options::rdma_traffic_class)?;
     options = settings.apply(options, "time_one_in", plain, Options::time_one_in)?;
     settings.finish(options)
@@ -53,6 +61,11 @@ pub fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
     config = settings.apply(config, "max_clients", plain, Config::max_clients)?;
     config = config.transports(&settings.take_all("transports", parsed::<Transport>)?);
     config = settings.apply(config, "rdma_device", plain::<String>, Config::rdma_device)?;
+    config = settings.apply(config, "rdma_interface", plain::<String>, Config::rdma_interface)?;
+    config = settings.apply(config, "rdma_gid", gid, Config::rdma_gid)?;
+    config = settings.apply(config, "rdma_mtu", mtu, Config::rdma_mtu)?;
+    config = settings.apply(config, "rdma_partition_key", partition, Config::rdma_partition_key)?;
+    config = settings.apply(config, "rdma_service_level", level, Config::rdma_service_level)?;
     config = settings.apply(config, "rdma_traffic_class", plain, Config::rdma_traffic_class)?;
     config = settings.apply(config, "atomics", atomics, Config::atomics)?;
 
@@ -199,6 +212,28 @@ fn size(value: &Value) -> PyResult<u64> {
 fn store_identity(value: &Value) -> PyResult<u64> {
     u64::from_str_radix(value.extract::<&str>()?.trim(), 16)
         .map_err(|_| invalid("must be the 16 hexadecimal digits of the store's identity"))
+}
+
+/// An index, or an address as text.
+fn gid(value: &Value) -> PyResult<GidChoice> {
+    let text = value.extract().or_else(|_| value.extract::<i64>().map(|it| it.to_string()))?;
+    RdmaSettings::GID.parse(&text).map_err(invalid)
+}
+
+fn mtu(value: &Value) -> PyResult<u16> {
+    number_of(&RdmaSettings::MTU, value)
+}
+
+fn partition(value: &Value) -> PyResult<u16> {
+    number_of(&RdmaSettings::PARTITION_KEY, value)
+}
+
+fn level(value: &Value) -> PyResult<u8> {
+    number_of(&RdmaSettings::SERVICE_LEVEL, value)
+}
+
+fn number_of<T: Display>(setting: &Setting<T>, value: &Value) -> PyResult<T> {
+    setting.parse(&value.extract::<i64>()?.to_string()).map_err(invalid)
 }
 
 fn transport_or_auto(value: &Value) -> PyResult<Option<Transport>> {

@@ -161,6 +161,7 @@ fn a_setting_gets_a_warning_exactly_when_it_has_no_effect() {
         ("-p readallfields=false", "-p readallfields=true"),
         ("--timeout 1m", "--db farkv"),
         ("--rdma-traffic-class 106", ""),
+        ("--rdma-mtu 1024 --db farkv --transport tcp", ""),
         ("--as-card --db farkv --transport tcp", ""),
         ("--etcd-user me --db farkv", ""),
         ("-p table=mine", ""),

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use fabric::{RdmaSettings, Transport, control::Token};
+use fabric::{GidChoice, RdmaSettings, Transport, control::Token};
 
 /// The settings of a [`Client`](crate::Client). The defaults suit most uses.
 #[derive(Clone, Debug)]
@@ -101,7 +101,8 @@ impl Options {
         self
     }
 
-    /// Considers only this RDMA device, such as `mlx5_1`. The default is `FARKV_RDMA_DEVICE`.
+    /// Considers only these RDMA devices, such as `mlx5_1` or `mlx5_0,mlx5_1`. The default
+    /// is `FARKV_RDMA_DEVICE`.
     pub fn rdma_device(mut self, name: impl Into<String>) -> Self {
         self.rdma.device = Some(name.into());
         self
@@ -110,6 +111,43 @@ impl Options {
     /// The traffic class of its RDMA lanes. The default is `FARKV_RDMA_TRAFFIC_CLASS`, or the node's.
     pub fn rdma_traffic_class(mut self, class: u8) -> Self {
         self.rdma.traffic_class = Some(class);
+        self
+    }
+
+    /// On RoCE, uses only the addresses of this network interface. The default is `FARKV_RDMA_INTERFACE`.
+    pub fn rdma_interface(mut self, name: impl Into<String>) -> Self {
+        self.rdma.interface = Some(name.into());
+        self
+    }
+
+    /// Uses only this GID. The default is `FARKV_RDMA_GID`.
+    pub fn rdma_gid(mut self, gid: GidChoice) -> Self {
+        self.rdma.gid = Some(gid);
+        self
+    }
+
+    /// The largest path MTU: 256, 512, 1024, 2048 or 4096. The default is `FARKV_RDMA_MTU`, or the port's.
+    pub fn rdma_mtu(mut self, bytes: u16) -> Self {
+        self.rdma.mtu = Some(bytes);
+        self
+    }
+
+    /// The InfiniBand partition, such as `0x8001`. The default is `FARKV_RDMA_PARTITION_KEY`.
+    pub fn rdma_partition_key(mut self, key: u16) -> Self {
+        self.rdma.partition_key = Some(key);
+        self
+    }
+
+    /// From 0 to 15. On RoCE, it gives the VLAN priority. The default is `FARKV_RDMA_SERVICE_LEVEL`.
+    pub fn rdma_service_level(mut self, level: u8) -> Self {
+        self.rdma.service_level = Some(level);
+        self
+    }
+
+    /// For the programs: replaces every RDMA setting.
+    #[doc(hidden)]
+    pub fn rdma(mut self, settings: RdmaSettings) -> Self {
+        self.rdma = settings;
         self
     }
 

@@ -103,7 +103,18 @@ impl Agent {
         self.lease.take().map(|(lease, _)| self.joining.registry.revoke(lease));
     }
 
+    /// Gives the registration up, so that the next map drops the node without waiting for its lease.
+    /// If etcd misses the revocation, the lease lapses, since nothing renews it.
+    fn step_aside(&mut self) {
+        self.pass = None;
+        self.leave();
+    }
+
     fn turn(&mut self, local: &Local) -> Result<(), Error> {
+        if let Some(why) = (local.trouble)() {
+            self.step_aside();
+            return Err(Error::Refused(format!("this node cannot serve: {why}")));
+        }
         if self.phase != Phase::Entered {
             self.enter(local)?;
         }

@@ -15,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use fabric::RdmaSettings;
 use kv_client::Options;
 use layouts::region::Lineage;
 use membership::{Location, Map, NodeId, Obstacle, Registration, Registry};
@@ -56,6 +57,8 @@ pub struct Local {
     pub tell: Box<dyn Fn(News) + Send>,
     /// Saves a lineage in the region's file, if there is one.
     pub recorder: Recorder,
+    /// Why the node cannot serve, if it cannot. It stays out of its cluster for that long.
+    pub trouble: Box<dyn Fn() -> Option<String> + Send>,
 }
 
 impl Local {
@@ -86,7 +89,11 @@ impl Joining {
             ));
         }
         let options = token.into_iter().fold(Options::default(), Options::token);
-        let options = config.network.rdma.device.iter().fold(options, Options::rdma_device);
+        let options = options.rdma(RdmaSettings {
+            swaps_on_cpu: false,
+            is_managed: false,
+            ..config.network.rdma.clone()
+        });
         let options = config.tls_ca.iter().fold(options, Options::tls_ca);
         let unusable = |error: membership::Error| Error::Setting(error.to_string());
         let (location, life) = (Location::new(endpoints, name).map_err(unusable)?, config.lease);

@@ -196,6 +196,8 @@ impl Config {
             "only a node of a cluster that has a region can accept a stale one"
         } else if self.network.max_clients == 0 {
             "a node must take at least one client"
+        } else if let Err(why) = self.network.rdma.check() {
+            &why.to_string()
         } else {
             return self.network.advertised(([127, 0, 0, 1], 1).into()).map(drop);
         };

@@ -3,7 +3,7 @@
 use std::{io, net::SocketAddr, path::PathBuf};
 
 use fabric::{
-    RdmaSettings, Transport,
+    GidChoice, RdmaSettings, Transport,
     control::{HostPort, NODE_PORT, Token},
 };
 use layouts::control::Access;
@@ -137,6 +137,43 @@ impl Config {
     /// The traffic class for clients that set none. The default is `FARKV_RDMA_TRAFFIC_CLASS`, or 0.
     pub fn rdma_traffic_class(mut self, class: u8) -> Self {
         self.network.rdma.traffic_class = Some(class);
+        self
+    }
+
+    /// On RoCE, uses only the addresses of this network interface. The default is `FARKV_RDMA_INTERFACE`.
+    pub fn rdma_interface(mut self, name: impl Into<String>) -> Self {
+        self.network.rdma.interface = Some(name.into());
+        self
+    }
+
+    /// Uses only this GID. The default is `FARKV_RDMA_GID`.
+    pub fn rdma_gid(mut self, gid: GidChoice) -> Self {
+        self.network.rdma.gid = Some(gid);
+        self
+    }
+
+    /// The largest path MTU: 256, 512, 1024, 2048 or 4096. The default is `FARKV_RDMA_MTU`, or the port's.
+    pub fn rdma_mtu(mut self, bytes: u16) -> Self {
+        self.network.rdma.mtu = Some(bytes);
+        self
+    }
+
+    /// The InfiniBand partition, such as `0x8001`. The default is `FARKV_RDMA_PARTITION_KEY`.
+    pub fn rdma_partition_key(mut self, key: u16) -> Self {
+        self.network.rdma.partition_key = Some(key);
+        self
+    }
+
+    /// From 0 to 15. On RoCE, it gives the VLAN priority. The default is `FARKV_RDMA_SERVICE_LEVEL`.
+    pub fn rdma_service_level(mut self, level: u8) -> Self {
+        self.network.rdma.service_level = Some(level);
+        self
+    }
+
+    /// For the programs: replaces every RDMA setting, [`Config::atomics`] too.
+    #[doc(hidden)]
+    pub fn rdma(mut self, settings: RdmaSettings) -> Self {
+        self.network.rdma = settings;
         self
     }
 

@@ -49,12 +49,6 @@ pub struct Arguments {
     /// Refuse clients beyond this many
     #[arg(long, value_name = "COUNT", default_value_t = Config::DEFAULT_MAX_CLIENTS)]
     max_clients: usize,
-    /// Consider only this RDMA device, such as mlx5_1 [default: $FARKV_RDMA_DEVICE, or the best]
-    #[arg(long, value_name = "NAME")]
-    rdma_device: Option<String>,
-    /// For lossless Ethernet, often 106 [default: $FARKV_RDMA_TRAFFIC_CLASS, or 0]
-    #[arg(long, value_name = "CLASS")]
-    rdma_traffic_class: Option<u8>,
     /// What carries out compare-and-swap over rdma
     #[arg(long, value_name = "AGENT", ignore_case = true, default_value = "auto")]
     atomics: Atomics,
@@ -100,6 +94,8 @@ pub struct Arguments {
     #[cfg(feature = "cluster")]
     #[command(flatten)]
     credentials: kv_client::EtcdCredentials,
+    #[command(flatten)]
+    rdma: flags::Rdma,
 }
 
 impl Arguments {
@@ -119,8 +115,6 @@ impl Arguments {
         let config = given(config, self.read_token_file, Config::read_token_file);
         let config =
             given(config, self.tls_cert.zip(self.tls_key), |it, (cert, key)| it.tls(cert, key));
-        let config = given(config, self.rdma_device, Config::rdma_device);
-        let config = given(config, self.rdma_traffic_class, Config::rdma_traffic_class);
         #[cfg(feature = "cluster")]
         let config =
             given(config, self.etcd.zip(self.cluster), |it, (etcd, name)| it.cluster(etcd, name))
@@ -136,6 +130,7 @@ impl Arguments {
             .durability(self.durability)
             .insecure(self.insecure)
             .max_clients(self.max_clients)
+            .rdma(self.rdma.settings())
             .atomics(self.atomics)
             .like_iwarp(self.like_iwarp)
     }

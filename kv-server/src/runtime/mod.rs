@@ -174,7 +174,8 @@ impl Server {
             let recorder = Box::new(move |lineage: &layouts::region::Lineage| {
                 with_file(file.as_deref(), |file, region| file.record(region, lineage))
             });
-            this.membership = Some(applicant.start(Local { tell, recorder })?);
+            this.membership =
+                Some(applicant.start(Local { tell, recorder, trouble: Box::new(|| None) })?);
         }
         Ok(this)
     }

@@ -111,12 +111,6 @@ pub struct Options {
     /// Insist on TLS, and trust the authorities of this PEM file [default: $FARKV_TLS_CA]
     #[arg(long, value_name = "FILE", requires = "server")]
     pub tls_ca: Option<PathBuf>,
-    /// Consider only this RDMA device [default: $FARKV_RDMA_DEVICE, or the best]
-    #[arg(long, value_name = "NAME")]
-    pub rdma_device: Option<String>,
-    /// The traffic class over RDMA [default: $FARKV_RDMA_TRAFFIC_CLASS, or the node's]
-    #[arg(long, value_name = "CLASS")]
-    pub rdma_traffic_class: Option<u8>,
     /// The size of the node that is started without --server [default: twice the data]
     #[arg(long, conflicts_with = "server", value_parser = ::flags::size)]
     pub size: Option<bytesize::ByteSize>,
@@ -129,6 +123,8 @@ pub struct Options {
     /// How long one call may take, such as 500ms
     #[arg(long, value_name = "TIME", value_parser = ::flags::deadline)]
     pub timeout: Option<humantime::Duration>,
+    #[command(flatten)]
+    pub rdma: ::flags::Rdma,
     #[command(flatten)]
     pub etcd: kv_client::EtcdCredentials,
 }

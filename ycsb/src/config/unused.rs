@@ -17,8 +17,6 @@ impl Options {
             ("--transport", self.transport.is_some()),
             ("--token-file", self.token_file.is_some()),
             ("--tls-ca", self.tls_ca.is_some()),
-            ("--rdma-device", self.rdma_device.is_some()),
-            ("--rdma-traffic-class", self.rdma_traffic_class.is_some()),
             ("--size", self.size.is_some()),
             ("--cache", self.cache.is_some()),
             ("--as-card", self.as_card),
@@ -29,7 +27,10 @@ impl Options {
             ("--etcd-user", self.etcd.user.is_some()),
             ("--etcd-password-file", self.etcd.password_file.is_some()),
         ];
-        flags.into_iter().filter_map(|(flag, is_given)| is_given.then_some(flag))
+        flags
+            .into_iter()
+            .chain(self.rdma.given())
+            .filter_map(|(flag, is_given)| is_given.then_some(flag))
     }
 
     /// Those that can be told before the store is opened.
@@ -63,7 +64,7 @@ impl Options {
     /// Those that depend on the transport that FarKV's client chose.
     pub(crate) fn unused_over(&self, transport: Transport) -> Vec<String> {
         let is_unused = |flag: &&str| match *flag {
-            "--rdma-device" | "--rdma-traffic-class" => transport != Transport::Rdma,
+            flag if flag.starts_with("--rdma-") => transport != Transport::Rdma,
             "--as-card" => transport != Transport::Shm,
             "--cache" => transport == Transport::Shm && !self.as_card,
             _ => false,

@@ -4,6 +4,7 @@ use std::{mem, time::Duration};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use fabric::RdmaSettings;
 use kv_client::{Client, Replies};
 use kv_server::{Config, Server};
 
@@ -26,7 +27,7 @@ impl FarKv {
             None => {
                 let size = options.size.unwrap_or_else(|| node_size(plan));
                 let config = Config::new(size.as_u64()).listen("127.0.0.1:0");
-                let config = options.rdma_device.iter().fold(config, Config::rdma_device);
+                let config = config.rdma(for_own_node(options.rdma.settings())?);
                 let node = Server::start(config.transports(transport.as_slice()))
                     .with_context(|| format!("cannot start a node of {size} (see --size)"))?;
                 note(format_args!("node: {size} in this process, at {}", node.address()));
@@ -37,15 +38,11 @@ impl FarKv {
         let mut settings = kv_client::Options::default()
             .transport(transport)
             .lanes(plan.threads as usize)
+            .rdma(options.rdma.settings())
             .etcd(options.etcd.clone())
             .like_a_card(options.as_card);
         settings = options.token_file.iter().fold(settings, kv_client::Options::token_file);
         settings = options.tls_ca.iter().fold(settings, kv_client::Options::tls_ca);
-        settings = options.rdma_device.iter().fold(settings, kv_client::Options::rdma_device);
-        settings = options
-            .rdma_traffic_class
-            .into_iter()
-            .fold(settings, kv_client::Options::rdma_traffic_class);
         if node.is_some() {
             settings = settings.without_environment();
         }
@@ -60,6 +57,13 @@ impl FarKv {
         warn(options.unused_over(client.transport()));
         Ok(Self { client, node })
     }
+}
+
+/// A node has one card, so it takes the first of the client's.
+fn for_own_node(settings: RdmaSettings) -> Result<RdmaSettings> {
+    let settings = settings.resolved()?;
+    let first = settings.device.as_deref().and_then(|it| it.split(',').next()).map(Into::into);
+    Ok(RdmaSettings { device: first, ..settings })
 }
 
 /// Room for the workload's records and their index with the node about half full.
