@@ -72,6 +72,12 @@ pub enum Mistake {
     TrustOldHead,
     /// A node admits a session of a new map while those of the last go on.
     AdmitBeforeFence,
+    /// A session leaves its map with a timed-out batch still in flight.
+    LeaveMapInFlight,
+    /// A node lets a session into a new map before the others have left the last.
+    EnterBeforeOthersLeave,
+    /// A call runs on a session that is under another map than the call's.
+    WorkUnderAnotherMap,
     /// A new map takes effect while leases on the last may run.
     SkipNotice,
     /// A node that comes back keeps the keys that only it has.

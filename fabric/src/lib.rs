@@ -47,7 +47,7 @@ pub use lane::{Direct, Lane, LaneError};
 pub use layouts::{Transport, UnknownTransport};
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
-pub use memory::{OutOfRange, Region, gather_heap, prefetch, trim_heap};
+pub use memory::{OutOfRange, Region, gather_heap, prefetch, release_heap, trim_heap};
 pub use settings::{BadSetting, GidChoice, RdmaSettings, Setting};
 #[doc(hidden)]
 pub use tcp::Plan as TcpPlan;

@@ -54,7 +54,8 @@ pub use types::{Call, Damage, Error, Metadata, Options};
 pub mod simulation {
     pub use crate::{
         cluster::protocol::{
-            Doubts, Listing, ReplicaTransport, Role, compare, reconcile, run_replicated,
+            Doubts, Listing, ReplicaTransport, Role, compare, find_unchanged, reconcile,
+            run_replicated,
         },
         protocol::{
             cleaner::serve_jobs,

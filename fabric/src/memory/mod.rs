@@ -23,7 +23,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 #[cfg(target_os = "linux")]
 pub use self::file::{Medium, RegionFile};
-pub use self::heap::{gather_heap, trim_heap};
+pub use self::heap::{gather_heap, release_heap, trim_heap};
 use crate::Verb;
 
 /// A range that a verb cannot act on.

@@ -118,7 +118,8 @@ impl Dialler {
         let (node, (stream, welcome)) = self.open::<Welcome>(&opening, deadline)?;
         let start = Instant::now();
         let ticks = Box::new(move || start.elapsed().as_micros() as u64);
-        let session = Session::new(&welcome.admission, self.options.cache_bytes, ticks, None)
+        let map = membership.map(|it| it.map);
+        let session = Session::new(&welcome.admission, map, self.options.cache_bytes, ticks, None)
             .map_err(|error| Error::Incompatible(error.to_string().into()))?;
         let connection = Arc::new(Connection::new(
             session,

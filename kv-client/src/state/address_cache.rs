@@ -46,7 +46,8 @@ pub struct AddressCache {
     words: Box<[AtomicU64]>,
     /// The first word that starts a cache line.
     first: usize,
-    sets: u64,
+    /// How many sets are in use. There may be room for more.
+    sets: AtomicU64,
     hasher: SipHasher13,
     /// How many more entries must be made before most of its pages have been touched.
     until_busy: AtomicUsize,
@@ -64,17 +65,31 @@ impl AddressCache {
         let first = words.as_ptr().align_offset(64).min(8);
         let hasher = SipHasher13::new_with_keys(low, high);
         let until_busy = (bytes / SMALL_PAGE_BYTES).into();
-        (sets > 0).then_some(Self { words, first, sets: sets as u64, hasher, until_busy })
+        (sets > 0).then_some(Self { words, first, sets: (sets as u64).into(), hasher, until_busy })
+    }
+
+    /// Uses at most `bytes` from now on, or one set, and gives the rest back to the system. Most
+    /// entries are then in the wrong set, where they are not found and are overwritten in time.
+    #[cfg(feature = "cluster")]
+    pub fn resize(&self, bytes: usize) {
+        let sets = (bytes / 8).min(self.words.len() - 8).max(SET_WORDS) / SET_WORDS;
+        if self.sets.swap(sets as u64, Relaxed) > sets as u64 {
+            fabric::release_heap(&self.words[self.in_use().len()..]);
+        }
+    }
+
+    fn in_use(&self) -> &[AtomicU64] {
+        &self.words[..self.first + self.sets.load(Relaxed) as usize * SET_WORDS]
     }
 
     /// Whether huge pages would now save TLB misses, and cost little more memory.
     pub fn is_worth_gathering(&self) -> bool {
-        size_of_val(&*self.words) >= LEAST_GATHERED_BYTES && self.until_busy.load(Relaxed) == 0
+        size_of_val(self.in_use()) >= LEAST_GATHERED_BYTES && self.until_busy.load(Relaxed) == 0
     }
 
     /// Moves it to huge pages while it is in use. Returns the bytes that are on them.
     pub fn gather(&self) -> usize {
-        fabric::gather_heap(&self.words)
+        fabric::gather_heap(self.in_use())
     }
 
     #[inline]
@@ -115,7 +130,7 @@ impl AddressCache {
 
     #[inline]
     fn set(&self, id: KeyId) -> &[[AtomicU64; WORDS]] {
-        let set = (u64::from(id.rest as u32) * self.sets) >> 32;
+        let set = (u64::from(id.rest as u32) * self.sets.load(Relaxed)) >> 32;
         self.words[self.first + set as usize * SET_WORDS..][..SET_WORDS].as_chunks().0
     }
 }
@@ -183,6 +198,25 @@ mod tests {
             assert!(cache.gather() <= bytes);
             assert!((0..2_048).all(|number| cache.get(id(number)) == Some(entry(number))));
         }
+    }
+
+    #[test]
+    #[cfg(all(feature = "cluster", target_os = "linux"))]
+    fn a_cache_that_is_made_smaller_gives_the_rest_back_and_leaves_it_alone() {
+        let cache = AddressCache::with_secret(1 << 20, [1, 2]).unwrap();
+        let id = |number: u64| cache.identify(&number.to_le_bytes());
+        let fill = || (0..50_000).for_each(|number| cache.insert(id(number), entry(number)));
+        let used_bytes = || 8 * cache.words.iter().filter(|it| it.load(Relaxed) != 0).count();
+        fill();
+        assert!(used_bytes() > 900 << 10);
+        cache.resize(256 << 10);
+        fill();
+        // The pages at the two ends of the rest may be shared, and may be of 64 KiB.
+        assert!((250 << 10..=384 << 10).contains(&used_bytes()), "{}", used_bytes());
+        assert!((0..50_000).all(|it| cache.get(id(it)).is_none_or(|found| found == entry(it))));
+        cache.resize(usize::MAX);
+        fill();
+        assert!(used_bytes() > 900 << 10);
     }
 
     #[test]

@@ -8,6 +8,7 @@ mod clock;
 mod directory;
 mod epoch;
 mod lane;
+mod map;
 mod session;
 mod sync;
 mod unsettled;
@@ -15,5 +16,7 @@ mod unsettled;
 pub(crate) use address_cache::{KeyId, SeenSlot};
 pub(crate) use allocator::{Allocator, Answer};
 pub(crate) use lane::{Allocation, Context, Reports, SendGarbage};
+#[cfg(feature = "cluster")]
+pub use map::MapHold;
 pub use session::Session;
 pub(crate) use sync::{lock, random};

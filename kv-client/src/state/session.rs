@@ -21,6 +21,7 @@ use super::{
     clock::{Clock, Ticks},
     directory::Directory,
     epoch::{EpochSlot, Epochs},
+    map::MapGate,
     sync::lock,
     unsettled::UnsettledWrites,
 };
@@ -35,6 +36,7 @@ pub(crate) struct Control {
     pub allocator: Allocator,
     pub job: Option<Job>,
     pub is_closing: bool,
+    pub map: MapGate,
     has_said_goodbye: bool,
     acknowledged: Epoch,
     recalls_answered: u64,
@@ -50,12 +52,12 @@ pub struct Session {
     /// Whether the region is persistent memory, on which changes must be flushed (I7).
     pub(crate) flushes: bool,
     pub(crate) may_write: bool,
-    /// Whether the node is one of a cluster, and this a session under one of its maps.
+    /// Whether the node is one of a cluster, and this a session that works under its maps.
     pub(crate) is_replica: bool,
     /// No other session of this process has it.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     pub(crate) number: u64,
-    /// Whether the node has a newer map of its cluster.
+    /// Whether the node has a newer map of its cluster than the last that the session entered.
     pub(crate) is_outdated: AtomicBool,
     pub(crate) epochs: Epochs,
     /// How often the node has recalled its segments.
@@ -68,9 +70,11 @@ pub struct Session {
 }
 
 impl Session {
-    /// Starts from what the node said. `secret` seeds the address cache, for a repeatable run.
+    /// Starts from what the node said, under the cluster's map that the client named. `secret` seeds
+    /// the address cache, for a repeatable run.
     pub fn new(
         admission: &Admission,
+        map: Option<u64>,
         cache_bytes: usize,
         ticks: Ticks,
         secret: Option<[u64; 2]>,
@@ -82,6 +86,7 @@ impl Session {
             allocator: Allocator::new(&geometry),
             job: None,
             is_closing: false,
+            map: MapGate::new(map),
             has_said_goodbye: false,
             acknowledged: admission.epoch,
             recalls_answered: 0,
@@ -112,7 +117,7 @@ impl Session {
     /// Takes a message from the node. One that no correct node sends ends the session.
     pub fn receive(&self, message: ToClient) {
         let mut control = self.control();
-        let Control { outbox, allocator, job, has_said_goodbye, .. } = &mut *control;
+        let Control { outbox, allocator, job, map, has_said_goodbye, .. } = &mut *control;
         let makes_sense = match message {
             ToClient::Ping(now) => {
                 self.clock.correct(now);
@@ -145,7 +150,12 @@ impl Session {
             }
             ToClient::Outdated => {
                 self.is_outdated.store(true, Ordering::Relaxed);
+                map.begin_draining();
                 true
+            }
+            ToClient::EnteredMap(number) => {
+                self.is_outdated.store(false, Ordering::Relaxed);
+                map.enter(number)
             }
             // It concerns the transport alone.
             ToClient::Card(_) => true,
@@ -179,6 +189,7 @@ impl Session {
             recalls = recalls.min(lane.recalls_obeyed());
             true
         });
+        let has_left_map = control.map.try_leave();
         // A lane that broke may have a batch in flight, which only the node's fence can end.
         if self.has_ended() {
             return Vec::new();
@@ -193,13 +204,16 @@ impl Session {
             control.recalls_answered = recalls;
             control.outbox.push(ToNode::Recalled);
         }
+        control.outbox.extend(has_left_map.then_some(ToNode::LeftMap));
         std::mem::take(&mut control.outbox)
     }
 
-    /// Whether the node awaits an answer that some lane holds back.
+    /// Whether the node awaits an answer that some lane or call holds back.
     pub fn owes_answer(&self) -> bool {
         let control = self.control();
-        control.acknowledged < self.epochs.current() || control.recalls_answered < self.recalls()
+        control.acknowledged < self.epochs.current()
+            || control.recalls_answered < self.recalls()
+            || control.map.is_draining()
     }
 
     /// Whether the node has given a job that no lane has taken.

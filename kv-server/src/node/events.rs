@@ -34,6 +34,14 @@ impl Node {
                 member.discharge(Duty::Acknowledge);
             }
             ToNode::Report(_) => {}
+            ToNode::LeftMap | ToNode::EnterMap(_) if !member.is_replica => {
+                return Err("it spoke of a map, and is no client of a cluster");
+            }
+            ToNode::LeftMap => member.map = None,
+            ToNode::EnterMap(map) => {
+                let may_write = !member.only_reads;
+                self.request_map(client, map, may_write);
+            }
             _ if member.only_reads && message != ToNode::Goodbye => return Err("it may only read"),
             ToNode::Request(request) if request.bytes > self.geometry.segment_bytes() => {
                 return Err("it wants more than a segment");

@@ -1,12 +1,16 @@
 //! All that a node knows of its cluster: the number of the latest map.
 //!
 //! It never serves the sessions of two maps at once. So a call that has been through a node under
-//! one map knows that no call has been through it under a later one.
+//! one map knows that no call has been through it under a later one (R3). A session gets from one
+//! map to the next by leaving the first, and is let into the second when all have left or are fenced.
 
 use std::time::Duration;
 
 use fabric::hooks::{Mistake, planted, reached};
-use layouts::control::{Access, ToClient};
+use layouts::{
+    ClientId,
+    control::{Access, ToClient},
+};
 
 use super::machine::{Action, Node};
 
@@ -15,6 +19,10 @@ impl Node {
     pub fn learn_map(&mut self, map: u64) {
         if self.maps.latest >= Some(map) {
             return;
+        }
+        // The last change may have ended since the last step, and its grace must not cut this one short.
+        if self.outdated().is_empty() {
+            self.maps.grace_ends = None;
         }
         self.maps.latest = Some(map);
         for client in self.outdated() {
@@ -38,7 +46,16 @@ impl Node {
         (self.maps.latest == Some(map) && is_clear).then_some(()).ok_or("it is changing maps")
     }
 
-    fn outdated(&self) -> Vec<layouts::ClientId> {
+    /// Takes a session's request to go on under a map. As in [`Self::check_map`], only a client that
+    /// may write is believed that the map exists.
+    pub(super) fn request_map(&mut self, client: ClientId, map: u64, may_write: bool) {
+        if may_write {
+            self.learn_map(map);
+        }
+        self.maps.entering.insert(client, map);
+    }
+
+    fn outdated(&self) -> Vec<ClientId> {
         let is_outdated = |map: Option<u64>| map.is_some() && map < self.maps.latest;
         self.members.iter().filter(|(_, it)| is_outdated(it.map)).map(|(&id, _)| id).collect()
     }
@@ -46,8 +63,31 @@ impl Node {
     /// Returns how soon to come back.
     pub(super) fn enforce_map(&mut self) -> Duration {
         if self.maps.grace_ends.take_if(|it| *it <= self.now).is_some() {
-            self.outdated().into_iter().for_each(|client| self.dismiss(client));
+            for client in self.outdated() {
+                reached("a session was too late to leave its map");
+                self.dismiss(client);
+            }
+        }
+        if !self.maps.entering.is_empty()
+            && (self.outdated().is_empty() || planted(Mistake::EnterBeforeOthersLeave))
+        {
+            self.answer_entering();
         }
         self.maps.grace_ends.map_or(Duration::MAX, |it| it - self.now)
+    }
+
+    /// Lets sessions into the latest map. A request for an earlier one gets no answer: its client
+    /// asks again when it has read etcd. A request for a later one waits until the node has.
+    fn answer_entering(&mut self) {
+        self.maps.entering.retain(|&client, &mut map| {
+            let Some(member) = self.members.get_mut(&client).filter(|it| !it.is_leaving) else {
+                return false;
+            };
+            if Some(map) == self.maps.latest && member.map.is_none() {
+                member.map = Some(map);
+                self.actions.push(Action::Send(client, ToClient::EnteredMap(map)));
+            }
+            Some(map) >= self.maps.latest && member.map != Some(map)
+        });
     }
 }

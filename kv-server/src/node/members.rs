@@ -27,6 +27,7 @@ impl Node {
             client,
             Member {
                 only_reads: access == Access::Read,
+                is_replica: map.is_some(),
                 map,
                 acknowledged: self.retirements.epoch,
                 ..Member::default()

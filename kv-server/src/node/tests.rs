@@ -233,3 +233,28 @@ fn a_reader_that_asks_for_memory_is_fenced_and_a_writer_that_asks_for_too_much_i
     let actions = bench.tell(writer, std::iter::repeat_n(request(), 2050));
     assert_eq!(actions.iter().filter(|&it| *it == refusal).count(), 2);
 }
+
+#[test]
+fn a_map_is_entered_when_all_have_left_the_last_and_each_change_has_its_whole_grace() {
+    let mut bench = Bench::new();
+    bench.node.learn_map(1);
+    let [writer, reader] = [Access::Write, Access::Read].map(|it| bench.node.admit(it, Some(1)).0);
+    let to_both = |it: ToClient| [writer, reader].map(|client| Action::Send(client, it.clone()));
+    assert_eq!(bench.tell(reader, [ToNode::EnterMap(2)]), []);
+    assert_eq!(bench.tell(writer, [ToNode::EnterMap(2)]), to_both(ToClient::Outdated));
+    assert_eq!(bench.tell(writer, [ToNode::LeftMap]), []);
+    assert_eq!(bench.tell(reader, [ToNode::LeftMap]), to_both(ToClient::EnteredMap(2)));
+
+    (0..200).for_each(|_| assert_eq!(bench.tell(writer, []), []));
+    assert_eq!(bench.tell(writer, [ToNode::EnterMap(3)]), to_both(ToClient::Outdated));
+    let waited =
+        (1..1000).find(|_| bench.tell(writer, [ToNode::LeftMap]) == [Action::Fence(reader)]);
+    assert_eq!(waited, Some(LEASE.as_millis() / 8 - 1));
+    assert_eq!(bench.tell(writer, []), []);
+    let fenced = FenceEvent::Fenced { client: reader, pinned: Vec::new() };
+    bench.node.fence_progressed(fenced, &bench.region);
+    assert_eq!(bench.tell(writer, []), [Action::Send(writer, ToClient::EnteredMap(3))]);
+
+    let (stranger, _) = bench.node.admit(Access::Write, None);
+    assert_eq!(bench.tell(stranger, [ToNode::EnterMap(4)]), [Action::Fence(stranger)]);
+}

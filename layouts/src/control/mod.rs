@@ -161,7 +161,7 @@ pub struct Profile {
 pub struct Membership {
     /// The identity of its store.
     pub node: u64,
-    /// The number of the client's map. The node first fences every session of an earlier one.
+    /// The number of the client's map. Every session must first have left the earlier ones.
     pub map: u64,
 }
 

@@ -167,6 +167,10 @@ pub enum ToNode {
     Goodbye,
     /// What its calls have come to since it last said.
     Report(Metrics),
+    /// Answers [`ToClient::Outdated`]: no verb under the session's map is in flight, or will be.
+    LeftMap,
+    /// Asks to go on under the map with this number. If the node has a later one, no answer comes.
+    EnterMap(u64),
 }
 
 /// What a node tells a client.
@@ -186,8 +190,10 @@ pub enum ToClient {
     Recall,
     /// Work to do in the background.
     Job(Job),
-    /// The cluster has a newer map. Begin no write: the session is about to be fenced.
+    /// The cluster has a newer map. Begin no write, and leave the old map soon or be fenced.
     Outdated,
     /// The state of the node's card. It follows the welcome, and comes again at each change.
     Card(CardState),
+    /// Answers [`ToNode::EnterMap`]: every session has left the earlier maps, or is fenced.
+    EnteredMap(u64),
 }

@@ -17,7 +17,8 @@ pub struct WireVersion(u16);
 impl WireVersion {
     /// That of release 0.1.
     pub const V1: Self = Self(1);
-    /// Adds [`Opening::Profile`], [`ToClient::Card`] and [`LaneRequest::RdmaOfClass`].
+    /// Adds [`Opening::Profile`], [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the
+    /// messages that take a session from one map to the next.
     pub const V2: Self = Self(2);
     /// The oldest that this build speaks.
     pub const OLDEST: Self = Self::V1;
@@ -82,6 +83,7 @@ impl Message for ToNode {
             | JobEnded { .. }
             | Goodbye
             | Report(_) => WireVersion::V1,
+            LeftMap | EnterMap(_) => WireVersion::V2,
         }
     }
 }
@@ -97,7 +99,7 @@ impl Message for ToClient {
             | Recall
             | Job(_)
             | Outdated => WireVersion::V1,
-            Card(_) => WireVersion::V2,
+            Card(_) | EnteredMap(_) => WireVersion::V2,
         }
     }
 }

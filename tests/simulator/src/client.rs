@@ -38,8 +38,8 @@ pub struct Client {
     pub process: Process,
     /// Which of the plan's clients it is, or one more for the auditor.
     pub place: usize,
-    /// The number of its map, if the node is one of a cluster.
-    pub map: Option<u64>,
+    /// The map for its next session, if the node is one of a cluster.
+    pub map: Cell<Option<u64>>,
     seats: Vec<Seat>,
     current: RefCell<Option<Rc<Connection>>>,
     is_dialling: Cell<bool>,
@@ -63,7 +63,7 @@ impl Client {
             plan,
             process,
             place,
-            map,
+            map: map.into(),
             seats: (0..plan.lanes).map(|_| Seat::default()).collect(),
             current: RefCell::new(None),
             is_dialling: Cell::new(false),

@@ -47,7 +47,8 @@ impl Connection {
         due: Time,
     ) -> Option<Rc<Self>> {
         let world = &client.world;
-        let link = world.host.connect(client.plan.access, client.map, world);
+        let map = client.map.get();
+        let link = world.host.connect(&client.plan, map, world);
         link.predecessor.replace(earlier.filter(|_| !planted(Mistake::SucceedBeforeFence)));
         let admission = loop {
             match link.down.receive(world.now()) {
@@ -64,7 +65,7 @@ impl Connection {
         let secret = [0; 2].map(|_| world.rng().u64(..));
         let ticks = Box::new(world.executor.clock(secret[0] >> 8));
         world.lag.set(world.lag.get().max(world.now() - admission.now.0 * MICROSECOND));
-        let session = Session::new(&admission, client.plan.cache_bytes, ticks, Some(secret));
+        let session = Session::new(&admission, map, client.plan.cache_bytes, ticks, Some(secret));
         let this = Rc::new(Self {
             world: world.clone(),
             link,
@@ -127,7 +128,8 @@ impl Connection {
         if self.world.executor.is_dead(self.process) {
             return;
         }
-        let messages = self.session.outgoing();
+        let mut messages = self.session.outgoing();
+        messages.retain(|it| self.link.version().has(it));
         if !messages.is_empty() {
             self.link.send_up(Upward::Messages(messages), &self.world);
         }
@@ -167,8 +169,9 @@ impl Connection {
             let mut tends = look.is_some();
             while let Some(frame) = self.link.down.receive(world.now()) {
                 let Downward::Messages(messages) = frame else { break 'session };
-                tends |=
-                    messages.iter().any(|it| matches!(it, ToClient::Ping(_) | ToClient::Recall));
+                tends |= messages.iter().any(|it| {
+                    matches!(it, ToClient::Ping(_) | ToClient::Recall | ToClient::Outdated)
+                });
                 self.receive(messages);
             }
             if tends {
@@ -184,7 +187,9 @@ impl Connection {
         client.drop_ended_lanes();
     }
 
-    fn receive(self: &Rc<Self>, messages: Vec<ToClient>) {
+    fn receive(self: &Rc<Self>, mut messages: Vec<ToClient>) {
+        // A client of release 0.1 goes on posting under an outdated map, which today's session would not.
+        messages.retain(|it| !self.plan.is_old || *it != ToClient::Outdated);
         let is_quiet = |it: &ToClient| matches!(it, ToClient::Ping(_) | ToClient::Retired { .. });
         if !messages.iter().all(is_quiet) {
             self.world.executor.notify(&self.changed);

@@ -31,11 +31,14 @@ pub struct Flight {
     /// The next is last.
     steps: Vec<Step>,
     pause_one_in: u32,
+    /// The map of its call, in a cluster.
+    map: Option<u64>,
 }
 
 impl Flight {
     /// Takes a copy of a batch, of which nothing is yet due to run.
-    pub fn load(&mut self, batch: &mut Batch) {
+    pub fn load(&mut self, batch: &mut Batch, map: Option<u64>) {
+        self.map = map;
         let (verbs, buffer) = batch.parts();
         let used = verbs.last().map_or(0, |verb| verb.target().1.range().end);
         verbs.clone_into(&mut self.verbs);
@@ -99,6 +102,7 @@ impl Flight {
     /// Takes the next step.
     pub fn step(&mut self, client: u64, world: &World) {
         let Some(Step { verb, offset, bytes, .. }) = self.steps.pop() else { return };
+        self.map.inspect(|&it| world.note_verb_under(it));
         let (earlier, verb) = (&self.verbs[..verb.into()], self.verbs[usize::from(verb)]);
         let (address, span) = verb.target();
         let address = address + offset.into();

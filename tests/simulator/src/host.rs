@@ -14,12 +14,13 @@ use fabric::{
 use kv_server::node::{Action, Node};
 use layouts::{
     ClientId, Geometry, Moment, SegmentId,
-    control::{Access, Job, Keep, NodeStats, ToClient},
+    control::{Job, Keep, NodeStats, ToClient},
 };
 
 use crate::{
     executor::{MICROSECOND, Process, Signal, Time},
     link::{Downward, Link, Upward},
+    plan::ClientPlan,
     restart,
     world::World,
 };
@@ -35,6 +36,8 @@ pub struct Host {
     pub arrived: Signal,
     /// Whether no node will start on it again.
     pub is_gone: Cell<bool>,
+    /// Whether the node speaks only wire 1.
+    pub is_old: Cell<bool>,
     /// Notified when a node has started.
     pub started: Signal,
     /// The process of the node that last did.
@@ -57,6 +60,7 @@ impl Host {
             neighbours: RefCell::default(),
             arrived: Signal::default(),
             is_gone: Cell::new(false),
+            is_old: Cell::new(false),
             started: Signal::default(),
             running: Cell::new(None),
             node: RefCell::default(),
@@ -119,11 +123,11 @@ impl Host {
     }
 
     /// Starts a control connection.
-    pub fn connect(&self, access: Access, map: Option<u64>, world: &World) -> Rc<Link> {
-        let link = Rc::new(Link::default());
+    pub fn connect(&self, plan: &ClientPlan, map: Option<u64>, world: &World) -> Rc<Link> {
+        let link = Rc::new(Link { is_old: plan.is_old || self.is_old.get(), ..Link::default() });
         self.links.borrow_mut().push(link.clone());
         self.all_links.borrow_mut().push(Rc::downgrade(&link));
-        link.send_up(Upward::Open(access, map), world);
+        link.send_up(Upward::Open(plan.access, map), world);
         link
     }
 
@@ -217,7 +221,9 @@ impl Host {
                 return false;
             }
             let own = |action: &Action| match action {
-                Action::Send(to, message) if *to == client => Some(message.clone()),
+                Action::Send(to, message) if *to == client && link.version().has(message) => {
+                    Some(message.clone())
+                }
                 _ => None,
             };
             let messages: Vec<_> = actions.iter().filter_map(own).collect();

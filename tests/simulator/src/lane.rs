@@ -34,6 +34,8 @@ struct Landing {
 }
 
 pub struct SimulatedLane {
+    /// The map of the call that last had it, in a cluster.
+    pub map: Cell<Option<u64>>,
     connection: Rc<Connection>,
     hazards: Option<(HazardPointers, Rc<()>)>,
     due: Due,
@@ -49,7 +51,15 @@ impl SimulatedLane {
         due: Due,
     ) -> Self {
         let flight = Flight::default();
-        Self { connection, hazards, due, flight, landing: None, is_finished: false }
+        Self {
+            map: Cell::new(None),
+            connection,
+            hazards,
+            due,
+            flight,
+            landing: None,
+            is_finished: false,
+        }
     }
 
     fn limit(&self, deadline: &Deadline) -> Time {
@@ -238,7 +248,7 @@ impl Lane for SimulatedLane {
             );
             world.region.touch(touch.address, touch.byte);
         }
-        self.flight.load(batch);
+        self.flight.load(batch, self.map.get());
         let result = match self.hazards.as_ref().map(|(hazards, _)| hazards.clone()) {
             Some(hazards) => self.run_mapped(batch, &hazards).await,
             None => self.run_on_card(batch, self.limit(deadline)).await,

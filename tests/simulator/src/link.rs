@@ -8,7 +8,7 @@ use std::{
 
 use layouts::{
     ClientId,
-    control::{Access, Admission, ToClient, ToNode},
+    control::{Access, Admission, ToClient, ToNode, WireVersion},
 };
 
 use crate::{
@@ -60,6 +60,8 @@ impl<T> Pipe<T> {
 #[derive(Default)]
 pub struct Link {
     pub client: Cell<Option<ClientId>>,
+    /// Whether either end is of release 0.1.
+    pub is_old: bool,
     /// The client's last session, which the node fences before it admits this one.
     pub predecessor: RefCell<Option<Rc<Link>>>,
     pub up: Pipe<Upward>,
@@ -83,6 +85,10 @@ pub struct Link {
 impl Link {
     pub fn number(&self) -> u64 {
         self.client.get().map_or(0, |client| client.0)
+    }
+
+    pub fn version(&self) -> WireVersion {
+        if self.is_old { WireVersion::V1 } else { WireVersion::NEWEST }
     }
 
     /// When the node next has something to read. The end of a predecessor wakes the node by itself.

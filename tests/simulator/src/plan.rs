@@ -36,6 +36,9 @@ pub struct ClientPlan {
     pub is_mapped: bool,
     /// Whether it drives an `shm` lane as it would a card's: by batches alone, with the cache.
     pub as_card: bool,
+    /// Whether it treats a cluster's maps as release 0.1 does: it works on until it is fenced or has
+    /// read the next map, and then makes new sessions.
+    pub is_old: bool,
     pub cache_bytes: usize,
     pub timeout: Time,
     /// After this many batches on a lane it closes, and another takes its place.
@@ -139,6 +142,7 @@ impl Plan {
             access: Access::Write,
             lanes: rng.usize(1..=lanes),
             is_mapped: rng.u32(..100) < mapped,
+            is_old: false,
             as_card: rng.u32(..3) == 0,
             cache_bytes: pick(rng, &[0, 256, 8192, 8192, 8192]),
             timeout: pick(rng, &[lease / 20, lease / 4, 3 * lease, 3 * lease]),

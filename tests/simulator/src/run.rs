@@ -61,12 +61,17 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     SwapBeforeFlush,
     LeaveSwapUnflushed,
     RepeatVersions,
-    LeaveOpenUnmeasured;
+    LeaveOpenUnmeasured,
+    CpuBeforeFence,
+    CardBeforeBatchesEnd;
     PeekWithoutLease,
     ForgetWriteInDoubt,
     CopyWithoutRecheck,
     TrustOldHead,
     AdmitBeforeFence,
+    LeaveMapInFlight,
+    EnterBeforeOthersLeave,
+    WorkUnderAnotherMap,
     SkipNotice,
     KeepStaleKeys,
     TrustRunningCopy,

@@ -47,6 +47,8 @@ pub struct World {
     pub cut_until: Cell<Time>,
     /// How far its clock is behind.
     pub skew: Time,
+    /// The latest map under which a verb has reached its region.
+    latest_map: Cell<u64>,
 }
 
 pub struct Stage {
@@ -93,7 +95,16 @@ impl World {
             host: Host::new(geometry, stage.executor.new_process()),
             cut_until: Cell::new(0),
             skew,
+            latest_map: Cell::new(0),
         })
+    }
+
+    /// Checks R3 itself, since few of its breaches show in a history.
+    pub fn note_verb_under(&self, map: u64) {
+        let latest = self.latest_map.replace(map);
+        if map < latest {
+            self.fail(format_args!("R3: a verb under map {map} ran after one under map {latest}"));
+        }
     }
 
     /// Like [`Stage::delay`], for something that must reach the node or come from it.

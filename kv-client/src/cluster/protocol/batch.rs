@@ -18,6 +18,7 @@ use crate::{
         engine::{SessionLane, Shortage, Stop, Worker},
         op::{CallResult, Outcome, Sink, check_limits, run_machines},
     },
+    state::MapHold,
 };
 
 /// A value of this size is worth moving whole, and not copying.
@@ -31,8 +32,8 @@ pub struct Request<'a> {
     pub action: Option<Action>,
     /// A write that the node must be able to take later.
     pub upcoming_write: Option<Call<'a>>,
-    /// Whether it is a write on the head. A session that is about to be fenced begins none, because
-    /// the write would be left in doubt.
+    /// Whether it is a write on the head. None begins under an outdated map, because the write
+    /// might not reach its backups before that map ends, and would be left in doubt.
     pub begins_write: bool,
 }
 
@@ -63,10 +64,18 @@ pub struct NodeBatch<'a, 'b> {
     pub buffers: Vec<&'b mut [u8]>,
     /// One for each request, once the batch has run.
     pub replies: Vec<Reply>,
+    /// The window's hold on the map at this node.
+    pub hold: Option<MapHold>,
 }
 
 impl NodeBatch<'_, '_> {
-    pub async fn send(&mut self, transport: &impl ReplicaTransport, node: u16) {
+    pub async fn send(
+        &mut self,
+        transport: &impl ReplicaTransport,
+        node: u16,
+        map: u64,
+        keeps_hold: bool,
+    ) {
         self.replies.resize_with(self.requests.len(), || Reply {
             outcome: Outcome::Pending,
             observation: Observation::NONE,
@@ -75,7 +84,14 @@ impl NodeBatch<'_, '_> {
             may_write: true,
             refusal: None,
         });
-        if let Err(error) = transport.with_worker(node, async |it| self.carry_out(it).await).await {
+        let mut hold = self.hold.take();
+        let sent = transport.with_lane(node, async |worker| {
+            worker.under_map(map, &mut hold, async |it| self.carry_out(it).await).await
+        });
+        let result = sent.await;
+        // A read loses nothing by starting over, and must not hold this node up while it waits for another.
+        self.hold = hold.filter(|_| keeps_hold);
+        if let Err(error) = result {
             let pending = self.replies.iter_mut().filter(|it| it.outcome.is_pending());
             pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));
         }

@@ -18,5 +18,5 @@ mod window;
 pub use doubts::Doubts;
 pub use listing::Listing;
 pub use pass::{Role, compare, reconcile};
-pub use transport::ReplicaTransport;
+pub use transport::{ReplicaTransport, find_unchanged};
 pub use window::run_replicated;

@@ -5,6 +5,9 @@
 //! may be cleaned and their addresses reused, and the old word could turn up again. So a token carries
 //! the epoch at which its word was seen, as an entry of the address cache does, and is void once
 //! either segment has been retired (I4).
+//!
+//! The address cache's tokens outlast a change of map. A CAS succeeds only if the slot has not changed
+//! since its token was taken, so a read at the start of the new map would have given the same token.
 
 use fabric::{Batch, hooks::reached};
 use layouts::{Address, Epoch, Version, index::Slot, record::Header};

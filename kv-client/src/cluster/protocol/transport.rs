@@ -3,7 +3,7 @@
 use std::{future::poll_fn, sync::Arc, task::Poll};
 
 use layouts::Version;
-use membership::Map;
+use membership::{Map, NodeInfo};
 
 use super::doubts::Doubts;
 use crate::{
@@ -28,13 +28,23 @@ pub trait ReplicaTransport {
     /// A version that no other write has.
     fn new_version(&self) -> Version;
 
-    /// Does some work once, on a lane of a session that a node has admitted under that map. Unless
-    /// that is hopeless, the error is [`Error::NotApplied`].
-    fn with_worker<T>(
+    /// Lends a lane of the session with a node, whatever map that session is under. Unless that is
+    /// hopeless, the error is [`Error::NotApplied`].
+    fn with_lane<T>(
         &self,
         node: u16,
         work: impl AsyncFnOnce(&mut Worker<Self::Lane>) -> Result<T, Stop>,
     ) -> impl Future<Output = Result<T, Error>>;
+
+    /// Does some work once on such a lane, if the node serves the session under this very map.
+    fn with_worker<T>(
+        &self,
+        node: u16,
+        work: impl AsyncFnOnce(&mut Worker<Self::Lane>) -> Result<T, Stop>,
+    ) -> impl Future<Output = Result<T, Error>> {
+        let map = self.map().number;
+        self.with_lane(node, async move |it| it.under_map(map, &mut None, work).await)
+    }
 
     /// Whether the deadline has passed.
     fn is_late(&self) -> bool;
@@ -44,6 +54,12 @@ pub trait ReplicaTransport {
 
     /// Waits a little for things to mend, and takes up the latest map.
     fn pause(&mut self) -> impl Future<Output = ()>;
+}
+
+/// Where a later map has a node, if it has the same process at the same address, and up. Only then
+/// can a session with the node go on under that map.
+pub fn find_unchanged(node: &NodeInfo, later: &Map) -> Option<usize> {
+    later.nodes.iter().position(|it| it.is_up && (it.id, &it.address) == (node.id, &node.address))
 }
 
 /// Polls each in turn until all have ended. A lane suspends once it has posted, and when it is

@@ -2,6 +2,9 @@
 //!
 //! The hazard: a task decides on what it saw under one map, and acts under the next, where the key
 //! has other holders. So the map is changed only when no task is between two of its steps.
+//!
+//! A write that the head has taken is in doubt if the map ends before its copies are made. So a window
+//! that writes holds the map at each node that it has been to, until it pauses or ends.
 
 use std::{array, collections::BTreeMap, mem::take};
 
@@ -18,6 +21,7 @@ use crate::{
         engine::{WINDOW, first, indices},
         op::{CallResult, Outcome, Predecessors, Sink, Turn},
     },
+    state::MapHold,
     types::Kind,
 };
 
@@ -64,6 +68,8 @@ struct Window<'a, 'b, 'c> {
     /// Those of them that start over after the next pause, and why the last of them did.
     stalled: u64,
     last_stall: Option<Error>,
+    /// By the node's index in the map.
+    holds: BTreeMap<u16, MapHold>,
 }
 
 /// Where one request of a task went.
@@ -99,6 +105,7 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
             active: first(calls.len()),
             stalled: 0,
             last_stall: None,
+            holds: BTreeMap::new(),
         }
     }
 
@@ -114,6 +121,7 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
             } else if transport.is_late() {
                 return Err(self.give_up(transport));
             } else if stepping == 0 {
+                self.holds.clear();
                 transport.pause().await;
                 self.stalled = 0;
             }
@@ -159,7 +167,10 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
                 let Some(mut request) = self.tasks[task].request(&self.calls[task], holder) else {
                     continue;
                 };
-                let batch = batches.entry(node).or_default();
+                let batch = batches.entry(node).or_insert_with(|| NodeBatch {
+                    hold: self.holds.remove(&node),
+                    ..NodeBatch::default()
+                });
                 if let Kind::GetInto(own) = request.call.kind {
                     let start = batch.buffers.len();
                     let lent = self.sink.buffers.get_mut(own.range()).unwrap_or_default();
@@ -173,7 +184,11 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
                 batch.requests.push(request);
             }
         }
-        join(batches.iter_mut().map(|(&node, batch)| batch.send(transport, node))).await;
+        let (map, writes) =
+            (transport.map().number, self.calls.iter().any(|it| it.kind.changes_key()));
+        join(batches.iter_mut().map(|(&node, it)| it.send(transport, node, map, writes))).await;
+        self.holds
+            .extend(batches.iter_mut().filter_map(|(&node, it)| Some((node, it.hold.take()?))));
         for (own, node, lent) in loans {
             batches
                 .entry(node)

@@ -15,7 +15,7 @@ use membership::{Location, Map, Registry, Revision};
 use super::routes::{Routes, now};
 use crate::{
     Error, Options,
-    cluster::protocol::Doubts,
+    cluster::protocol::{Doubts, find_unchanged},
     runtime::{Dialler, NodeClient},
     state::{lock, random},
 };
@@ -121,18 +121,14 @@ impl ClusterClient {
     fn adopt(&self, map: &Map, asked: u64) {
         let old = self.routes();
         let routes =
-            if map.number == old.map.number { old.clone() } else { Routes::new(map.clone()) };
+            if map.number == old.map.number { old.clone() } else { old.successor(map.clone()) };
         map.lease().inspect(|it| routes.leased_until.store(asked + it.as_nanos() as u64, Relaxed));
         if Arc::ptr_eq(&routes, &old) {
             return;
         }
         *lock(&self.current) = routes;
         for (index, node) in old.map.nodes.iter().enumerate() {
-            if !map
-                .nodes
-                .iter()
-                .any(|it| it.is_up && (it.id, &it.address) == (node.id, &node.address))
-            {
+            if find_unchanged(node, map).is_none() {
                 old.client(index).inspect(|it| it.abort("its node has left the cluster"));
             }
         }

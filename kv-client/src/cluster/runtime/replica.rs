@@ -1,5 +1,5 @@
-//! The way to one node under one map. It connects in the background, so that a node which does not
-//! answer holds up no call beyond the map that names it.
+//! The way to one node, for as long as the maps have that node. It connects in the background, so
+//! that a node which does not answer holds up no call beyond the map that names it.
 
 use std::{
     sync::{
@@ -9,6 +9,9 @@ use std::{
     thread,
     time::Duration,
 };
+
+use layouts::control::Membership;
+use membership::{Map, NodeInfo};
 
 use crate::{
     Error,
@@ -22,15 +25,61 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 #[derive(Debug)]
 pub struct Replica {
     dialler: Dialler,
+    /// What the dialler names to the node.
+    membership: Arc<Mutex<Membership>>,
+    /// The size of all the client's address caches, and this node's share of that.
+    total_cache_bytes: usize,
+    cache_bytes: Mutex<usize>,
     client: OnceLock<NodeClient>,
     is_connecting: AtomicBool,
     failure: Mutex<Option<Error>>,
 }
 
 impl Replica {
-    pub fn new(dialler: Dialler) -> Arc<Self> {
+    /// `dialler` is the whole cluster's.
+    pub fn new(mut dialler: Dialler, node: &NodeInfo, map: &Map) -> Arc<Self> {
+        let membership = Arc::new(Mutex::new(Membership { node: node.id.0, map: map.number }));
+        let total_cache_bytes = dialler.options.cache_bytes;
+        dialler.address.clone_from(&node.address);
+        dialler.membership = Some(membership.clone());
+        dialler.options.cache_bytes /= map.nodes.len();
+        let cache_bytes = dialler.options.cache_bytes.into();
         let (client, is_connecting, failure) = Default::default();
-        Arc::new(Self { dialler, client, is_connecting, failure })
+        Arc::new(Self {
+            dialler,
+            membership,
+            total_cache_bytes,
+            cache_bytes,
+            client,
+            is_connecting,
+            failure,
+        })
+    }
+
+    /// Takes it on to a later map, unless its node needs a new session for each. The session itself
+    /// enters that map when a call first needs it to.
+    pub fn follow(&self, map: &Map) -> bool {
+        if self.client().is_some_and(|it| !it.can_change_maps()) {
+            return false;
+        }
+        lock(&self.membership).map = map.number;
+        *lock(&self.cache_bytes) = self.total_cache_bytes / map.nodes.len();
+        self.fit_cache();
+        true
+    }
+
+    fn fit_cache(&self) {
+        let bytes = lock(&self.cache_bytes);
+        self.client().inspect(|it| it.resize_cache(*bytes));
+    }
+
+    fn start_client(&self) -> Result<(), Error> {
+        let client = NodeClient::start(self.dialler.clone())?;
+        // If the map changed meanwhile, a node of wire 1 would wait for this session and fence it.
+        if client.can_change_maps() || client.requested_map() == Some(lock(&self.membership).map) {
+            _ = self.client.set(client);
+        }
+        Ok(())
     }
 
     pub fn client(&self) -> Option<&NodeClient> {
@@ -64,8 +113,9 @@ impl Replica {
         let connect = move || {
             let result = match this.client() {
                 Some(client) => client.refill(),
-                None => NodeClient::start(this.dialler.clone()).map(|it| _ = this.client.set(it)),
+                None => this.start_client(),
             };
+            this.fit_cache();
             lock(&this.failure).clone_from(&result.as_ref().err().cloned());
             if result.is_err() {
                 thread::sleep(RETRY_PAUSE);

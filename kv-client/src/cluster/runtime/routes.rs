@@ -6,7 +6,7 @@ use membership::Map;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::replica::Replica;
-use crate::runtime::NodeClient;
+use crate::{cluster::protocol::find_unchanged, runtime::NodeClient};
 
 /// Nanoseconds on a clock that goes on while the host is suspended. On one that stopped, a lease would
 /// seem to last past a change of map (R4).
@@ -18,7 +18,7 @@ pub fn now() -> u64 {
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 
-/// All that lasts as long as one number of the map.
+/// What calls under one number of the map use.
 #[derive(Debug)]
 pub struct Routes {
     pub map: Arc<Map>,
@@ -30,6 +30,19 @@ impl Routes {
     pub fn new(map: Map) -> Arc<Self> {
         let replicas = map.nodes.iter().map(|_| OnceLock::new()).collect();
         Arc::new(Self { map: map.into(), replicas, leased_until: AtomicU64::new(0) })
+    }
+
+    /// The routes of a later map, which share the replicas that can follow it.
+    pub fn successor(&self, map: Map) -> Arc<Self> {
+        let next = Self::new(map);
+        for (node, replica) in self.map.nodes.iter().zip(&self.replicas) {
+            if let (Some(index), Some(replica)) = (find_unchanged(node, &next.map), replica.get())
+                && replica.follow(&next.map)
+            {
+                _ = next.replicas[index].set(replica.clone());
+            }
+        }
+        next
     }
 
     pub fn client(&self, node: usize) -> Option<&NodeClient> {

@@ -8,7 +8,7 @@ use std::{
 };
 
 use fabric::Deadline;
-use layouts::{Version, control::Membership};
+use layouts::Version;
 use membership::Map;
 
 use super::{
@@ -130,14 +130,8 @@ pub struct ClusterTransport<'a> {
 impl ClusterTransport<'_> {
     fn replica(&self, node: u16) -> &Arc<Replica> {
         let map = &self.routes.map;
-        self.routes.replicas[usize::from(node)].get_or_init(|| {
-            let (node, mut dialler) = (map.node(node), self.cluster.dialler.clone());
-            dialler.address.clone_from(&node.address);
-            dialler.membership =
-                Some(Arc::new(Membership { node: node.id.0, map: map.number }.into()));
-            dialler.options.cache_bytes /= map.nodes.len();
-            Replica::new(dialler)
-        })
+        self.routes.replicas[usize::from(node)]
+            .get_or_init(|| Replica::new(self.cluster.dialler.clone(), map.node(node), map))
     }
 
     fn sleep(&mut self) {
@@ -170,7 +164,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
         clippy::await_holding_lock,
         reason = "no call waits on a lane of the pool: they try for it"
     )]
-    async fn with_worker<T>(
+    async fn with_lane<T>(
         &self,
         node: u16,
         work: impl AsyncFnOnce(&mut Worker<ConnectedLane>) -> Result<T, Stop>,

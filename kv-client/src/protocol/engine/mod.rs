@@ -5,6 +5,8 @@
 //! **window** is up to 64 state machines that share each round trip.
 
 mod lane;
+#[cfg(feature = "cluster")]
+mod map;
 mod mapped;
 mod mask;
 mod persistence;

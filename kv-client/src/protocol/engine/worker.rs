@@ -21,15 +21,23 @@ use crate::{
 #[derive(Debug)]
 pub struct Worker<L: SessionLane> {
     /// Lent out only for the time of a pinned section.
-    inner: Pinned<L>,
+    pub(super) inner: Pinned<L>,
     /// The keys of the writes in a batch that has timed out.
     unsettled_keys: Vec<KeyHash>,
+    /// Keeps the session under the map of the work in hand, or of a batch that has timed out (R3).
+    #[cfg(feature = "cluster")]
+    pub(super) map_hold: Option<crate::state::MapHold>,
 }
 
 impl<L: SessionLane> Worker<L> {
     /// Joins a session.
     pub fn new(session: Arc<Session>, lane: L, deadline: Deadline) -> Self {
-        Self { inner: Pinned::new(session, lane, deadline), unsettled_keys: Vec::new() }
+        Self {
+            inner: Pinned::new(session, lane, deadline),
+            unsettled_keys: Vec::new(),
+            #[cfg(feature = "cluster")]
+            map_hold: None,
+        }
     }
 
     /// Its session.
@@ -110,6 +118,8 @@ impl<L: SessionLane> Worker<L> {
     pub async fn tend(&mut self) {
         *self.deadline() = Deadline::after(std::time::Duration::ZERO);
         if self.settle().await.is_ok() {
+            #[cfg(feature = "cluster")]
+            self.map_hold.take();
             self.hand_over(SendGarbage::All);
         }
     }

@@ -2,6 +2,7 @@
 //! wait long for one.
 
 use fabric::Deadline;
+use layouts::control::ToNode;
 
 use super::{NodeClient, POLL_PAUSE};
 use crate::{
@@ -37,6 +38,21 @@ impl NodeClient {
             }
         }
         Ok(())
+    }
+
+    /// Whether the node lets a session go from one map to the next.
+    pub fn can_change_maps(&self) -> bool {
+        self.connection().stream.version().has(&ToNode::LeftMap)
+    }
+
+    /// The latest map that its session began under, or has asked to enter.
+    pub fn requested_map(&self) -> Option<u64> {
+        self.connection().session.control().map.requested()
+    }
+
+    /// Has its session's address cache use no more than this.
+    pub fn resize_cache(&self, bytes: usize) {
+        self.connection().session.addresses.as_ref().inspect(|it| it.resize(bytes));
     }
 
     /// Ends the session, and so every wait on its lanes.

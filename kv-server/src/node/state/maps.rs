@@ -1,6 +1,8 @@
 //! The latest map of the node's cluster.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
+
+use layouts::ClientId;
 
 #[derive(Debug, Default)]
 pub struct Maps {
@@ -9,4 +11,6 @@ pub struct Maps {
     pub latest: Option<u64>,
     /// When to fence the sessions of earlier maps.
     pub grace_ends: Option<Duration>,
+    /// The sessions that wait to enter a map, and that map.
+    pub entering: BTreeMap<ClientId, u64>,
 }

@@ -22,7 +22,9 @@ pub struct Member {
     pub is_leaving: bool,
     pub said_goodbye: bool,
     pub only_reads: bool,
-    /// The number of its map, if it is a client of a cluster.
+    /// Whether it is a client of a cluster.
+    pub is_replica: bool,
+    /// The number of the map that it works under, unless it is between two.
     pub map: Option<u64>,
     pub open: BTreeSet<SegmentId>,
     pub job: Option<Assignment>,

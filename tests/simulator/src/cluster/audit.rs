@@ -145,7 +145,7 @@ async fn inspect(auditor: &Member) -> Verdict {
 
 /// With every key deleted, no node may have one, nor any damage.
 async fn ensure_empty(auditor: &Member) -> Verdict {
-    let transport = auditor.transport(0).await;
+    let mut transport = auditor.transport(0).await;
     for (index, node) in (0..).zip(&transport.map().nodes).filter(|it| it.1.is_up) {
         let (mut cursor, mut audit, mut keys) = (Some(KeyHash(0)), Audit::default(), Vec::new());
         while let Some(hash) = cursor {
@@ -153,7 +153,10 @@ async fn ensure_empty(auditor: &Member) -> Verdict {
                 simulation::scan_page(it, hash, b"", &mut keys).await?;
                 simulation::audit_page(it, hash, simulation::Depth::Check, &mut audit).await
             });
-            cursor = page.await.map_err(|why| format!("a check failed: {why}"))?;
+            match page.await {
+                Err(Error::NotApplied(_)) if !transport.is_late() => transport.pause().await,
+                next => cursor = next.map_err(|why| format!("a check failed: {why}"))?,
+            }
         }
         let lost = auditor.cluster.machine(node.id).world.host.stats().lost_segments;
         if !keys.is_empty() || !audit.damage.is_empty() || lost > 0 {

@@ -8,7 +8,7 @@ use std::{
 
 use kv_client::{
     Error, Version,
-    simulation::{self, Doubts, Listing, Outcome, ReplicaTransport, Stop},
+    simulation::{self, Doubts, Listing, Outcome, ReplicaTransport, Stop, find_unchanged},
 };
 use membership::Map;
 
@@ -75,35 +75,38 @@ impl Member {
         let (executor, old) = (&self.cluster.stage.executor, self.view.take());
         let view = old.clone().filter(|it| it.map.number == map.number).unwrap_or_else(|| {
             let client = |it: &membership::NodeInfo| {
-                Client::under(
-                    Some(map.number),
-                    &self.cluster.machine(it.id).world,
-                    self.place,
-                    self.plan,
-                    self.process,
-                )
+                let world = &self.cluster.machine(it.id).world;
+                Client::under(Some(map.number), world, self.place, self.plan, self.process)
             };
-            Rc::new(View {
-                map: map.clone(),
-                clients: map.nodes.iter().map(client).collect(),
-                leased_until: Cell::new(0),
-            })
+            let mut clients: Vec<_> = map.nodes.iter().map(client).collect();
+            for (node, client) in old.iter().flat_map(|it| it.map.nodes.iter().zip(&it.clients)) {
+                if let Some(index) = find_unchanged(node, &map)
+                    && !self.plan.is_old
+                    && !client.world.host.is_old.get()
+                {
+                    client.map.set(Some(map.number));
+                    clients[index] = client.clone();
+                }
+            }
+            Rc::new(View { map: map.clone(), clients, leased_until: Cell::new(0) })
         });
         map.lease().inspect(|it| view.leased_until.set(asked + it.as_nanos() as Time));
         self.view.replace(Some(view));
         executor.notify(&self.has_view);
         let Some(old) = old.filter(|it| it.map.number != map.number) else { return };
         for (node, client) in old.map.nodes.iter().zip(&old.clients) {
-            if !map.find(node.id).is_some_and(|it| map.node(it).is_up) {
+            if find_unchanged(node, &map).is_none() {
                 client.abort();
             }
         }
         let (stage, process) = (self.cluster.stage.clone(), self.process);
+        let mut left = old.clients.clone();
+        left.retain(|it| it.map.get() != Some(map.number));
         executor.spawn(process, async move {
             while Rc::strong_count(&old) > 1 {
                 stage.executor.sleep(stage.plan.lease / 16).await;
             }
-            for client in old.clients.clone() {
+            for client in left {
                 stage.executor.spawn(process, async move { client.close().await });
             }
         });
@@ -185,11 +188,15 @@ impl ReplicaTransport for Nodes<'_> {
         last.get().into()
     }
 
-    async fn with_worker<T>(
+    async fn with_lane<T>(
         &self,
         node: u16,
         work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Error> {
+        let work = async |worker: &mut LaneWorker| {
+            worker.lane().map.set(Some(self.view.map.number));
+            work(worker).await
+        };
         self.view.clients[usize::from(node)].attempt(self.lane, self.due, work).await.map_err(
             |stop| match stop {
                 Stop::Failed(error) => error,

@@ -118,6 +118,7 @@ impl Cluster {
             store.address,
             store.lineage.borrow().identity
         ));
+        world.host.is_old.set(self.plan.old.hit(&mut stage.rng()));
         let (waits_under, astray_until) = Default::default();
         let machine =
             Rc::new(Machine { id, store, world: world.clone(), waits_under, astray_until });

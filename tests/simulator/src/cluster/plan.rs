@@ -18,6 +18,8 @@ pub struct ClusterPlan {
     pub segments: u32,
     /// Whether the nodes may be too small for the keys.
     pub is_tight: bool,
+    /// A node speaks only wire 1.
+    pub old: Odds,
     /// The most by which two nodes' clocks differ.
     pub skew: Time,
     /// The longest time between two events, and the weight of each kind.
@@ -59,11 +61,13 @@ impl Plan {
             96
         };
 
+        let old = pick(rng, &[Odds::default(), Odds::default(), Odds::one_in(3)]);
         let client = |_| ClientPlan {
             access: Access::Write,
             lanes: pick(rng, &[1, 1, 2]),
             is_mapped: false,
             as_card: false,
+            is_old: old.hit(rng),
             cache_bytes: pick(rng, &[0, 2048, 2048, 2048]),
             timeout: pick(rng, &[lease / 2, 2 * lease, 6 * lease, 6 * lease]),
             lifetime: (rng.u32(..8) == 0).then(|| spread(rng, 1, 20) as u32),
@@ -82,6 +86,7 @@ impl Plan {
             partitions: pick(rng, &[1, 2, 4, 8]),
             segments,
             is_tight,
+            old,
             skew: pick(rng, &[0, lease / 10, lease]),
             calm: pick(rng, &[1, 3, 8]) * lease,
             events: [(); EVENTS].map(|()| pick(rng, &[0, 0, 1, 3])),

@@ -4,6 +4,7 @@ mod calls;
 mod copies;
 mod expiry;
 mod failures;
+mod maps;
 mod setup;
 
 use std::time::Duration;

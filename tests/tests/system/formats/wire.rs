@@ -243,10 +243,46 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
     samples.frame("hello.profile", Hello { opening: Opening::Profile, proof: None });
     let profile = Profile { version: "1.2.3".into(), uptime_micros: 300 };
     samples.frame("answer.profile", Answer::Ok(profile));
+    let request = rdma::Request { from: ENDPOINT, to: PORT, limits: LIMITS, traffic_class: 106 };
+    let class = rdma::LinkClass { partition: Some(0x123), service_level: 5 };
+    let opening = Opening::Lane(TICKET, LaneRequest::RdmaOfClass(request, class));
+    samples.frame("hello.rdma-of-class", Hello { opening, proof: None });
+    let region = |base, keys| rdma::RemoteRegion { base, bytes: 4096, piece_bits: 30, keys };
+    let offer = rdma::Offer {
+        addresses: vec![PORT],
+        limits: LIMITS,
+        traffic_class: 106,
+        region: region(8, vec![77]),
+        has_atomics: true,
+    };
+    let service = rdma::Service { offer, class, sink: Some(region(16, vec![78])) };
+    for (name, message) in [
+        ("card-absent", ToClient::Card(rdma::CardState::Absent)),
+        ("card-down", ToClient::Card(rdma::CardState::Down("why".into()))),
+        ("card-up", ToClient::Card(rdma::CardState::Up(service.into()))),
+        ("entered-map", ToClient::EnteredMap(300)),
+    ] {
+        samples.frame(&format!("to-client.{name}"), vec![message]);
+    }
+    samples.frame("to-node.left-map", vec![ToNode::LeftMap]);
+    samples.frame("to-node.enter-map", vec![ToNode::EnterMap(300)]);
     let golden = [
         ("answer.profile", "090000000005312e322e33ac02"),
         ("challenge.more", "0103776879"),
         ("hello.profile", "020000000600"),
+        (
+            "hello.rdma-of-class",
+            "4700000001ac023031323334353637383961626364656605026665646362613938373635343332313011e807026665646362613938373635343332313080208080808004106a01a3020500",
+        ),
+        ("to-client.card-absent", "03000000010700"),
+        ("to-client.card-down", "0700000001070103776879"),
+        (
+            "to-client.card-up",
+            "3000000001070201026665646362613938373635343332313080208080808004106a0880201e014d0101a30205011080201e014e",
+        ),
+        ("to-client.entered-map", "040000000108ac02"),
+        ("to-node.enter-map", "04000000010fac02"),
+        ("to-node.left-map", "02000000010e"),
     ];
     assert_eq!(samples.0, golden.map(|(name, hex)| (name.into(), hex.into())).into());
 }
