@@ -1,20 +1,45 @@
 //! Requests to etcd, through the JSON gateway that it serves on its clients' port.
 
-use std::{fmt, time::Duration};
+use std::{
+    fmt,
+    time::{Duration, Instant},
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 use ureq::Agent;
 
-use crate::{Credentials, Error, Location};
+use crate::{Credentials, Error, Location, gateway};
 
 /// The codes of gRPC, which the gateway passes on.
 const INVALID_ARGUMENT: u64 = 3;
 const PERMISSION_DENIED: u64 = 7;
+const UNAVAILABLE: u64 = 14;
 const UNAUTHENTICATED: u64 = 16;
 
 /// Any clock can hold this.
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 3600);
+
+/// The pause after a refused login doubles from the first of these to the second.
+const LOGIN_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(30)];
+
+/// Exponential backoff of logins. Each costs etcd about 0.1 s of hashing, right or wrong, so a few
+/// pollers with a stale password would starve the nodes' lease renewals.
+struct Backoff {
+    refusal: Error,
+    pause: Duration,
+    until: Instant,
+}
+
+impl Backoff {
+    fn after(refusal: Error, earlier: Option<&Self>) -> Self {
+        let [first, longest] = LOGIN_PAUSES;
+        let pause = earlier.map_or(first, |it| longest.min(it.pause * 2));
+        // A change of password refuses every client at once, and jitter spreads their next tries.
+        let jitter = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX);
+        Self { refusal, pause, until: Instant::now() + pause.mul_f64(1.0 - jitter / 4.0) }
+    }
+}
 
 pub struct Etcd {
     agent: Agent,
@@ -22,6 +47,7 @@ pub struct Etcd {
     urls: Vec<String>,
     login: Option<(String, String)>,
     token: Option<String>,
+    backoff: Option<Backoff>,
     /// For one request to one endpoint.
     pub timeout: Duration,
 }
@@ -61,6 +87,7 @@ impl Etcd {
             urls,
             login: credentials.login()?,
             token: None,
+            backoff: None,
             timeout,
         })
     }
@@ -81,36 +108,49 @@ impl Etcd {
     }
 
     fn call_first(&mut self, method: &str, request: &Value) -> Result<Value, Error> {
+        let backoff = self.backoff.as_ref().filter(|it| Instant::now() < it.until);
         if self.token.is_some() || self.login.is_none() {
             match self.post(method, request) {
                 // A token runs out, and is void once any user has changed.
-                Err(Error::Denied(_)) if self.token.take().is_some() => {}
+                Err(Error::Denied(_)) if self.token.is_some() && backoff.is_none() => {}
                 result => return result,
             }
+        } else if let Some(backoff) = backoff {
+            return Err(backoff.refusal.clone());
         }
+        // A user whose role lacks a permission logs in well, and is refused only afterwards.
+        let result = self.log_in().and_then(|()| self.post(method, request));
+        match &result {
+            Ok(_) => self.backoff = None,
+            Err(refusal @ Error::Denied(_)) => {
+                self.backoff = Some(Backoff::after(refusal.clone(), self.backoff.as_ref()));
+            }
+            Err(_) => {}
+        }
+        result
+    }
+
+    fn log_in(&mut self) -> Result<(), Error> {
+        self.token = None;
         let login = self
             .login
             .as_ref()
             .map(|(name, password)| json!({ "name": name, "password": password }));
         let answer = self.post("auth/authenticate", &login.unwrap_or_default())?;
         self.token = answer["token"].as_str().map(str::to_owned);
-        self.post(method, request)
+        Ok(())
     }
 
     fn post(&self, method: &str, request: &Value) -> Result<Value, Error> {
-        let unreachable = |error: ureq::Error| Error::Unreachable(error.to_string());
-        let post = self.agent.post(format!("{}/v3/{method}", self.urls[0]));
+        let url = &self.urls[0];
+        let unreachable = |error| Error::Unreachable(gateway::explain_silence(&error, url));
+        let post = self.agent.post(format!("{url}/v3/{method}"));
         let post = self.token.iter().fold(post, |post, it| post.header("Authorization", it));
         let post = post.config().timeout_global(Some(self.timeout.min(LONGEST_WAIT))).build();
         let mut response = post.send(request.to_string()).map_err(unreachable)?;
         let body = response.body_mut().read_to_vec().map_err(unreachable)?;
         let Ok(mut answer @ Value::Object(_)) = serde_json::from_slice(&body) else {
-            let start = String::from_utf8_lossy(&body[..body.len().min(200)]);
-            return Err(Error::Unreachable(format!(
-                "the answer is not etcd's: {} {:?}",
-                response.status(),
-                start.trim()
-            )));
+            return Err(Error::Unreachable(gateway::explain_page(response.status(), &body)));
         };
         // A method that streams wraps each of its answers.
         for wrapper in ["result", "error"] {
@@ -134,6 +174,7 @@ impl Etcd {
             }
             Some(INVALID_ARGUMENT | PERMISSION_DENIED | UNAUTHENTICATED) => Error::Denied(why),
             _ if why.contains("authentication is not enabled") => Error::Denied(why),
+            Some(UNAVAILABLE) => Error::Unreachable(gateway::explain_unavailable(why, url)),
             _ => Error::Unreachable(why),
         })
     }

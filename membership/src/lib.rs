@@ -6,6 +6,7 @@
 mod credentials;
 mod entry;
 mod etcd;
+mod gateway;
 mod location;
 mod map;
 mod plan;

@@ -19,7 +19,11 @@ pub struct Revision(i64);
 
 /// What a node's registration lasts as long as.
 #[derive(Clone, Copy, Debug)]
-pub struct Lease(i64);
+pub struct Lease {
+    id: i64,
+    /// How long it lasts without a renewal. etcd may grant longer than was asked.
+    pub life: Duration,
+}
 
 /// Reads and changes a cluster's records. Every read is linearizable.
 #[derive(Debug)]
@@ -108,7 +112,7 @@ impl Registry {
 
     fn registration_put(&self, node: &Registration, lease: Lease) -> Value {
         let key = self.key(&format!("nodes/{}", node.address));
-        json!({ "key": key, "value": seal(node), "lease": lease.0.to_string() })
+        json!({ "key": key, "value": seal(node), "lease": lease.id.to_string() })
     }
 
     /// One transaction, on the condition that the map is at a revision.
@@ -179,18 +183,23 @@ impl Registry {
     pub fn grant(&mut self, life: Duration) -> Result<Lease, Error> {
         let answer =
             self.etcd.call("lease/grant", &json!({ "TTL": life.as_millis().div_ceil(1000) }))?;
-        Ok(Lease(number(&answer["ID"])))
+        match u64::try_from(number(&answer["TTL"])) {
+            Ok(seconds @ 1..) => {
+                Ok(Lease { id: number(&answer["ID"]), life: Duration::from_secs(seconds) })
+            }
+            _ => Err(Error::Unreachable("it left the lease's time out of its answer".into())),
+        }
     }
 
     /// Says whether the lease was still there.
     pub fn renew(&mut self, lease: Lease) -> Result<bool, Error> {
-        let answer = self.etcd.call("lease/keepalive", &json!({ "ID": lease.0.to_string() }))?;
+        let answer = self.etcd.call("lease/keepalive", &json!({ "ID": lease.id.to_string() }))?;
         Ok(number(&answer["TTL"]) > 0)
     }
 
     /// Ends a lease at once.
     pub fn revoke(&mut self, lease: Lease) -> Result<(), Error> {
-        self.etcd.call("lease/revoke", &json!({ "ID": lease.0.to_string() })).map(drop)
+        self.etcd.call("lease/revoke", &json!({ "ID": lease.id.to_string() })).map(drop)
     }
 
     /// Says that a node is up, in place of any other at its address.

@@ -32,6 +32,8 @@ pub struct Agent {
     phase: Phase,
     /// The lease of its registration, and when that was last renewed.
     lease: Option<(Lease, Instant)>,
+    /// The life of the last lease that etcd granted.
+    granted: Option<Duration>,
     /// The latest map, and when it first saw that.
     map: Option<(Revision, Map, Instant)>,
     /// The revision of the last map that the node and its store were told of.
@@ -55,6 +57,7 @@ impl Agent {
             listed: None,
             phase: Phase::Starting,
             lease: None,
+            granted: None,
             map: None,
             followed: None,
             at_rest: None,
@@ -88,7 +91,8 @@ impl Agent {
 
     /// Whether the node is a serving member, or why not.
     fn membership(&self, trouble: Option<&Error>) -> Result<(), String> {
-        let is_registered = self.lease.is_some_and(|it| it.1.elapsed() < self.joining.life);
+        let is_registered =
+            self.lease.is_some_and(|(lease, renewed)| renewed.elapsed() < lease.life);
         let why =
             || trouble.map_or("the cluster's map does not have it yet".into(), Error::to_string);
         (is_registered && self.is_up()).then_some(()).ok_or_else(why)
@@ -215,9 +219,9 @@ impl Agent {
         };
         self.lineage = entry.pending;
         local.record(&self.lineage)?;
-        let (Joining { registry, life, .. }, now) = (&mut self.joining, Instant::now());
-        let lease = registry.grant(*life)?;
-        if registry.enter(*revision, entry.map.as_ref(), &self.own, lease)? {
+        let (revision, now) = (*revision, Instant::now());
+        let lease = self.grant()?;
+        if self.joining.registry.enter(revision, entry.map.as_ref(), &self.own, lease)? {
             (self.phase, self.lease, self.lineage) =
                 (Phase::Entered, Some((lease, now)), entry.entered);
             let takes_a_place = entry.map.is_some();
@@ -253,10 +257,26 @@ impl Agent {
         Ok(())
     }
 
+    /// Gets a lease, and warns once if it makes a failover slower than the operator asked for.
+    fn grant(&mut self) -> Result<Lease, Error> {
+        let asked = self.joining.life;
+        let lease = self.joining.registry.grant(asked)?;
+        if self.granted.replace(lease.life) != Some(lease.life) && lease.life > asked {
+            tracing::warn!(
+                "etcd granted a lease of {:?}, where --lease is {asked:?}, so a failover waits that \
+                 long; etcd grants whole seconds, and at least 1.5 times its --election-timeout",
+                lease.life
+            );
+        }
+        Ok(lease)
+    }
+
     fn stay_registered(&mut self) -> Result<(), Error> {
-        let (life, now) = (self.joining.life, Instant::now());
+        let now = Instant::now();
         let lease = match self.lease {
-            Some((_, renewed)) if now - renewed < (life / 6).min(Duration::from_secs(10)) => {
+            Some((lease, renewed))
+                if now - renewed < (lease.life / 6).min(Duration::from_secs(10)) =>
+            {
                 return Ok(());
             }
             Some((lease, _)) if self.joining.registry.renew(lease)? => lease,
@@ -272,8 +292,8 @@ impl Agent {
                 {
                     return Err(Error::Refused("another node has taken this one's address".into()));
                 }
-                let lease = registry.grant(life)?;
-                registry.register(own, lease).map(|()| lease)?
+                let lease = self.grant()?;
+                self.joining.registry.register(&self.own, lease).map(|()| lease)?
             }
         };
         self.lease = Some((lease, now));

@@ -2,6 +2,7 @@
 
 mod calls;
 mod copies;
+mod etcd;
 mod expiry;
 mod failures;
 mod maps;
