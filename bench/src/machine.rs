@@ -48,13 +48,14 @@ pub struct Device {
 
 /// A card if there is one, and else any device. `FARKV_RDMA_DEVICE` narrows the choice.
 pub fn rdma_device() -> Option<Device> {
-    let wanted = std::env::var_os("FARKV_RDMA_DEVICE");
+    let wanted = std::env::var("FARKV_RDMA_DEVICE").ok();
     let devices = fs::read_dir("/sys/class/infiniband").ok()?.flatten().filter_map(|device| {
         let mut ports = fs::read_dir(device.path().join("ports")).ok()?.flatten();
         ports.find(|port| {
             read(port.path().join("state")).is_some_and(|it| it.ends_with(" ACTIVE"))
         })?;
-        wanted.as_ref().is_none_or(|name| *name == device.file_name()).then(|| Device {
+        let is_named = |list: &String| list.split(',').any(|it| device.file_name() == it.trim());
+        wanted.as_ref().is_none_or(is_named).then(|| Device {
             name: device.file_name().to_string_lossy().into(),
             // Only Soft-RoCE names the network interface that it runs on.
             is_emulated: device.path().join("parent").exists(),
