@@ -4,7 +4,10 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use farkv_tests::{harness::programs, scenarios, workers};
+use farkv_tests::{
+    harness::{in_guest, is_guest, programs},
+    scenarios, workers,
+};
 use kv_client::Transport;
 
 /// FarKV's long runs. Each prints its figures, and exits with 1 if it misses its target.
@@ -37,6 +40,13 @@ enum Scenario {
     Fallback(scenarios::Fallback),
     Crowd(scenarios::Crowd),
     Failover(scenarios::Failover),
+    CardFaults(scenarios::CardFaults),
+    NarrowPath(scenarios::NarrowPath),
+    Memlock(scenarios::Memlock),
+    SlowSetup(scenarios::SlowSetup),
+    TwoCards(scenarios::TwoCards),
+    #[command(hide = true)]
+    Puppet,
     Fixtures(farkv_tests::fixtures::Fixtures),
 }
 
@@ -57,7 +67,10 @@ fn main() -> ExitCode {
 }
 
 fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
-    if !matches!(scenario, Scenario::Workloads(scenarios::Workloads { server: Some(_), .. })) {
+    if !matches!(
+        scenario,
+        Scenario::Puppet | Scenario::Workloads(scenarios::Workloads { server: Some(_), .. })
+    ) {
         programs::ensure_node_is_current()?;
     }
     match scenario {
@@ -79,6 +92,17 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::Fallback(it) => it.run(),
         Scenario::Crowd(it) => it.run(transport),
         Scenario::Failover(it) => it.run(transport),
+        Scenario::CardFaults(it) => with_rack(|| it.run()),
+        Scenario::NarrowPath(it) => it.run(),
+        Scenario::Memlock(it) => with_rack(|| it.run()),
+        Scenario::SlowSetup(it) => with_rack(|| it.run()),
+        Scenario::TwoCards(it) => with_rack(|| it.run()),
+        Scenario::Puppet => workers::puppet::main(),
         Scenario::Fixtures(it) => it.run(),
     }
+}
+
+/// A rack of cards needs a guest, so elsewhere this program is run again in one.
+fn with_rack(run: impl FnOnce() -> Result<()>) -> Result<()> {
+    if is_guest() { run() } else { in_guest(&programs::soak_path(), std::env::args_os().skip(1)) }
 }

@@ -1,6 +1,6 @@
 //! A cluster of real processes.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use anyhow::{Context, Result};
 use kv_client::Transport;
@@ -73,9 +73,14 @@ impl Cluster {
 
     /// Starts a node on loopback, with some flags of its own.
     pub fn add(&mut self, own: &[&str]) -> Result<()> {
+        self.add_as(programs::kv_server(), own)
+    }
+
+    /// Likewise, with this command for `kv-server`.
+    pub fn add_as(&mut self, program: Command, own: &[&str]) -> Result<()> {
         let mut flags = self.node_flags("127.0.0.1:0");
         flags.extend(own.iter().map(|&it| it.to_owned()));
-        self.nodes.push(Node::run(programs::kv_server(), flags, self.target.transport)?);
+        self.nodes.push(Node::run(program, flags, self.target.transport)?);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
-//! A node in one guest, and a scenario in another.
+//! Scenarios that boot their own guests.
 
-use std::process::Command;
+use std::{ffi::OsStr, path::Path, process::Command};
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,7 +9,20 @@ use super::{Process, field, programs};
 /// In the first guest, on the network that only the two have.
 const NODE: &str = "192.0.2.1:7420";
 
-/// Boots both, runs `soak` with these words and the node's address, and returns what it printed.
+/// Whether this process runs in a guest, where it may change devices and links.
+pub fn is_guest() -> bool {
+    Path::new("/run/job/command").exists()
+}
+
+/// Boots a guest, and runs a program there that must succeed. Its output is this process's.
+pub fn in_guest(program: &Path, words: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
+    let mut guest = Command::new(programs::guest_script());
+    let status = guest.env("CPUS", "2").arg(program).args(words).status()?;
+    ensure!(status.success(), "{guest:?} ended with {status}");
+    Ok(())
+}
+
+/// Boots a node's guest and another, runs `soak` with these words and the node's address, and returns what it printed.
 pub fn between_guests(node_bytes: u64, words: &[&str]) -> Result<String> {
     let folder = tempfile::tempdir()?;
     let guest = |number| {

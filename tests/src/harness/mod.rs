@@ -3,10 +3,14 @@
 mod cluster;
 mod etcd;
 mod guests;
+mod host;
 mod network;
 mod node;
 mod process;
 pub mod programs;
+mod puppet;
+mod rack;
+mod record;
 mod release;
 
 use std::{
@@ -17,10 +21,14 @@ use std::{
 use anyhow::{Result, ensure};
 pub use cluster::Cluster;
 pub use etcd::Etcd;
-pub use guests::between_guests;
+pub use guests::{between_guests, in_guest, is_guest};
+pub use host::{Habit, Host};
 pub use network::Island;
 pub use node::{Node, Target, field};
 pub use process::Process;
+pub use puppet::{Load, Puppet};
+pub use rack::{Card, Rack};
+pub use record::{Entry, Record};
 pub use release::Release;
 
 /// How long to wait for what must happen. It is far beyond what a busy emulated guest needs.

@@ -1,26 +1,26 @@
-//! A client loses its RDMA path under load, and gets it back.
+//! The RDMA path between two guests drops packets: all of them, or only the large ones.
 
-use std::{
-    fs,
-    net::SocketAddr,
-    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{net::SocketAddr, process::Command, time::Instant};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use kv_client::{Client, Transport, metrics::Outcome};
+use kv_client::Transport::{Rdma, Tcp};
 
 use crate::{
-    harness::{Target, between_guests, eventually, programs::shell},
-    history::{History, Recorder, Request},
+    harness::{
+        Card, Host, Load, PATIENCE, Puppet, Target, between_guests, eventually,
+        programs::{shell, soak_path},
+    },
+    workers::puppet::Order,
 };
 
-const KEYS: u64 = 200;
-const DROP_ROCE: &str = "tc qdisc add dev eth0 clsact
-    tc filter add dev eth0 ingress prio 1 protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff action drop
-    tc filter add dev eth0 ingress prio 2 protocol ipv6 u32 match ip6 protocol 17 0xff match ip6 dport 4791 0xffff action drop";
+/// Within the client's guest: its card, and the node once that answers.
+fn reach(server: SocketAddr) -> Result<(Card, Target)> {
+    let (card, target) =
+        (Card::of_guest()?, Target { address: server.to_string(), transport: Rdma });
+    eventually("the node answers", || Ok(target.stats().is_ok()))?;
+    Ok((card, target))
+}
 
 /// Between two guests, which this boots, a client moves to tcp and back, and stays linearizable
 #[derive(Args, Debug)]
@@ -56,90 +56,87 @@ impl Fallback {
             print!("{}", between_guests(8 << 20, &words)?);
             return Ok(());
         };
-        ensure!(
-            fs::exists("/run/job/command")?,
-            "--server changes the network, and is only for a guest"
-        );
-        let target = Target { address: server.to_string(), transport: Transport::Rdma };
-        eventually("the node answers", || Ok(target.stats().is_ok()))?;
-        let (client, logs) =
-            (target.client_with(|it| it.transport(None).lanes(2))?, tempfile::tempdir()?);
-        let (is_over, done) = (AtomicBool::new(false), AtomicU64::new(0));
-        thread::scope(|scope| {
-            // Workload A: half reads and half updates, of skewed keys.
-            let work = |thread: u64| {
-                let mut recorder = Recorder::create(&logs.path().join(thread.to_string()))?;
-                for number in (thread << 32..).take_while(|_| !is_over.load(Relaxed)) {
-                    let key = (KEYS as f64).powf(fastrand::f64()) as u64;
-                    recorder.call(
-                        &client,
-                        &[(
-                            key,
-                            if fastrand::bool() { Request::Get } else { Request::Put(number) },
-                        )],
-                    )?;
-                    done.fetch_add(1, Relaxed);
-                }
-                anyhow::Ok(())
-            };
-            let threads = [1, 2].map(|number| scope.spawn(move || work(number)));
-            let result = self.disturb(&client, &done);
-            is_over.store(true, Relaxed);
-            threads.into_iter().try_for_each(|it| it.join().expect("a thread panicked")).and(result)
-        })?;
-
-        let (mut history, metrics) = (History::default(), client.metrics());
-        fs::read_dir(&logs)?.try_for_each(|log| history.read(&log?.path()))?;
-        history.judge()?;
-        println!(
-            "fallback (emulated): {} calls are linearizable, {} of them in doubt; {} fallbacks, {} returns",
-            history.calls, history.in_doubt, metrics.fallbacks, metrics.returns
-        );
-        ensure!(
-            metrics.series.keys().all(|it| it.outcome != Outcome::Failed),
-            "a call failed: {:?}",
-            metrics.series.keys()
-        );
-        ensure!(
-            metrics.fallbacks >= self.rounds && metrics.returns >= self.rounds,
-            "a move was not counted"
-        );
-        target.check()
-    }
-
-    fn disturb(&self, client: &Client, done: &AtomicU64) -> Result<()> {
-        let answered = |transport| {
-            let series = client.metrics().series.into_iter();
-            series
-                .filter(|it| it.0.transport == transport && it.0.outcome == Outcome::Ok)
-                .map(|it| it.1.calls)
-                .sum::<u64>()
-        };
-        let time_until = |transport, calls| {
-            let (began, before) = (Instant::now(), answered(transport));
-            eventually(&format!("calls go over {transport}"), || {
-                Ok(answered(transport) >= before + calls)
-            })
-            .map(|()| began.elapsed())
-        };
+        let (card, target) = reach(server)?;
+        let client = Puppet::start(Command::new(soak_path()))?;
+        let mut load = Load::start(vec![client.connected(&target.address, None, 2)?], 2)?;
+        let client = &mut load.clients[0];
         for _ in 0..self.rounds {
-            time_until(Transport::Rdma, 200)?;
-            shell(DROP_ROCE)?;
-            let away: Duration = time_until(Transport::Tcp, 1)?;
-            time_until(Transport::Tcp, 200)?;
-            shell("tc qdisc delete dev eth0 clsact")?;
-            println!(
-                "on tcp {away:.2?} after the drop, and on rdma {:.2?} after its end",
-                time_until(Transport::Rdma, 1)?
-            );
+            client.await_calls(Some(Rdma), 200)?;
+            card.drop_packets(0, &["ingress"])?;
+            let away = client.await_calls(Some(Tcp), 1)?;
+            client.await_calls(Some(Tcp), 200)?;
+            card.pass_packets()?;
+            let back = client.await_calls(Some(Rdma), 1)?;
+            println!("on tcp {away:.2?} after the drop, and on rdma {back:.2?} after its end");
             ensure!(away <= *self.within, "that is too long");
         }
         shell("tc qdisc add dev eth0 root netem loss 1%")?;
-        let (first, mut seen) = (done.load(Relaxed), 0);
-        while seen < self.lossy_calls {
-            eventually("calls go on", || Ok(done.load(Relaxed) - first > seen))?;
-            seen += 100;
+        for _ in 0..self.lossy_calls.div_ceil(500) {
+            client.await_calls(None, 500)?;
         }
-        shell("tc qdisc delete dev eth0 root").map(drop)
+        shell("tc qdisc delete dev eth0 root")?;
+
+        let status = client.obey(Order::Report)?;
+        load.judge("fallback", PATIENCE)?;
+        println!("{} fallbacks, {} returns", status.fallbacks, status.returns);
+        ensure!(status.fallbacks.min(status.returns) >= self.rounds, "a move was not counted");
+        target.check()
+    }
+}
+
+/// Between two guests, which this boots, a path that drops packets above 1,500 bytes gives rdma at a smaller MTU
+#[derive(Args, Debug)]
+pub struct NarrowPath {
+    /// The size of the value that is put and got
+    #[arg(long, default_value_t = 4 << 20)]
+    pub value_bytes: usize,
+    /// Within the client's guest: the node
+    #[arg(long, hide = true)]
+    pub server: Option<SocketAddr>,
+}
+
+impl NarrowPath {
+    /// Runs it.
+    pub fn run(&self) -> Result<()> {
+        let Some(server) = self.server else {
+            let words = ["narrow-path", "--value-bytes", &self.value_bytes.to_string()];
+            print!("{}", between_guests((8 << 20) + 8 * self.value_bytes as u64, &words)?);
+            return Ok(());
+        };
+        let (card, target) = reach(server)?;
+        let uses_mtu = |host: &Host, bytes| {
+            let record = host.record()?;
+            let live = record.live_pairs();
+            anyhow::Ok(!live.is_empty() && live.iter().all(|it| it.number("path_mtu") == bytes))
+        };
+        for direction in ["ingress", "egress"] {
+            card.drop_packets(1500, &[direction])?;
+            let host = Host::with(&[card])?;
+            let mut client = host.puppet()?;
+            let began = Instant::now();
+            client = client.connected(&target.address, None, 1)?;
+            let connecting = began.elapsed();
+            let status = client.put_and_get(self.value_bytes)?;
+            ensure!(status.transport == Rdma && status.over_others == 0, "{status:?}");
+            ensure!(uses_mtu(&host, 1024)?, "{:?}", host.record()?);
+            println!(
+                "narrow at {direction} (emulated): connected in {connecting:.2?}, and moved {} bytes each way over rdma with an MTU of 1024",
+                self.value_bytes
+            );
+            card.pass_packets()?;
+        }
+
+        let host = Host::with(&[card])?;
+        let mut client = host.client(&target.address)?;
+        ensure!(uses_mtu(&host, 4096)?, "a wide path was not used in full: {:?}", host.record()?);
+        card.drop_packets(1500, &["ingress", "egress"])?;
+        let began = Instant::now();
+        client.until(|| Order::Get(self.value_bytes), |it| Ok(it.over_rdma > 0))?;
+        println!(
+            "narrowed under a client (emulated): a get over rdma after {:.2?}",
+            began.elapsed()
+        );
+        ensure!(client.put_and_get(self.value_bytes)?.transport == Rdma && uses_mtu(&host, 1024)?);
+        target.check()
     }
 }

@@ -2,6 +2,7 @@
 //! defaults of its flags are the full size.
 
 mod capacity;
+mod cards;
 mod cpu;
 mod crowd;
 mod eviction;
@@ -13,11 +14,12 @@ mod signals;
 mod workloads;
 
 pub use capacity::{Churn, Overwrite, Refill};
+pub use cards::{CardFaults, Memlock, SlowSetup, TwoCards};
 pub use cpu::{IdleCpu, NodeShare, ServerCpu};
 pub use crowd::Crowd;
 pub use eviction::{Flood, HitRate};
 pub use failover::{Event, Failover};
-pub use fallback::Fallback;
+pub use fallback::{Fallback, NarrowPath};
 pub use growth::Grow;
 pub use restarts::{PowerCut, Reopen, Restarts};
 pub use signals::{Signals, judge_round};

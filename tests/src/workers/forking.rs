@@ -70,7 +70,7 @@ fn fork(child: impl FnOnce() -> Result<()>) -> Result<i32> {
 }
 
 /// A child that hangs ends with this worker, when the test gives up.
-fn in_child(child: impl FnOnce() -> Result<()>) -> Result<()> {
+pub(super) fn in_child(child: impl FnOnce() -> Result<()>) -> Result<()> {
     let id = fork(|| {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         child()

@@ -3,10 +3,11 @@
 
 #[cfg(target_os = "linux")]
 pub mod forking;
+pub mod puppet;
 mod race;
 pub(crate) mod recorded;
 
-use std::{io, path::PathBuf, time::Duration};
+use std::{io, path::PathBuf, thread, time::Duration};
 
 use anyhow::{Result, bail};
 use clap::{Parser, Subcommand};
@@ -58,7 +59,9 @@ pub fn main() -> Result<()> {
         Role::Race { name, rounds } => race::run(&client, &name, rounds),
         Role::Record { log, round, number } => recorded::work(&client, &log, round, number),
         Role::Workload { log, round, number, name } => {
-            recorded::workload(&client, &log, round, number, name == 'f')
+            let input = thread::spawn(|| io::stdin().lines().count());
+            println!("ready");
+            recorded::workload(&client, &log, round, number, name == 'f', || input.is_finished())
         }
         Role::Flood { name, least, most } => flood(&client, &name, least, most),
     }

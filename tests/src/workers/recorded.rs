@@ -66,12 +66,11 @@ pub fn workload(
     round: u64,
     number: u64,
     modifies: bool,
+    is_over: impl Fn() -> bool,
 ) -> Result<()> {
     let mut recorder = Recorder::create(log)?;
-    let input = thread::spawn(|| io::stdin().lines().count());
     let (mut rng, mut written) = (Rng::new(), number << 32);
-    println!("ready");
-    while !input.is_finished() {
+    while !is_over() {
         let key = keys(round).start + (KEYS as f64 + 1.0).powf(rng.f64()) as u64 - 1;
         written += 1;
         let write = if rng.bool() {

@@ -13,7 +13,7 @@ use crate::MIB;
 
 #[test]
 fn over_rdma_the_nodes_cpu_can_do_the_atomics() -> Result<()> {
-    for flags in [&["--atomics", "node"][..], &["--like-iwarp"]] {
+    for flags in [&["--atomics", "node"][..], &["--like-iwarp", "--atomics", "node"]] {
         let Node { target, .. } = &Node::flagged(flags, Transport::Rdma, 4 * MIB)?;
         let clients = [target.client()?, target.client()?, target.over(Transport::Tcp).client()?];
         thread::scope(|scope| {
@@ -47,6 +47,16 @@ fn over_rdma_reads_stay_one_sided_when_the_nodes_cpu_does_the_atomics() -> Resul
     assert!(
         client.with_timeout(std::time::Duration::from_millis(300)).put("key", "other").is_err()
     );
+    node.process.resume()
+}
+
+#[test]
+fn over_rdma_lanes_of_the_connection_manager_keep_the_cards_atomics() -> Result<()> {
+    let mut node = Node::flagged(&["--like-iwarp"], Transport::Rdma, 4 * MIB)?;
+    let client = node.target.client()?;
+    client.increment("count", 1)?;
+    node.process.stop()?;
+    assert_eq!(client.increment("count", 1)?, 2);
     node.process.resume()
 }
 

@@ -36,7 +36,12 @@ chmod 600 /dev/infiniband/*
 both_say "/dev/infiniband" as 1000
 ip link set eth0 down
 await grep -q DOWN /sys/class/infiniband/rxe0/ports/1/state
-both_say "bring its network interface up" env
+# A node waits for its port, and is not ready meanwhile.
+unready() { [[ $(kv ready --server "$1" 2>&1) == *"$2"* ]]; }
+expect 1 "bring its network interface up" kv doctor --transport rdma --size 16MiB
+kv-server --transport rdma --size 16MiB --listen 127.0.0.1:7003 &
+await unready 127.0.0.1:7003 "bring its network interface up"
+expect 0 2 kv incr count --server 127.0.0.1:7001 --timeout 60s
 kill $(jobs -p)
 wait
 rdma link delete rxe0

@@ -47,6 +47,8 @@ mod memory;
 mod metrics;
 mod outages;
 mod races;
+#[cfg(feature = "rdma")]
+mod rack;
 #[cfg(target_os = "linux")]
 mod regions;
 mod round_trips;

@@ -95,6 +95,12 @@ fn a_client_falls_back_and_returns_between_two_guests() -> Result<()> {
     farkv_tests::scenarios::Fallback { rounds: 1, within, lossy_calls: 1000, server: None }.run()
 }
 
+#[test]
+#[cfg(feature = "rdma")]
+fn a_narrow_path_between_two_guests_gets_a_smaller_mtu() -> Result<()> {
+    farkv_tests::scenarios::NarrowPath { value_bytes: 300_000, server: None }.run()
+}
+
 #[cfg(target_os = "linux")]
 over!([shm, tcp, rdma]: a_crowd_leaves_nothing_behind);
 
