@@ -5,7 +5,10 @@ use std::{
     fmt,
     ops::{Deref, DerefMut},
     ptr::NonNull,
-    sync::{Arc, Mutex, Weak},
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use crate::tickets::lock;
@@ -16,11 +19,8 @@ type Owner = dyn AsMut<[u8]> + Send;
 pub(crate) struct Area {
     #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(dead_code))]
     pub(crate) bytes: NonNull<[u8]>,
-    /// With the card of each session that has used it, and may yet.
     #[cfg(all(feature = "rdma", target_os = "linux"))]
-    pub(crate) registration: Mutex<Vec<(Weak<()>, Arc<crate::rdma::Registration>)>>,
-    #[cfg(all(feature = "rdma", target_os = "linux"))]
-    process: crate::fork::Process,
+    pub(crate) pins: crate::rdma::Pins,
     /// A box that nothing touches until it is dropped, so that its bytes stay borrowed.
     owner: NonNull<Owner>,
 }
@@ -33,11 +33,7 @@ unsafe impl Sync for Area {}
 impl Drop for Area {
     fn drop(&mut self) {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
-        match std::mem::take(&mut *lock(&self.registration)) {
-            own if self.process.is_current() => drop(own),
-            // The child of a fork has neither the card's file nor its queues.
-            inherited => std::mem::forget(inherited),
-        }
+        self.pins.clear();
         // SAFETY: it came from a box, and no `Registered` is left to use its bytes.
         drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
     }
@@ -47,17 +43,10 @@ impl Drop for Area {
 #[derive(Clone, Debug, Default)]
 pub struct Areas {
     all: Arc<Mutex<BTreeMap<usize, Weak<Area>>>>,
-    /// Lives as long as the lanes of one session.
-    #[cfg(all(feature = "rdma", target_os = "linux"))]
-    pub(crate) session: Arc<()>,
+    additions: Arc<AtomicU64>,
 }
 
 impl Areas {
-    #[cfg(all(feature = "rdma", target_os = "linux"))]
-    pub(crate) fn for_new_session(&self) -> Self {
-        Self { all: self.all.clone(), session: Arc::default() }
-    }
-
     /// Takes some memory. It is known here until all of what this returns has been dropped.
     pub fn add(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Registered {
         let mut owner = NonNull::from(Box::leak(Box::new(memory) as Box<Owner>));
@@ -66,15 +55,25 @@ impl Areas {
         let area = Arc::new(Area {
             bytes,
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            registration: Mutex::default(),
-            #[cfg(all(feature = "rdma", target_os = "linux"))]
-            process: crate::fork::Process::current(),
+            pins: Default::default(),
             owner,
         });
         let mut areas = lock(&self.all);
         areas.retain(|_, area| area.strong_count() > 0);
         areas.insert(bytes.addr().get(), Arc::downgrade(&area));
+        self.additions.fetch_add(1, Relaxed);
         Registered { _area: area, bytes }
+    }
+
+    /// How many areas have ever been added.
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    pub(crate) fn additions(&self) -> u64 {
+        self.additions.load(Relaxed)
+    }
+
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    pub(crate) fn all(&self) -> Vec<Arc<Area>> {
+        lock(&self.all).values().filter_map(Weak::upgrade).collect()
     }
 
     /// The area that holds all of some bytes.

@@ -274,13 +274,24 @@ impl Batch {
         size_of_val(&*self.buffer) as u64
     }
 
+    /// How much of the buffer its verbs use.
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    #[inline]
+    pub(crate) fn used(&self) -> u32 {
+        self.used
+    }
+
+    /// A card pins that much, so beyond a megabyte it is no more than it must be.
+    pub(crate) fn buffer_bytes_for(needed: u64) -> usize {
+        let needed = needed as usize;
+        needed.next_power_of_two().min(needed.next_multiple_of(1 << 20)).max(4096)
+    }
+
     #[cold]
     fn grow(&mut self, needed: u64) {
         static BUFFERS: AtomicU64 = AtomicU64::new(1);
         assert!(needed <= 1 << 30, "a batch cannot hold {needed} bytes");
-        // A card pins all of it, so beyond a megabyte it grows by no more than it must.
-        let needed = needed as usize;
-        let bytes = needed.next_power_of_two().min(needed.next_multiple_of(1 << 20)).max(4096);
+        let bytes = Self::buffer_bytes_for(needed);
         let mut lines = std::mem::take(&mut self.buffer).into_vec();
         lines.resize(bytes / size_of::<Line>(), Line([0; 64]));
         self.buffer = lines.into_boxed_slice();

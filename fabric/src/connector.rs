@@ -6,15 +6,16 @@ use layouts::{
     Address, Geometry,
     control::{Ticket, Welcome},
     lane::LaneRequest,
+    rdma::CardState,
 };
 
 #[cfg(all(feature = "rdma", target_os = "linux"))]
-use crate::rdma::{ClientLane, RdmaConnector};
+use crate::rdma::{ClientLane, HeldDevices, RdmaConnector};
 #[cfg(target_os = "linux")]
 use crate::shm::{ShmConnector, ShmLane};
 use crate::{
     Areas, Batch, Deadline, Direct, HazardPointers, Lane, LaneError, RdmaSettings, Transport,
-    control::{OpenError, Peer},
+    control::{OpenError, Peer, printable},
     settings::why_absent,
     tcp::TcpLane,
 };
@@ -26,6 +27,9 @@ pub enum ConnectError {
     /// The node does not offer it.
     #[error("the node does not serve {0}; its --transport flag lists what it serves")]
     NotServed(Transport),
+    /// The node has a card that cannot serve for now.
+    #[error("the node's card is not serving: {0}")]
+    CardDown(String),
     /// This program or this host has nothing of the kind.
     #[error("{0}")]
     Absent(String),
@@ -35,6 +39,17 @@ pub enum ConnectError {
     /// The node could not be reached, or said no.
     #[error(transparent)]
     Open(#[from] OpenError),
+}
+
+impl ConnectError {
+    /// Why a node's card cannot be used, unless it can.
+    pub fn of_card(card: &CardState) -> Option<Self> {
+        match card {
+            CardState::Absent => Some(Self::NotServed(Transport::Rdma)),
+            CardState::Down(why) => Some(Self::CardDown(printable(why.clone()))),
+            CardState::Up(_) => None,
+        }
+    }
 }
 
 /// Opens the lanes of one session over one transport.
@@ -48,12 +63,49 @@ pub struct CardOptions {
     pub settings: RdmaSettings,
     /// The memory that its lanes may reach directly.
     pub areas: Areas,
+    /// Whether the client can go on over `tcp`. Its lanes then give up a silent path by a timer of
+    /// their own.
+    pub has_fallback: bool,
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    pub(crate) devices: HeldDevices,
+}
+
+impl CardOptions {
+    /// With no areas yet.
+    pub fn new(settings: RdmaSettings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    /// Grows whenever a device that this client has looked for may have come, gone or changed.
+    pub fn device_changes(&self) -> u64 {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        return self.devices.changes();
+        #[cfg(not(all(feature = "rdma", target_os = "linux")))]
+        0
+    }
+
+    /// Unpins the areas from devices that have been removed. Their drivers may be waiting for that.
+    pub fn release_removed_devices(&self) {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        self.areas.unpin_obsolete();
+    }
+}
+
+/// What a connector knows of this host's cards.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CardSurvey {
+    /// The ports that are known to reach the node.
+    pub proven: usize,
+    /// Those that might, the proven ones included.
+    pub candidates: usize,
+    /// Whether [`Connector::pin_areas`] has work to do.
+    pub needs_pinning: bool,
 }
 
 #[derive(Debug)]
 enum AnyConnector {
     #[cfg(all(feature = "rdma", target_os = "linux"))]
-    Rdma(Box<RdmaConnector>),
+    Rdma(std::sync::Arc<RdmaConnector>),
     #[cfg(target_os = "linux")]
     Shm(ShmConnector),
     Tcp(Peer, Ticket),
@@ -68,22 +120,15 @@ impl Connector {
         welcome: &Welcome,
         geometry: Geometry,
         transport: Transport,
-        _card: &CardOptions,
+        card: &CardOptions,
         deadline: &mut Deadline,
     ) -> Result<Self, ConnectError> {
         let (offers, ticket) = (&welcome.offers, welcome.ticket);
         let not_served = ConnectError::NotServed(transport);
         Ok(Self(match transport {
-            #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Transport::Rdma => {
-                let offer = offers.rdma.as_ref().ok_or(not_served)?;
-                AnyConnector::Rdma(Box::new(RdmaConnector::new(
-                    node,
-                    welcome,
-                    offer,
-                    &_card.settings,
-                    _card.areas.for_new_session(),
-                )?))
+            Transport::Rdma if why_absent(transport).is_none() => {
+                let service = Box::new(offers.rdma.clone().ok_or(not_served)?.into());
+                return Self::over_cards(node, welcome, &CardState::Up(service), card, None);
             }
             #[cfg(target_os = "linux")]
             Transport::Shm => {
@@ -96,6 +141,75 @@ impl Connector {
                     .map_or(not_served, |why| ConnectError::Absent(why.to_owned())));
             }
         }))
+    }
+
+    /// One for `rdma`, to the node's port as it is now. Cards that the session's `earlier` connector
+    /// has proven need no proof again.
+    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(unused_variables))]
+    pub fn over_cards(
+        node: &Peer,
+        welcome: &Welcome,
+        nodes_card: &CardState,
+        card: &CardOptions,
+        earlier: Option<&Self>,
+    ) -> Result<Self, ConnectError> {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        {
+            let CardState::Up(service) = nodes_card else {
+                return Err(ConnectError::of_card(nodes_card).expect("it is not up"));
+            };
+            let earlier = earlier.and_then(Self::cards).map(|it| &**it);
+            Ok(Self(AnyConnector::Rdma(RdmaConnector::new(node, welcome, service, card, earlier)?)))
+        }
+        #[cfg(not(all(feature = "rdma", target_os = "linux")))]
+        Err(ConnectError::Absent(why_absent(Transport::Rdma).unwrap_or_default().to_owned()))
+    }
+
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    fn cards(&self) -> Option<&std::sync::Arc<RdmaConnector>> {
+        if let AnyConnector::Rdma(connector) = &self.0 { Some(connector) } else { None }
+    }
+
+    /// What it knows of this host's cards.
+    pub fn survey(&self) -> CardSurvey {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Some(cards) = self.cards() {
+            let (proven, candidates) = cards.ports();
+            return CardSurvey { proven, candidates, needs_pinning: cards.needs_pinning() };
+        }
+        CardSurvey::default()
+    }
+
+    /// What an operator should know of its paths, if anything.
+    pub fn remark(&self) -> Option<String> {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Some(cards) = self.cards() {
+            return cards.remark();
+        }
+        None
+    }
+
+    /// Tries each card that has not been proven to reach the node. Fails if none does.
+    pub fn prove_cards(&self, _deadline: &mut Deadline) -> Result<(), ConnectError> {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        self.cards().map(|it| it.prove_all(_deadline)).transpose()?;
+        Ok(())
+    }
+
+    /// Readies its cards for direct copies to and from the area that holds `only`, or else all areas.
+    pub fn pin_areas(&self, _only: Option<&[u8]>) -> Result<(), ConnectError> {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        self.cards().map(|it| it.pin_areas(_only)).transpose()?;
+        Ok(())
+    }
+
+    /// Takes over a lane of the session. False if the calling thread should have a new one.
+    pub fn adopt(&self, lane: &mut AnyLane) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let (Some(cards), Kind::Rdma(lane)) = (self.cards(), &mut lane.0) {
+            return lane.follow(cards);
+        }
+        self.transport() == lane.transport()
     }
 
     /// Opens one more lane. It does not depend on the connector staying alive.
@@ -144,9 +258,29 @@ impl AnyLane {
     pub fn has_lost_path(&self) -> bool {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
         if let Kind::Rdma(lane) = &self.0 {
-            return lane.card.has_lost_path;
+            return lane.has_lost_path();
         }
         false
+    }
+
+    /// Whether it keeps a device open that has been removed. The driver may be waiting for that.
+    pub fn holds_removed_device(&self) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Kind::Rdma(lane) = &self.0 {
+            return lane.holds_removed_device();
+        }
+        false
+    }
+
+    /// Its transport.
+    pub fn transport(&self) -> Transport {
+        match self.0 {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(_) => Transport::Rdma,
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => Transport::Shm,
+            Kind::Tcp(_) => Transport::Tcp,
+        }
     }
 
     /// Like [`Lane::run`], but where it can, it leaves the batch in flight for [`Self::resume`].
@@ -176,7 +310,7 @@ impl AnyLane {
             #[cfg(target_os = "linux")]
             Kind::Shm(_) => Ok(()),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane) => lane.card.resume(batch, deadline),
+            Kind::Rdma(lane) => lane.resume(batch, deadline),
             Kind::Tcp(lane) => lane.resume(batch, deadline),
         }
     }
@@ -190,15 +324,6 @@ impl AnyLane {
             Kind::Rdma(lane) => lane.run(batch, deadline),
             Kind::Tcp(lane) => lane.run(batch, deadline),
         }
-    }
-
-    /// Readies the card, if there is one, for direct copies to and from an area's bytes.
-    pub fn register(&self, _bytes: &[u8]) -> Result<(), ConnectError> {
-        #[cfg(all(feature = "rdma", target_os = "linux"))]
-        if let Kind::Rdma(lane) = &self.0 {
-            lane.card.register(&lane.areas, _bytes).transpose()?;
-        }
-        Ok(())
     }
 }
 
@@ -240,9 +365,7 @@ impl Lane for AnyLane {
                 Some(result)
             }
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane) => {
-                lane.card.run_direct(address, direct, &lane.areas, meanwhile, deadline)
-            }
+            Kind::Rdma(lane) => lane.run_direct(address, direct, meanwhile, deadline),
             Kind::Tcp(_) => None,
         }
     }

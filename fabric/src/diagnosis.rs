@@ -57,6 +57,14 @@ pub fn diagnose(_settings: &RdmaSettings, bytes: u64, file: Option<&Path>) -> Ve
     findings
 }
 
+/// The names of this host's RDMA devices that have a usable port.
+pub fn rdma_devices(_settings: &RdmaSettings) -> Vec<String> {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    return crate::rdma::usable_devices(_settings).unwrap_or_default();
+    #[cfg(not(all(feature = "rdma", target_os = "linux")))]
+    Vec::new()
+}
+
 fn advice_on_huge_pages(bytes: u64, file: Option<&Path>) -> String {
     let pages = bytes.div_ceil(2 << 20);
     let place =

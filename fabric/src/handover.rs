@@ -51,6 +51,11 @@ impl Handover {
         self.advance();
     }
 
+    /// Whether any batch is using the agent.
+    pub fn has_batches(&self) -> bool {
+        self.batches > 0
+    }
+
     /// Whether an `rdma` lane that may swap can be opened. If so, it counts until [`Self::close_lane`].
     pub fn open_lane(&mut self) -> bool {
         let is_open = self.agent() == Some(Agent::Card);

@@ -8,12 +8,14 @@ use layouts::{
     ClientId, Geometry, SegmentId,
     control::{Access, Answer, Ticket},
     lane::{LaneRequest, Offers},
+    rdma::CardState,
 };
 
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 use crate::rdma::RdmaHost;
 use crate::{
     RdmaSettings, Region, Transport,
+    atomics::Atomics,
     control::{self, Stream},
     cpu::CpuTotal,
     settings::why_absent,
@@ -85,13 +87,47 @@ pub struct Serving {
     pub omits_shm: bool,
 }
 
+impl Serving {
+    /// While the result lives, the calling thread takes memory from the NUMA node of the card that
+    /// would be served. Make the region meanwhile.
+    pub fn place_near_card(&self) -> Placement {
+        Placement {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            _near: self
+                .may_serve(Transport::Rdma)
+                .then(|| crate::rdma::NearCard::new(&self.rdma))
+                .flatten(),
+        }
+    }
+
+    fn may_serve(&self, transport: Transport) -> bool {
+        self.transports.is_empty() || self.transports.contains(&transport)
+    }
+}
+
+/// See [`Serving::place_near_card`].
+#[derive(Debug)]
+#[must_use]
+pub struct Placement {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    _near: Option<crate::rdma::NearCard>,
+}
+
+/// Says why a host can serve no client at all, while that is so.
+pub type TroubleProbe = Arc<dyn Fn() -> Option<String> + Send + Sync>;
+
 /// Serves a region. Dropping it ends every lane and stops its threads.
 pub struct Host {
     transports: Vec<Transport>,
     tickets: Tickets,
     cpu: CpuTotal,
+    atomics: Arc<Atomics>,
+    /// There is one even while no card can serve.
     #[cfg(all(feature = "rdma", target_os = "linux"))]
     rdma: Option<RdmaHost>,
+    /// Whether a card that comes late must wait until no `shm` lane is out, and if that was logged.
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    late_card: Option<bool>,
     #[cfg(target_os = "linux")]
     shm: Option<ShmHost>,
     /// Even a host that does not serve `shm` must fence the lanes that an earlier one lent.
@@ -127,8 +163,11 @@ impl Host {
             transports: Vec::new(),
             tickets: Tickets::default(),
             cpu: CpuTotal::default(),
+            atomics: Atomics::new(region.clone()),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             rdma: None,
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            late_card: None,
             #[cfg(target_os = "linux")]
             shm: None,
             #[cfg(target_os = "linux")]
@@ -142,7 +181,7 @@ impl Host {
             let by_default = transport == Transport::Tcp
                 || host.transports.is_empty()
                     && !(transport == Transport::Shm && serving.omits_shm);
-            if named || (transports.is_empty() && by_default) {
+            if serving.may_serve(transport) && (named || by_default) {
                 match host.start(transport, &region, serving, &wake) {
                     Ok(()) => host.transports.push(transport),
                     Err(why) if named => return Err(HostError::Unusable { transport, why }),
@@ -163,12 +202,17 @@ impl Host {
         match transport {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             Transport::Rdma => {
-                let started =
-                    RdmaHost::start(region, &_serving.rdma, _serving.has_readers, &self.cpu);
-                let rdma = self.rdma.insert(started.map_err(|error| error.to_string())?);
+                let atomics = self.atomics.clone();
+                let started = RdmaHost::start(region, _serving, atomics, wake.clone(), &self.cpu);
+                let (rdma, failure) = started.map_err(|error| error.to_string())?;
+                (self.rdma, self.late_card) = (Some(rdma), failure.as_ref().map(|_| false));
                 // Lanes with no atomics need this, whether or not `tcp` is served.
-                let atomics = rdma.atomics().unwrap_or(region.clone());
-                self.tcp = Some(TcpHost::new(region.clone(), atomics, wake.clone(), &self.cpu));
+                self.start(Transport::Tcp, region, _serving, wake)?;
+                // A link or an address may come later, as at boot. Other faults need an operator.
+                let is_named = !_serving.transports.is_empty();
+                if let Some(failure) = failure.filter(|it| !(is_named && it.is_of_network())) {
+                    return Err(failure.to_string());
+                }
             }
             #[cfg(target_os = "linux")]
             Transport::Shm => {
@@ -178,7 +222,7 @@ impl Host {
             }
             Transport::Tcp => {
                 self.tcp.get_or_insert_with(|| {
-                    TcpHost::new(region.clone(), region.clone(), wake.clone(), &self.cpu)
+                    TcpHost::new(region.clone(), self.atomics.clone(), wake.clone(), &self.cpu)
                 });
             }
             _ => {}
@@ -192,17 +236,65 @@ impl Host {
     }
 
     /// What a client needs to know to open lanes.
-    pub fn offers(&self, _access: Access) -> Offers {
+    pub fn offers(&self, access: Access) -> Offers {
         Offers {
-            #[cfg(all(feature = "rdma", target_os = "linux"))]
-            rdma: self.rdma.as_ref().and_then(|rdma| rdma.offer(_access)),
-            #[cfg(not(all(feature = "rdma", target_os = "linux")))]
-            rdma: None,
+            rdma: match self.card_state(access) {
+                CardState::Up(service) => Some(service.offer),
+                _ => None,
+            },
             tcp: self.transports.contains(&Transport::Tcp),
             #[cfg(target_os = "linux")]
             shm: self.shm.as_ref().map(|shm| shm.socket().to_owned()),
             #[cfg(not(target_os = "linux"))]
             shm: None,
+        }
+    }
+
+    /// What such a client needs to know of the card.
+    pub fn card_state(&self, _access: Access) -> CardState {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Some(rdma) = &self.rdma {
+            return rdma.state(_access);
+        }
+        CardState::Absent
+    }
+
+    /// Whether the card's state has changed since this was last asked. Another thread calls `wake`
+    /// for that.
+    pub fn has_card_changed(&self) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Some(rdma) = &self.rdma {
+            return rdma.take_news();
+        }
+        false
+    }
+
+    /// One that any thread may use.
+    pub fn trouble_probe(&self) -> TroubleProbe {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Some(rdma) = &self.rdma {
+            return Arc::new(rdma.trouble_probe(self.transports.contains(&Transport::Tcp)));
+        }
+        Arc::new(|| None)
+    }
+
+    /// Lets a card that has come late serve in place of `shm`, once no client uses that (I6).
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    fn take_up_late_card(&mut self) {
+        let (Some(has_warned), Some(rdma)) = (&mut self.late_card, &self.rdma) else { return };
+        if !rdma.is_ready() {
+            return;
+        }
+        if self.lender.as_deref().is_none_or(|it| lock(it).close_if_idle()) {
+            rdma.let_serve();
+            (self.late_card, self.shm) = (None, None);
+            self.transports.retain(|&it| it == Transport::Tcp);
+            self.transports.insert(0, Transport::Rdma);
+        } else if !std::mem::replace(has_warned, true) {
+            tracing::warn!(
+                "a card is ready, and will serve when the last shm client has left; with \
+                 --transport rdma,tcp a node waits for its port and serves no shm"
+            );
         }
     }
 
@@ -222,12 +314,12 @@ impl Host {
         let stream = Arc::new(stream);
         let opened = self.tickets.check(&ticket).and_then(|access| match request {
             #[cfg(all(feature = "rdma", target_os = "linux"))]
-            LaneRequest::Rdma(request) => served(&mut self.rdma, Transport::Rdma)?.open(
-                ticket.client,
-                access,
-                request,
-                &stream,
-            ),
+            LaneRequest::Rdma(asked) | LaneRequest::RdmaOfClass(asked, _) => {
+                let class =
+                    if let LaneRequest::RdmaOfClass(_, it) = request { Some(it) } else { None };
+                let rdma = served(&mut self.rdma, Transport::Rdma)?;
+                rdma.open(ticket.client, access, (asked, class), &stream)
+            }
             LaneRequest::Tcp | LaneRequest::Swaps
                 if self.transports.contains(&Transport::Tcp) || request == LaneRequest::Swaps =>
             {
@@ -293,9 +385,12 @@ impl Host {
 
     /// Ends every lane. Says whether nothing can change the region any more.
     pub fn close(self) -> bool {
+        let atomics = self.atomics.clone();
         #[cfg(target_os = "linux")]
-        if let Some(lender) = self.lender.clone() {
-            drop(self);
+        let lender = self.lender.clone();
+        drop(self);
+        #[cfg(target_os = "linux")]
+        if let Some(lender) = lender.filter(|_| !atomics.is_stuck()) {
             // A batch ends at once, unless its process is stopped.
             let mut pauses = [0, 1, 10, 200].map(std::time::Duration::from_millis).into_iter();
             return pauses.any(|pause| {
@@ -303,14 +398,18 @@ impl Host {
                 lock(&lender).revoke_all()
             });
         }
-        true
+        !atomics.is_stuck()
     }
 
     /// What has come of the fences since the last call.
     pub fn poll(&mut self) -> Vec<FenceEvent> {
         let mut events = Vec::new();
-        let tcp = &mut self.tcp;
-        let ended = |client: &ClientId, _: &mut _| tcp.as_mut().is_none_or(|tcp| tcp.reap(*client));
+        let ended = |&client: &ClientId, _: &mut _| {
+            let has_ended = self.tcp.as_mut().is_none_or(|tcp| tcp.reap(client));
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            let has_ended = has_ended && self.rdma.as_mut().is_none_or(|rdma| rdma.reap(client));
+            has_ended
+        };
         for (client, pinned) in self.fencing.extract_if(ended) {
             if !pinned.is_empty() {
                 self.pinning.push(client);
@@ -322,6 +421,8 @@ impl Host {
             let released = self.pinning.extract_if(.., |client| lock(lender).release(*client));
             events.extend(released.map(|client| FenceEvent::Released { client }));
         }
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        self.take_up_late_card();
         events
     }
 

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod areas;
+mod atomics;
 mod batch;
 mod connector;
 pub mod control;
@@ -33,14 +34,14 @@ mod wait;
 
 pub use areas::{Areas, Registered};
 pub use batch::{Batch, Cost, Span, Touch, Verb};
-pub use connector::{AnyLane, CardOptions, ConnectError, Connector};
+pub use connector::{AnyLane, CardOptions, CardSurvey, ConnectError, Connector};
 pub use cpu::thread_cpu_micros;
 pub use deadline::Deadline;
 #[cfg(target_os = "linux")]
 pub use death_mark::DeathMark;
-pub use diagnosis::{Finding, Verdict, diagnose};
+pub use diagnosis::{Finding, Verdict, diagnose, rdma_devices};
 pub use hazard_pointers::HazardPointers;
-pub use host::{FenceEvent, Host, HostError, Serving};
+pub use host::{FenceEvent, Host, HostError, Placement, Serving, TroubleProbe};
 #[doc(hidden)]
 pub use invariant::CHECKS_INVARIANTS;
 pub use lane::{Direct, Lane, LaneError};

@@ -124,15 +124,15 @@ pub struct LinkClass {
 pub struct Service {
     /// The port and the region.
     pub offer: Offer,
-    /// For clients that set none of their own.
-    pub class: LinkClass,
+    /// For clients that set none of their own. None from a node that speaks only protocol 1.
+    pub class: Option<LinkClass>,
     /// A page that nobody reads. A client WRITEs there to prove that full-sized packets arrive.
     pub sink: Option<RemoteRegion>,
 }
 
 impl From<Offer> for Service {
     fn from(offer: Offer) -> Self {
-        Self { offer, class: LinkClass::default(), sink: None }
+        Self { offer, class: None, sink: None }
     }
 }
 

@@ -57,7 +57,7 @@ impl OpenError {
 }
 
 /// A peer's text may end up on a terminal.
-fn printable(text: String) -> String {
+pub(crate) fn printable(text: String) -> String {
     text.replace(char::is_control, " ")
 }
 

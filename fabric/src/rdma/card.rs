@@ -1,130 +1,160 @@
-//! The node's card: the port that it serves on, and the region as registered with it.
+//! The region as it is registered with the node's card. It outlasts a port that is down, since
+//! pinning a large region takes seconds.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use layouts::{
-    control::Access,
-    rdma::{Offer, RemoteRegion, Request},
-};
+use layouts::{control::Access, rdma::RemoteRegion};
+use memmap2::MmapRaw;
 
 use super::{
-    Error, choice,
-    ports::{self, OpenPort},
-    verbs::{CompletionQueue, Domain, Path, QueuePair, Registration, Rights},
+    Error,
+    device::{self, Device, PAGE_BYTES},
+    verbs::{CompletionQueue, Domain, Registration, Rights},
 };
-use crate::{RdmaSettings, Region};
+use crate::{Region, tickets::lock};
 
-/// A port that serves a region.
-#[derive(Debug)]
+/// A registration has one page size, so one missing huge page makes all of it small-paged for the
+/// card. Pieces of this size bound that harm.
+const PIECE_BYTES: u64 = 1 << 30;
+/// Each session is sent the key of every piece, so a very large region has larger pieces.
+const MOST_PIECES: u64 = 1024;
+
+/// What has gone wrong with a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// It must be given up, and started afresh.
+    Failed,
+    /// Nothing can keep its peers from the region any more.
+    Unstoppable,
+}
+
+pub type Alarm = Arc<dyn Fn(Fault) + Send + Sync>;
+
+/// How to register a region.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub has_atomics: bool,
+    /// Readers need the region registered a second time.
+    pub has_readers: bool,
+    pub piece_bytes: u64,
+}
+
+impl Terms {
+    pub fn new(region: &Region, has_atomics: bool, has_readers: bool) -> Self {
+        let piece_bytes = PIECE_BYTES.max(region.bytes().next_power_of_two() / MOST_PIECES);
+        Self { has_atomics, has_readers, piece_bytes }
+    }
+}
+
 pub struct Card {
-    pub port: OpenPort,
-    /// For clients that may write.
-    pub offer: Offer,
+    pub device: Arc<Device>,
+    pub has_atomics: bool,
+    pub alarm: Alarm,
     /// The node posts nothing, but no queue pair can be made without one.
-    idle_queue: Arc<CompletionQueue>,
-    /// Declared before the region, so that they are dropped before it.
+    pub idle_queue: Arc<CompletionQueue>,
+    /// See [`Service::sink`](layouts::rdma::Service::sink).
+    pub sink: RemoteRegion,
     writers: View,
     readers: Option<View>,
+    /// Empty once the keys are revoked. Declared before the memory, so that it is dropped first.
+    registrations: Mutex<Vec<Registration>>,
+    _sink_page: MmapRaw,
     pub region: Arc<Region>,
 }
 
 /// The region as some clients have it. Keys can be guessed, so each has a domain of its own.
 #[derive(Debug)]
-struct View {
-    domain: Arc<Domain>,
-    rights: Rights,
-    remote: RemoteRegion,
-    _pieces: Vec<Registration>,
+pub struct View {
+    pub domain: Arc<Domain>,
+    pub rights: Rights,
+    pub remote: RemoteRegion,
 }
 
-impl View {
-    /// # Safety
-    /// The region must outlive it.
-    unsafe fn new(
-        domain: Arc<Domain>,
-        region: &Region,
-        rights: Rights,
-        piece_bits: u32,
-    ) -> Result<Self, Error> {
-        let (start, bytes) = (region.as_ptr(), region.bytes());
-        let register = |offset: u64| {
-            let length = (bytes - offset).min(1 << piece_bits) as usize;
-            // SAFETY: the caller's promise, and a region expects peers to change it.
-            unsafe {
-                Registration::remote(&domain, start.wrapping_add(offset as usize), length, rights)
-            }
-        };
-        let pieces = (0..bytes).step_by(1 << piece_bits).map(register);
-        let pieces = pieces.collect::<Result<Vec<_>, _>>().map_err(|error| match error {
+/// Registers a range in pieces, and adds them to `registrations`.
+///
+/// # Safety
+/// The range must outlive them, and no Rust reference may point into it.
+unsafe fn register(
+    domain: &Arc<Domain>,
+    (start, bytes): (*mut u8, u64),
+    rights: Rights,
+    piece_bits: u32,
+    registrations: &mut Vec<Registration>,
+) -> Result<RemoteRegion, Error> {
+    let mut keys = Vec::new();
+    for offset in (0..bytes).step_by(1 << piece_bits) {
+        let (at, length) =
+            (start.wrapping_add(offset as usize), (bytes - offset).min(1 << piece_bits));
+        // SAFETY: the caller's promise.
+        let piece = unsafe { Registration::remote(domain, at, length as usize, rights) };
+        let piece = piece.map_err(|error| match error {
             Error::Memlock { limit, .. } => Error::Memlock { bytes, limit },
             other => other,
         })?;
-        let keys = pieces.iter().map(Registration::remote_key).collect();
-        let remote = RemoteRegion { base: start as u64, bytes, piece_bits: piece_bits as u8, keys };
-        Ok(Self { domain, rights, remote, _pieces: pieces })
+        keys.push(piece.remote_key());
+        registrations.push(piece);
     }
+    Ok(RemoteRegion { base: start as u64, bytes, piece_bits: piece_bits as u8, keys })
 }
 
 impl Card {
-    /// Chooses a port and registers the region with it, in pieces of at most `piece_bytes`, or
-    /// smaller ones if the device needs that. If it `has_readers`, it does so twice.
     pub fn new(
+        device: Arc<Device>,
         region: Arc<Region>,
-        settings: &RdmaSettings,
-        has_readers: bool,
-        piece_bytes: u64,
-    ) -> Result<Self, Error> {
-        let settings = settings.or_environment()?;
-        let ports = ports::find(settings.device.as_deref(), settings.is_managed)?;
-        let port = choice::node_port(ports).ok_or(Error::NoDevice)?;
-        let (context, has_atomics) =
-            (port.device.context(), port.has_atomics && !settings.swaps_on_cpu);
-
-        let piece_bits = context.attributes()?.max_mr_size.min(piece_bytes).max(4096).ilog2();
-        // SAFETY: the card keeps the region for longer.
-        let view = |domain, rights| unsafe { View::new(domain, &region, rights, piece_bits) };
-        let writers =
-            view(port.device.clone(), if has_atomics { Rights::Swap } else { Rights::Write })?;
-        let readers =
-            has_readers.then(|| view(Domain::new(context.clone())?, Rights::Read)).transpose()?;
-        let offer = Offer {
-            addresses: port.gids.iter().map(|gid| gid.address).collect(),
-            limits: port.limits,
-            traffic_class: settings.traffic_class.unwrap_or(0),
-            region: writers.remote.clone(),
-            has_atomics,
+        terms: Terms,
+        alarm: Alarm,
+    ) -> Result<Arc<Self>, Error> {
+        let (context, sink_page) = (device.context(), device::page()?);
+        let piece_bits = context.attributes.max_mr_size.min(terms.piece_bytes).max(4096).ilog2();
+        let mut registrations = Vec::new();
+        let mut view = |rights| {
+            let (domain, range) =
+                (Domain::new(context.clone())?, (region.as_ptr(), region.bytes()));
+            // SAFETY: the card keeps the region for longer, and a region expects peers to change it.
+            let remote =
+                unsafe { register(&domain, range, rights, piece_bits, &mut registrations) }?;
+            Ok::<_, Error>(View { domain, rights, remote })
         };
-        let idle_queue = CompletionQueue::new(context, 1)?;
-        Ok(Self { port, offer, idle_queue, writers, readers, region })
+        let writers = view(if terms.has_atomics { Rights::Swap } else { Rights::Write })?;
+        let readers = terms.has_readers.then(|| view(Rights::Read)).transpose()?;
+        let range = (sink_page.as_mut_ptr(), PAGE_BYTES as u64);
+        // SAFETY: the card keeps the page for longer, and never reads it.
+        let sink =
+            unsafe { register(&writers.domain, range, Rights::Write, 12, &mut registrations) }?;
+        Ok(Arc::new(Self {
+            idle_queue: CompletionQueue::new(context, 1)?,
+            device,
+            has_atomics: terms.has_atomics,
+            alarm,
+            sink,
+            writers,
+            readers,
+            registrations: registrations.into(),
+            _sink_page: sink_page,
+            region,
+        }))
     }
 
-    fn view(&self, access: Access) -> Option<&View> {
+    pub fn view(&self, access: Access) -> Option<&View> {
         if access == Access::Write { Some(&self.writers) } else { self.readers.as_ref() }
     }
 
-    /// What such a client needs to know of the port and the region.
-    pub fn offer_for(&self, access: Access) -> Option<Offer> {
-        Some(Offer { region: self.view(access)?.remote.clone(), ..self.offer.clone() })
+    /// Whether its keys still lead to the region.
+    pub fn is_usable(&self) -> bool {
+        !self.device.context().is_gone() && !lock(&self.registrations).is_empty()
     }
 
-    /// Makes the node's end of a lane, not yet joined, and says what its peer may do.
-    pub fn prepare(&self, request: &Request, access: Access) -> Result<(QueuePair, Rights), Error> {
-        let Request { from: client, to, limits, traffic_class } = *request;
-        let from = self.port.gids.iter().find(|gid| gid.address == to);
-        let from = from.filter(|_| choice::compatible(to, client.address));
-        let path = Path {
-            port: self.port.number,
-            from: *from.ok_or(Error::Malformed("address"))?,
-            limits: self.port.limits.shared_with(limits).ok_or(Error::Malformed("limit"))?,
-            traffic_class,
-        };
-        let view = self.view(access).ok_or(Error::Malformed("access"))?;
-        Ok((QueuePair::new(&view.domain, self.idle_queue.clone(), path, 1)?, view.rights))
-    }
-
-    /// Makes it and joins it. On RoCE this can take a second, to look for the client.
-    pub fn accept(&self, request: &Request, access: Access) -> Result<QueuePair, Error> {
-        let (queue_pair, rights) = self.prepare(request, access)?;
-        queue_pair.connect(request.from, rights).map(|()| queue_pair)
+    /// To be called after each of its queue pairs is dropped. One that could not be destroyed would
+    /// let a fenced client go on (I5), so every key of the region is then revoked.
+    pub fn contain_stray_pairs(&self) {
+        let domains = || self.readers.iter().chain([&self.writers]).map(|it| &it.domain);
+        if domains().any(|it| it.has_stray_pair()) {
+            let mut registrations = lock(&self.registrations);
+            if !registrations.is_empty() {
+                registrations.clear();
+                let is_contained = !domains().any(|it| it.has_stray_key());
+                (self.alarm)(if is_contained { Fault::Failed } else { Fault::Unstoppable });
+            }
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Chooses among devices, ports and GIDs, so that nobody has to.
 //!
 //! The node serves on one port, since only one card may do the atomics, and offers all of that
-//! port's addresses. The client ranks the ways to reach it and tries the best few.
+//! port's addresses. The client ranks the ways to reach it and tries the best few from each port.
 
 use std::{
     cmp::Reverse,
@@ -12,18 +12,18 @@ use layouts::rdma::{Limits, Network, PortAddress};
 
 /// The most addresses that a node offers, and that a client looks at.
 const MAX_ADDRESSES: usize = 64;
-/// The most routes worth trying. One that leads nowhere takes half a second to say so.
+/// The most routes worth trying from one port. One that leads nowhere takes half a second to say so.
 pub const MAX_ROUTES: usize = 4;
 
 /// An entry of a port's GID table.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gid {
     pub index: u8,
     pub address: PortAddress,
 }
 
 /// An active port.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Port<Device> {
     pub device: Device,
     pub name: String,
@@ -33,6 +33,8 @@ pub struct Port<Device> {
     pub emulated: bool,
     pub gigabits: u32,
     pub has_atomics: bool,
+    /// The length of its table of partition keys.
+    pub partitions: u16,
 }
 
 impl<Device> Port<Device> {
@@ -99,8 +101,17 @@ pub fn list<'a>(addresses: impl IntoIterator<Item = &'a PortAddress>) -> String 
     addresses.into_iter().take(8).map(PortAddress::to_string).collect::<Vec<_>>().join(", ")
 }
 
+/// Leaves out the GIDs of other network namespaces, which the kernel lists too. A container that
+/// has no address on the port keeps them all, since it can only be meant to use its host's.
+pub fn keep_own(gids: &mut Vec<Gid>, own: &[Ipv6Addr]) {
+    let is_own = |gid: &Gid| own.contains(&gid.address.gid.into());
+    if gids.iter().any(is_own) {
+        gids.retain(|gid| is_own(gid) || Ipv6Addr::from(gid.address.gid).is_unicast_link_local());
+    }
+}
+
 /// The port for a node, with its GIDs in order of merit.
-pub fn node_port<Device>(ports: Vec<Port<Device>>) -> Option<Port<Device>> {
+pub fn node_port<Device>(ports: impl IntoIterator<Item = Port<Device>>) -> Option<Port<Device>> {
     let mut port = ports.into_iter().min_by_key(|port| {
         Reverse((!port.emulated, port.is_configured(), port.has_atomics, port.gigabits))
     })?;
@@ -140,7 +151,12 @@ pub fn routes<Device>(ports: &[Port<Device>], offered: &[PortAddress], node: IpA
         let alike = |other: &Route| other.port == route.port && compatible(other.to, route.to);
         if best.iter().any(alike) { rest.push(route) } else { best.push(route) }
     }
-    best.into_iter().chain(rest).take(MAX_ROUTES).collect()
+    let mut counts = vec![0; ports.len()];
+    let is_among_first = |route: &Route| {
+        counts[route.port] += 1;
+        counts[route.port] <= MAX_ROUTES
+    };
+    best.into_iter().chain(rest).filter(is_among_first).collect()
 }
 
 #[cfg(test)]
@@ -175,6 +191,7 @@ mod tests {
             emulated: name.starts_with("rxe"),
             gigabits,
             has_atomics: true,
+            partitions: 1,
         }
     }
 
@@ -252,8 +269,21 @@ mod tests {
     }
 
     #[test]
-    fn only_a_few_routes_are_tried() {
-        let ports: Vec<_> = (0..8).map(|_| port("a", 100, &["ib fe80::2"])).collect();
-        assert_eq!(tried(&ports, &["ib fe80::1"], LOOPBACK).len(), MAX_ROUTES);
+    fn every_port_is_tried_but_only_a_few_routes_from_each() {
+        let table = ["v2 192.0.2.2", "v2 192.0.2.3", "v2 192.0.2.4"];
+        let ports: Vec<_> = (0..8).map(|_| port("a", 100, &table)).collect();
+        let offered = ["v2 192.0.2.1", "v2 198.51.100.1"];
+        assert_eq!(tried(&ports, &offered, LOOPBACK).len(), 8 * MAX_ROUTES);
+    }
+
+    #[test]
+    fn a_neighbours_address_is_used_only_where_there_is_no_other() {
+        let kept = |own: &str| {
+            let mut gids = port("a", 100, &["v2 fe80::2", "v2 192.0.2.7", "v2 192.0.2.8"]).gids;
+            keep_own(&mut gids, &[own.parse().unwrap()]);
+            Vec::from_iter(gids.iter().map(|it| it.index))
+        };
+        assert_eq!(kept("::ffff:192.0.2.8"), [0, 2]);
+        assert_eq!(kept("::ffff:203.0.113.1"), [0, 1, 2]);
     }
 }

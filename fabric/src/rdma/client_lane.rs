@@ -1,36 +1,129 @@
 //! A client's lane over a card.
 //!
-//! It adds two things to an [`RdmaLane`], which the node's loopback uses bare: the user's registered
-//! areas, and, for a card without atomics, a TCP lane on which the node's CPU does each CAS.
+//! It adds two things to an [`RdmaLane`], which the node's loopback uses bare: copies of registered
+//! memory over all equal cards, and, for a card without atomics, a TCP lane on which the node's CPU
+//! does each CAS.
 
-use super::RdmaLane;
-use crate::{Areas, Batch, Deadline, LaneError, Verb, tcp::TcpLane};
+use std::{
+    iter,
+    sync::{Arc, Weak},
+};
+
+use layouts::Address;
+
+use super::{
+    RdmaConnector, RdmaLane,
+    device::CountedLane,
+    dialler::Way,
+    spread,
+    stripes::{self, CardLane, LEAST_STRIPE_BYTES},
+};
+use crate::{Areas, Batch, Deadline, Direct, LaneError, Verb, tcp::TcpLane};
 
 #[derive(Debug)]
 pub struct ClientLane {
-    pub card: RdmaLane,
-    pub areas: Areas,
-    pub(super) swaps: Option<TcpLane>,
+    main: CardLane,
+    /// Lanes on the main card's equals, which only large copies use.
+    others: Vec<CardLane>,
+    /// Whether there may be an equal on which it has no lane.
+    may_lack_others: bool,
+    swaps: Option<TcpLane>,
+    areas: Areas,
+    must_land: bool,
+    /// Weak, since a connector keeps every device open, and one that is removed waits for that.
+    connector: Weak<RdmaConnector>,
+    _counted: CountedLane,
 }
 
 impl ClientLane {
+    pub(super) fn new(
+        connector: &Arc<RdmaConnector>,
+        way: Way,
+        lane: RdmaLane,
+        swaps: Option<TcpLane>,
+    ) -> Self {
+        Self {
+            _counted: way.device().count_lane(way.port.number),
+            main: CardLane { lane, way },
+            others: Vec::new(),
+            may_lack_others: true,
+            must_land: connector.flushes || swaps.is_some(),
+            swaps,
+            areas: connector.areas.clone(),
+            connector: Arc::downgrade(connector),
+        }
+    }
+
+    /// Has it go by the session's latest connector. False if that would now open a better lane.
+    pub fn follow(&mut self, connector: &Arc<RdmaConnector>) -> bool {
+        let works = |it: &CardLane| connector.is_proven(&it.way) && !it.lane.is_closed();
+        self.others.retain(works);
+        (self.connector, self.may_lack_others) = (Arc::downgrade(connector), true);
+        works(&self.main) && !spread::has_better(&connector.proven(), &self.main.way)
+    }
+
+    fn lanes(&self) -> impl Iterator<Item = &CardLane> {
+        iter::once(&self.main).chain(&self.others)
+    }
+
+    pub fn has_lost_path(&self) -> bool {
+        self.lanes().any(|it| it.lane.has_lost_path)
+    }
+
+    pub fn holds_removed_device(&self) -> bool {
+        self.lanes().any(|it| it.way.device().context().is_gone())
+    }
+
+    pub fn run_direct(
+        &mut self,
+        address: Address,
+        direct: Direct<'_, '_>,
+        meanwhile: &mut dyn FnMut(),
+        deadline: &mut Deadline,
+    ) -> Option<Result<(), LaneError>> {
+        self.areas.holding(direct.buffers().next()?)?;
+        let bytes: usize = direct.buffers().map(<[u8]>::len).sum();
+        if bytes >= 2 * LEAST_STRIPE_BYTES && std::mem::take(&mut self.may_lack_others) {
+            self.open_others(deadline);
+        }
+        let lanes = iter::once(&mut self.main).chain(&mut self.others);
+        stripes::copy(lanes, (address, direct), &self.areas, self.must_land, meanwhile, deadline)
+    }
+
+    #[cold]
+    fn open_others(&mut self, deadline: &mut Deadline) {
+        let Some(connector) = self.connector.upgrade() else { return };
+        let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 4);
+        for way in spread::equals(&connector.proven(), &self.main.way) {
+            if !self.others.iter().any(|it| it.way.is(way)) {
+                // The copy needs only the main lane.
+                let opened = connector.open_on(way, &mut share).ok();
+                self.others.extend(opened.map(|lane| CardLane { lane, way: way.clone() }));
+            }
+        }
+    }
+
+    pub fn resume(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        self.main.lane.resume(batch, deadline)
+    }
+
     #[inline]
     pub fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
         match &mut self.swaps {
             Some(node) if batch.changes_region() => {
-                run_in_two(&mut self.card, node, batch, deadline)
+                run_in_two(&mut self.main.lane, node, batch, deadline)
             }
-            _ => self.card.run(batch, deadline),
+            _ => self.main.lane.run(batch, deadline),
         }
     }
 
     /// None if the batch cannot be left in flight.
     pub fn post(&mut self, batch: &mut Batch) -> Option<Result<(), LaneError>> {
-        (self.swaps.is_none() || !batch.changes_region()).then(|| self.card.post(batch))
+        (self.swaps.is_none() || !batch.changes_region()).then(|| self.main.lane.post(batch))
     }
 
     pub fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
-        self.card.settle(deadline)?;
+        self.main.lane.settle(deadline)?;
         self.swaps.as_mut().map_or(Ok(()), |node| node.settle(deadline))
     }
 }
@@ -50,7 +143,13 @@ fn run_in_two(
     batch.set_verbs(rest);
     // A WRITE can complete before it is in the node's memory, but a READ after it cannot.
     last_write.map(|address| batch.read(address, 8));
-    card.run(batch, deadline)?;
+    if let Err(error) = card.run(batch, deadline) {
+        // A batch that was declined may be run again on another lane.
+        if let LaneError::Declined(_) = error {
+            batch.set_verbs(all);
+        }
+        return Err(error);
+    }
     if !swaps.is_empty() {
         batch.set_verbs(swaps);
         node.run(batch, deadline)?;

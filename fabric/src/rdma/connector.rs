@@ -1,56 +1,73 @@
-//! The client's end of a session: finds a route to the node's port, and opens lanes over it.
+//! The client's end of a session: finds out which of this host's ports reach the node's, and opens
+//! lanes over those.
 
-use std::{sync::OnceLock, time::Duration};
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
+    thread,
+    time::{Duration, Instant},
+};
 
 use layouts::{
-    control::{Access, Opening, Ticket, Welcome},
-    lane::LaneRequest,
-    rdma::{Network, Offer, Request},
+    control::Welcome,
+    rdma::{Network, Service},
 };
 
 use super::{
-    ClientLane, Error,
-    choice::{self, Route, list},
-    lane::{Remote, UnconnectedLane},
-    ports::{self, OpenPort},
-    verbs::Path,
+    ClientLane, Error, RdmaLane,
+    choice::{self, list},
+    devices::Devices,
+    dialler::{Dialler, Way},
+    ports, proof, spread,
 };
 use crate::{
-    Areas, Deadline, RdmaSettings,
+    Areas, CardOptions, Deadline, RdmaSettings,
     control::{self, Peer},
-    tcp::TcpLane,
+    fork, interrupt,
+    tickets::lock,
 };
 
-/// Opens the RDMA lanes of one session.
+/// How long a thread whose deadline has passed is given to say why it failed.
+const REPORTING_TIME: Duration = Duration::from_millis(20);
+
+/// Opens the RDMA lanes of one session, for as long as neither end's ports change.
 #[derive(Debug)]
 pub struct RdmaConnector {
-    node: Peer,
-    ticket: Ticket,
-    access: Access,
-    areas: Areas,
-    offer: Offer,
-    traffic_class: u8,
-    ports: Vec<OpenPort>,
-    /// The best first, and never none.
-    routes: Vec<Route>,
-    proven: OnceLock<Route>,
+    pub(super) dialler: Dialler,
+    pub(super) areas: Areas,
+    /// Whether each direct WRITE must be in the node's memory when it completes (I7).
+    pub(super) flushes: bool,
+    /// For each port that might reach the node, its ways. The best come first, and there is one.
+    candidates: Vec<Vec<Way>>,
+    /// At most one way for each port.
+    proven: Mutex<Vec<Way>>,
+    /// The [`Areas::additions`] that the proven cards have pinned. Zero after a card is added.
+    pinned: AtomicU64,
+    salt: usize,
+    _devices: Arc<Devices>,
 }
 
 impl RdmaConnector {
-    /// Looks for ports that might reach the offered one. Only opening a lane shows that one does.
+    /// Looks for ports that might reach the offered one. Only opening a lane shows that one does,
+    /// unless the `earlier` connector of the session has shown it.
     pub fn new(
         node: &Peer,
         welcome: &Welcome,
-        offer: &Offer,
-        settings: &RdmaSettings,
-        areas: Areas,
-    ) -> Result<Self, Error> {
-        if !offer.region.is_sound() {
+        service: &Service,
+        card: &CardOptions,
+        earlier: Option<&Self>,
+    ) -> Result<Arc<Self>, Error> {
+        let Service { offer, sink, .. } = service;
+        if !offer.region.is_sound() || sink.as_ref().is_some_and(|it| !it.is_sound()) {
             return Err(Error::Malformed("region"));
         }
-        let settings = settings.or_environment()?;
         let is_managed = offer.addresses.iter().any(|it| it.network == Network::Managed);
-        let ports = ports::find(settings.device.as_deref(), is_managed)?;
+        let settings = RdmaSettings { is_managed, ..card.settings.or_environment()? };
+        let devices = card.devices.get()?;
+        let ports = ports::find(&devices, &settings)?;
         let routes = choice::routes(&ports, &offer.addresses, node.ip());
         if routes.is_empty() {
             let ours = ports.iter().flat_map(|port| &port.gids).map(|gid| &gid.address);
@@ -59,38 +76,171 @@ impl RdmaConnector {
                 theirs: list(&offer.addresses),
             });
         }
-        let traffic_class = settings.traffic_class.unwrap_or(offer.traffic_class);
-        let (node, offer, ticket, access) =
-            (node.clone(), offer.clone(), welcome.ticket, welcome.admission.access);
-        Ok(Self {
-            node,
-            ticket,
-            access,
-            areas,
-            offer,
-            traffic_class,
-            ports,
-            routes,
-            proven: OnceLock::new(),
+        let dialler = Dialler {
+            node: node.clone(),
+            ticket: welcome.ticket,
+            access: welcome.admission.access,
+            service: service.clone(),
+            settings,
+            patience: card.has_fallback.then_some(proof::PATIENCE),
+        };
+        let (ports, mut candidates) =
+            (Vec::from_iter(ports.into_iter().map(Arc::new)), Vec::<Vec<Way>>::new());
+        for route in routes {
+            let way = dialler.way(&ports[route.port], route)?;
+            match candidates.iter_mut().find(|ways| ways[0].port.is(&way.port)) {
+                Some(ways) => ways.push(way),
+                None => candidates.push(vec![way]),
+            }
+        }
+        let mut proven = earlier.map_or_else(Vec::new, |it| lock(&it.proven).clone());
+        proven.retain(|old| candidates.iter().flatten().any(|new| new.allows(old)));
+        Ok(Arc::new(Self {
+            dialler,
+            areas: card.areas.clone(),
+            flushes: welcome.admission.flushes,
+            candidates,
+            proven: proven.into(),
+            pinned: AtomicU64::new(0),
+            salt: control::nonce()[0].into(),
+            _devices: devices,
+        }))
+    }
+
+    /// Opens a lane on the best card that works.
+    pub fn open(self: &Arc<Self>, deadline: &mut Deadline) -> Result<ClientLane, Error> {
+        let mut failure = None;
+        let (way, lane) = loop {
+            let picked = spread::pick(&lock(&self.proven), self.salt).cloned();
+            match (picked, failure) {
+                (Some(way), _) => match self.open_on(&way, deadline) {
+                    Ok(lane) => break (way, lane),
+                    Err(error) if self.is_proven(&way) => return Err(error),
+                    Err(error) => failure = Some(error),
+                },
+                (None, Some(error)) => return Err(error),
+                (None, None) => break self.prove_first(deadline)?,
+            }
+        };
+        let swaps = self.dialler.open_swaps(&way, deadline)?;
+        Ok(ClientLane::new(self, way, lane, swaps))
+    }
+
+    /// Opens a lane on a proven way. If the way fails, it is no longer proven.
+    pub(super) fn open_on(&self, way: &Way, deadline: &mut Deadline) -> Result<RdmaLane, Error> {
+        self.dialler.open(way, deadline).inspect_err(|error| {
+            // The node's silence, a limit, and the caller's haste say nothing of the path.
+            if matches!(error, Error::NoPath { .. } | Error::Verb { .. })
+                && deadline.remaining().is_some()
+            {
+                tracing::warn!("no longer using {}: {error}", way.port.name);
+                lock(&self.proven).retain(|it| !it.is(way));
+            }
         })
     }
 
-    /// Opens a lane. The first tries each route until one works; later ones take that route.
-    pub fn open(&self, deadline: &mut Deadline) -> Result<ClientLane, Error> {
-        if let Some(&route) = self.proven.get() {
-            return self.open_over(route, deadline);
+    pub(super) fn is_proven(&self, way: &Way) -> bool {
+        !way.device().context().is_gone() && lock(&self.proven).iter().any(|it| it.is(way))
+    }
+
+    pub(super) fn proven(&self) -> Vec<Way> {
+        lock(&self.proven).clone()
+    }
+
+    /// How many ports are proven, and how many might reach the node.
+    pub fn ports(&self) -> (usize, usize) {
+        (lock(&self.proven).len(), self.candidates.len())
+    }
+
+    /// What an operator should know of the proven ways, if anything.
+    pub fn remark(&self) -> Option<String> {
+        let is_lowered = |way: &&Way| !self.candidates.iter().flatten().any(|it| it.is(way));
+        lock(&self.proven).iter().find(is_lowered).map(|way| {
+            let (name, mtu) = (&way.port.name, way.path.limits.mtu_bytes);
+            format!("the path from {name} drops large packets, so its MTU is {mtu}")
+        })
+    }
+
+    /// Tries every port that is not proven. Fails if none is proven afterwards.
+    pub fn prove_all(self: &Arc<Self>, deadline: &mut Deadline) -> Result<(), Error> {
+        let failure = self.prove(false, deadline).err();
+        failure.filter(|_| lock(&self.proven).is_empty()).map_or(Ok(()), Err)
+    }
+
+    fn prove_first(self: &Arc<Self>, deadline: &mut Deadline) -> Result<(Way, RdmaLane), Error> {
+        let mut opened = self.prove(true, deadline)?;
+        let ways = Vec::from_iter(opened.iter().map(|it| it.0.clone()));
+        let best = spread::pick(&ways, self.salt).expect("in a hurry, every port is tried");
+        Ok(opened.swap_remove(ways.iter().position(|it| it.is(best)).expect("it is one of them")))
+    }
+
+    /// Tries the unproven ports at once, since each that leads nowhere takes up to seconds to say so.
+    /// In a hurry it waits for the first to succeed, and as long again. The others then go on alone.
+    fn prove(
+        self: &Arc<Self>,
+        is_in_a_hurry: bool,
+        deadline: &mut Deadline,
+    ) -> Result<Vec<(Way, RdmaLane)>, Error> {
+        let proven = self.proven();
+        let is_due = |&port: &usize| {
+            is_in_a_hurry || !proven.iter().any(|it| it.port.is(&self.candidates[port][0].port))
+        };
+        let ports = Vec::from_iter((0..self.candidates.len()).filter(is_due));
+        match ports[..] {
+            [] => return Ok(Vec::new()),
+            [only] => return Ok(vec![self.prove_port(only, deadline)?]),
+            _ => {}
         }
-        let mut best_failure = None;
-        for (tried, &route) in self.routes.iter().enumerate() {
+        let (began, limit) = (Instant::now(), deadline.remaining().unwrap_or_default());
+        let (sender, results) = mpsc::channel();
+        for port in ports {
+            let (this, sender) = (self.clone(), sender.clone());
+            let work =
+                move || _ = sender.send((port, this.prove_port(port, &mut Deadline::after(limit))));
+            fork::spawn(thread::Builder::new().name("farkv-prover".into()), work)
+                .map_err(|cause| Error::Verb { call: "starting a thread", cause })?;
+        }
+        drop(sender);
+        // The threads end by their own deadlines, and their errors name the cause.
+        let (mut opened, mut failures, mut wait) =
+            (Vec::new(), Vec::new(), Deadline::after(limit + REPORTING_TIME));
+        while let Some(left) = wait.remaining() {
+            match results.recv_timeout(interrupt::slice(left)) {
+                Ok((_, Ok(lane))) => {
+                    if is_in_a_hurry && opened.is_empty() {
+                        wait = Deadline::after(began.elapsed().min(left / 4));
+                    }
+                    opened.push(lane);
+                }
+                Ok((port, Err(error))) => failures.push((port, error)),
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Err(mpsc::RecvTimeoutError::Disconnected) => break,
+            }
+        }
+        if !opened.is_empty() {
+            return Ok(opened);
+        }
+        let best = &self.candidates[0][0];
+        let late = || Error::no_path(best.path.from.address, best.to, "no answer came in time");
+        Err(failures.into_iter().min_by_key(|it| it.0).map_or_else(late, |it| it.1))
+    }
+
+    fn prove_port(&self, port: usize, deadline: &mut Deadline) -> Result<(Way, RdmaLane), Error> {
+        let (ways, mut best_failure) = (&self.candidates[port], None);
+        for (tried, mut way) in ways.iter().cloned().enumerate() {
             // A route that leads nowhere must leave time for the next.
-            let share = if tried + 1 == self.routes.len() { 1 } else { 2 };
-            let time = deadline.remaining().unwrap_or(Duration::ZERO) / share;
-            let (port, from, to) = (&self.ports[route.port].name, route.from.address, route.to);
-            match self.open_over(route, &mut Deadline::after(time)) {
+            let share = if tried + 1 == ways.len() { 1 } else { 2 };
+            let time = deadline.remaining().unwrap_or_default() / share;
+            let result = self.dialler.prove(&mut way, &mut Deadline::after(time));
+            let (port, from, to) = (&way.port.name, way.path.from.address, way.to);
+            match result {
                 Ok(lane) => {
                     tracing::debug!(port, %from, %to, "found an RDMA route");
-                    self.proven.get_or_init(|| route);
-                    return Ok(lane);
+                    let mut proven = lock(&self.proven);
+                    proven.retain(|it| !it.port.is(&way.port));
+                    proven.push(way.clone());
+                    self.pinned.store(0, Relaxed);
+                    return Ok((way, lane));
                 }
                 Err(error) => {
                     tracing::debug!(port, %from, %to, %error, "an RDMA route does not work");
@@ -98,33 +248,22 @@ impl RdmaConnector {
                 }
             }
         }
-        Err(best_failure.expect("there is a route"))
+        Err(best_failure.expect("a port has a way"))
     }
 
-    fn open_over(&self, route: Route, deadline: &mut Deadline) -> Result<ClientLane, Error> {
-        let (port, traffic_class) = (&self.ports[route.port], self.traffic_class);
-        let limits = port.limits.shared_with(self.offer.limits).ok_or(Error::Malformed("limit"))?;
-        let path = Path { port: port.number, from: route.from, limits, traffic_class };
-        let unconnected = UnconnectedLane::new(&port.device, path)?;
-        let request = Request { from: unconnected.endpoint(), to: route.to, limits, traffic_class };
-        let opening = Opening::Lane(self.ticket, LaneRequest::Rdma(request));
-        let (setup_stream, remote) = match route.to.network {
-            Network::Managed => control::open(&self.node, &opening, deadline)
-                .map(|(it, at)| (it, Remote::Managed(route.to, at)))?,
-            _ => control::open(&self.node, &opening, deadline)
-                .map(|(it, end)| (it, Remote::End(end)))?,
-        };
-        let (writes, has_atomics) =
-            (self.access == Access::Write, self.offer.has_atomics && port.has_atomics);
-        let card = unconnected.join(
-            remote,
-            &self.offer.region,
-            writes && has_atomics,
-            Some(setup_stream),
-            deadline,
-        )?;
-        let swaps = (writes && !has_atomics)
-            .then(|| TcpLane::open(&self.node, self.ticket, LaneRequest::Swaps, deadline));
-        Ok(ClientLane { card, areas: self.areas.clone(), swaps: swaps.transpose()? })
+    /// Whether a card may lack an area that [`Self::pin_areas`] has not tried to pin.
+    pub fn needs_pinning(&self) -> bool {
+        self.pinned.load(Relaxed) != self.areas.additions()
+    }
+
+    /// Pins the caller's areas for each of the best cards: the one that holds `only`, or else all.
+    pub fn pin_areas(&self, only: Option<&[u8]>) -> Result<(), Error> {
+        if only.is_none() {
+            self.pinned.store(self.areas.additions(), Relaxed);
+        }
+        let ways = self.proven();
+        let best = ways.iter().map(spread::grade).max();
+        let mut cards = ways.iter().filter(|way| Some(spread::grade(way)) == best);
+        cards.try_for_each(|way| self.areas.pin(way.device(), only))
     }
 }

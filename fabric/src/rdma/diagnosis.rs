@@ -10,10 +10,12 @@ use rustix::process::{Resource, getrlimit};
 
 use super::{
     Error,
-    card::Card,
+    card::{Card, Terms},
     choice,
+    devices::Devices,
     loopback::Loopback,
     ports::{self, OpenPort},
+    served_port::ServedPort,
 };
 use crate::{Finding, RdmaSettings, Region, Verdict};
 
@@ -27,14 +29,16 @@ pub fn diagnose(settings: &RdmaSettings, bytes: u64) -> Vec<Finding> {
             error,
         )
     };
-    let ports = match settings
-        .or_environment()
-        .and_then(|it| ports::list(it.device.as_deref(), it.is_managed))
-    {
-        Ok(ports) => ports,
+    let listed = settings.or_environment().and_then(|settings| {
+        let devices = Devices::of_process()?;
+        Ok((ports::list(&devices, &settings)?, settings))
+    });
+    let (ports, settings) = match listed {
+        Ok(listed) => listed,
         Err(error) => return vec![failed("device", error)],
     };
-    let has_port = ports.iter().any(Result::is_ok);
+    let best = choice::node_port(ports.iter().flatten().cloned());
+    let has_port = best.is_some();
     let mut findings = Vec::new();
     for port in ports {
         match port {
@@ -51,9 +55,40 @@ pub fn diagnose(settings: &RdmaSettings, bytes: u64) -> Vec<Finding> {
         None => Finding::new(Verdict::Fine, "memlock", "no limit"),
     });
     findings.extend(
-        has_port.then(|| try_atomics(settings).unwrap_or_else(|error| failed("atomics", error))),
+        best.map(|port| {
+            try_atomics(port, &settings).unwrap_or_else(|error| failed("atomics", error))
+        }),
     );
     findings
+}
+
+pub fn usable_devices(settings: &RdmaSettings) -> Result<Vec<String>, Error> {
+    let ports = ports::find(&*Devices::of_process()?, &settings.or_environment()?)?;
+    let mut names = Vec::from_iter(ports.iter().map(|it| it.device.context().name().to_owned()));
+    names.dedup();
+    Ok(names)
+}
+
+/// What the maker of a card would ask first.
+fn identify(port: &OpenPort) -> String {
+    let (context, limits) = (port.device.context(), port.limits);
+    let attributes = &context.attributes;
+    let firmware = attributes.fw_ver.iter().take_while(|&&it| it != 0).map(|&it| it as u8 as char);
+    let driver = fs::read_link(context.sysfs().join("device/driver")).unwrap_or_default();
+    let or_unknown = |text: String| if text.is_empty() { "unknown".to_owned() } else { text };
+    format!(
+        "{}: vendor {:#x}, part {}, driver {}, firmware {}, NUMA node {}; at most {} queue pairs, \
+         {} READs in flight on each, and {} bytes in a message",
+        context.name(),
+        attributes.vendor_id,
+        attributes.vendor_part_id,
+        or_unknown(driver.file_name().unwrap_or_default().to_string_lossy().into()),
+        or_unknown(firmware.collect()),
+        or_unknown(port.device.numa_node.iter().map(u32::to_string).collect()),
+        context.max_queue_pairs(),
+        limits.reads_in_flight,
+        limits.message_bytes,
+    )
 }
 
 fn may_pin_anything() -> bool {
@@ -67,7 +102,7 @@ fn may_pin_anything() -> bool {
     is_whole && mask.is_some_and(|it| it >> CAP_IPC_LOCK & 1 == 1)
 }
 
-fn describe(port: &OpenPort) -> [Finding; 3] {
+fn describe(port: &OpenPort) -> [Finding; 4] {
     let (name, mtu) = (&port.name, port.limits.mtu_bytes);
     let layer = match port.gids[0].address.network {
         Network::InfiniBand { .. } => "InfiniBand",
@@ -78,6 +113,7 @@ fn describe(port: &OpenPort) -> [Finding; 3] {
     let addresses = choice::list(port.gids.iter().map(|it| &it.address));
     [
         Finding::new(Verdict::Fine, "port", format_args!("{name} is active: {layer}, {speed}")),
+        Finding::new(Verdict::Fine, "device", identify(port)),
         match port.is_configured() {
             true => Finding::new(Verdict::Fine, "gids", addresses),
             false => Finding::new(
@@ -101,15 +137,15 @@ fn describe(port: &OpenPort) -> [Finding; 3] {
     ]
 }
 
-fn try_atomics(settings: &RdmaSettings) -> Result<Finding, Error> {
+fn try_atomics(port: OpenPort, settings: &RdmaSettings) -> Result<Finding, Error> {
     let unusable = |cause| Error::CannotRegister { bytes: 4096, cause };
     let region = Region::private(4096).map_err(unusable)?;
     region.write(PROBE_ADDRESS, &PROBE_VALUE.to_le_bytes()).expect("the probe is in the header");
-    let card = Arc::new(Card::new(Arc::new(region), settings, false, u64::MAX)?);
-    let name = card.port.name.clone();
-    Ok(match card.offer.has_atomics {
-        true => Loopback::new(card)
-            .map(|_| Finding::new(Verdict::Fine, "atomics", format_args!("they work on {name}")))?,
+    let (name, terms) = (port.name.clone(), Terms::new(&region, port.has_atomics, false));
+    let card = Card::new(port.device.clone(), Arc::new(region), terms, Arc::new(drop))?;
+    Loopback::new(&ServedPort::new(card, port, settings, 0))?;
+    Ok(match terms.has_atomics {
+        true => Finding::new(Verdict::Fine, "atomics", format_args!("they work on {name}")),
         false => Finding::new(
             Verdict::Slow,
             "atomics",

@@ -6,6 +6,9 @@ use layouts::rdma::PortAddress;
 
 use crate::{ConnectError, control::OpenError};
 
+const RAISE_MEMLOCK: &str = "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity (systemd) \
+                             or --ulimit memlock=-1 (Docker)";
+
 /// A failure to set up RDMA. Each message names the fix.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -32,13 +35,27 @@ pub enum Error {
     PortDown(String),
     #[error("{0} has no GID; give its network interface an IP address")]
     NoAddress(String),
+    #[error(
+        "{port} has no GID {wanted}; `ibv_devinfo -v` lists its GIDs, and only RoCE's have an interface"
+    )]
+    NoSuchGid { port: String, wanted: String },
+    #[error(
+        "{port} is no member of partition {key:#06x}; add it in the subnet manager, or change \
+         --rdma-partition-key"
+    )]
+    NoSuchPartition { port: String, key: u16 },
+    #[error("{0} has no reliable queue pairs that can READ, as on EFA; use tcp")]
+    NoReliablePairs(String),
+    #[error("all {limit} queue pairs that {device} allows are in use; close some clients or lanes")]
+    Exhausted { device: String, limit: usize },
     #[error("{}", list(.0))]
     NoUsablePort(Vec<Error>),
     #[error(
-        "cannot pin {bytes} more bytes for RDMA under a memlock limit of {limit} bytes; raise it \
-         with `ulimit -l unlimited`, LimitMEMLOCK=infinity (systemd) or --ulimit memlock=-1 (Docker)"
+        "cannot pin {bytes} more bytes for RDMA under a memlock limit of {limit} bytes; {RAISE_MEMLOCK}"
     )]
     Memlock { bytes: u64, limit: u64 },
+    #[error("cannot pin a lane's queues under a memlock limit of {limit} bytes; {RAISE_MEMLOCK}")]
+    QueueMemlock { limit: u64 },
     #[error(
         "cannot register {bytes} bytes for RDMA: {cause}; they must fit in memory, and be \
          anonymous or on tmpfs, hugetlbfs or devdax"
@@ -64,6 +81,13 @@ pub enum Error {
          saved; leave out --atomics node, or serve shm,tcp"
     )]
     CannotFlush,
+    #[error("the card failed while it was being taken up; `dmesg` may say why")]
+    Recalled,
+    #[error(
+        "the card lets neither a queue pair nor the region's keys be destroyed, so no client can be \
+         fenced; restart the node, and see `dmesg`"
+    )]
+    Unstoppable,
     #[error("the peer's RDMA {0} makes no sense; run the same version on both hosts")]
     Malformed(&'static str),
     #[error("{name} is {value:?}, but must be {expected}")]
@@ -78,6 +102,14 @@ impl Error {
     /// Whether this host has no RDMA at all, as opposed to RDMA that needs fixing.
     pub fn is_absence(&self) -> bool {
         matches!(self, Self::NoLibrary(_) | Self::NoDevice)
+    }
+
+    /// Whether it is the state of a link or an address, which changes with no change to this host.
+    pub fn is_of_network(&self) -> bool {
+        match self {
+            Self::NoUsablePort(each) => each.iter().any(Self::is_of_network),
+            _ => matches!(self, Self::PortDown(_) | Self::NoAddress(_) | Self::NoPath { .. }),
+        }
     }
 
     pub(super) fn no_path(from: PortAddress, to: PortAddress, cause: impl fmt::Display) -> Self {

@@ -1,117 +1,119 @@
-//! The node's end of `rdma`: it keeps each client's queue pairs, and destroys them to fence it.
+//! The node's end of `rdma`, as its event loop sees it. Other threads make and destroy the queue pairs.
 
 use std::{
     collections::HashMap,
-    net::Shutdown,
-    sync::{Arc, Mutex},
+    error::Error as StdError,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc::{self, Sender},
+    },
     thread::{self, JoinHandle},
-    time::Duration,
 };
 
 use layouts::{
     ClientId,
     control::{Access, Answer},
-    rdma::{Network, Offer, Request},
+    rdma::{CardState, LinkClass, Request},
 };
-use rustix::event::PollFlags;
 
 use super::{
     Error,
-    card::Card,
-    loopback::Loopback,
-    verbs::{Manager, QueuePair},
+    keeper::{Keeper, Order, Shared, Status},
+    lane::Remote,
+    served_lanes::ServedLanes,
+    served_port::ServedPort,
 };
 use crate::{
-    Deadline, RdmaSettings, Region,
+    Region, Serving,
+    atomics::Atomics,
     control::{self, Stream},
     cpu::CpuTotal,
     fork,
-    tcp::Atomics,
-    tickets::{check_lane_count, lock},
+    tickets::lock,
 };
 
 /// The most lanes that are being opened at once, since each is a thread until then.
 const MAX_OPENING: usize = 1024;
 const STACK_BYTES: usize = 256 << 10;
-/// How long a managed lane waits for its client.
-const RENDEZVOUS_LIMIT: Duration = Duration::from_secs(5);
 
-/// Serves a region through a card.
+/// Serves a region through a card, whenever one can.
 pub struct RdmaHost {
-    card: Arc<Card>,
-    /// None if the CPU does the atomics.
-    loopback: Option<Arc<Loopback>>,
+    shared: Arc<Shared>,
+    orders: Sender<Order>,
     cpu: CpuTotal,
-    clients: HashMap<ClientId, Lanes>,
-    opening: Vec<JoinHandle<()>>,
-}
-
-/// A client's lanes, or none once it is fenced. The threads that open more share it.
-type Lanes = Arc<Mutex<Option<Vec<Served>>>>;
-
-struct Served {
-    queue_pair: Option<QueuePair>,
-    _manager: Option<Manager>,
-    /// The client closes this when it drops the lane.
-    setup_stream: Arc<Stream>,
-}
-
-impl Served {
-    fn is_wanted(&self) -> bool {
-        self.setup_stream
-            .wait(PollFlags::IN, Some(Duration::ZERO))
-            .is_ok_and(|has_ended| !has_ended)
-    }
-}
-
-impl Drop for Served {
-    fn drop(&mut self) {
-        self.queue_pair = None;
-        self.setup_stream.shut(Shutdown::Both);
-    }
+    /// Clients whose fence is not yet in force.
+    fencing: HashMap<ClientId, Arc<ServedLanes>>,
+    /// The keeper, and those that open lanes.
+    threads: Vec<JoinHandle<()>>,
 }
 
 impl RdmaHost {
-    /// Registers the region with the best card, and proves that its atomics work.
+    /// Tries the best card, and says beside the host why that does not serve, if it does not. It
+    /// will then serve only after [`Self::let_serve`].
     pub fn start(
         region: &Arc<Region>,
-        settings: &RdmaSettings,
-        has_readers: bool,
+        serving: &Serving,
+        atomics: Arc<Atomics>,
+        wake: Arc<dyn Fn() + Send + Sync>,
         cpu: &CpuTotal,
-    ) -> Result<Self, Error> {
-        let started = Card::new(region.clone(), settings, has_readers, u64::MAX)
-            .map(Arc::new)
-            .and_then(|card| {
-                if region.flushes() && !card.offer.has_atomics {
-                    return Err(Error::CannotFlush);
-                }
-                let loopback =
-                    card.offer.has_atomics.then(|| Loopback::new(card.clone()).map(Arc::new));
-                Ok((loopback.transpose()?, card))
-            });
-        let (loopback, card) = started.inspect_err(|error| {
-            // Whoever has a card would not want the node to do without it quietly.
-            if !error.is_absence() {
-                tracing::warn!("this host has RDMA, but it cannot be used: {error}");
+    ) -> Result<(Self, Option<Error>), Error> {
+        let settings = serving.rdma.or_environment().inspect_err(|why| tracing::warn!("{why}"))?;
+        let shared = Arc::new(Shared {
+            status: Mutex::new(Status::Ready),
+            has_news: AtomicBool::new(false),
+            clients: Mutex::default(),
+            atomics,
+            wake,
+        });
+        let (orders, received) = mpsc::channel();
+        let mut keeper =
+            Keeper::new(shared.clone(), &orders, region.clone(), settings, serving.has_readers)?;
+        let failure = keeper.review().err();
+        keeper.may_serve = failure.is_none();
+        let (thread, meter) = (thread::Builder::new().name("farkv-card".into()), cpu.meter());
+        let thread = fork::spawn(thread, move || keeper.run(&received, meter))
+            .map_err(|cause| Error::Verb { call: "starting a thread", cause })?;
+        let (cpu, fencing) = (cpu.clone(), HashMap::new());
+        Ok((Self { shared, orders, cpu, fencing, threads: vec![thread] }, failure))
+    }
+
+    /// Whether a card is proven, and waits for [`Self::let_serve`].
+    pub fn is_ready(&self) -> bool {
+        matches!(*lock(&self.shared.status), Status::Ready)
+    }
+
+    /// No `shm` client is left, and none will come.
+    pub fn let_serve(&self) {
+        // The keeper outlives the sender.
+        _ = self.orders.send(Order::Serve);
+    }
+
+    /// What such a client needs to know of the card.
+    pub fn state(&self, access: Access) -> CardState {
+        match &*lock(&self.shared.status) {
+            Status::Absent(_) => CardState::Absent,
+            Status::Serving(port) => {
+                port.service(access).map_or(CardState::Absent, |it| CardState::Up(it.into()))
             }
-        })?;
-        let agent = if loopback.is_some() { "the card" } else { "this CPU" };
-        tracing::info!(
-            "serving rdma on {}, at {}; {agent} does the atomics",
-            card.port.name,
-            card.offer.addresses[0]
-        );
-        Ok(Self { card, loopback, cpu: cpu.clone(), clients: HashMap::new(), opening: Vec::new() })
+            other => CardState::Down(why_not_serving(other).to_owned()),
+        }
     }
 
-    /// What a client needs to know of the port and the region.
-    pub fn offer(&self, access: Access) -> Option<Offer> {
-        self.card.offer_for(access)
+    /// Whether the state may have changed since this was last asked.
+    pub fn take_news(&self) -> bool {
+        self.shared.has_news.swap(false, SeqCst)
     }
 
-    /// What must do the atomics of the node's other transports, unless its CPU may.
-    pub fn atomics(&self) -> Option<Arc<dyn Atomics>> {
-        Some(self.loopback.clone()?)
+    /// For any thread: why the node cannot serve at all, given whether it has another transport.
+    pub fn trouble_probe(&self, has_other: bool) -> impl Fn() -> Option<String> + use<> {
+        let shared = Arc::downgrade(&self.shared);
+        move || match &*lock(&shared.upgrade()?.status) {
+            _ if shared.upgrade()?.atomics.is_stuck() => Some(Error::Unstoppable.to_string()),
+            Status::Serving(_) => None,
+            _ if has_other => None,
+            other => Some(format!("it serves only rdma, and {}", why_not_serving(other))),
+        }
     }
 
     /// Starts to open a lane, or says why not. A thread does the rest and answers, since a client
@@ -120,76 +122,100 @@ impl RdmaHost {
         &mut self,
         client: ClientId,
         access: Access,
-        request: Request,
+        (request, class): (Request, Option<LinkClass>),
         stream: &Arc<Stream>,
     ) -> Answer<()> {
-        let lanes = self.clients.entry(client).or_insert_with(|| Arc::new(Some(Vec::new()).into()));
-        if let Some(open) = &mut *lock(lanes) {
-            open.retain(Served::is_wanted);
-            check_lane_count(open.len() + Arc::strong_count(lanes) - 1)?;
-        }
-        self.opening.retain(|thread| !thread.is_finished());
-        if self.opening.len() >= MAX_OPENING {
+        let port = match &*lock(&self.shared.status) {
+            Status::Serving(port) => port.clone(),
+            other => return Err(format!("it is not serving rdma: {}", why_not_serving(other))),
+        };
+        self.threads.retain(|thread| !thread.is_finished());
+        if self.threads.len() > MAX_OPENING {
             return Err(format!("it is opening {MAX_OPENING} rdma lanes already; try again"));
         }
-
-        let (card, lanes, stream) = (self.card.clone(), lanes.clone(), stream.clone());
+        let lanes = lock(&self.shared.clients).entry(client).or_default().clone();
+        let opening = Opening { shared: self.shared.clone(), port, lanes, stream: stream.clone() };
         let mut meter = self.cpu.meter();
         let thread = thread::Builder::new().name("farkv-rdma".into()).stack_size(STACK_BYTES);
         let thread = fork::spawn(thread, move || {
-            if let Err(why) = serve(&card, lanes, &request, access, &stream) {
+            if let Err(why) = opening.serve(&request, class, access) {
                 // A peer that has gone needs no answer.
-                _ = control::answer::<()>(&stream, &Err(why.to_string()));
+                _ = control::answer::<()>(&opening.stream, &Err(why.to_string()));
+                // A fence may have been waiting for this lane.
+                (opening.shared.wake)();
             }
             meter.report();
         });
-        self.opening.push(thread.map_err(|why| format!("it cannot start one more thread: {why}"))?);
+        self.threads.push(thread.map_err(|why| format!("it cannot start one more thread: {why}"))?);
         Ok(())
     }
 
-    /// Destroys a client's queue pairs. When this returns, the client can do nothing more.
+    /// Has a client's queue pairs destroyed. `wake` is called when they have been.
     pub fn revoke(&mut self, client: ClientId) {
-        self.clients.remove(&client).inspect(|lanes| *lock(lanes) = None);
+        let Some(lanes) = lock(&self.shared.clients).get(&client).cloned() else { return };
+        lanes.begin_fence();
+        _ = self.orders.send(Order::Fence(lanes.clone()));
+        self.fencing.insert(client, lanes);
+    }
+
+    /// Whether a client that was revoked can do nothing more. If so, it is forgotten.
+    pub fn reap(&mut self, client: ClientId) -> bool {
+        // In this order, since a lane that could not be stopped says so before it is counted out.
+        let has_ended = self.fencing.get(&client).is_none_or(|it| it.is_empty())
+            && !self.shared.atomics.is_stuck();
+        if has_ended && self.fencing.remove(&client).is_some() {
+            lock(&self.shared.clients).remove(&client);
+        }
+        has_ended
     }
 }
 
-/// Joins one lane. The client cannot use its queue pair until a fence would find that.
-fn serve(
-    card: &Card,
-    lanes: Lanes,
-    request: &Request,
-    access: Access,
-    stream: &Arc<Stream>,
-) -> Result<(), Box<dyn std::error::Error>> {
-    const ENDED: &str = "the session has ended; connect again";
-    let served = |queue_pair, _manager| Served {
-        queue_pair: Some(queue_pair),
-        _manager,
-        setup_stream: stream.clone(),
-    };
-    if request.to.network != Network::Managed {
-        let queue_pair = card.accept(request, access)?;
-        let endpoint = queue_pair.endpoint();
-        lock(&lanes).as_mut().ok_or(ENDED)?.push(served(queue_pair, None));
-        drop(lanes);
-        return Ok(control::answer(stream, &Ok(endpoint))?);
+fn why_not_serving(status: &Status) -> &str {
+    match status {
+        Status::Absent(why) | Status::Down(why) => why,
+        _ => "its card waits for the last shm client to leave",
     }
-    let (queue_pair, rights) = card.prepare(request, access)?;
-    let mut manager = Manager::new(request.to)?;
-    let rendezvous = manager.listen()?;
-    control::answer(stream, &Ok(rendezvous))?;
-    manager.await_request(rendezvous, &mut Deadline::after(RENDEZVOUS_LIMIT))?;
-    let mut lanes = lock(&lanes);
-    let open = lanes.as_mut().ok_or(ENDED)?;
-    manager.accept(&queue_pair, rights)?;
-    open.push(served(queue_pair, Some(manager)));
-    Ok(())
+}
+
+/// A lane that is being opened.
+struct Opening {
+    shared: Arc<Shared>,
+    port: Arc<ServedPort>,
+    lanes: Arc<ServedLanes>,
+    stream: Arc<Stream>,
+}
+
+impl Opening {
+    /// The client cannot use its queue pair until a fence would find that.
+    fn serve(
+        &self,
+        request: &Request,
+        class: Option<LinkClass>,
+        access: Access,
+    ) -> Result<(), Box<dyn StdError>> {
+        self.lanes.close_unwanted();
+        let mut end = self.port.open(request, class, access)?;
+        let is_still_served = || matches!(&*lock(&self.shared.status), Status::Serving(it) if it.term == self.port.term);
+        let admit =
+            |end| self.lanes.admit(end, &self.stream, &self.shared.atomics, is_still_served);
+        match end.remote {
+            Remote::End(endpoint) => {
+                admit(end)?;
+                Ok(control::answer(&self.stream, &Ok(endpoint))?)
+            }
+            Remote::Managed(_, rendezvous) => {
+                control::answer(&self.stream, &Ok(rendezvous))?;
+                end.await_request()?;
+                admit(end)
+            }
+        }
+    }
 }
 
 impl Drop for RdmaHost {
     fn drop(&mut self) {
-        self.clients.values().for_each(|lanes| *lock(lanes) = None);
-        for thread in self.opening.drain(..) {
+        _ = self.orders.send(Order::Stop);
+        for thread in self.threads.drain(..) {
             // A thread that panicked has already said why.
             _ = thread.join();
         }

@@ -4,27 +4,27 @@
 //! The card may write into a batch's buffer until its requests complete or the queue pair is
 //! destroyed. So no call returns with requests in flight unless the lane has taken the buffer.
 
-use std::{fmt, mem, sync::Arc};
+use std::{fmt, mem, sync::Arc, time::Duration};
 
 use layouts::{
     Address,
     rdma::{Endpoint, PortAddress, RemoteRegion, Rendezvous},
-    region::{PROBE_ADDRESS, PROBE_VALUE},
 };
 
 use super::{
     Error,
     requests::{Buffer, Requests},
     send_queue::{Incomplete, SendQueue},
-    verbs::{CompletionQueue, Domain, Manager, Path, QueuePair, Registration, Rights},
+    verbs::{CompletionQueue, Domain, Manager, Path, QueuePair, Rights},
 };
-use crate::{Areas, Batch, Deadline, Direct, LaneError, control::Stream, tickets::lock};
+use crate::{Batch, Deadline, LaneError, control::Stream};
 
 /// The most requests in flight. A longer batch is fed to the card in turns.
 const MAX_DEPTH: u32 = 256;
 
 /// How to find the node's end of a lane.
-pub(super) enum Remote {
+#[derive(Clone, Copy, Debug)]
+pub enum Remote {
     End(Endpoint),
     Managed(PortAddress, Rendezvous),
 }
@@ -38,7 +38,7 @@ pub(super) struct UnconnectedLane {
 
 impl UnconnectedLane {
     pub fn new(domain: &Arc<Domain>, path: Path) -> Result<Self, Error> {
-        let device = domain.context().attributes()?;
+        let device = &domain.context().attributes;
         let depth = device.max_qp_wr.min(device.max_cqe).clamp(1, MAX_DEPTH as i32) as u32;
         let completions = CompletionQueue::new(domain.context(), depth)?;
         let queue_pair = QueuePair::new(domain, completions, path, depth)?;
@@ -49,13 +49,13 @@ impl UnconnectedLane {
         self.queue_pair.endpoint()
     }
 
-    /// Joins the node's end, and proves that packets get there and, if it `swaps`, that atomics work.
+    /// Joins the node's end. With a `patience`, the lane gives up a path that is silent for so long.
     pub fn join(
         self,
         node: Remote,
         region: &RemoteRegion,
-        swaps: bool,
         setup_stream: Option<Stream>,
+        patience: Option<Duration>,
         deadline: &mut Deadline,
     ) -> Result<RdmaLane, Error> {
         let Self { queue_pair, message_bytes, depth } = self;
@@ -73,10 +73,7 @@ impl UnconnectedLane {
             }
         };
         let requests = Requests::new(region.clone(), message_bytes, queue_pair.inline_bytes());
-        let mut probe = Batch::default();
-        let found =
-            if swaps { probe.cas(PROBE_ADDRESS, 0, 0) } else { probe.read(PROBE_ADDRESS, 8) };
-        let mut queue = SendQueue {
+        let queue = Ok(SendQueue {
             queue_pair,
             _manager,
             setup_stream,
@@ -84,17 +81,18 @@ impl UnconnectedLane {
             depth,
             unposted: 0..0,
             registered: None,
-        };
-        // SAFETY: the send queue is declared after the probe, so that a failure drops it first.
-        match unsafe { queue.run(&mut probe, deadline) } {
-            Ok(()) if probe.word(found) == PROBE_VALUE => {
-                Ok(RdmaLane { queue: Ok(queue), timed_out: None, has_lost_path: false })
-            }
-            Ok(()) => Err(Error::WrongProbe(probe.word(found))),
-            Err(Incomplete::Unregistered(error)) => Err(error),
-            Err(cause) => Err(Error::no_path(from, to, cause)),
-        }
+            patience,
+            silence: Duration::ZERO.into(),
+        });
+        Ok(RdmaLane { queue, timed_out: None, has_lost_path: false, ends: (from, to) })
     }
+}
+
+/// A copy whose requests a lane has prepared.
+#[derive(Clone, Copy, Debug)]
+pub struct DirectCopy {
+    requests: usize,
+    writes: bool,
 }
 
 /// A lane over RDMA.
@@ -105,6 +103,7 @@ pub struct RdmaLane {
     timed_out: Option<Batch>,
     /// Whether it was the network that finished it, and not the node.
     pub has_lost_path: bool,
+    ends: (PortAddress, PortAddress),
 }
 
 impl RdmaLane {
@@ -147,67 +146,76 @@ impl RdmaLane {
                 self.timed_out = Some(mem::take(batch));
                 LaneError::TimedOut
             }
-            cause @ Incomplete::Unregistered(_) => {
-                // Smaller batches may still fit, in a smaller buffer.
-                *batch = Batch::default();
-                LaneError::Declined(cause.to_string().into())
-            }
+            cause @ Incomplete::Unregistered(_) => LaneError::Declined(cause.to_string().into()),
             cause => self.finish(cause, batch.changes_region()),
         })
     }
 
-    /// Registers the area that holds some bytes with this lane's card, unless none does.
-    pub fn register(
-        &self,
-        areas: &Areas,
-        bytes: &[u8],
-    ) -> Option<Result<Arc<Registration>, Error>> {
-        let (domain, area) = (self.queue.as_ref().ok()?.queue_pair.domain(), areas.holding(bytes)?);
-        let mut known = lock(&area.registration);
-        if let Some((_, own)) = known.iter().find(|it| it.1.is_in(domain)) {
-            return Some(Ok(own.clone()));
-        }
-        // An earlier session's pages count against the memlock limit, so they go first.
-        known.retain(|(session, _)| session.strong_count() > 0);
-        let own = Registration::local(domain, area.bytes).map(Arc::new);
-        Some(own.inspect(|it| known.push((Arc::downgrade(&areas.session), it.clone()))))
+    /// Runs a batch on a new lane, against the region or against `elsewhere`. A failure finishes it.
+    pub(super) fn probe(
+        &mut self,
+        batch: &mut Batch,
+        elsewhere: Option<&RemoteRegion>,
+        patience: Duration,
+        deadline: &mut Deadline,
+    ) -> Result<(), Error> {
+        let (from, to) = self.ends;
+        let queue = mem::replace(&mut self.queue, Err("a probe failed".into()));
+        let mut queue = queue.map_err(|why| Error::no_path(from, to, why))?;
+        let usual_patience = queue.patience.replace(patience);
+        let region = elsewhere.map(|it| queue.requests.retarget(it.clone()));
+        // SAFETY: after an error the send queue is dropped, while the batch is still borrowed.
+        unsafe { queue.run(batch, deadline) }.map_err(|cause| match cause {
+            Incomplete::Unregistered(error) => error,
+            cause => Error::no_path(from, to, cause),
+        })?;
+        queue.patience = usual_patience;
+        region.map(|it| queue.requests.retarget(it));
+        self.queue = Ok(queue);
+        Ok(())
     }
 
-    /// See [`Lane::run_direct`](crate::Lane::run_direct).
-    pub fn run_direct(
+    /// See [`Requests::prepare_direct`]. None also if the lane cannot take a copy now.
+    pub(super) fn prepare_direct(
         &mut self,
+        writes: bool,
         address: Address,
-        direct: Direct<'_, '_>,
-        areas: &Areas,
-        meanwhile: &mut dyn FnMut(),
-        deadline: &mut Deadline,
-    ) -> Option<Result<(), LaneError>> {
-        let registrations = direct.buffers().map(|bytes| self.register(areas, bytes)?.ok());
-        let registrations: Vec<_> = registrations.collect::<Option<_>>()?;
-        let (writes, places): (_, Vec<_>) = match direct {
-            Direct::Read(all) => {
-                (false, all.iter_mut().map(|it| (it.as_mut_ptr().cast_const(), it.len())).collect())
-            }
-            Direct::Write(all) => (true, all.iter().map(|it| (it.as_ptr(), it.len())).collect()),
-        };
-        let buffers = places.iter().zip(&registrations).map(|(&(start, bytes), registration)| {
-            let (start, key) = (start.expose_provenance() as u64, registration.local_key());
-            (Buffer { start, key }, bytes as u32)
-        });
+        buffers: &[(Buffer, u32)],
+        scratch: Option<Buffer>,
+    ) -> Option<DirectCopy> {
         let queue = self.queue.as_mut().ok().filter(|_| self.timed_out.is_none())?;
-        let count = queue.requests.prepare_direct(writes, address, &buffers.collect::<Vec<_>>())?;
+        let requests = queue.requests.prepare_direct(writes, address, buffers, scratch)?;
+        Some(DirectCopy { requests, writes })
+    }
+
+    /// Carries out the copy that was last prepared, and calls `meanwhile` while it is in flight. A copy
+    /// that is late finishes the lane.
+    ///
+    /// # Safety
+    /// Its buffers must be left to the card until this returns.
+    pub(super) unsafe fn run_direct(
+        &mut self,
+        DirectCopy { requests, writes }: DirectCopy,
+        meanwhile: impl FnOnce(),
+        deadline: &mut Deadline,
+    ) -> Result<(), LaneError> {
         // Taken out, so that even a panic destroys the queue pair before the buffers are let go.
-        let mut queue = mem::replace(&mut self.queue, Err("a copy was cut short".into())).ok()?;
-        // SAFETY: the buffers are borrowed until this returns, and after an error the send queue is
-        // gone.
-        let outcome = unsafe { queue.post(count, meanwhile, deadline) };
+        let queue = mem::replace(&mut self.queue, Err("a copy was cut short".into()));
+        let mut queue = queue.map_err(LaneError::Refused)?;
+        // SAFETY: the caller's promise, and after an error the send queue is gone.
+        let outcome = unsafe { queue.post(requests, meanwhile, deadline) };
         self.queue = Ok(queue);
-        Some(outcome.map_err(|cause| {
+        outcome.map_err(|cause| {
             self.finish(
                 if let Incomplete::Late = cause { Incomplete::failed(cause) } else { cause },
                 writes,
             )
-        }))
+        })
+    }
+
+    /// Whether it is finished, or the node has destroyed its end.
+    pub(super) fn is_closed(&self) -> bool {
+        self.queue.as_ref().map_or(true, SendQueue::is_closed)
     }
 
     /// See [`Lane::settle`](crate::Lane::settle).
@@ -228,7 +236,8 @@ impl RdmaLane {
     /// Destroys the queue pair, after which the card leaves every buffer alone.
     #[cold]
     fn finish(&mut self, cause: Incomplete, changes_region: bool) -> LaneError {
-        let why: Box<str> = format!("the RDMA lane failed: {cause}").into();
+        let why: Box<str> =
+            format!("the RDMA lane from {} to {} failed: {cause}", self.ends.0, self.ends.1).into();
         (self.queue, self.has_lost_path) = (Err(why.clone()), matches!(cause, Incomplete::Lost(_)));
         LaneError::midway(
             changes_region && matches!(cause, Incomplete::Failed(_) | Incomplete::Lost(_)),

@@ -2,7 +2,7 @@
 
 use std::{mem, ops::Range, ptr};
 
-use layouts::{Address, rdma::RemoteRegion};
+use layouts::{Address, rdma::RemoteRegion, region::PROBE_ADDRESS};
 use rdma_sys::{atomic_t, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode as opcode, rdma_t};
 
 use crate::{Span, Touch, Verb};
@@ -79,12 +79,13 @@ impl Requests {
     }
 
     /// Makes the requests that copy one range to or from buffers of these sizes, and counts them,
-    /// unless it is out of bounds.
+    /// unless it is out of bounds. With a `scratch` buffer, a READ into that follows.
     pub fn prepare_direct(
         &mut self,
         writes: bool,
         mut address: Address,
         buffers: &[(Buffer, u32)],
+        scratch: Option<Buffer>,
     ) -> Option<usize> {
         let opcode = if writes { opcode::IBV_WR_RDMA_WRITE } else { opcode::IBV_WR_RDMA_READ };
         self.count = 0;
@@ -93,7 +94,21 @@ impl Requests {
             self.transfer(opcode, address, Span { offset: 0, bytes }, buffer);
             address = address + bytes;
         }
+        if let Some(scratch) = scratch {
+            let span = Span { offset: 0, bytes: 8 };
+            self.transfer(opcode::IBV_WR_RDMA_READ, PROBE_ADDRESS, span, scratch);
+        }
         Some(self.count)
+    }
+
+    /// The bytes that the prepared requests move.
+    pub fn bytes(&self) -> u64 {
+        self.list[..self.count].iter().map(|it| u64::from(it.data.length)).sum()
+    }
+
+    /// Has later requests go to another sound region, and returns the one that they went to.
+    pub fn retarget(&mut self, region: RemoteRegion) -> RemoteRegion {
+        mem::replace(&mut self.region, region)
     }
 
     #[inline(always)]

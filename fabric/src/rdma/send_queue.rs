@@ -4,6 +4,7 @@
 //! into sleeping.
 
 use std::{
+    cell::Cell,
     fmt, hint,
     ops::Range,
     os::fd::AsFd,
@@ -23,6 +24,11 @@ use crate::{Batch, Deadline, control::Stream, wait};
 const POLLS: u32 = 256;
 /// How long to poll before sleeping. Waking costs an interrupt and some 10 µs.
 const POLLING: Duration = Duration::from_micros(100);
+/// A sleep counts for no more than this towards a lane's patience. A host that was paused then
+/// finds the completion before it gives the path up.
+const LONGEST_SLEEP: Duration = Duration::from_millis(100);
+/// A lane's patience is longer by a second for this much data in flight.
+const BYTES_A_SECOND: f64 = (1 << 20) as f64;
 
 /// Why a batch did not complete.
 #[derive(Debug, thiserror::Error)]
@@ -35,7 +41,7 @@ pub(super) enum Incomplete {
     Invalid(Box<str>),
     #[error("{0}")]
     Failed(Box<str>),
-    /// The card has given a request up.
+    /// The card has given a request up, or the lane's patience has run out.
     #[error("{0}")]
     Lost(Box<str>),
 }
@@ -59,10 +65,16 @@ pub(super) struct SendQueue {
     /// Those of the requests that the card has yet to be given.
     pub unposted: Range<usize>,
     pub registered: Option<Registered>,
+    /// How long the path may be silent. A card's own least timeout can take seconds to fail.
+    pub patience: Option<Duration>,
+    /// How long this has slept for the chain in flight.
+    pub silence: Cell<Duration>,
 }
 
 pub(super) struct Registered {
     buffer_id: u64,
+    /// How much of the buffer is pinned.
+    bytes: u32,
     key: u32,
     _registration: Registration,
 }
@@ -86,7 +98,9 @@ impl SendQueue {
     #[inline(always)]
     pub fn prepare(&mut self, batch: &mut Batch) -> Result<usize, Incomplete> {
         let key = match &self.registered {
-            Some(known) if known.buffer_id == batch.buffer_id() => known.key,
+            Some(known) if known.buffer_id == batch.buffer_id() && batch.used() <= known.bytes => {
+                known.key
+            }
             _ if batch.cost().verbs == 0 => return Ok(0),
             _ => self.register(batch)?,
         };
@@ -126,6 +140,7 @@ impl SendQueue {
         let Range { start, end } = self.unposted;
         if start < end {
             self.unposted.start = end.min(start + self.depth);
+            self.silence.set(Duration::ZERO);
             let chain = self.requests.chain(start..self.unposted.start);
             // SAFETY: the caller's promise.
             unsafe { self.queue_pair.post(chain) }.map_err(Incomplete::failed)?;
@@ -152,10 +167,13 @@ impl SendQueue {
     fn register(&mut self, batch: &mut Batch) -> Result<u32, Incomplete> {
         // The old pages stay pinned even if they were freed, and count against the memlock limit.
         self.registered = None;
-        let registration = Registration::local(self.queue_pair.domain(), batch.parts().1.into())
+        // Only what this batch needs, so that small ones still fit after a large one has not.
+        let bytes = Batch::buffer_bytes_for(batch.used().into());
+        let pinned = (&mut batch.parts().1[..bytes]).into();
+        let registration = Registration::on_heap(self.queue_pair.domain(), pinned)
             .map_err(Incomplete::Unregistered)?;
-        let (buffer_id, key) = (batch.buffer_id(), registration.local_key());
-        self.registered = Some(Registered { buffer_id, key, _registration: registration });
+        let (buffer_id, bytes, key) = (batch.buffer_id(), bytes as u32, registration.local_key());
+        self.registered = Some(Registered { buffer_id, bytes, key, _registration: registration });
         Ok(key)
     }
 
@@ -197,8 +215,9 @@ impl SendQueue {
             let setup_stream = self.setup_stream.as_ref().map(AsFd::as_fd);
             let mut files = [channel, setup_stream.unwrap_or(channel)]
                 .map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
-            wait::for_any(&mut files, Some(left.unwrap_or_default()))
-                .map_err(Incomplete::failed)?;
+            let (began, limit) = (Instant::now(), left.unwrap_or_default().min(LONGEST_SLEEP));
+            wait::for_any(&mut files, Some(limit)).map_err(Incomplete::failed)?;
+            self.silence.set(self.silence.get() + began.elapsed().min(LONGEST_SLEEP));
             let [notified, hung_up] = files.map(|file| !file.revents().is_empty());
             if notified {
                 self.queue_pair.completions().take_event();
@@ -207,9 +226,24 @@ impl SendQueue {
                 return Ok(());
             } else if hung_up && setup_stream.is_some() {
                 return Err(Incomplete::failed("the node closed the lane"));
+            } else if self.is_out_of_patience() {
+                let why = format!("no packet came back for {:.1?}", self.silence.get());
+                return Err(Incomplete::Lost(why.into()));
             } else if left.is_none() {
                 return Err(Incomplete::Late);
             }
         }
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        let overdue = self.patience.and_then(|it| self.silence.get().checked_sub(it));
+        overdue.is_some_and(|it| it.as_secs_f64() * BYTES_A_SECOND >= self.requests.bytes() as f64)
+    }
+
+    /// Whether the node has destroyed its end.
+    pub fn is_closed(&self) -> bool {
+        // Nothing but its end makes the stream readable.
+        let has_ended = |it: &Stream| it.wait(PollFlags::IN, Some(Duration::ZERO)).unwrap_or(true);
+        self.setup_stream.as_ref().is_some_and(has_ended)
     }
 }

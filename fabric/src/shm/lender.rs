@@ -44,6 +44,7 @@ pub(crate) struct Lender {
     lanes: HashMap<ClientId, Vec<u32>>,
     /// Where the search for free hazard pointers goes on.
     next: u32,
+    is_closed: bool,
 }
 
 impl Lender {
@@ -51,7 +52,15 @@ impl Lender {
     pub(crate) fn new(region: Arc<Region>, geometry: Geometry) -> Option<Self> {
         let file = region.file()?.as_raw_fd();
         let loans = vec![Loan::Over; geometry.shape().lanes as usize];
-        Some(Self { region, geometry, file, loans, lanes: HashMap::new(), next: 0 })
+        Some(Self {
+            region,
+            geometry,
+            file,
+            loans,
+            lanes: HashMap::new(),
+            next: 0,
+            is_closed: false,
+        })
     }
 
     /// Takes every lane as one client's, for an earlier node may have lent any.
@@ -66,8 +75,18 @@ impl Lender {
         self.lanes.is_empty()
     }
 
+    /// Lends no more, unless a lane is out. Says whether it is closed.
+    #[cfg(feature = "rdma")]
+    pub(crate) fn close_if_idle(&mut self) -> bool {
+        self.is_closed |= self.lanes.is_empty();
+        self.is_closed
+    }
+
     /// Finds hazard pointers for one more lane. They are the client's until it closes the file.
     pub(crate) fn lend(&mut self, client: ClientId, access: Access) -> Answer<(u32, File)> {
+        if self.is_closed {
+            return Err("it now serves rdma in place of shm".into());
+        }
         let count = |lender: &Self| check_lane_count(lender.lanes.get(&client).map_or(0, Vec::len));
         if count(self).is_err() {
             self.keep(client, Self::is_held);

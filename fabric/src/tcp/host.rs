@@ -11,11 +11,10 @@ use layouts::{
     control::{Access, Answer},
 };
 
-use super::{
-    Atomics,
-    responder::{Flags, Responder, Service},
+use super::responder::{Flags, Responder, Service};
+use crate::{
+    Region, atomics::Atomics, control::Stream, cpu::CpuTotal, fork, tickets::check_lane_count,
 };
-use crate::{Region, control::Stream, cpu::CpuTotal, fork, tickets::check_lane_count};
 
 /// The most lanes of all clients together, since each is a thread.
 const MAX_LANES: usize = 8192;
@@ -43,7 +42,7 @@ impl Served {
 impl TcpHost {
     pub(crate) fn new(
         region: Arc<Region>,
-        atomics: Arc<dyn Atomics>,
+        atomics: Arc<Atomics>,
         wake: Arc<dyn Fn() + Send + Sync>,
         cpu: &CpuTotal,
     ) -> Self {

@@ -20,9 +20,10 @@ use layouts::{
 use memmap2::MmapMut;
 use rustix::event::PollFlags;
 
-use super::{Atomics, Plan, spinner::Spinner};
+use super::{Plan, spinner::Spinner};
 use crate::{
     Region, Verb,
+    atomics::Atomics,
     control::{self, Stream},
     cpu::CpuMeter,
 };
@@ -57,7 +58,7 @@ impl Flags {
 /// What all the responders of a host share.
 pub(super) struct Service {
     pub(super) region: Arc<Region>,
-    pub(super) atomics: Arc<dyn Atomics>,
+    pub(super) atomics: Arc<Atomics>,
     pub(super) wake: Arc<dyn Fn() + Send + Sync>,
 }
 
@@ -166,6 +167,8 @@ impl Responder {
         }
         region.check(&self.plan.verbs).map_err(|_| Refusal::OutOfRange)?;
         let prefetch = |verb: &Verb| region.prefetch(verb.target().0, verb.target().1.bytes);
+        // It lasts until the swaps are flushed, since a card's READ would not flush the CPU's (I7).
+        let mut atomics = atomics.for_batch();
         let mut ahead = self.plan.verbs.iter();
         ahead.by_ref().take(PREFETCH_VERBS).for_each(prefetch);
         for verb in &self.plan.verbs {

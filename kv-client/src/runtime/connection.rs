@@ -1,20 +1,17 @@
-//! One session's control connection, and the way to open its lanes.
+//! One session's control connection.
 
 use std::{
     io::IoSlice,
     net::Shutdown,
-    sync::{
-        Arc, Condvar, Mutex,
-        atomic::{AtomicBool, AtomicU8, Ordering},
-    },
+    sync::{Arc, Condvar, Mutex},
     time::Duration,
 };
 
-use fabric::{AnyLane, ConnectError, Connector, Deadline, Transport, control::Stream, interrupt};
-use layouts::control::{Ticket, ToNode, Welcome};
+use fabric::{Deadline, control::Stream, interrupt};
+use layouts::control::{Ticket, ToNode};
 use rustix::event::PollFlags;
 
-use super::{choice::Choice, meters::Meters};
+use super::{meters::Meters, router::Router};
 use crate::{
     Error, Options,
     state::{Session, lock},
@@ -32,15 +29,7 @@ pub struct Connection {
     /// The control thread reads it, and any thread writes.
     pub stream: Stream,
     pub ticket: Ticket,
-    /// What the node serves.
-    pub served: Vec<Transport>,
-    /// Set while the session lasts. On `shm` it holds the mapping.
-    connector: Mutex<Option<Arc<Connector>>>,
-    pub choice: Mutex<Choice>,
-    /// The number of that choice's transport, for lanes to compare with their own.
-    pub route: AtomicU8,
-    /// A card has failed to reach the node's.
-    pub has_lost_path: AtomicBool,
+    pub router: Router,
     pub meters: Arc<Meters>,
     /// Why the cleaner could not start, if it last could not.
     pub cleaners_failure: Mutex<Option<Error>>,
@@ -57,44 +46,23 @@ impl Connection {
     pub fn new(
         session: Session,
         stream: Stream,
-        welcome: &Welcome,
+        ticket: Ticket,
+        router: Router,
         meters: Arc<Meters>,
         options: &Options,
     ) -> Self {
-        let offered =
-            [welcome.offers.rdma.is_some(), welcome.offers.shm.is_some(), welcome.offers.tcp];
         Self {
             session: Arc::new(session),
             stream,
-            ticket: welcome.ticket,
-            served: Transport::ALL
-                .iter()
-                .copied()
-                .zip(offered)
-                .filter(|it| it.1)
-                .map(|it| it.0)
-                .collect(),
-            choice: Choice { transport: Transport::Tcp, reason: String::new() }.into(),
-            route: AtomicU8::default(),
-            has_lost_path: AtomicBool::default(),
+            ticket,
+            router,
             meters,
-            connector: Mutex::default(),
             cleaners_failure: Mutex::default(),
             unsent: Mutex::default(),
             has_cleaner: Mutex::new(false),
             changed: Condvar::new(),
             as_card: options.as_card,
         }
-    }
-
-    /// Has lanes opened this way from now on.
-    pub fn set_route(&self, connector: Connector, choice: Choice) {
-        let mut current = lock(&self.connector);
-        *current = Some(Arc::new(connector)).filter(|_| !self.session.has_ended());
-        self.route.store(choice.transport as u8, Ordering::Relaxed);
-        *lock(&self.choice) = choice;
-        drop(current);
-        self.notify();
     }
 
     /// Says whether the session has ended, once it has or that time has passed.
@@ -111,23 +79,7 @@ impl Connection {
     /// A job can come before the session has chosen its transport.
     pub fn await_connector(&self, deadline: &mut Deadline) {
         let is_over = || self.session.has_ended() || self.session.is_closing();
-        self.wait(|_| lock(&self.connector).is_some() || is_over(), deadline);
-    }
-
-    pub fn open_lane(&self, deadline: &mut Deadline) -> Result<(AnyLane, Transport), Error> {
-        let connector = lock(&self.connector).clone();
-        let connector = connector.ok_or_else(|| Error::not_applied("the session has ended"))?;
-        let lane = connector.open(deadline).map_err(|error| {
-            // Neither the node's silence nor the caller's haste says anything of the path.
-            if connector.transport() == Transport::Rdma
-                && !matches!(error, ConnectError::Open(_))
-                && deadline.remaining().is_some()
-            {
-                self.has_lost_path.store(true, Ordering::Relaxed);
-            }
-            Error::not_applied(format_args!("cannot open a lane: {error}"))
-        })?;
-        Ok((lane, connector.transport()))
+        self.wait(|_| self.router.has_chosen() || is_over(), deadline);
     }
 
     /// Sends what the session has to say, as far as the socket takes it. Says whether that was all.
@@ -159,7 +111,7 @@ impl Connection {
     /// Ends the session at once.
     pub fn abort(&self, reason: &str) {
         self.session.end(reason);
-        *lock(&self.connector) = None;
+        self.router.close();
         self.send_messages();
         self.notify();
     }

@@ -17,6 +17,7 @@ use super::{
     connection::Connection,
     lane::IdleLanes,
     pooled_lane::{LanePool, PooledLane},
+    steering::Steering,
     threads::{self, block_on},
 };
 use crate::{
@@ -48,7 +49,7 @@ fn converse(
     let session = &connection.session;
     let (mut input, mut scratch) = (Vec::new(), vec![0; 16 << 10]);
     let (mut look, mut is_all_sent, mut reported) = (None::<Duration>, true, Instant::now());
-    let mut is_gathered = false;
+    let (mut is_gathered, mut steering) = (false, Steering::new());
     loop {
         let events = if is_all_sent { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
         if connection.stream.wait(events, Some(look.unwrap_or(REPORT_INTERVAL)))? {
@@ -77,6 +78,7 @@ fn converse(
         if tends || session.owes_answer() || !is_all_sent || session.has_ended() {
             is_all_sent = connection.send_messages();
         }
+        steering.tick(connection, pool);
         look = session.owes_answer().then(|| look.map_or(FIRST_LOOK, |it| LAST_LOOK.min(it * 2)));
     }
 }
@@ -99,7 +101,12 @@ fn receive(connection: &Arc<Connection>, pool: &Arc<LanePool>, messages: Vec<ToC
     let wakes =
         messages.iter().any(|it| !matches!(it, ToClient::Ping(_) | ToClient::Retired { .. }));
     let mut has_cleaner = lock(&connection.has_cleaner);
-    messages.into_iter().for_each(|message| connection.session.receive(message));
+    for message in messages {
+        match message {
+            ToClient::Card(card) => connection.router.learn_card(card),
+            message => connection.session.receive(message),
+        }
+    }
     if !*has_cleaner && connection.session.has_job() {
         let (own, pool) = (connection.clone(), pool.clone());
         *has_cleaner = threads::spawn("farkv-cleaner", move || clean(&own, &pool)).is_ok();

@@ -12,11 +12,8 @@ use std::{
 use fabric::{AnyLane, Batch, Deadline, Direct, HazardPointers, Lane, LaneError, Transport};
 use layouts::Address;
 
-use super::{connection::Connection, threads::block_on};
+use super::{connection::Connection, router::Retry, threads::block_on};
 use crate::{Error, protocol::engine::SessionLane, state::Session};
-
-/// How long a lane that could not change its transport waits to try again.
-const CHANGE_PAUSE: Duration = Duration::from_secs(5);
 
 /// How long a lane that shares its thread waits before the others get their turn.
 const SLICE: Duration = Duration::from_millis(2);
@@ -34,8 +31,10 @@ pub trait IdleLanes: Send + Sync {
 pub struct ConnectedLane {
     lane: AnyLane,
     pub transport: Transport,
-    /// When it last failed to follow its session to another transport.
-    missed_change: Option<Instant>,
+    /// The router's revision that it has followed.
+    revision: u32,
+    /// Whether it has posted anything since this was last cleared.
+    pub was_used: Cell<bool>,
     as_card: bool,
     pub connection: Arc<Connection>,
     others: Weak<dyn IdleLanes>,
@@ -46,15 +45,12 @@ pub struct ConnectedLane {
 }
 
 impl ConnectedLane {
-    pub fn new(
-        (lane, transport): (AnyLane, Transport),
-        connection: Arc<Connection>,
-        others: Weak<dyn IdleLanes>,
-    ) -> Self {
+    pub fn new(lane: AnyLane, connection: Arc<Connection>, others: Weak<dyn IdleLanes>) -> Self {
         Self {
+            transport: lane.transport(),
             lane,
-            transport,
-            missed_change: None,
+            revision: 0,
+            was_used: Cell::new(true),
             as_card: connection.as_card,
             connection,
             others,
@@ -70,7 +66,11 @@ impl ConnectedLane {
     }
 
     pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
-        self.lane.register(bytes).map_err(Error::not_applied)
+        self.connection.router.connector()?.pin_areas(Some(bytes)).map_err(Error::not_applied)
+    }
+
+    pub fn holds_removed_device(&self) -> bool {
+        self.lane.holds_removed_device()
     }
 
     /// Does some work on the transport, times it if that is asked for, and notes a lost path.
@@ -82,11 +82,12 @@ impl ConnectedLane {
     ) -> T {
         let began = self.on_wire.get().map(|_| Instant::now());
         let result = work(&mut self.lane);
+        self.was_used.set(true);
         if let (Some(sum), Some(began)) = (self.on_wire.get(), began) {
             self.on_wire.set(Some(sum + began.elapsed()));
         }
         if is_failure(&result) && self.lane.has_lost_path() {
-            self.connection.has_lost_path.store(true, Relaxed);
+            self.connection.router.note_lost_path();
         }
         result
     }
@@ -125,26 +126,57 @@ impl ConnectedLane {
             }
             None => {
                 *posted = Some(batch.changes_region());
-                self.watch(
+                let result = self.watch(
                     |lane| lane.post(batch, deadline),
                     |it| matches!(it, Poll::Ready(Err(_))),
-                )
+                );
+                match result {
+                    Poll::Ready(Err(LaneError::Declined(why))) => {
+                        Poll::Ready(self.run_on_tcp(why, batch, deadline))
+                    }
+                    result => result,
+                }
             }
         }
     }
 
-    /// If the new way fails already, the old one still works.
+    /// A card declines a batch that it cannot pin. If it may, the session then moves to `tcp`.
+    #[cold]
+    fn run_on_tcp(
+        &mut self,
+        why: Box<str>,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> Result<(), LaneError> {
+        if self.transport == Transport::Rdma && self.connection.router.card.has_fallback {
+            self.connection.router.leave_rdma(&why, Retry::Seldom);
+            self.change_over(deadline);
+            if self.transport == Transport::Tcp {
+                return block_on(self.lane.run(batch, deadline));
+            }
+        }
+        Err(LaneError::Declined(why))
+    }
+
+    #[inline(always)]
+    fn is_behind(&self) -> bool {
+        self.revision != self.connection.router.revision.load(Relaxed)
+    }
+
+    /// Takes a new lane if the router would now give a better one. Nothing may be in flight.
     #[cold]
     fn change_over(&mut self, deadline: &mut Deadline) {
-        if self.missed_change.is_some_and(|it| it.elapsed() < CHANGE_PAUSE) {
+        let router = &self.connection.router;
+        self.revision = router.revision.load(Relaxed);
+        // With no connector, the session has ended or waits for its card. This lane may still work.
+        if router.connector().map_or(true, |it| it.adopt(&mut self.lane)) {
             return;
         }
         let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 2);
-        match self.connection.open_lane(&mut share) {
-            Ok(new) => (self.lane, self.transport) = new,
+        match router.open_lane(&mut share) {
+            Ok(new) => (self.transport, self.lane) = (new.transport(), new),
             Err(error) => {
-                tracing::debug!("a lane stays on {} for now: {error}", self.transport);
-                self.missed_change = Some(Instant::now());
+                router.note_straggler(format!("a lane stays on {}: {error}", self.transport))
             }
         }
     }
@@ -164,9 +196,12 @@ impl Lane for ConnectedLane {
     ) -> impl Future<Output = Result<(), LaneError>> {
         let mut posted = None;
         poll_fn(move |_| match cfg!(feature = "cluster") && self.shares_thread.get() {
-            false => {
-                Poll::Ready(self.watch(|lane| block_on(lane.run(batch, deadline)), Result::is_err))
-            }
+            false => Poll::Ready(
+                match self.watch(|lane| block_on(lane.run(batch, deadline)), Result::is_err) {
+                    Err(LaneError::Declined(why)) => self.run_on_tcp(why, batch, deadline),
+                    result => result,
+                },
+            ),
             true => self.advance(batch, deadline, &mut posted),
         })
     }
@@ -206,7 +241,7 @@ impl SessionLane for ConnectedLane {
 
     #[inline(always)]
     fn follow_transport(&mut self, deadline: &mut Deadline) {
-        if self.transport as u8 != self.connection.route.load(Relaxed) {
+        if self.is_behind() {
             self.change_over(deadline);
         }
     }
@@ -225,8 +260,15 @@ impl SessionLane for ConnectedLane {
         mut is_ready: impl FnMut() -> bool,
         deadline: &mut Deadline,
     ) -> bool {
-        if !self.shares_thread.get() {
-            return self.connection.wait(|_| is_ready(), deadline);
+        while !self.shares_thread.get() {
+            // A cleaner waits here for as long as it has no job, and must not keep a removed device.
+            let is_stale = || self.is_behind() && self.holds_removed_device();
+            if !self.connection.wait(|_| is_ready() || is_stale(), deadline) {
+                return false;
+            } else if is_ready() {
+                return true;
+            }
+            self.change_over(deadline);
         }
         poll_fn(|_| {
             let left = deadline.remaining();

@@ -15,7 +15,7 @@ use layouts::{
 };
 use zerocopy::FromZeros;
 
-use super::choice::Choice;
+use super::router::Choice;
 use crate::state::lock;
 
 const SERIES: usize = Operation::ALL.len() * Transport::ALL.len() * Outcome::ALL.len();

@@ -1,11 +1,11 @@
 //! Runs the protocol of one node for real, with sockets, clocks and threads.
 //!
 //! A [`NodeClient`] has a `pool` of lanes, and one `connection` for each session, which `dial` starts
-//! and a `control` thread looks after. The [`Reactor`] gathers async calls into windows.
+//! and a `control` thread looks after. Its `router` opens the lanes, and `steering` keeps them on the
+//! best transport and cards. The [`Reactor`] gathers async calls into windows.
 
 mod address;
 mod backoff;
-mod choice;
 mod connection;
 mod control;
 mod dial;
@@ -16,6 +16,8 @@ mod node;
 mod pool;
 mod pooled_lane;
 mod reactor;
+mod router;
+mod steering;
 mod threads;
 
 pub use self::{

@@ -38,13 +38,21 @@ pub struct Pool<T> {
     entries: Box<[Entry<T>]>,
     /// How many of the entries are in use.
     count: AtomicUsize,
-    is_growing: AtomicBool,
+    /// As many as the user asked for.
+    least: usize,
+    /// Set by the one thread that may change the count.
+    is_resizing: AtomicBool,
 }
 
 impl<T: Send + 'static> Pool<T> {
     pub fn new(lanes: usize) -> Self {
         let entries = (0..lanes.max(MOST_BY_CONTENTION)).map(|_| Entry(Mutex::new(None))).collect();
-        Self { entries, count: AtomicUsize::new(0), is_growing: AtomicBool::new(false) }
+        Self {
+            entries,
+            count: AtomicUsize::new(0),
+            least: lanes,
+            is_resizing: AtomicBool::new(false),
+        }
     }
 
     #[inline]
@@ -63,14 +71,21 @@ impl<T: Send + 'static> Pool<T> {
     /// An entry that nobody is using, if there is one now.
     #[inline]
     pub fn take_idle(&self) -> Option<Checkout<'_, T>> {
-        let own = self.in_use().get(LAST_ENTRY.get()).and_then(|entry| try_lock(&entry.0));
-        own.or_else(|| self.take_another())
+        self.try_entry(LAST_ENTRY.get()).or_else(|| self.take_another())
+    }
+
+    /// An entry may be closed just before this locks it. A lane that a call then put there would
+    /// never be tended, so the count is read under the lock.
+    #[inline]
+    fn try_entry(&self, index: usize) -> Option<Checkout<'_, T>> {
+        try_lock(&self.in_use().get(index)?.0)
+            .filter(|it| it.is_some() || index < self.in_use().len())
     }
 
     #[cold]
     fn take_another(&self) -> Option<Checkout<'_, T>> {
-        let mut entries = self.in_use().iter().enumerate().rev();
-        entries.find_map(|(index, entry)| try_lock(&entry.0).inspect(|_| LAST_ENTRY.set(index)))
+        let mut indexes = (0..self.in_use().len()).rev();
+        indexes.find_map(|index| self.try_entry(index).inspect(|_| LAST_ENTRY.set(index)))
     }
 
     /// An entry that nobody is using, or none by the deadline.
@@ -101,7 +116,7 @@ impl<T: Send + 'static> Pool<T> {
         add_lane: impl FnOnce(&Arc<Self>) -> Result<(), Error> + Send + 'static,
     ) {
         if self.in_use().len() == self.entries.len()
-            || self.is_growing.swap(true, Ordering::Acquire)
+            || self.is_resizing.swap(true, Ordering::Acquire)
         {
             return;
         }
@@ -111,21 +126,52 @@ impl<T: Send + 'static> Pool<T> {
                 tracing::debug!("no further lane: {error}");
                 thread::sleep(Duration::from_secs(1));
             }
-            pool.is_growing.store(false, Ordering::Release);
+            pool.is_resizing.store(false, Ordering::Release);
         });
         if spawned.is_err() {
-            self.is_growing.store(false, Ordering::Release);
+            self.is_resizing.store(false, Ordering::Release);
         }
     }
 
     /// The entries that nobody is using, one at a time.
     pub fn idle(&self) -> impl Iterator<Item = Checkout<'_, T>> {
-        self.in_use().iter().filter_map(|entry| try_lock(&entry.0))
+        (0..self.in_use().len()).filter_map(|index| self.try_entry(index))
     }
 
-    /// Drops the lanes that pass a test, each once it is idle.
+    /// Whether contention has opened lanes beyond those that were asked for.
+    pub fn has_surplus(&self) -> bool {
+        self.in_use().len() > self.least
+    }
+
+    /// Closes as many of the surplus as there are lanes that have not been used.
+    pub fn close_surplus(&self, mut was_used: impl FnMut(&T) -> bool) {
+        if self.is_resizing.swap(true, Ordering::Acquire) {
+            return;
+        }
+        let is_unused = |&index: &usize| {
+            self.try_entry(index).is_some_and(|entry| !entry.as_ref().is_some_and(&mut was_used))
+        };
+        let unused = Vec::from_iter((0..self.in_use().len()).filter(is_unused));
+        for index in unused.into_iter().rev().take_while(|_| self.has_surplus()) {
+            // The last lane takes the unused one's place, so that the entries in use have no gap.
+            let last_index = self.in_use().len() - 1;
+            let mut last = lock(&self.entries[last_index].0);
+            if index != last_index {
+                let Some(mut entry) = self.try_entry(index) else { continue };
+                std::mem::swap(&mut *entry, &mut *last);
+            }
+            let closed = last.take();
+            self.count.store(last_index, Ordering::Release);
+            drop(last);
+            drop(closed);
+        }
+        self.is_resizing.store(false, Ordering::Release);
+    }
+
+    /// Drops the lanes that pass a test, each once it is idle. It goes from the last to the first, as
+    /// [`Self::close_surplus`] moves lanes, and so misses none.
     pub fn dismiss(&self, test: impl Fn(&T) -> bool) {
-        self.in_use().iter().for_each(|entry| drop(lock(&entry.0).take_if(|it| test(it))));
+        self.in_use().iter().rev().for_each(|entry| drop(lock(&entry.0).take_if(|it| test(it))));
     }
 }
 
@@ -141,5 +187,21 @@ pub fn try_lock<T: Default>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
             mutex.clear_poison();
             Some(guard)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unused_lanes_are_closed_down_to_those_asked_for_and_leave_no_gap() {
+        let pool = Pool::new(2);
+        (0..5).for_each(|lane| pool.add(lane));
+        let lanes = || Vec::from_iter(pool.idle().map(|it| it.unwrap()));
+        pool.close_surplus(|&lane| lane != 0 && lane != 3);
+        assert_eq!(lanes(), [4, 1, 2]);
+        pool.close_surplus(|_| false);
+        assert_eq!(lanes(), [4, 1]);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use fabric::{AnyLane, Deadline, Transport};
+use fabric::{AnyLane, Deadline};
 
 use super::{
     connection::Connection,
@@ -33,7 +33,7 @@ pub struct PooledLane {
 
 impl PooledLane {
     pub fn new(
-        lane: (AnyLane, Transport),
+        lane: AnyLane,
         connection: &Arc<Connection>,
         pool: &Arc<LanePool>,
         deadline: Deadline,
@@ -52,7 +52,7 @@ impl PooledLane {
         pool: &Arc<LanePool>,
         deadline: &mut Deadline,
     ) -> Result<Self, Error> {
-        Ok(Self::new(connection.open_lane(deadline)?, connection, pool, *deadline))
+        Ok(Self::new(connection.router.open_lane(deadline)?, connection, pool, *deadline))
     }
 
     /// Whether its session goes on.

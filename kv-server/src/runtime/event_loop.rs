@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use fabric::{FenceEvent, Host, Region};
+use fabric::{FenceEvent, Host, Region, TroubleProbe};
 use layouts::{ClientId, Moment, control::ToClient, metrics::Metrics};
 use mio::{Events, Poll, Token};
 
@@ -55,6 +55,7 @@ pub struct EventLoop {
     pub(super) pause: Option<&'static str>,
     /// Why it is no serving member of its cluster, if so. It is then not ready, but takes clients.
     pub(super) exclusion: Option<String>,
+    pub(super) trouble: TroubleProbe,
     pub(super) node: Node,
     pub(super) host: Host,
     pub(super) connections: BTreeMap<Token, Connection>,
@@ -103,6 +104,7 @@ impl EventLoop {
             pause: Some("it is loading its snapshot; try again shortly"),
             fencing: (0, None),
             node,
+            trouble: host.trouble_probe(),
             host,
             region,
             fences: VecDeque::new(),
@@ -190,6 +192,11 @@ impl EventLoop {
         }
     }
 
+    /// Why it is not ready, although it takes clients.
+    pub(super) fn why_not_ready(&self) -> Option<String> {
+        (self.trouble)().or_else(|| self.exclusion.clone())
+    }
+
     pub(super) fn tell_time(&mut self) {
         let (instant, since_1970) = self.started;
         self.node.set_time(Moment((since_1970 + instant.elapsed()).as_micros() as u64));
@@ -211,6 +218,13 @@ impl EventLoop {
                 }
             });
             let mut frames = BTreeMap::<_, Vec<ToClient>>::new();
+            if self.host.has_card_changed() {
+                for connection in self.connections.values() {
+                    if let Stage::Session(client, access) = connection.stage {
+                        frames.insert(client, vec![ToClient::Card(self.host.card_state(access))]);
+                    }
+                }
+            }
             let mut settled = true;
             for action in self.node.take_actions() {
                 match action {

@@ -9,7 +9,7 @@ use std::{
 
 use fabric::control::Stream;
 use layouts::control::{
-    self, Access, Answer, Hello, Membership, NodeStats, Opening, Profile, ToNode, Welcome,
+    self, Access, Answer, Hello, Membership, NodeStats, Opening, Profile, ToClient, ToNode, Welcome,
 };
 use mio::{Interest, Token, unix::SourceFd};
 
@@ -31,6 +31,7 @@ const DENIAL_PAUSE: Duration = Duration::from_secs(10);
 
 impl EventLoop {
     pub(super) fn accept(&mut self) {
+        let not_ready = self.why_not_ready();
         self.listeners.accept(|via, socket| {
             self.last_token.0 += 1;
             let (registry, token) = (self.poll.registry(), self.last_token);
@@ -42,7 +43,7 @@ impl EventLoop {
                         self.auth.identity.clone().filter(|_| via == ListenerKind::Network);
                     let pause = self.pause.filter(|_| via != ListenerKind::Own);
                     let connection =
-                        Connection::new(stream, via, identity, pause, self.exclusion.as_deref());
+                        Connection::new(stream, via, identity, pause, not_ready.as_deref());
                     self.connections.insert(token, connection);
                     self.handshakes.insert(token);
                 }
@@ -201,13 +202,15 @@ impl EventLoop {
             &Answer::Ok(Welcome { ticket, offers, admission }),
             &mut connection.output,
         );
+        let card = [ToClient::Card(self.host.card_state(access))];
+        connection.stream.version().encode_messages(&card, &mut connection.output);
         connection.stage = Stage::Session(client, access);
         self.sessions.insert(client, token);
         self.handshakes.remove(&token);
     }
 
     fn respond(&self, request: Request) -> Vec<u8> {
-        match (request, self.pause.or(self.exclusion.as_deref())) {
+        match (request, self.pause.or(self.why_not_ready().as_deref())) {
             (Request::Metrics, _) => {
                 http::response("200 OK", &Page(self.stats(), &self.metrics).to_string())
             }

@@ -96,8 +96,15 @@ impl Server {
         let (mut listeners, address, metrics_address) =
             Listeners::open(&config.network, &addresses, poll.registry())?;
         let advertised = config.network.advertised(address)?;
+        let mut serving = Serving {
+            transports: config.network.transports.clone(),
+            rdma: config.network.rdma.clone(),
+            has_readers: auth.has_readers(),
+            omits_shm: mark != 0,
+        };
+        let placement = serving.place_near_card();
         let opened = claim.open()?;
-        let (network, identity) = (config.network, storage::random()?);
+        let identity = storage::random()?;
         auth.member = (mark != 0).then_some(identity);
         let Opened { region, geometry, origin, file, .. } = opened;
         let mut snapshots = None;
@@ -108,23 +115,18 @@ impl Server {
             snapshots = Some(Snapshots::new(path, own, options, region.clone(), config.lease)?);
         }
 
-        let mut transports = network.transports;
-        if transports.is_empty() && file.as_ref().is_some_and(|it| !it.can_be_registered()) {
+        if serving.transports.is_empty() && file.as_ref().is_some_and(|it| !it.can_be_registered())
+        {
             tracing::info!("not serving rdma: that needs a region on tmpfs, hugetlbfs or devdax");
-            transports = vec![Transport::Shm, Transport::Tcp];
-            transports.retain(|&it| mark == 0 || it != Transport::Shm);
+            serving.transports = vec![Transport::Shm, Transport::Tcp];
+            serving.transports.retain(|&it| mark == 0 || it != Transport::Shm);
         }
         let waker = Arc::new(Waker::new(poll.registry(), WAKER)?);
         let hosts_waker = waker.clone();
         let wake = Arc::new(move || _ = hosts_waker.wake());
         let unusable = |error: HostError| Error::Transport(error.to_string());
-        let serving = Serving {
-            transports,
-            rdma: network.rdma,
-            has_readers: auth.has_readers(),
-            omits_shm: mark != 0,
-        };
         let mut host = Host::new(region.clone(), geometry, &serving, wake).map_err(unusable)?;
+        drop(placement);
         let pinned = host.fence_earlier().map_err(unusable)?;
         snapshots.iter_mut().for_each(|it| it.note_pinned(&pinned));
         let node = Node::open(&region, geometry, config.lease, first_version(), pinned);
@@ -153,6 +155,8 @@ impl Server {
         #[cfg(feature = "cluster")]
         let applicant = joining
             .map(|it| it.apply(identity, &this.advertised, geometry.shape(), opened.lineage));
+        #[cfg(feature = "cluster")]
+        let trouble = host.trouble_probe();
         let (event_loop, (sender, commands)) =
             (EventLoop::new(poll, listeners, auth, node, host, region), mpsc::channel());
         let thread = thread::Builder::new().name("farkv-node".into());
@@ -174,8 +178,11 @@ impl Server {
             let recorder = Box::new(move |lineage: &layouts::region::Lineage| {
                 with_file(file.as_deref(), |file, region| file.record(region, lineage))
             });
-            this.membership =
-                Some(applicant.start(Local { tell, recorder, trouble: Box::new(|| None) })?);
+            this.membership = Some(applicant.start(Local {
+                tell,
+                recorder,
+                trouble: Box::new(move || trouble()),
+            })?);
         }
         Ok(this)
     }
@@ -220,7 +227,7 @@ impl Server {
         self.metrics_address
     }
 
-    /// What it serves, the best first.
+    /// What it served when it started, the best first. A card that comes later takes the place of `shm`.
     pub fn transports(&self) -> &[Transport] {
         &self.transports
     }

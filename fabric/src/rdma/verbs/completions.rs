@@ -10,7 +10,7 @@ use std::{
 
 use rdma_sys::{ibv_cq, ibv_wc, ibv_wc_status};
 
-use super::{Context, Error, Handle, channel::Channel, check, destroyed};
+use super::{Context, Error, Handle, blame_memlock, channel::Channel, check, destroyed};
 
 /// What polling found.
 #[derive(Debug)]
@@ -44,7 +44,8 @@ impl CompletionQueue {
         let queue = unsafe {
             create(device, entries as i32, ptr::null_mut(), channel.handle.raw(), vector)
         };
-        Ok(Arc::new(Self { handle: Handle::new("ibv_create_cq", queue)?, channel }))
+        let handle = Handle::new("ibv_create_cq", queue).map_err(|it| blame_memlock(it, None))?;
+        Ok(Arc::new(Self { handle, channel }))
     }
 
     /// Takes the next completion.
@@ -57,18 +58,21 @@ impl CompletionQueue {
             // SAFETY: every entry has a status, even where its other fields are not set.
             1 => match unsafe { (*entry.as_ptr()).status } {
                 ibv_wc_status::IBV_WC_SUCCESS => Completion::Success,
-                status => self.failure(status),
+                // SAFETY: an entry that has failed has the vendor's code too.
+                status => self.failure(status, unsafe { (*entry.as_ptr()).vendor_err }),
             },
-            _ => self.failure(ibv_wc_status::IBV_WC_FATAL_ERR),
+            _ => self.failure(ibv_wc_status::IBV_WC_FATAL_ERR, 0),
         }
     }
 
     #[cold]
-    fn failure(&self, status: ibv_wc_status::Type) -> Completion {
+    fn failure(&self, status: ibv_wc_status::Type, vendor_error: u32) -> Completion {
         // SAFETY: it returns a constant string for any number.
         let name =
             unsafe { CStr::from_ptr((self.channel.context.library.ibv_wc_status_str)(status)) };
-        Completion::Failure(name.to_string_lossy().into())
+        Completion::Failure(
+            format!("{} (vendor_err {vendor_error:#x})", name.to_string_lossy()).into(),
+        )
     }
 
     /// Returns a file that the next completion makes readable. One that came before does not, so

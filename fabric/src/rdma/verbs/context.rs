@@ -1,81 +1,139 @@
 //! An open device, and what it says of itself.
 
-use std::{ffi::CStr, io, mem, ptr::NonNull, slice, sync::Arc};
+use std::{
+    ffi::{CStr, OsStr},
+    io, mem,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use rdma_sys::{
-    ibv_context, ibv_device, ibv_device_attr, ibv_gid_entry, ibv_port_attr, ibv_transport_type,
+    ibv_async_event, ibv_context, ibv_device, ibv_device_attr, ibv_event_type as event,
+    ibv_gid_entry, ibv_port_attr, ibv_transport_type,
 };
 
 use super::{Error, Handle, check, destroyed, inheritance::Files, library::Library};
-use crate::fork;
 
 /// The most entries that fit in one request to the kernel, whose lengths have 16 bits.
 const MAX_GIDS: usize = u16::MAX as usize / size_of::<ibv_gid_entry>();
 
-/// An open device.
-#[derive(Debug)]
+/// What an asynchronous event means for FarKV.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A port's state, addresses or partitions may have changed.
+    Port,
+    /// The device is gone, or must be opened again.
+    Fatal,
+    /// It concerns one queue, whose own completions report it.
+    Other,
+}
+
+/// An open device. As a file, it is readable when it has an event.
 pub struct Context {
     pub(super) library: &'static Library,
     pub(super) handle: Handle<ibv_context>,
     name: String,
+    /// What the device can do.
+    pub attributes: ibv_device_attr,
+    /// How many queue pairs this process has on it.
+    pub(super) queue_pairs: AtomicUsize,
+    is_gone: AtomicBool,
     files: Files,
 }
 
 impl Context {
-    /// Tries to open every device, or only the one with this name.
-    pub fn open_all(only: Option<&str>) -> Result<Vec<Result<Arc<Self>, Error>>, Error> {
-        // The library's list of devices is under a process-wide lock.
-        fork::postponed(|| Self::open_listed(only))
-    }
-
-    fn open_listed(only: Option<&str>) -> Result<Vec<Result<Arc<Self>, Error>>, Error> {
-        let library = Library::get()?;
-        let mut count = 0;
-        // SAFETY: it only writes the count.
-        let list = unsafe { (library.ibv_get_device_list)(&mut count) };
-        if list.is_null() {
-            return Err(Error::NoDevice);
-        }
-        let (mut names, mut opened) = (Vec::new(), Vec::new());
-        // SAFETY: the list has that many devices.
-        for &device in unsafe { slice::from_raw_parts(list, count as usize) } {
-            // SAFETY: a listed device has a name, which lasts as long as the list.
-            let name = unsafe { CStr::from_ptr((library.ibv_get_device_name)(device)) };
-            let name = name.to_string_lossy().into_owned();
-            if only.is_none_or(|only| only == name) {
-                // SAFETY: the list is not yet freed.
-                opened.push(unsafe { Self::open(library, device, name.clone()) });
-            }
-            names.push(name);
-        }
-        // SAFETY: open devices outlive the list, and nothing else of it is kept.
-        unsafe { (library.ibv_free_device_list)(list) };
-        match only {
-            _ if names.is_empty() => Err(Error::NoDevice),
-            Some(name) if opened.is_empty() => {
-                Err(Error::NoSuchDevice { name: name.into(), present: names.join(", ") })
-            }
-            _ => Ok(opened),
-        }
-    }
-
-    /// # Safety
-    /// The device must be in a list that has not been freed.
-    unsafe fn open(
+    /// Takes a context that has just been opened, in the same postponement of forks.
+    pub(super) fn new(
         library: &'static Library,
-        device: *mut ibv_device,
+        handle: Handle<ibv_context>,
         name: String,
     ) -> Result<Arc<Self>, Error> {
-        // SAFETY: the caller's promise.
-        match NonNull::new(unsafe { (library.ibv_open_device)(device) }) {
-            Some(context) => {
-                // SAFETY: the context is open, and so are its files until it is closed.
-                let files =
-                    unsafe { Files::new(&[context.as_ref().cmd_fd, context.as_ref().async_fd]) };
-                Ok(Arc::new(Self { library, handle: Handle(context), name, files }))
-            }
-            None => Err(Error::CannotOpen { cause: io::Error::last_os_error(), device: name }),
+        // SAFETY: the context is open, and so are its files until it is closed.
+        let files = unsafe { Files::new(&[(*handle.raw()).cmd_fd, (*handle.raw()).async_fd]) };
+        // SAFETY: it holds only integers.
+        let attributes = unsafe { mem::zeroed() };
+        let (queue_pairs, is_gone) = Default::default();
+        let mut this = Self { library, handle, name, attributes, queue_pairs, is_gone, files };
+        // SAFETY: the context is open.
+        let code = unsafe { (library.ibv_query_device)(this.handle.raw(), &mut this.attributes) };
+        check("ibv_query_device", code)?;
+        rustix::io::ioctl_fionbio(&this, true)
+            .map_err(|cause| Error::Verb { call: "ioctl(FIONBIO)", cause: cause.into() })?;
+        Ok(Arc::new(this))
+    }
+
+    pub(super) fn device(&self) -> *mut ibv_device {
+        // SAFETY: the context is open.
+        unsafe { (*self.handle.raw()).device }
+    }
+
+    /// Its folder, such as `/sys/class/infiniband/mlx5_0`.
+    pub fn sysfs(&self) -> &Path {
+        // SAFETY: the device outlives its context, and its path ends with a zero.
+        let path = unsafe { CStr::from_ptr((*self.device()).ibdev_path.as_ptr()) };
+        OsStr::from_bytes(path.to_bytes()).as_ref()
+    }
+
+    /// The most queue pairs that it allows, if each has a completion queue.
+    pub fn max_queue_pairs(&self) -> usize {
+        self.attributes.max_qp.min(self.attributes.max_cq).max(0) as usize
+    }
+
+    /// Whether the device has been removed. Its driver may be waiting for this to be dropped.
+    pub fn is_gone(&self) -> bool {
+        self.is_gone.load(Relaxed)
+    }
+
+    pub fn mark_gone(&self) {
+        self.is_gone.store(true, Relaxed);
+    }
+
+    /// The next event, if there is one.
+    pub fn take_event(&self) -> Option<Event> {
+        // SAFETY: it holds only integers and pointers, and zero is a kind of event.
+        let mut taken: ibv_async_event = unsafe { mem::zeroed() };
+        // SAFETY: the context is open, and the call only writes the event.
+        if unsafe { (self.library.ibv_get_async_event)(self.handle.raw(), &mut taken) } != 0 {
+            let is_empty = io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock;
+            return (!is_empty).then_some(Event::Fatal);
         }
+        // SAFETY: the field is a C enum. It is read as a number, since newer kernels have more kinds.
+        let kind = unsafe { (&raw const taken.event_type).cast::<u32>().read() };
+        // SAFETY: the event was just taken, and its object cannot be destroyed until now.
+        unsafe { (self.library.ibv_ack_async_event)(&mut taken) };
+        let of_port = [
+            event::IBV_EVENT_PORT_ACTIVE,
+            event::IBV_EVENT_PORT_ERR,
+            event::IBV_EVENT_LID_CHANGE,
+            event::IBV_EVENT_PKEY_CHANGE,
+            event::IBV_EVENT_SM_CHANGE,
+            event::IBV_EVENT_CLIENT_REREGISTER,
+            event::IBV_EVENT_GID_CHANGE,
+        ];
+        Some(match kind {
+            _ if kind == event::IBV_EVENT_DEVICE_FATAL as u32 => Event::Fatal,
+            _ if of_port.map(|it| it as u32).contains(&kind) => Event::Port,
+            _ => Event::Other,
+        })
+    }
+
+    /// A port's partition keys, by index. Each is a read of sysfs, so take no more than are needed.
+    pub fn partition_keys(&self, port: u8, count: u16) -> impl Iterator<Item = (u16, u16)> {
+        (0..count).map_while(move |index| {
+            let mut key = 0;
+            // SAFETY: the context is open, and the call only writes the key.
+            let code = unsafe {
+                (self.library.ibv_query_pkey)(self.handle.raw(), port, index.into(), &mut key)
+            };
+            (code == 0).then_some((index, u16::from_be(key)))
+        })
     }
 
     /// Such as `mlx5_0`.
@@ -85,19 +143,8 @@ impl Context {
 
     /// Whether it carries its verbs over TCP.
     pub fn is_iwarp(&self) -> bool {
-        // SAFETY: the context is open, and its device outlives it.
-        unsafe {
-            (*(*self.handle.raw()).device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP
-        }
-    }
-
-    /// What the device can do.
-    pub fn attributes(&self) -> Result<ibv_device_attr, Error> {
-        // SAFETY: it holds only integers.
-        let mut attributes = unsafe { mem::zeroed() };
-        // SAFETY: the context is open.
-        let code = unsafe { (self.library.ibv_query_device)(self.handle.raw(), &mut attributes) };
-        check("ibv_query_device", code).map(|()| attributes)
+        // SAFETY: the device outlives its context.
+        unsafe { (*self.device()).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP }
     }
 
     /// The state of a port. They are numbered from 1.
@@ -120,6 +167,19 @@ impl Context {
         check("ibv_query_gid_table", count.min(0) as i32)?;
         entries.truncate(count as usize);
         Ok(entries)
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the file is open for as long as the context lives.
+        unsafe { BorrowedFd::borrow_raw((*self.handle.raw()).async_fd) }
+    }
+}
+
+impl std::fmt::Debug for Context {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Context").field(&self.name).finish()
     }
 }
 

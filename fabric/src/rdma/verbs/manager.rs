@@ -81,8 +81,12 @@ impl Manager {
         Ok(this)
     }
 
-    /// The addresses of this host that lead to one port.
-    pub fn addresses_of(context: &Context, port: u8) -> Result<Vec<PortAddress>, Error> {
+    /// Those of some addresses of this host that lead to one port.
+    pub fn addresses_of(
+        context: &Context,
+        port: u8,
+        among: &[Ipv6Addr],
+    ) -> Result<Vec<PortAddress>, Error> {
         ManagerLibrary::get()?;
         let leads_there = |&address: &PortAddress| {
             Self::new(address).is_ok_and(|this| {
@@ -98,7 +102,7 @@ impl Manager {
             })
         };
         let managed = |ip: Ipv6Addr| PortAddress { network: Network::Managed, gid: ip.octets() };
-        Ok(host_addresses().into_iter().map(managed).filter(leads_there).collect())
+        Ok(among.iter().copied().map(managed).filter(leads_there).collect())
     }
 
     fn id(&self) -> *mut rdma_cm_id {
@@ -208,6 +212,7 @@ impl Manager {
             let reads = queue_pair.path().limits.reads_in_flight;
             (to.qp_access_flags, to.timeout, to.max_rd_atomic, to.max_dest_rd_atomic) =
                 (rights.flags(), ACK_TIMEOUT, reads, reads);
+            to.path_mtu = to.path_mtu.min(queue_pair.path().mtu_code());
             queue_pair.modify(&mut to, ibv_qp_attr_mask(fields as u32))?;
         }
         Ok(())
@@ -282,12 +287,14 @@ fn parameters(queue_pair: &QueuePair, data: &[u8]) -> rdma_conn_param {
     }
 }
 
-/// Those that another host could reach, with IPv4 mapped.
-fn host_addresses() -> Vec<Ipv6Addr> {
+/// The addresses of this network namespace, or of one interface, that another host could reach.
+/// IPv4 ones are mapped.
+pub fn host_addresses(interface: Option<&str>) -> Vec<Ipv6Addr> {
     let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
     let mapped = |ip| match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
     };
+    let all = all.filter(|it| interface.is_none_or(|name| name == it.name));
     all.filter(|it| !it.is_loopback() && !it.is_link_local()).map(|it| mapped(it.ip())).collect()
 }

@@ -8,6 +8,7 @@ mod context;
 mod domain;
 mod inheritance;
 mod library;
+mod list;
 mod manager;
 mod memory;
 mod queue_pair;
@@ -15,12 +16,15 @@ mod queue_pair;
 use std::{fmt, io, ptr::NonNull};
 
 pub use completions::{Completion, CompletionQueue};
-pub use context::Context;
+pub use context::{Context, Event};
 pub use domain::Domain;
 pub use inheritance::release_inherited_mappings;
-pub use manager::Manager;
+pub use list::DeviceList;
+pub use manager::{Manager, host_addresses};
 pub use memory::{Registration, Rights};
 pub use queue_pair::{Path, QueuePair};
+
+use rustix::process::{Resource, getrlimit};
 
 use super::Error;
 
@@ -62,9 +66,25 @@ fn check(call: &'static str, code: i32) -> Result<(), Error> {
     Err(Error::Verb { call, cause })
 }
 
-/// Takes the result of destroying an object, which fails only once its device is gone.
-fn destroyed(call: &'static str, code: i32) {
-    if let Err(error) = check(call, code) {
-        tracing::warn!("{error}");
+/// Takes the result of destroying an object, and says whether it is gone. EIO means that the kernel
+/// has already destroyed it, along with its device.
+fn destroyed(call: &'static str, code: i32) -> bool {
+    match check(call, code) {
+        Err(Error::Verb { cause, .. }) if cause.raw_os_error() == Some(libc::EIO) => true,
+        result => result.inspect_err(|error| tracing::warn!("{error}")).is_ok(),
+    }
+}
+
+/// Names the memlock limit, if that can be why `bytes` were not pinned. A limit of zero gives EPERM.
+fn blame_memlock(error: Error, bytes: Option<u64>) -> Error {
+    let (Error::Verb { cause, .. } | Error::CannotRegister { cause, .. }) = &error else {
+        return error;
+    };
+    match (cause.raw_os_error(), getrlimit(Resource::Memlock).current, bytes) {
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit), Some(bytes)) => {
+            Error::Memlock { bytes, limit }
+        }
+        (Some(libc::ENOMEM | libc::EPERM), Some(limit), None) => Error::QueueMemlock { limit },
+        _ => error,
     }
 }

@@ -1,6 +1,10 @@
-//! A reliable queue pair. Once it is dropped, it carries out nothing more, for either end.
+//! A reliable queue pair. Once it is dropped, it carries out nothing more, for either end,
+//! unless its domain then [has a stray pair](Domain::has_stray_pair).
 
-use std::{mem, ptr, sync::Arc};
+use std::{
+    mem, ptr,
+    sync::{Arc, atomic::Ordering::SeqCst},
+};
 
 use layouts::rdma::{Endpoint, Limits, Network};
 use rdma_sys::{
@@ -8,7 +12,7 @@ use rdma_sys::{
     ibv_qp_type, ibv_send_wr,
 };
 
-use super::{CompletionQueue, Domain, Error, Handle, Rights, check, destroyed};
+use super::{CompletionQueue, Domain, Error, Handle, Rights, blame_memlock, check, destroyed};
 use crate::rdma::choice::Gid;
 
 /// A packet is sent again after 4.096 µs times two to this power: 67 ms.
@@ -21,7 +25,7 @@ const INLINE_BYTES: [u32; 4] = [220, 96, 32, 0];
 const NUMBER_MASK: u32 = (1 << 24) - 1;
 
 /// The way from a local port to a peer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Path {
     /// The local port.
     pub port: u8,
@@ -31,6 +35,16 @@ pub struct Path {
     pub limits: Limits,
     /// Goes into the header of every packet.
     pub traffic_class: u8,
+    /// Where the local port's table has the partition.
+    pub partition_index: u16,
+    /// On RoCE, it gives the VLAN priority.
+    pub service_level: u8,
+}
+
+impl Path {
+    pub(super) fn mtu_code(&self) -> u32 {
+        self.limits.mtu_bytes.ilog2() - 7
+    }
 }
 
 /// A reliable queue pair that has no use for receives.
@@ -72,9 +86,16 @@ impl QueuePair {
             Ok((Handle::new("ibv_create_qp", pair)?, wanted.cap.max_inline_data.min(inline_bytes)))
         };
         let [most, less @ ..] = INLINE_BYTES;
+        let (context, most_pairs) = (&domain.context, domain.context.max_queue_pairs());
+        let one_more = |count| (count < most_pairs).then_some(count + 1);
+        if context.queue_pairs.fetch_update(SeqCst, SeqCst, one_more).is_err() {
+            return Err(Error::Exhausted { device: context.name().into(), limit: most_pairs });
+        }
         let (handle, inline_bytes) = less
             .into_iter()
-            .fold(create(most), |made, bytes| made.or_else(|_: Error| create(bytes)))?;
+            .fold(create(most), |made, bytes| made.or_else(|_: Error| create(bytes)))
+            .inspect_err(|_| _ = context.queue_pairs.fetch_sub(1, SeqCst))
+            .map_err(|error| blame_memlock(error, None))?;
         let (domain, first_packet) = (domain.clone(), first_packet & NUMBER_MASK);
         Ok(Self { handle, completions, domain, path, first_packet, inline_bytes })
     }
@@ -91,11 +112,12 @@ impl QueuePair {
         if peer.queue_pair | peer.first_packet > NUMBER_MASK {
             return Err(Error::Malformed("endpoint"));
         }
-        let Path { port, from: Gid { index, address }, limits, traffic_class } = self.path;
+        let Path { port, from: Gid { index, address }, limits, traffic_class, .. } = self.path;
         // SAFETY: it holds only integers.
         let mut to: ibv_qp_attr = unsafe { mem::zeroed() };
 
         (to.port_num, to.qp_access_flags) = (port, rights.flags());
+        (to.pkey_index, to.ah_attr.sl) = (self.path.partition_index, self.path.service_level);
         let fields = mask::IBV_QP_PKEY_INDEX | mask::IBV_QP_PORT | mask::IBV_QP_ACCESS_FLAGS;
         self.advance(state::IBV_QPS_INIT, &mut to, fields)?;
 
@@ -109,7 +131,7 @@ impl QueuePair {
         let header = &mut to.ah_attr.grh;
         (header.dgid.raw, header.sgid_index) = (peer.address.gid, index);
         (header.hop_limit, header.traffic_class) = (64, traffic_class);
-        to.path_mtu = limits.mtu_bytes.ilog2() - 7;
+        to.path_mtu = self.path.mtu_code();
         (to.dest_qp_num, to.rq_psn) = (peer.queue_pair, peer.first_packet);
         (to.max_dest_rd_atomic, to.min_rnr_timer) = (limits.reads_in_flight, 12);
         let fields = mask::IBV_QP_AV
@@ -187,6 +209,7 @@ impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: the queue pair lives, and is not used again.
         let code = unsafe { (self.domain.context.library.ibv_destroy_qp)(self.handle.raw()) };
-        destroyed("ibv_destroy_qp", code);
+        self.domain.has_stray_pair.fetch_or(!destroyed("ibv_destroy_qp", code), SeqCst);
+        self.domain.context.queue_pairs.fetch_sub(1, SeqCst);
     }
 }

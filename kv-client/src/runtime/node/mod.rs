@@ -18,11 +18,11 @@ use fabric::{
 
 use super::{
     backoff::Backoff,
-    choice::Choice,
     connection::Connection,
     dial::Dialler,
     pool::{Checkout, try_lock},
     pooled_lane::{LanePool, PooledLane},
+    router::Choice,
 };
 use crate::{Error, Options, protocol::engine::Stop, state::lock};
 
@@ -72,15 +72,15 @@ impl NodeClient {
     }
 
     pub fn choice(&self) -> Choice {
-        lock(&self.connection().choice).clone()
+        self.connection().router.choice()
     }
 
     pub fn transport(&self) -> Transport {
-        Transport::ALL[usize::from(lock(&self.current).route.load(Ordering::Relaxed))]
+        self.connection().router.transport()
     }
 
     pub fn served(&self) -> Vec<Transport> {
-        self.connection().served.clone()
+        self.connection().router.served()
     }
 
     fn connection(&self) -> Arc<Connection> {
@@ -193,22 +193,17 @@ impl NodeClient {
         let old = self.connection();
         let Some(why) = old.session.end_reason() else {
             drop(dialling);
-            // A lane that cannot be opened over `rdma` has lost its path as surely as one that fails.
-            return PooledLane::open(&old, &self.pool, deadline).map(Some).inspect_err(|error| {
-                if self.options().transport.is_none() && old.has_lost_path.load(Ordering::Relaxed) {
-                    old.abort(&error.to_string());
-                }
-            });
+            return PooledLane::open(&old, &self.pool, deadline).map(Some);
         };
-        let (new, lane) = self.dialler.dial(&self.pool, Some(&old), deadline)?;
-        let choice = lock(&new.choice).clone();
+        let (new, lane) = self.dialler.dial(&self.pool, Some(old.clone()), deadline)?;
+        let choice = new.router.choice();
         tracing::info!(
             "connected to {} again over {}, after: {why}",
             self.dialler.address,
             choice.transport
         );
         self.dialler.meters.note_reconnection();
-        self.dialler.meters.note_switch(lock(&old.choice).transport, &choice);
+        self.dialler.meters.note_switch(old.router.transport(), &choice);
         *lock(&self.current) = new;
         self.is_mapped.store(lane.worker.lane().mapping().is_some(), Ordering::Relaxed);
         Ok(Some(lane))
