@@ -36,9 +36,7 @@ static CHANGED: [AtomicBool; 4] = [const { AtomicBool::new(false) }; 4];
 fn batch(program: &str, lines: &str) -> Result<()> {
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, format!("{lines}\n"))?;
-    output_of(Command::new(program).arg("-batch").arg(file.path()))
-        .map(drop)
-        .context(lines.to_owned())
+    output_of(Command::new(program).arg("-b").arg(file.path())).map(drop).context(lines.to_owned())
 }
 
 impl Rack {
