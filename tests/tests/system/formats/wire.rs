@@ -255,7 +255,7 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
         region: region(8, vec![77]),
         has_atomics: true,
     };
-    let service = rdma::Service { offer, class, sink: Some(region(16, vec![78])) };
+    let service = rdma::Service { offer, class: Some(class), sink: Some(region(16, vec![78])) };
     for (name, message) in [
         ("card-absent", ToClient::Card(rdma::CardState::Absent)),
         ("card-down", ToClient::Card(rdma::CardState::Down("why".into()))),
@@ -278,7 +278,7 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
         ("to-client.card-down", "0700000001070103776879"),
         (
             "to-client.card-up",
-            "3000000001070201026665646362613938373635343332313080208080808004106a0880201e014d0101a30205011080201e014e",
+            "3100000001070201026665646362613938373635343332313080208080808004106a0880201e014d010101a30205011080201e014e",
         ),
         ("to-client.entered-map", "040000000108ac02"),
         ("to-node.enter-map", "04000000010fac02"),
