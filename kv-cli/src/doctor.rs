@@ -1,17 +1,16 @@
 //! Finds out whether a host and a node are fit for use.
 
-use std::{fs, io::Write, path::Path, time::Instant};
+use std::{env::consts, fs, io::Write, path::Path};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bytesize::ByteSize;
 use fabric::{Finding, Verdict};
-use kv_client::{Client, Error, Transport};
+use kv_client::{Client, Error, Options, Transport};
 
 use crate::{Status, arguments::NodeFlags, unless_closed};
 
 /// What the lanes of a client may pin.
 const CLIENT_BYTES: u64 = 8 << 20;
-const READS: usize = 101;
 
 pub fn examine(
     node: &NodeFlags,
@@ -23,8 +22,9 @@ pub fn examine(
         region.and_then(|it| fs::metadata(it).ok()).map(|it| it.len()).filter(|&it| it > 0);
     let usual = if node.server.is_some() { CLIENT_BYTES } else { kv_server::Config::DEFAULT_SIZE };
     let settings = node.rdma.settings();
-    let mut findings =
-        fabric::diagnose(&settings, size.map(|it| it.0).or(existing).unwrap_or(usual), region);
+    let bytes = size.map(|it| it.0).or(existing).unwrap_or(usual);
+    let mut findings = vec![versions()];
+    findings.extend(fabric::diagnose(&settings, bytes, region));
     let lacks_rdma = findings.iter().any(|it| it.verdict == Verdict::Absent);
     if node.server.is_some() {
         findings.extend(try_node(node, lacks_rdma));
@@ -45,11 +45,25 @@ pub fn examine(
     Ok(if findings.iter().any(|it| it.verdict >= least_fault) { Status::No } else { Status::Done })
 }
 
+fn versions() -> Finding {
+    let (own, system) = (env!("CARGO_PKG_VERSION"), [consts::OS, consts::ARCH].join(" "));
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease");
+    let kernel = release.map(|it| format!(", kernel {}", it.trim())).unwrap_or_default();
+    Finding::new(Verdict::Fine, "version", format_args!("kv {own} on {system}{kernel}"))
+}
+
 fn try_node(node: &NodeFlags, lacks_rdma: bool) -> Vec<Finding> {
-    let served = match (node.transport, node.connect()) {
-        (Some(only), _) => vec![only],
-        (None, Ok(client)) => client.node_transports(),
-        (None, Err(error)) => {
+    // The node is described even if the transport that was named is what fails.
+    let client = node.connect().or_else(|error| match node.transport {
+        Some(_) => {
+            Client::connect_with(node.address(), node.options().transport(None)).or(Err(error))
+        }
+        None => Err(error),
+    });
+    let (mut findings, served) = match (client, node.transport) {
+        (Ok(client), Some(only)) => (vec![describe(&client)], vec![only]),
+        (Ok(client), None) => (vec![describe(&client), choice(&client)], client.node_transports()),
+        (Err(error), _) => {
             let is_away = matches!(error.downcast_ref(), Some(Error::NotApplied(_)));
             let advice = if is_away {
                 "; check that kv-server runs there, its --listen, and any firewall"
@@ -59,30 +73,70 @@ fn try_node(node: &NodeFlags, lacks_rdma: bool) -> Vec<Finding> {
             return vec![Finding::new(Verdict::Broken, "node", format_args!("{error}{advice}"))];
         }
     };
-    let try_one = |transport: Transport| match time_a_read(node, transport) {
-        Ok(text) => Finding::new(Verdict::Fine, transport.name(), text),
-        Err(error) => {
-            let is_elsewhere =
-                transport == Transport::Shm || transport == Transport::Rdma && lacks_rdma;
-            let verdict = if is_elsewhere && node.transport.is_none() {
-                Verdict::Slow
-            } else {
-                Verdict::Broken
-            };
-            Finding::new(verdict, transport.name(), error)
+    for transport in served {
+        let mut paths = try_paths(node, transport);
+        // Another host cannot have `shm`, and a host may have cards on several fabrics.
+        let is_elsewhere =
+            transport == Transport::Shm || transport == Transport::Rdma && lacks_rdma;
+        if is_elsewhere && node.transport.is_none()
+            || paths.iter().any(|it| it.verdict == Verdict::Fine)
+        {
+            paths.iter_mut().for_each(|it| it.verdict = it.verdict.min(Verdict::Slow));
         }
-    };
-    served.into_iter().map(try_one).collect()
+        findings.extend(paths);
+    }
+    findings
 }
 
-/// Looking up an absent key is one round trip of READs.
-fn time_a_read(node: &NodeFlags, transport: Transport) -> Result<String, Error> {
-    let client = Client::connect_with(node.address(), node.options().transport(transport))?;
-    let once = |_| {
-        let began = Instant::now();
-        client.contains("\0kv doctor").map(|_| began.elapsed())
+fn describe(client: &Client) -> Finding {
+    let served = Vec::from_iter(client.node_transports().iter().map(|it| it.name())).join(",");
+    match client.node_version() {
+        Ok(version) => {
+            let version = version.as_deref().unwrap_or("too old to say");
+            Finding::new(Verdict::Fine, "node", format_args!("version {version}, serving {served}"))
+        }
+        Err(error) => Finding::new(Verdict::Slow, "node", format_args!("no version: {error}")),
+    }
+}
+
+/// What a client that names no transport takes, and why.
+fn choice(client: &Client) -> Finding {
+    let (chosen, reason) = (client.transport(), client.transport_reason());
+    let is_best = client.node_transports().first() == Some(&chosen);
+    let verdict = if is_best { Verdict::Fine } else { Verdict::Slow };
+    Finding::new(verdict, "auto", format_args!("takes {chosen}: {reason}"))
+}
+
+/// Measures a transport: `rdma` over each card in turn, so that no two share the node's link.
+fn try_paths(node: &NodeFlags, transport: Transport) -> Vec<Finding> {
+    let options = node.options().transport(transport);
+    let try_one = |options, over: &str| match measure(node.address(), options) {
+        Ok(text) => Finding::new(Verdict::Fine, transport.name(), format_args!("{text}{over}")),
+        Err(why) => Finding::new(Verdict::Broken, transport.name(), format_args!("{why}{over}")),
     };
-    let mut times = (0..READS).map(once).collect::<Result<Vec<_>, _>>()?;
-    times.sort_unstable();
-    Ok(format!("a READ takes {:.1?}, the median of {READS}", times[READS / 2]))
+    let cards = match transport {
+        Transport::Rdma => fabric::rdma_devices(&node.rdma.settings()),
+        _ => Vec::new(),
+    };
+    if cards.is_empty() {
+        return vec![try_one(options, "")];
+    }
+    let try_card = |card: &String| {
+        // Only Soft-RoCE names the network interface that it runs on.
+        let is_emulated = Path::new("/sys/class/infiniband").join(card).join("parent").exists();
+        let mark = if is_emulated { ", emulated" } else { "" };
+        try_one(options.clone().rdma_device(card), &format!(" (over {card}{mark})"))
+    };
+    cards.iter().map(try_card).collect()
+}
+
+fn measure(address: &str, options: Options) -> Result<String> {
+    let client = Client::connect_with(address, options)?;
+    let (median, count) = client.measure_latency()?;
+    let latency = format!("a READ takes {median:.1?}, the median of {count}");
+    let rate = client
+        .measure_bandwidth()
+        .map_err(|why| anyhow!("{latency}, but large READs fail: {why}"))?;
+    let (scale, unit) = if rate < 1.25e8 { (8e-6, "Mb/s") } else { (8e-9, "Gb/s") };
+    Ok(format!("{latency}; large READs move {:.1} {unit}", rate * scale))
 }

@@ -7,6 +7,7 @@ mod cluster;
 mod cursor;
 mod deletion;
 mod inspect;
+mod measure;
 mod node;
 mod readiness;
 mod replies;

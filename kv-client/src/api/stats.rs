@@ -74,7 +74,19 @@ impl Policy {
     }
 }
 
+/// Each release among some nodes, with commas between them.
+fn releases(profiles: &[Profile]) -> Option<String> {
+    let versions = Vec::from_iter(BTreeSet::from_iter(profiles.iter().map(|it| &*it.version)));
+    (!versions.is_empty()).then(|| versions.join(", "))
+}
+
 impl Client {
+    /// For `kv doctor`: [`Stats::version`], without reading the index.
+    #[doc(hidden)]
+    pub fn node_version(&self) -> Result<Option<String>, Error> {
+        Ok(releases(&self.profiles()?.unwrap_or_default()))
+    }
+
     /// Counts keys and bytes, and asks each node for its figures. It reads the whole index, about 12
     /// bytes a key, and no record.
     pub fn stats(&self) -> Result<Stats, Error> {
@@ -115,13 +127,12 @@ impl Client {
         let gets = hits as f64 + misses as f64;
         let evicts = self.with_worker(|it| Ok(it.session().geometry.shape().evicts))?;
         let profiles = self.profiles()?.unwrap_or_default();
-        let versions = Vec::from_iter(BTreeSet::from_iter(profiles.iter().map(|it| &*it.version)));
         Ok(Stats {
             hits,
             misses,
             hit_rate: (gets > 0.0).then(|| hits as f64 / gets),
             when_full: if evicts { Policy::Evict } else { Policy::Refuse },
-            version: (!versions.is_empty()).then(|| versions.join(", ")),
+            version: releases(&profiles),
             uptime_seconds: profiles
                 .iter()
                 .map(|it| it.uptime_micros)

@@ -34,6 +34,7 @@ mod cluster;
 mod connecting;
 mod damage;
 mod docs;
+mod doctor;
 mod doubts;
 mod eviction;
 mod expiry;
