@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+mod any_lane;
 mod areas;
 mod atomics;
 mod batch;
@@ -25,6 +26,7 @@ mod lane;
 mod memory;
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 mod rdma;
+mod serving;
 mod settings;
 #[cfg(target_os = "linux")]
 mod shm;
@@ -32,16 +34,17 @@ mod tcp;
 mod tickets;
 mod wait;
 
+pub use any_lane::AnyLane;
 pub use areas::{Areas, Registered};
 pub use batch::{Batch, Cost, Span, Touch, Verb};
-pub use connector::{AnyLane, CardOptions, CardSurvey, ConnectError, Connector};
+pub use connector::{CardOptions, CardSurvey, ConnectError, Connector};
 pub use cpu::thread_cpu_micros;
 pub use deadline::Deadline;
 #[cfg(target_os = "linux")]
 pub use death_mark::DeathMark;
 pub use diagnosis::{Finding, Verdict, diagnose, rdma_devices};
 pub use hazard_pointers::HazardPointers;
-pub use host::{FenceEvent, Host, HostError, Placement, Serving, TroubleProbe};
+pub use host::{FenceEvent, Host, HostError, TroubleProbe};
 #[doc(hidden)]
 pub use invariant::CHECKS_INVARIANTS;
 pub use lane::{Direct, Lane, LaneError};
@@ -49,6 +52,7 @@ pub use layouts::{Transport, UnknownTransport};
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, gather_heap, prefetch, release_heap, trim_heap};
+pub use serving::{Placement, Serving};
 pub use settings::{BadSetting, GidChoice, RdmaSettings, Setting};
 #[doc(hidden)]
 pub use tcp::Plan as TcpPlan;

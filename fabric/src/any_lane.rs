@@ -1,0 +1,155 @@
+//! A client's lane, over whichever transport its connector has.
+
+use std::{future::ready, task::Poll};
+
+use layouts::Address;
+
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+use crate::rdma::ClientLane;
+#[cfg(target_os = "linux")]
+use crate::shm::ShmLane;
+use crate::{Batch, Deadline, Direct, HazardPointers, Lane, LaneError, Transport, tcp::TcpLane};
+
+/// A lane over any transport. Its [`Lane`] calls block, and return futures that are ready.
+///
+/// It adds only the choice of transport at run time, by a `match` and with no virtual call.
+#[derive(Debug)]
+pub struct AnyLane(pub(crate) Kind);
+
+#[derive(Debug)]
+#[repr(u8)]
+pub(crate) enum Kind {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    Rdma(Box<ClientLane>),
+    #[cfg(target_os = "linux")]
+    Shm(ShmLane),
+    Tcp(TcpLane),
+}
+
+impl AnyLane {
+    /// Whether it has failed because its card could not reach the node's.
+    pub fn has_lost_path(&self) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Kind::Rdma(lane) = &self.0 {
+            return lane.has_lost_path();
+        }
+        false
+    }
+
+    /// Whether it keeps a device open that has been removed. The driver may be waiting for that.
+    pub fn holds_removed_device(&self) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Kind::Rdma(lane) = &self.0 {
+            return lane.holds_removed_device();
+        }
+        false
+    }
+
+    /// Its transport.
+    pub fn transport(&self) -> Transport {
+        match self.0 {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(_) => Transport::Rdma,
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => Transport::Shm,
+            Kind::Tcp(_) => Transport::Tcp,
+        }
+    }
+
+    /// Like [`Lane::run`], but where it can, it leaves the batch in flight for [`Self::resume`].
+    pub fn post(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> Poll<Result<(), LaneError>> {
+        let posted = match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => None,
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.post(batch),
+            Kind::Tcp(lane) => Some(lane.post(batch)),
+        };
+        match posted {
+            Some(Err(LaneError::TimedOut)) => Poll::Pending,
+            Some(result) => Poll::Ready(result),
+            None => Poll::Ready(self.run_now(batch, deadline)),
+        }
+    }
+
+    /// Waits for the batch that was posted, which must not have been touched since. After
+    /// [`LaneError::TimedOut`] it can be resumed again, or settled.
+    pub fn resume(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => Ok(()),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.resume(batch, deadline),
+            Kind::Tcp(lane) => lane.resume(batch, deadline),
+        }
+    }
+
+    #[inline(always)]
+    fn run_now(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
+        match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(lane) => lane.run(batch),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.run(batch, deadline),
+            Kind::Tcp(lane) => lane.run(batch, deadline),
+        }
+    }
+}
+
+impl Lane for AnyLane {
+    #[inline(always)]
+    fn mapping(&self) -> Option<&HazardPointers> {
+        #[cfg(target_os = "linux")]
+        if let Kind::Shm(lane) = &self.0 {
+            return Some(lane.hazards()).filter(|it| !it.region().flushes());
+        }
+        None
+    }
+
+    #[inline(always)]
+    fn run(
+        &mut self,
+        batch: &mut Batch,
+        deadline: &mut Deadline,
+    ) -> impl Future<Output = Result<(), LaneError>> {
+        ready(self.run_now(batch, deadline))
+    }
+
+    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(unused_variables))]
+    fn run_direct(
+        &mut self,
+        address: Address,
+        direct: Direct<'_, '_>,
+        meanwhile: &mut dyn FnMut(),
+        deadline: &mut Deadline,
+    ) -> Option<Result<(), LaneError>> {
+        match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(lane) => {
+                // What is done meanwhile then finds the bytes in the CPU's cache.
+                let is_write = matches!(direct, Direct::Write(_));
+                (!is_write).then(&mut *meanwhile);
+                let result = lane.run_direct(address, direct);
+                is_write.then(meanwhile);
+                Some(result)
+            }
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.run_direct(address, direct, meanwhile, deadline),
+            Kind::Tcp(_) => None,
+        }
+    }
+
+    fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {
+        ready(match &mut self.0 {
+            #[cfg(target_os = "linux")]
+            Kind::Shm(_) => Ok(()),
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => lane.settle(deadline),
+            Kind::Tcp(lane) => lane.settle(deadline),
+        })
+    }
+}
