@@ -27,15 +27,7 @@ pub fn options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
     options = settings.apply(options, "token", parsed::<Token>, Options::token)?;
     options = settings.apply(options, "token_file", file, Options::token_file)?;
     options = settings.apply(options, "tls_ca", file, Options::tls_ca)?;
-    options = settings.apply(options, "rdma_device", plain::<String>, Options::rdma_device)?;
-    options =
-        settings.apply(options, "rdma_interface", plain::<String>, Options::rdma_interface)?;
-    options = settings.apply(options, "rdma_gid", gid, Options::rdma_gid)?;
-    options = settings.apply(options, "rdma_mtu", mtu, Options::rdma_mtu)?;
-    options =
-        settings.apply(options, "rdma_partition_key", partition, Options::rdma_partition_key)?;
-    options = settings.apply(options, "rdma_service_level", level, Options::rdma_service_level)?;
-    options = settings.apply(options, "rdma_traffic_class", plain, Options::rdma_traffic_class)?;
+    options = options.rdma(settings.rdma()?);
     options = settings.apply(options, "time_one_in", plain, Options::time_one_in)?;
     settings.finish(options)
 }
@@ -60,13 +52,7 @@ pub fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
     config = settings.apply(config, "metrics", plain::<String>, Config::metrics)?;
     config = settings.apply(config, "max_clients", plain, Config::max_clients)?;
     config = config.transports(&settings.take_all("transports", parsed::<Transport>)?);
-    config = settings.apply(config, "rdma_device", plain::<String>, Config::rdma_device)?;
-    config = settings.apply(config, "rdma_interface", plain::<String>, Config::rdma_interface)?;
-    config = settings.apply(config, "rdma_gid", gid, Config::rdma_gid)?;
-    config = settings.apply(config, "rdma_mtu", mtu, Config::rdma_mtu)?;
-    config = settings.apply(config, "rdma_partition_key", partition, Config::rdma_partition_key)?;
-    config = settings.apply(config, "rdma_service_level", level, Config::rdma_service_level)?;
-    config = settings.apply(config, "rdma_traffic_class", plain, Config::rdma_traffic_class)?;
+    config = config.rdma(settings.rdma()?);
     config = settings.apply(config, "atomics", atomics, Config::atomics)?;
 
     config = settings.apply_all(config, "token", parsed::<Token>, Config::token)?;
@@ -147,6 +133,22 @@ impl Settings<'_> {
         Ok(self.take_all(name, read)?.into_iter().fold(builder, add))
     }
 
+    fn rdma(&self) -> PyResult<RdmaSettings> {
+        use RdmaSettings as Rdma;
+        Ok(Rdma {
+            device: self.take("rdma_device", plain)?,
+            interface: self.take("rdma_interface", plain)?,
+            gid: self.take("rdma_gid", gid)?,
+            mtu: self.take("rdma_mtu", |it| number_of(&Rdma::MTU, it))?,
+            partition_key: self
+                .take("rdma_partition_key", |it| number_of(&Rdma::PARTITION_KEY, it))?,
+            service_level: self
+                .take("rdma_service_level", |it| number_of(&Rdma::SERVICE_LEVEL, it))?,
+            traffic_class: self.take("rdma_traffic_class", plain)?,
+            ..Rdma::default()
+        })
+    }
+
     fn etcd_credentials(&self) -> PyResult<EtcdCredentials> {
         let mut credentials = EtcdCredentials::default();
         credentials.ca = self.take("etcd_ca", file)?;
@@ -218,18 +220,6 @@ fn store_identity(value: &Value) -> PyResult<u64> {
 fn gid(value: &Value) -> PyResult<GidChoice> {
     let text = value.extract().or_else(|_| value.extract::<i64>().map(|it| it.to_string()))?;
     RdmaSettings::GID.parse(&text).map_err(invalid)
-}
-
-fn mtu(value: &Value) -> PyResult<u16> {
-    number_of(&RdmaSettings::MTU, value)
-}
-
-fn partition(value: &Value) -> PyResult<u16> {
-    number_of(&RdmaSettings::PARTITION_KEY, value)
-}
-
-fn level(value: &Value) -> PyResult<u8> {
-    number_of(&RdmaSettings::SERVICE_LEVEL, value)
 }
 
 fn number_of<T: Display>(setting: &Setting<T>, value: &Value) -> PyResult<T> {
