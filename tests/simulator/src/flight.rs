@@ -3,11 +3,13 @@
 //! The one order that is kept is the one that `Lane` promises: a WRITE is complete before any
 //! later verb of its batch begins, and where the region flushes, so is a CAS before a READ.
 
-use std::ops::Range;
+use std::{mem::take, ops::Range};
 
-use fabric::{Batch, Verb};
+use fabric::{Batch, OutOfRange, Verb, hooks::reached};
+use layouts::Address;
 
 use crate::{
+    card::{Path, TcpBatch},
     executor::{MICROSECOND, Time},
     world::World,
 };
@@ -33,12 +35,22 @@ pub struct Flight {
     pause_one_in: u32,
     /// The map of its call, in a cluster.
     map: Option<u64>,
+    path: Path,
+    /// On `tcp`, from its first step to its last, if it has a CAS.
+    tcp: Option<TcpBatch>,
+    /// Whether it waits for the node to have an agent again.
+    is_waiting: bool,
+    /// Whether the card has loaded the word of the next step's CAS, and has yet to store.
+    is_loaded: bool,
+    /// Whether that CAS was in flight on a loop that has been destroyed.
+    is_in_doubt: bool,
+    is_broken: bool,
 }
 
 impl Flight {
     /// Takes a copy of a batch, of which nothing is yet due to run.
-    pub fn load(&mut self, batch: &mut Batch, map: Option<u64>) {
-        self.map = map;
+    pub fn load(&mut self, batch: &mut Batch, path: Path, map: Option<u64>) {
+        (self.path, self.map) = (path, map);
         let (verbs, buffer) = batch.parts();
         let used = verbs.last().map_or(0, |verb| verb.target().1.range().end);
         verbs.clone_into(&mut self.verbs);
@@ -83,15 +95,25 @@ impl Flight {
         self.steps.is_empty()
     }
 
+    /// Whether the card's failure has ended it, with an outcome that nobody knows.
+    pub fn is_broken(&self) -> bool {
+        self.is_broken
+    }
+
     /// Loses some of the last steps, perhaps from the middle of a WRITE.
     pub fn cut(&mut self, world: &World) {
-        self.steps.drain(..world.rng().usize(..=self.steps.len()));
+        let most = self.steps.len() - usize::from(self.is_loaded);
+        self.steps.drain(..world.rng().usize(..=most));
     }
 
     /// How long to pause before the next step, if at all.
     pub fn pause(&self, world: &World) -> Option<Time> {
         let faults = &world.plan.faults;
         let stall = match self.verbs[usize::from(self.steps.last()?.verb)] {
+            _ if self.is_waiting => return Some(world.plan.lease / 64),
+            _ if self.is_loaded => {
+                return world.plan.card.map(|it| world.delay(it.swap, faults.stall_before_cas));
+            }
             Verb::Cas { .. } => faults.stall_before_cas,
             _ if world.rng().u32(..self.pause_one_in) == 0 => faults.stall_within_batch,
             _ => return None,
@@ -99,10 +121,56 @@ impl Flight {
         Some(world.delay(MICROSECOND, stall))
     }
 
-    /// Takes the next step.
+    /// Takes the next step, if its path lets it.
     pub fn step(&mut self, client: u64, world: &World) {
-        let Some(Step { verb, offset, bytes, .. }) = self.steps.pop() else { return };
+        if self.has_landed() || !self.is_path_open(world) {
+            return;
+        }
         self.map.inspect(|&it| world.note_verb_under(it));
+        if let Err(error) = self.carry_out(client, world) {
+            world.fail(format_args!("client {client} posted a bad verb: {error}"));
+        }
+        self.tcp.take_if(|_| self.steps.is_empty());
+    }
+
+    fn break_off(&mut self) {
+        self.steps.clear();
+        (self.is_broken, self.is_loaded) = (true, false);
+    }
+
+    /// Ends a batch whose queue pair is gone, and gets an agent for a `tcp` batch that needs one.
+    fn is_path_open(&mut self, world: &World) -> bool {
+        let is_swap = |verb: &Verb| matches!(verb, Verb::Cas { .. });
+        match &self.path {
+            Path::Rdma(queue_pair) if queue_pair.is_destroyed.get() => {
+                self.break_off();
+                false
+            }
+            Path::Tcp if self.verbs.iter().any(is_swap) => {
+                let loopback = self.tcp.as_ref().and_then(|it| it.loopback.as_ref());
+                if loopback.is_some_and(|it| it.is_destroyed.get())
+                    && self
+                        .steps
+                        .last()
+                        .is_some_and(|it| is_swap(&self.verbs[usize::from(it.verb)]))
+                {
+                    // The node cannot tell a CAS that the card has loaded from one that was only posted.
+                    self.is_in_doubt |= take(&mut self.is_loaded) || world.rng().bool();
+                    self.tcp = None;
+                }
+                self.tcp = self.tcp.take().or_else(|| world.card.begin_batch());
+                self.is_waiting = self.tcp.is_none();
+                if self.is_waiting {
+                    reached("a tcp batch waited for the next agent");
+                }
+                !self.is_waiting
+            }
+            _ => true,
+        }
+    }
+
+    fn carry_out(&mut self, client: u64, world: &World) -> Result<(), OutOfRange> {
+        let Some(step @ Step { verb, offset, bytes, .. }) = self.steps.pop() else { return Ok(()) };
         let (earlier, verb) = (&self.verbs[..verb.into()], self.verbs[usize::from(verb)]);
         let (address, span) = verb.target();
         let address = address + offset.into();
@@ -114,17 +182,55 @@ impl Flight {
                 world.durable.flush(&world.region, address, span.bytes as usize);
             }
         }
-        let data = &mut self.buffer[span.range()][offset.into()..][..bytes.into()];
-        let result = match verb {
-            Verb::Read { .. } => world.region.read(address, data),
-            Verb::Write { .. } => world.region.write(address, data),
-            Verb::Cas { expected, new, .. } => (world.region.cas(address, expected, new))
-                .map(|found| data.copy_from_slice(&found.to_le_bytes())),
-        };
-        let first = u64::from_le_bytes(*data.first_chunk().expect("a step has a word"));
+        let range = span.range().start + usize::from(offset)..;
+        let data = &mut self.buffer[range.clone()][..bytes.into()];
+        match verb {
+            Verb::Read { .. } => world.region.read(address, data)?,
+            Verb::Write { .. } => world.region.write(address, data)?,
+            Verb::Cas { .. } if take(&mut self.is_loaded) => world.card.store_at(address, world),
+            Verb::Cas { expected, new, .. } => {
+                let found = self.begin_swap((address, expected, new), client, world)?;
+                self.buffer[range.clone()][..8].copy_from_slice(&found.to_le_bytes());
+                self.steps.extend(self.is_loaded.then_some(step));
+                if take(&mut self.is_in_doubt) {
+                    self.judge_retry(address, found == expected, world);
+                }
+            }
+        }
+        let first =
+            u64::from_le_bytes(*self.buffer[range].first_chunk().expect("a step has a word"));
         world.trace(format_args!("{client}: {verb:x?} +{offset} {first:#x}"));
-        if let Err(error) = result {
-            world.fail(format_args!("client {client} posted a bad verb: {error}"));
+        Ok(())
+    }
+
+    /// All of a CAS on the CPU, and its load on the card. Returns the word that it found.
+    fn begin_swap(
+        &mut self,
+        swap @ (address, expected, new): (Address, u64, u64),
+        client: u64,
+        world: &World,
+    ) -> Result<u64, OutOfRange> {
+        let queue_pair = match &self.path {
+            Path::Rdma(queue_pair) => Some(queue_pair.clone()),
+            _ => self.tcp.as_ref().and_then(|it| it.loopback.clone()),
+        };
+        self.is_loaded = queue_pair.is_some();
+        match queue_pair {
+            Some(queue_pair) => world.card.load(swap, client, queue_pair, world),
+            None => world.region.cas(address, expected, new),
+        }
+    }
+
+    /// A CAS that is tried again and finds another word may have made that change itself, the first time.
+    fn judge_retry(&mut self, address: Address, has_swapped: bool, world: &World) {
+        if has_swapped {
+            reached("a swap in doubt was done by the next agent");
+        } else {
+            reached("a swap in doubt broke its lane");
+            if self.is_loaded {
+                world.card.store_at(address, world);
+            }
+            self.break_off();
         }
     }
 }

@@ -262,6 +262,7 @@ async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
     let delay = || world.delay(5 * MICROSECOND, world.plan.faults.stall_fence);
     world.executor.sleep(delay()).await;
     link.is_fenced.set(!planted(Mistake::EmptyFence));
+    world.card.fence(Some(client.0), &world);
     let (stalled, pinned) =
         revoke(if link.is_fenced.get() { link.hazards.take() } else { Vec::new() });
     world.executor.sleep(delay()).await;

@@ -1,6 +1,7 @@
 //! A lane that suspends, and at each pause may stall, time out, break or lose its process.
 //!
-//! A queue pair also stands for a socket, which can do nothing that a queue pair cannot.
+//! A queue pair also stands for a socket, which can do nothing that a queue pair cannot. The two
+//! differ only where the node's card fails, in their [`Path`].
 
 use std::{cell::Cell, mem::take, rc::Rc, time::Duration};
 
@@ -9,6 +10,7 @@ use kv_client::simulation::{SessionLane, Worker};
 use layouts::{SegmentId, control::Access};
 
 use crate::{
+    card::Path,
     connection::Connection,
     executor::{MICROSECOND, Process, Signal, Time},
     flight::Flight,
@@ -39,6 +41,7 @@ pub struct SimulatedLane {
     connection: Rc<Connection>,
     hazards: Option<(HazardPointers, Rc<()>)>,
     due: Due,
+    path: Path,
     flight: Flight,
     landing: Option<Rc<Landing>>,
     is_finished: bool,
@@ -50,12 +53,19 @@ impl SimulatedLane {
         hazards: Option<(HazardPointers, Rc<()>)>,
         due: Due,
     ) -> Self {
+        let Connection { world, plan, .. } = &*connection;
+        let path = match world.plan.card {
+            None => Path::Steady,
+            Some(_) if plan.only_tcp => Path::Tcp,
+            Some(_) => world.card.open_lane().unwrap_or(Path::Tcp),
+        };
         let flight = Flight::default();
         Self {
             map: Cell::new(None),
             connection,
             hazards,
             due,
+            path,
             flight,
             landing: None,
             is_finished: false,
@@ -142,6 +152,9 @@ impl SimulatedLane {
                 }
                 connection.pause(time).await;
             }
+            if self.flight.is_broken() {
+                return Err(self.finish(batch.changes_region(), "the node's card failed"));
+            }
             if self.flight.has_landed() {
                 return Ok(());
             }
@@ -210,7 +223,7 @@ async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time,
         }
     }
     let is_lost = world.strikes(world.plan.faults.breakage);
-    end.is_whole.set(Some(flight.has_landed() && !is_lost));
+    end.is_whole.set(Some(flight.has_landed() && !flight.is_broken() && !is_lost));
     world.executor.notify(&end.ended);
 }
 
@@ -248,7 +261,7 @@ impl Lane for SimulatedLane {
             );
             world.region.touch(touch.address, touch.byte);
         }
-        self.flight.load(batch, self.map.get());
+        self.flight.load(batch, self.path.clone(), self.map.get());
         let result = match self.hazards.as_ref().map(|(hazards, _)| hazards.clone()) {
             Some(hazards) => self.run_mapped(batch, &hazards).await,
             None => self.run_on_card(batch, self.limit(deadline)).await,
@@ -278,6 +291,20 @@ impl Lane for SimulatedLane {
 impl SessionLane for SimulatedLane {
     fn send_messages(&self) {
         self.connection.send_messages();
+    }
+
+    /// Each lane goes back to `rdma` in its own time, so a session has lanes of both kinds.
+    fn follow_transport(&mut self, _: &mut Deadline) {
+        let Connection { world, plan, link, .. } = &*self.connection;
+        if matches!(self.path, Path::Tcp)
+            && !plan.only_tcp
+            && !link.is_void.get()
+            && world.rng().bool()
+            && let Some(path) = world.card.open_lane()
+        {
+            reached("a lane went back to the card");
+            self.path = path;
+        }
     }
 
     async fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> bool {

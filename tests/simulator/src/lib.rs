@@ -4,6 +4,7 @@
 #![cfg(feature = "simulation")]
 
 mod audit;
+mod card;
 mod client;
 mod cluster;
 #[cfg(doctest)]

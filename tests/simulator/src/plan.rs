@@ -7,6 +7,7 @@ use fastrand::Rng;
 use layouts::{Geometry, SegmentId, Shape, control::Access, record, region::Entry};
 
 use crate::{
+    card::CardPlan,
     cluster::ClusterPlan,
     executor::{MICROSECOND, Time},
 };
@@ -25,6 +26,8 @@ pub struct Plan {
     pub clients: Vec<ClientPlan>,
     pub load: Load,
     pub faults: Faults,
+    /// How the node's card fails, if it does.
+    pub card: Option<CardPlan>,
     pub cluster: Option<ClusterPlan>,
 }
 
@@ -36,6 +39,8 @@ pub struct ClientPlan {
     pub is_mapped: bool,
     /// Whether it drives an `shm` lane as it would a card's: by batches alone, with the cache.
     pub as_card: bool,
+    /// Where the card fails: whether it keeps to `tcp` even while the card works.
+    pub only_tcp: bool,
     /// Whether it treats a cluster's maps as release 0.1 does: it works on until it is fenced or has
     /// read the next map, and then makes new sessions.
     pub is_old: bool,
@@ -142,6 +147,7 @@ impl Plan {
             access: Access::Write,
             lanes: rng.usize(1..=lanes),
             is_mapped: rng.u32(..100) < mapped,
+            only_tcp: false,
             is_old: false,
             as_card: rng.u32(..3) == 0,
             cache_bytes: pick(rng, &[0, 256, 8192, 8192, 8192]),
@@ -158,6 +164,7 @@ impl Plan {
             clients,
             load: load(rng, &shape),
             faults: faults(rng, lease),
+            card: None,
             cluster: None,
         };
         plan.faults.damage &= !shape.evicts;
@@ -169,6 +176,15 @@ impl Plan {
             plan.clients[2].access = Access::Read;
         }
         plan.flushes = plan.faults.node_crash != Odds::default() && rng.bool();
+        // A fork leaves the dice of the other seeds as they are.
+        let rng = &mut rng.clone().fork();
+        if !churns && rng.u32(..5) == 0 {
+            plan.card = Some(CardPlan::new(rng));
+            // A node that serves `rdma` serves no `shm` (I6).
+            plan.clients
+                .iter_mut()
+                .for_each(|it| (it.is_mapped, it.only_tcp) = (false, rng.bool()));
+        }
         plan
     }
 

@@ -29,6 +29,7 @@ pub fn kill(world: &Rc<World>) {
         link.is_over.set(true);
         link.send_down(Downward::Closed, world);
     }
+    world.card.fence(None, world);
     if world.region.flushes() && world.rng().u32(..4) != 0 {
         reached("the power was cut");
         host.neighbours.take().into_iter().for_each(|process| executor.kill(process));

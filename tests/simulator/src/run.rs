@@ -14,7 +14,7 @@ use fabric::hooks::{
 };
 
 use crate::{
-    audit, cluster,
+    audit, card, cluster,
     executor::Process,
     restart, workload,
     world::{Phase, Stage, World},
@@ -154,6 +154,9 @@ fn play(world: &Rc<Stage>) -> Result<Report, String> {
     } else {
         let world = World::new(world, world.plan.shape, 0);
         executor.spawn(world.host.process.get(), restart::start(world.clone()));
+        if let Some(plan) = world.plan.card {
+            executor.spawn(Process::OUTSIDE, card::flap(world.clone(), plan));
+        }
         executor.spawn(Process::OUTSIDE, audit::conduct(world.clone()));
         for place in 0..world.plan.clients.len() {
             executor.spawn(Process::OUTSIDE, workload::supervise(world.clone(), place));

@@ -13,6 +13,7 @@ use fastrand::Rng;
 use layouts::{Geometry, Shape};
 
 use crate::{
+    card::Card,
     executor::{Executor, MICROSECOND, NEVER, Signal, Time},
     history::History,
     host::Host,
@@ -43,6 +44,7 @@ pub struct World {
     pub region: Arc<Region>,
     pub durable: Durable,
     pub host: Host,
+    pub card: Rc<Card>,
     /// Until then, nothing reaches the node or leaves it.
     pub cut_until: Cell<Time>,
     /// How far its clock is behind.
@@ -93,6 +95,7 @@ impl World {
             durable: Durable::new(&region),
             region: Arc::new(region),
             host: Host::new(geometry, stage.executor.new_process()),
+            card: Rc::default(),
             cut_until: Cell::new(0),
             skew,
             latest_map: Cell::new(0),

@@ -67,6 +67,7 @@ impl Plan {
             lanes: pick(rng, &[1, 1, 2]),
             is_mapped: false,
             as_card: false,
+            only_tcp: false,
             is_old: old.hit(rng),
             cache_bytes: pick(rng, &[0, 2048, 2048, 2048]),
             timeout: pick(rng, &[lease / 2, 2 * lease, 6 * lease, 6 * lease]),
@@ -99,6 +100,7 @@ impl Plan {
             clients,
             load,
             faults,
+            card: None,
             cluster: Some(cluster),
         }
     }
