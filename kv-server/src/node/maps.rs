@@ -24,9 +24,8 @@ impl Node {
         if self.outdated().is_empty() {
             self.maps.grace_ends = None;
         }
-        self.maps.latest = Some(map);
+        (self.maps.latest, self.maps.is_changing) = (Some(map), true);
         for client in self.outdated() {
-            self.maps.grace_ends.get_or_insert(self.now + self.lease / 8);
             self.actions.push(Action::Send(client, ToClient::Outdated));
         }
     }
@@ -62,18 +61,29 @@ impl Node {
 
     /// Returns how soon to come back.
     pub(super) fn enforce_map(&mut self) -> Duration {
-        if self.maps.grace_ends.take_if(|it| *it <= self.now).is_some() {
-            for client in self.outdated() {
-                reached("a session was too late to leave its map");
-                self.dismiss(client);
-            }
+        if self.maps.is_changing {
+            self.fence_late_sessions();
         }
         if !self.maps.entering.is_empty()
-            && (self.outdated().is_empty() || planted(Mistake::EnterBeforeOthersLeave))
+            && (!self.maps.is_changing || planted(Mistake::EnterBeforeOthersLeave))
         {
             self.answer_entering();
         }
-        self.maps.grace_ends.map_or(Duration::MAX, |it| it - self.now)
+        // A stop of the node can pass for one sleep, so sleeps are short during the grace.
+        let left = self.maps.grace_ends.filter(|&it| it > self.now).map(|it| it - self.now);
+        left.map_or(Duration::MAX, |it| it.min(self.lease / 32))
+    }
+
+    /// The grace begins here, in a step. Between steps `now` is as old as the node's last sleep was
+    /// long, so a grace that began in [`Self::learn_map`] could be over before any client was told.
+    fn fence_late_sessions(&mut self) {
+        let outdated = self.outdated();
+        if outdated.is_empty() {
+            (self.maps.is_changing, self.maps.grace_ends) = (false, None);
+        } else if *self.maps.grace_ends.get_or_insert(self.now + self.lease / 8) <= self.now {
+            reached("a session was too late to leave its map");
+            outdated.into_iter().for_each(|client| self.dismiss(client));
+        }
     }
 
     /// Lets sessions into the latest map. A request for an earlier one gets no answer: its client

@@ -246,6 +246,9 @@ fn a_map_is_entered_when_all_have_left_the_last_and_each_change_has_its_whole_gr
     assert_eq!(bench.tell(reader, [ToNode::LeftMap]), to_both(ToClient::EnteredMap(2)));
 
     (0..200).for_each(|_| assert_eq!(bench.tell(writer, []), []));
+    // The news ends a long sleep, which is no part of the grace.
+    bench.node.learn_map(3);
+    bench.node.step(LEASE);
     assert_eq!(bench.tell(writer, [ToNode::EnterMap(3)]), to_both(ToClient::Outdated));
     let waited =
         (1..1000).find(|_| bench.tell(writer, [ToNode::LeftMap]) == [Action::Fence(reader)]);

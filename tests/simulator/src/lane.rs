@@ -16,7 +16,7 @@ use crate::{
     flight::Flight,
     link::Link,
     plan::Odds,
-    world::World,
+    world::{Phase, World},
 };
 
 /// The deadline of a worker whose virtual one has not passed. Only a loop that never waits can
@@ -293,9 +293,15 @@ impl SessionLane for SimulatedLane {
         self.connection.send_messages();
     }
 
-    /// Each lane goes back to `rdma` in its own time, so a session has lanes of both kinds.
+    /// Each lane follows the card in its own time, so a session has lanes of both kinds. Once the
+    /// faults have stopped, every client has heard of the card's last failure.
     fn follow_transport(&mut self, _: &mut Deadline) {
         let Connection { world, plan, link, .. } = &*self.connection;
+        if matches!(&self.path, Path::Rdma(it) if it.is_destroyed.get())
+            && (world.phase() > Phase::Storm || world.rng().bool())
+        {
+            self.path = Path::Tcp;
+        }
         if matches!(self.path, Path::Tcp)
             && !plan.only_tcp
             && !link.is_void.get()

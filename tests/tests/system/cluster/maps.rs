@@ -11,6 +11,7 @@ use farkv_tests::{
     harness::{Cluster, eventually},
 };
 use kv_client::{Client, Transport};
+use rustix::process::Signal;
 
 use super::steady;
 
@@ -47,7 +48,9 @@ fn add_and_drain_a_node(cluster: &mut Cluster, calls: &AtomicU64) -> Result<()> 
     cluster.add(&[])?;
     cluster.settle()?;
     await_calls()?;
-    let _drained = cluster.drain(2)?;
+    let mut drained = cluster.drain(2)?;
+    drained.process.signal(Signal::TERM)?;
+    drained.process.finish()?;
     cluster.settle()?;
     await_calls()
 }
@@ -73,8 +76,9 @@ fn busy_and_idle_sessions_outlast_changes_of_map_and_nobody_is_fenced(
 
     // A client that remade its sessions for each map would have none by now, as it has been idle.
     for (probe, fenced) in probes.iter().zip(fenced_before) {
+        assert_eq!(sessions_and_fenced(probe)?.1, fenced);
         eventually("a node has the probe's session, the busy one and the idle one", || {
-            Ok(sessions_and_fenced(probe)? == (3, fenced))
+            Ok(sessions_and_fenced(probe)?.0 == 3)
         })?;
     }
     data::verify(&idle, 0..20, data::sized(10))?;
