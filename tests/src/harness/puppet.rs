@@ -72,13 +72,8 @@ impl Puppet {
     /// Under a [`Load`]: waits for so many more answered calls over a transport, or over any.
     /// Returns how long that took.
     pub fn await_calls(&mut self, over: Option<Transport>, calls: u64) -> Result<Duration> {
-        let count = |status: &Status| match over {
-            Some(Transport::Rdma) => status.over_rdma,
-            Some(_) => status.over_others,
-            None => status.over_rdma + status.over_others,
-        };
-        let (began, before) = (Instant::now(), count(&self.obey(Order::Report)?));
-        self.until(|| Order::Report, |it| Ok(count(it) >= before + calls))
+        let (began, before) = (Instant::now(), self.obey(Order::Report)?.answered(over));
+        self.until(|| Order::Report, |it| Ok(it.answered(over) >= before + calls))
             .with_context(|| format!("for {calls} calls over {over:?}"))?;
         Ok(began.elapsed())
     }
@@ -106,7 +101,11 @@ impl Load {
 
     /// Waits until every client has had so many more calls answered.
     pub fn await_calls(&mut self, calls: u64) -> Result<()> {
-        self.clients.iter_mut().try_for_each(|it| it.await_calls(None, calls).map(drop))
+        let counts = self.clients.iter_mut().map(|it| Ok(it.obey(Order::Report)?.answered(None)));
+        for (before, client) in counts.collect::<Result<Vec<_>>>()?.iter().zip(&mut self.clients) {
+            client.until(|| Order::Report, |it| Ok(it.answered(None) >= before + calls))?;
+        }
+        Ok(())
     }
 
     /// Ends it, and prints its figures after a title. Fails unless the history is linearizable, no

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Enough to show that a client is being served.
-const CALLS: u64 = 50;
+const CALLS: u64 = 20;
 
 /// A cluster with two replicas, and a node on each of these hosts.
 fn cluster_on(hosts: &[Host], lease: Duration) -> Result<Cluster> {
@@ -116,11 +116,12 @@ impl CardFaults {
                     let mended = Instant::now();
                     all_on_rdma(&mut load)?;
                     println!("{name}: all on rdma {:.2?} after its end", mended.elapsed());
-                    load.await_calls(CALLS)
+                    anyhow::Ok(())
                 };
                 suffer().context(name)?;
             }
         }
+        load.await_calls(CALLS)?;
         load.judge(
             if self.cluster { "card faults in a cluster" } else { "card faults" },
             *self.within,

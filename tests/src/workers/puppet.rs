@@ -64,6 +64,15 @@ pub struct Status {
 }
 
 impl Status {
+    /// The calls that a transport has answered, or that any has.
+    pub fn answered(&self, over: Option<Transport>) -> u64 {
+        match over {
+            Some(Transport::Rdma) => self.over_rdma,
+            Some(_) => self.over_others,
+            None => self.over_rdma + self.over_others,
+        }
+    }
+
     fn of(client: &Client) -> Self {
         let metrics = client.metrics();
         let (mut over_rdma, mut over_others, mut failed) = (0, 0, 0);
