@@ -212,7 +212,9 @@ impl EventLoop {
     fn respond(&self, request: Request) -> Vec<u8> {
         match (request, self.pause.or(self.why_not_ready().as_deref())) {
             (Request::Metrics, _) => {
-                http::response("200 OK", &Page(self.stats(), &self.metrics).to_string())
+                let serves_rdma = self.host.offers(Access::Write).rdma.is_some();
+                let page = Page { node: self.stats(), serves_rdma, clients: &self.metrics };
+                http::response("200 OK", &page.to_string())
             }
             (Request::Alive, _) => http::response("200 OK", "alive\n"),
             (Request::Ready, None) => http::response("200 OK", "ready\n"),

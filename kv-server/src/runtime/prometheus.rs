@@ -7,7 +7,11 @@ use layouts::{
     metrics::{Histogram, Labels, Metrics, Series},
 };
 
-pub struct Page<'a>(pub NodeStats, pub &'a Metrics);
+pub struct Page<'a> {
+    pub node: NodeStats,
+    pub serves_rdma: bool,
+    pub clients: &'a Metrics,
+}
 
 type Part = fn(&Series) -> &Histogram;
 
@@ -25,7 +29,7 @@ fn labels(&Labels { operation, transport, outcome, .. }: &Labels) -> String {
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self(node, clients) = self;
+        let Self { node, serves_rdma, clients } = self;
         let single: [(_, _, &dyn Display); _] = [
             ("region_bytes", "The size of the region.", &node.region_bytes),
             ("segment_bytes", "The size of a segment.", &node.segment_bytes),
@@ -39,6 +43,7 @@ impl Display for Page<'_> {
                 "Bytes in the whole segments of large values.",
                 &node.large_bytes,
             ),
+            ("serving_rdma", "1 while its card serves, and otherwise 0.", &u8::from(*serves_rdma)),
             ("clients", "Connected clients.", &node.clients),
             ("fenced_clients_total", "Clients that died or were cut off.", &node.fenced_clients),
             (
