@@ -1,6 +1,10 @@
 //! A cluster of real processes.
 
-use std::{process::Command, time::Duration};
+use std::{
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use kv_client::Transport;
@@ -92,9 +96,13 @@ impl Cluster {
 
     /// Waits until the map has just its nodes up, and has come to rest. Returns the status.
     pub fn settle(&self) -> Result<Value> {
-        let mut status = Value::Null;
+        let (mut status, mut pause) = (Value::Null, Duration::ZERO);
         let settled = eventually("the cluster settles", || {
+            // In a guest, asking without a pause would take half of the nodes' CPU time.
+            thread::sleep(pause);
+            let asked = Instant::now();
             status = self.status()?;
+            pause = asked.elapsed();
             let up = Vec::from_iter(
                 status["nodes"].as_array().into_iter().flatten().filter(|it| it["state"] != "down"),
             );

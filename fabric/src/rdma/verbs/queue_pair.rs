@@ -95,7 +95,12 @@ impl QueuePair {
             .into_iter()
             .fold(create(most), |made, bytes| made.or_else(|_: Error| create(bytes)))
             .inspect_err(|_| _ = context.queue_pairs.fetch_sub(1, SeqCst))
-            .map_err(|error| blame_memlock(error, None))?;
+            .map_err(|error| match error {
+                Error::Verb { cause, .. } if cause.raw_os_error() == Some(libc::EOPNOTSUPP) => {
+                    Error::NoReliablePairs(context.name().into())
+                }
+                other => blame_memlock(other, None),
+            })?;
         let (domain, first_packet) = (domain.clone(), first_packet & NUMBER_MASK);
         Ok(Self { handle, completions, domain, path, first_packet, inline_bytes })
     }
