@@ -45,6 +45,15 @@ impl AnyLane {
         false
     }
 
+    /// Whether it is of no more use: the node has destroyed its end, or its device has been removed.
+    pub fn is_dead(&self) -> bool {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let Kind::Rdma(lane) = &self.0 {
+            return lane.holds_removed_device() || lane.is_closed();
+        }
+        false
+    }
+
     /// Its transport.
     pub fn transport(&self) -> Transport {
         match self.0 {

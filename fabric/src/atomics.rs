@@ -53,12 +53,12 @@ impl Atomics {
         let mut state = lock(&self.state);
         state.handover.change_to(Agent::Card);
         state = self.await_agent(state);
-        if !state.handover.open_lane() {
-            return None;
-        }
-        state.card = Some(card);
+        // Batches wait for the card to be stored, and must also wake if it will not be.
         self.changed.notify_all();
-        Some(LanePermit(self.clone()))
+        state.handover.open_lane().then(|| {
+            state.card = Some(card);
+            LanePermit(self.clone())
+        })
     }
 
     /// Holds new batches back. The CPU takes over once every [`LanePermit`] has been dropped.

@@ -82,12 +82,17 @@ impl CardOptions {
         #[cfg(not(all(feature = "rdma", target_os = "linux")))]
         0
     }
+}
 
-    /// Unpins the areas from devices that have been removed. Their drivers may be waiting for that.
-    pub fn release_removed_devices(&self) {
-        #[cfg(all(feature = "rdma", target_os = "linux"))]
-        self.areas.unpin_obsolete();
-    }
+/// How a lane compares with one that its connector would open now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fitness {
+    /// It is as good.
+    Best,
+    /// It works, and can be used until a better one is open.
+    Inferior,
+    /// Its path has failed, or is no longer to be used.
+    Unfit,
 }
 
 /// What a connector knows of this host's cards.
@@ -202,13 +207,17 @@ impl Connector {
         Ok(())
     }
 
-    /// Takes over a lane of the session. False if the calling thread should have a new one.
-    pub fn adopt(&self, lane: &mut AnyLane) -> bool {
+    /// Takes over a lane of the session, and says whether the calling thread should keep it.
+    pub fn adopt(&self, lane: &mut AnyLane) -> Fitness {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
         if let (Some(cards), Kind::Rdma(lane)) = (self.cards(), &mut lane.0) {
             return lane.follow(cards);
         }
-        self.transport() == lane.transport()
+        match lane.transport() {
+            transport if transport == self.transport() => Fitness::Best,
+            Transport::Rdma => Fitness::Unfit,
+            _ => Fitness::Inferior,
+        }
     }
 
     /// Opens one more lane. It does not depend on the connector staying alive.

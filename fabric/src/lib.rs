@@ -37,7 +37,7 @@ mod wait;
 pub use any_lane::AnyLane;
 pub use areas::{Areas, Registered};
 pub use batch::{Batch, Cost, Span, Touch, Verb};
-pub use connector::{CardOptions, CardSurvey, ConnectError, Connector};
+pub use connector::{CardOptions, CardSurvey, ConnectError, Connector, Fitness};
 pub use cpu::thread_cpu_micros;
 pub use deadline::Deadline;
 #[cfg(target_os = "linux")]

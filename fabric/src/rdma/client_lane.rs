@@ -18,7 +18,7 @@ use super::{
     spread,
     stripes::{self, CardLane, LEAST_STRIPE_BYTES},
 };
-use crate::{Areas, Batch, Deadline, Direct, LaneError, Verb, tcp::TcpLane};
+use crate::{Areas, Batch, Deadline, Direct, Fitness, LaneError, Verb, tcp::TcpLane};
 
 #[derive(Debug)]
 pub struct ClientLane {
@@ -32,18 +32,19 @@ pub struct ClientLane {
     must_land: bool,
     /// Weak, since a connector keeps every device open, and one that is removed waits for that.
     connector: Weak<RdmaConnector>,
-    _counted: CountedLane,
+    /// None once it is to be replaced, so that the other lanes of its card do not all leave too.
+    counted: Option<CountedLane>,
 }
 
 impl ClientLane {
     pub(super) fn new(
         connector: &Arc<RdmaConnector>,
-        way: Way,
+        (way, counted): (Way, CountedLane),
         lane: RdmaLane,
         swaps: Option<TcpLane>,
     ) -> Self {
         Self {
-            _counted: way.device().count_lane(way.port.number),
+            counted: Some(counted),
             main: CardLane { lane, way },
             others: Vec::new(),
             may_lack_others: true,
@@ -54,12 +55,23 @@ impl ClientLane {
         }
     }
 
-    /// Has it go by the session's latest connector. False if that would now open a better lane.
-    pub fn follow(&mut self, connector: &Arc<RdmaConnector>) -> bool {
+    /// Has it go by the session's latest connector.
+    pub fn follow(&mut self, connector: &Arc<RdmaConnector>) -> Fitness {
         let works = |it: &CardLane| connector.is_proven(&it.way) && !it.lane.is_closed();
         self.others.retain(works);
         (self.connector, self.may_lack_others) = (Arc::downgrade(connector), true);
-        works(&self.main) && !spread::has_better(&connector.proven(), &self.main.way)
+        self.counted.get_or_insert_with(|| self.main.way.count_lane());
+        let fitness = match works(&self.main) {
+            true if spread::has_better(&connector.proven(), &self.main.way) => Fitness::Inferior,
+            true => return Fitness::Best,
+            false => Fitness::Unfit,
+        };
+        self.counted = None;
+        fitness
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.main.lane.is_closed()
     }
 
     fn lanes(&self) -> impl Iterator<Item = &CardLane> {
@@ -87,7 +99,14 @@ impl ClientLane {
             self.open_others(deadline);
         }
         let lanes = iter::once(&mut self.main).chain(&mut self.others);
-        stripes::copy(lanes, (address, direct), &self.areas, self.must_land, meanwhile, deadline)
+        let copy = (address, direct);
+        let result = stripes::copy(lanes, copy, &self.areas, self.must_land, meanwhile, deadline)?;
+        if result.is_err() {
+            // A queue pair that could not be destroyed might yet write to the caller's buffers.
+            let devices = self.lanes().map(|it| it.way.device());
+            devices.filter(|it| it.domain.has_stray_pair()).for_each(|it| it.pinned.unpin_all(it));
+        }
+        Some(result)
     }
 
     #[cold]

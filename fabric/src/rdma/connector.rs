@@ -110,29 +110,33 @@ impl RdmaConnector {
     /// Opens a lane on the best card that works.
     pub fn open(self: &Arc<Self>, deadline: &mut Deadline) -> Result<ClientLane, Error> {
         let mut failure = None;
-        let (way, lane) = loop {
-            let picked = spread::pick(&lock(&self.proven), self.salt).cloned();
+        let (way, counted, lane) = loop {
+            // The lane is counted before it is open, or threads that open together would pick alike.
+            let count = |way: &Way| (way.clone(), way.count_lane());
+            let picked = spread::pick(&lock(&self.proven), self.salt).map(count);
             match (picked, failure) {
-                (Some(way), _) => match self.open_on(&way, deadline) {
-                    Ok(lane) => break (way, lane),
+                (Some((way, counted)), _) => match self.open_on(&way, deadline) {
+                    Ok(lane) => break (way, counted, lane),
                     Err(error) if self.is_proven(&way) => return Err(error),
                     Err(error) => failure = Some(error),
                 },
                 (None, Some(error)) => return Err(error),
-                (None, None) => break self.prove_first(deadline)?,
+                (None, None) => {
+                    let (way, lane) = self.prove_first(deadline)?;
+                    break (way.clone(), way.count_lane(), lane);
+                }
             }
         };
         let swaps = self.dialler.open_swaps(&way, deadline)?;
-        Ok(ClientLane::new(self, way, lane, swaps))
+        Ok(ClientLane::new(self, (way, counted), lane, swaps))
     }
 
     /// Opens a lane on a proven way. If the way fails, it is no longer proven.
     pub(super) fn open_on(&self, way: &Way, deadline: &mut Deadline) -> Result<RdmaLane, Error> {
         self.dialler.open(way, deadline).inspect_err(|error| {
             // The node's silence, a limit, and the caller's haste say nothing of the path.
-            if matches!(error, Error::NoPath { .. } | Error::Verb { .. })
-                && deadline.remaining().is_some()
-            {
+            let is_of_path = matches!(error, Error::NoPath { .. } | Error::Verb { .. });
+            if way.device().context().is_gone() || is_of_path && deadline.remaining().is_some() {
                 tracing::warn!("no longer using {}: {error}", way.port.name);
                 lock(&self.proven).retain(|it| !it.is(way));
             }
@@ -263,7 +267,7 @@ impl RdmaConnector {
         }
         let ways = self.proven();
         let best = ways.iter().map(spread::grade).max();
-        let mut cards = ways.iter().filter(|way| Some(spread::grade(way)) == best);
-        cards.try_for_each(|way| self.areas.pin(way.device(), only))
+        let cards = ways.iter().filter(|way| Some(spread::grade(way)) == best);
+        Vec::from_iter(cards.map(|way| self.areas.pin(way.device(), only))).into_iter().collect()
     }
 }

@@ -14,6 +14,7 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::{
     Error,
+    pinned_areas::PinnedAreas,
     requests::Buffer,
     verbs::{Context, Domain, Registration},
 };
@@ -25,6 +26,7 @@ pub struct Device {
     /// That of every client lane, so that a buffer is pinned once for each card. A node's region is
     /// never in it.
     pub domain: Arc<Domain>,
+    pub pinned: PinnedAreas,
     pub numa_node: Option<u32>,
     /// The CPUs of that node.
     local_cpus: Option<CpuSet>,
@@ -42,6 +44,7 @@ impl Device {
             local_cpus: read("local_cpulist").and_then(|it| cpu_list(&it)),
             lanes: (0..=context.attributes.phys_port_cnt).map(|_| AtomicUsize::new(0)).collect(),
             scratch: OnceLock::new(),
+            pinned: PinnedAreas::default(),
             domain: Domain::new(context)?,
         }))
     }
@@ -93,7 +96,7 @@ pub fn page() -> Result<MmapRaw, Error> {
 
 #[derive(Debug)]
 pub struct CountedLane {
-    pub device: Arc<Device>,
+    device: Arc<Device>,
     port: u8,
 }
 

@@ -5,7 +5,9 @@
 //! without watching [`Devices::changes`].
 
 use std::{
-    fs, mem,
+    fs,
+    io::ErrorKind,
+    mem,
     os::{
         fd::{AsFd, OwnedFd},
         unix::fs::DirEntryExt,
@@ -125,7 +127,7 @@ impl Devices {
 
     /// Whether the kernel has a device, even one that cannot be opened yet.
     pub fn kernel_has_any() -> bool {
-        !kernels_list().is_empty()
+        kernels_list().is_some_and(|it| !it.is_empty())
     }
 }
 
@@ -144,10 +146,14 @@ impl HeldDevices {
 }
 
 /// The inode of each device. One that is deleted and added under the same name has another.
-fn kernels_list() -> Vec<u64> {
-    let entries = fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
-    let devices = entries.filter(|it| it.file_name().as_encoded_bytes().starts_with(b"uverbs"));
-    devices.map(|it| it.ino()).collect()
+/// None if the list cannot be read for now, as when the process is out of descriptors.
+fn kernels_list() -> Option<Vec<u64>> {
+    let entries = match fs::read_dir("/sys/class/infiniband_verbs") {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Some(Vec::new()),
+        entries => entries.ok()?.collect::<Result<Vec<_>, _>>().ok()?,
+    };
+    let is_device = |it: &&fs::DirEntry| it.file_name().as_encoded_bytes().starts_with(b"uverbs");
+    Some(entries.iter().filter(is_device).map(DirEntryExt::ino).collect())
 }
 
 impl Shared {
@@ -155,7 +161,7 @@ impl Shared {
         _ = rustix::io::write(&self.wakeup, &1u64.to_ne_bytes());
     }
 
-    fn watch(&self, mut listed: Vec<u64>) {
+    fn watch(&self, mut listed: Option<Vec<u64>>) {
         while !self.is_closing.load(SeqCst) {
             let devices = lock(&self.open).clone();
             let files = devices.iter().map(|it| it.context().as_fd()).chain([self.wakeup.as_fd()]);
@@ -169,19 +175,15 @@ impl Shared {
                     tracing::debug!(device = device.context().name(), ?event, "a device's event");
                     has_changed |= event != Event::Other;
                     if event == Event::Fatal {
-                        self.forget(|it| Arc::ptr_eq(it, device));
+                        self.forget(device);
                         break;
                     }
                 }
             }
-            if mem::replace(&mut listed, kernels_list()) != listed {
-                has_changed = true;
-                self.forget(|device| {
-                    fork::postponed(|| {
-                        !DeviceList::new()
-                            .is_ok_and(|all| all.iter().any(|it| it.is(device.context())))
-                    })
-                });
+            if let Some(now) = kernels_list().filter(|it| Some(it) != listed.as_ref())
+                && self.forget_unlisted(now.is_empty())
+            {
+                (listed, has_changed) = (Some(now), true);
             }
             drop(files);
             drop(devices);
@@ -192,8 +194,23 @@ impl Shared {
         }
     }
 
-    fn forget(&self, is_gone: impl Fn(&Arc<Device>) -> bool) {
-        lock(&self.open).extract_if(.., |it| is_gone(it)).for_each(|it| it.context().mark_gone());
+    /// False if the library cannot list the devices for now, though the kernel has some.
+    fn forget_unlisted(&self, kernel_has_none: bool) -> bool {
+        let open = lock(&self.open).clone();
+        let is_listed =
+            |list: &DeviceList, it: &Device| list.iter().any(|each| each.is(it.context()));
+        let gone = fork::postponed(|| match DeviceList::new() {
+            Ok(list) => Some(Vec::from_iter(open.iter().filter(|it| !is_listed(&list, it)))),
+            Err(_) => kernel_has_none.then(|| open.iter().collect()),
+        });
+        gone.map(|gone| gone.into_iter().for_each(|device| self.forget(device))).is_some()
+    }
+
+    /// Its driver may be waiting for every user to close it.
+    fn forget(&self, device: &Arc<Device>) {
+        lock(&self.open).retain(|it| !Arc::ptr_eq(it, device));
+        device.context().mark_gone();
+        device.pinned.unpin_all(device);
     }
 }
 

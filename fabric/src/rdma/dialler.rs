@@ -11,7 +11,7 @@ use layouts::{
 use super::{
     Error, RdmaLane,
     choice::Route,
-    device::Device,
+    device::{CountedLane, Device},
     lane::{Remote, UnconnectedLane},
     ports::OpenPort,
     proof,
@@ -35,6 +35,10 @@ pub struct Way {
 impl Way {
     pub fn device(&self) -> &Arc<Device> {
         &self.port.device
+    }
+
+    pub fn count_lane(&self) -> CountedLane {
+        self.device().count_lane(self.port.number)
     }
 
     /// Whether a lane on one is as good as a lane on the other.
@@ -86,6 +90,9 @@ impl Dialler {
 
     pub fn open(&self, way: &Way, deadline: &mut Deadline) -> Result<RdmaLane, Error> {
         let Path { limits, traffic_class, .. } = way.path;
+        if way.device().context().is_gone() {
+            return Err(Error::Removed(way.port.name.clone()));
+        }
         let unconnected = UnconnectedLane::new(&way.device().domain, way.path)?;
         let request = Request { from: unconnected.endpoint(), to: way.to, limits, traffic_class };
         let request = match self.service.class {

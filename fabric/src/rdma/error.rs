@@ -4,6 +4,7 @@ use std::{fmt, io};
 
 use layouts::rdma::PortAddress;
 
+use super::devices::Devices;
 use crate::{ConnectError, control::OpenError};
 
 const RAISE_MEMLOCK: &str = "raise it with `ulimit -l unlimited`, LimitMEMLOCK=infinity (systemd) \
@@ -33,6 +34,8 @@ pub enum Error {
          InfiniBand run a subnet manager"
     )]
     PortDown(String),
+    #[error("the device of {0} has been removed")]
+    Removed(String),
     #[error("{0} has no GID; give its network interface an IP address")]
     NoAddress(String),
     #[error(
@@ -121,7 +124,10 @@ impl From<Error> for ConnectError {
     fn from(error: Error) -> Self {
         match error {
             Error::Open(error) => Self::Open(error),
-            other if other.is_absence() => Self::Absent(other.to_string()),
+            // The kernel lists a new device a moment before the library can open it.
+            other if other.is_absence() && !Devices::kernel_has_any() => {
+                Self::Absent(other.to_string())
+            }
             other => Self::Unusable(other.to_string()),
         }
     }

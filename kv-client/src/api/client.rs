@@ -82,7 +82,8 @@ impl Client {
     /// value of 128 KiB or more is then got into any part of it, and put from any, with no copy.
     ///
     /// It stays registered when the client connects again. Other transports need no registering.
-    /// Going over the memlock limit gives [`Error::NotApplied`].
+    /// Going over the memlock limit gives [`Error::NotApplied`] if the client may use only `rdma`.
+    /// Any other client logs a warning, and copies.
     pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
         self.check_process()?;
         let memory = self.route.dialler().card.areas.add(memory);

@@ -9,10 +9,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use fabric::{AnyLane, Batch, Deadline, Direct, HazardPointers, Lane, LaneError, Transport};
+use fabric::{
+    AnyLane, Batch, Deadline, Direct, Fitness, HazardPointers, Lane, LaneError, Transport,
+};
 use layouts::Address;
 
-use super::{connection::Connection, router::Retry, threads::block_on};
+use super::{connection::Connection, replacement::Replacement, router::Retry, threads::block_on};
 use crate::{Error, protocol::engine::SessionLane, state::Session};
 
 /// How long a lane that shares its thread waits before the others get their turn.
@@ -33,6 +35,7 @@ pub struct ConnectedLane {
     pub transport: Transport,
     /// The router's revision that it has followed.
     revision: u32,
+    replacement: Option<Replacement>,
     /// Whether it has posted anything since this was last cleared.
     pub was_used: Cell<bool>,
     as_card: bool,
@@ -50,6 +53,7 @@ impl ConnectedLane {
             transport: lane.transport(),
             lane,
             revision: 0,
+            replacement: None,
             was_used: Cell::new(true),
             as_card: connection.as_card,
             connection,
@@ -65,12 +69,21 @@ impl ConnectedLane {
         self.shares_thread.set(true);
     }
 
+    /// A client that may use `tcp` copies memory that it cannot pin, as it would there.
     pub fn register(&self, bytes: &[u8]) -> Result<(), Error> {
-        self.connection.router.connector()?.pin_areas(Some(bytes)).map_err(Error::not_applied)
+        let router = &self.connection.router;
+        match router.connector()?.pin_areas(Some(bytes)) {
+            Err(why) if router.card.has_fallback => {
+                tracing::warn!("this memory will be copied: {why}")
+            }
+            result => result.map_err(Error::not_applied)?,
+        }
+        Ok(())
     }
 
     pub fn holds_removed_device(&self) -> bool {
         self.lane.holds_removed_device()
+            || self.replacement.as_ref().is_some_and(Replacement::holds_removed_device)
     }
 
     /// Does some work on the transport, times it if that is asked for, and notes a lost path.
@@ -166,19 +179,41 @@ impl ConnectedLane {
     /// Takes a new lane if the router would now give a better one. Nothing may be in flight.
     #[cold]
     fn change_over(&mut self, deadline: &mut Deadline) {
-        let router = &self.connection.router;
+        let connection = self.connection.clone();
+        let router = &connection.router;
         self.revision = router.revision.load(Relaxed);
-        // With no connector, the session has ended or waits for its card. This lane may still work.
-        if router.connector().map_or(true, |it| it.adopt(&mut self.lane)) {
-            return;
-        }
-        let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 2);
-        match router.open_lane(&mut share) {
-            Ok(new) => (self.transport, self.lane) = (new.transport(), new),
-            Err(error) => {
-                router.note_straggler(format!("a lane stays on {}: {error}", self.transport))
+        let opened = self.replacement.take_if(|it| !it.is_pending()).map(Replacement::take);
+        // After a failure, the next try waits for the next revision.
+        let may_improve = !matches!(opened, Some(None));
+        opened.flatten().into_iter().for_each(|lane| self.set_lane(lane));
+        let fitness = match router.connector() {
+            Ok(connector) => connector.adopt(&mut self.lane),
+            Err(_) if self.lane.is_dead() => Fitness::Unfit,
+            Err(_) => Fitness::Best,
+        };
+        match fitness {
+            Fitness::Inferior if may_improve && self.replacement.is_none() => {
+                self.replacement = Replacement::start(connection.clone());
+            }
+            Fitness::Best | Fitness::Inferior => {}
+            Fitness::Unfit => {
+                let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 2);
+                match router.open_lane(&mut share) {
+                    Ok(lane) => self.set_lane(lane),
+                    // A write that was posted on it would be left in doubt.
+                    Err(error) if self.lane.is_dead() => connection.abort(&error.to_string()),
+                    Err(error) => router.note_straggler(format!("a lane stays on rdma: {error}")),
+                }
             }
         }
+        if self.replacement.is_some() {
+            // Each call comes back here until it is open.
+            self.revision = 0;
+        }
+    }
+
+    fn set_lane(&mut self, lane: AnyLane) {
+        (self.transport, self.lane) = (lane.transport(), lane);
     }
 }
 
@@ -262,8 +297,7 @@ impl SessionLane for ConnectedLane {
     ) -> bool {
         while !self.shares_thread.get() {
             // A cleaner waits here for as long as it has no job, and must not keep a removed device.
-            let is_stale = || self.is_behind() && self.holds_removed_device();
-            if !self.connection.wait(|_| is_ready() || is_stale(), deadline) {
+            if !self.connection.wait(|_| is_ready() || self.holds_removed_device(), deadline) {
                 return false;
             } else if is_ready() {
                 return true;

@@ -16,6 +16,7 @@ mod node;
 mod pool;
 mod pooled_lane;
 mod reactor;
+mod replacement;
 mod router;
 mod steering;
 mod threads;

@@ -47,6 +47,8 @@ pub struct Router {
     welcome: Welcome,
     geometry: Geometry,
     pub card: CardOptions,
+    /// The changes to this host's devices before the session.
+    earlier_changes: u64,
     /// The transport that the user named.
     pub only: Option<Transport>,
     meters: Arc<Meters>,
@@ -66,6 +68,7 @@ struct State {
     retry: Retry,
     /// Why some lane is not where it should be.
     straggler: Option<String>,
+    has_warned_of_straggler: bool,
     /// What the node has last said of its card, and how often it has spoken.
     nodes_card: (CardState, u64),
     is_closed: bool,
@@ -88,11 +91,24 @@ impl Router {
             choice: None,
             retry: Retry::Never,
             straggler: None,
+            has_warned_of_straggler: false,
             nodes_card: (offered.unwrap_or(CardState::Absent), 0),
             is_closed: false,
         });
         let (revision, lost_path) = (AtomicU32::new(1), OnceLock::new());
-        Self { node, welcome, geometry, card, only, meters, state, revision, lost_path }
+        let earlier_changes = card.device_changes();
+        Self {
+            node,
+            welcome,
+            geometry,
+            card,
+            earlier_changes,
+            only,
+            meters,
+            state,
+            revision,
+            lost_path,
+        }
     }
 
     pub fn has_chosen(&self) -> bool {
@@ -130,7 +146,7 @@ impl Router {
 
     /// How often the node has described its card, and how often this host's devices have changed.
     pub fn changes(&self) -> (u64, u64) {
-        (lock(&self.state).nodes_card.1, self.card.device_changes())
+        (lock(&self.state).nodes_card.1, self.card.device_changes() - self.earlier_changes)
     }
 
     /// A new connector, which the session does not use yet.
@@ -184,6 +200,7 @@ impl Router {
         let _earlier = std::mem::replace(&mut state.connector, Err(reason));
         state.retry = retry;
         drop(state);
+        self.revise();
     }
 
     /// For the end of the session.
@@ -222,8 +239,9 @@ impl Router {
         let share = &mut Deadline::after(deadline.remaining().unwrap_or_default() / 2);
         connector.open(share).or_else(|why| {
             let lane = fallback.open(deadline).map_err(failed)?;
+            let is_current = self.connector().is_ok_and(|it| Arc::ptr_eq(&it, &connector));
             match connector.survey().proven {
-                0 => self.leave_rdma(&why, Retry::Soon),
+                0 if is_current => self.leave_rdma(&why, Retry::Soon),
                 _ => self.note_straggler(format!("some lanes use tcp: {why}")),
             }
             Ok(lane)
@@ -232,13 +250,18 @@ impl Router {
 
     /// Has the lanes looked at again soon, since one is not where it should be.
     pub fn note_straggler(&self, why: String) {
-        if lock(&self.state).straggler.replace(why.clone()).is_none() {
+        let mut state = lock(&self.state);
+        state.straggler = Some(why.clone());
+        let has_warned = std::mem::replace(&mut state.has_warned_of_straggler, true);
+        drop(state);
+        if !has_warned {
             tracing::warn!("{why}");
         }
     }
 
-    pub fn has_straggler(&self) -> bool {
-        lock(&self.state).straggler.is_some()
+    /// Whether one has been noted since this was last asked.
+    pub fn take_straggler(&self) -> bool {
+        lock(&self.state).straggler.take().is_some()
     }
 
     pub fn note_lost_path(&self) {

@@ -64,7 +64,7 @@ impl Steering {
             return;
         }
         let survey = router.connector().map(|it| it.survey()).unwrap_or_default();
-        if now >= self.next_review && (survey.proven > 1 || router.has_straggler()) {
+        if now >= self.next_review && (router.take_straggler() || survey.proven > 1) {
             self.next_review = now + REVIEW_PAUSE;
             router.revise();
         }
@@ -145,7 +145,6 @@ impl Plan {
 
 /// A driver may wait for every user to close a device before it removes that.
 fn release_removed_devices(connection: &Connection, pool: &LanePool) {
-    connection.router.card.release_removed_devices();
     // The cleaner's lane is in no pool, and changes over when it is woken.
     connection.notify();
     pool.dismiss(|lane| lane.worker.lane().holds_removed_device());

@@ -56,7 +56,8 @@ impl Registration {
         let answers =
             if domain.context.is_iwarp() { ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0 } else { 0 };
         let (start, access) = (buffer.as_ptr().cast(), LOCAL_ACCESS | RELAXED_ORDERING | answers);
-        fork::postponed(|| {
+        // Briefly, since a large buffer takes seconds, and a waiting fork holds up the control threads.
+        fork::postponed_briefly(|| {
             // SAFETY: only a READ tells a peer its key, and posting a request is itself unsafe.
             let registered = unsafe { Self::new(domain, start, buffer.len(), access) };
             registered.inspect(|_| show_edges_to_children(start, buffer.len()))
@@ -99,11 +100,6 @@ impl Registration {
             return Err(blame_memlock(Error::CannotRegister { bytes, cause }, Some(bytes)));
         };
         Ok(Self { handle: Handle(region), domain: domain.clone() })
-    }
-
-    /// Whether its device has been removed.
-    pub fn is_obsolete(&self) -> bool {
-        self.domain.context.is_gone()
     }
 
     /// Whether the queue pairs of this domain may use it.
