@@ -17,7 +17,7 @@ pub fn is_guest() -> bool {
 /// Boots a guest, and runs a program there that must succeed. Its output is this process's.
 pub fn in_guest(program: &Path, words: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
     let mut guest = Command::new(programs::guest_script());
-    let status = guest.env("CPUS", "2").arg(program).args(words).status()?;
+    let status = guest.env("CPUS", "2").env("NUMA_NODES", "2").arg(program).args(words).status()?;
     ensure!(status.success(), "{guest:?} ended with {status}");
     Ok(())
 }

@@ -153,6 +153,11 @@ impl Host {
         self.puppet()?.connected(address, None, 1)
     }
 
+    /// Starts one that insists on `rdma`. On a busy machine, one that chooses may begin on `tcp`.
+    pub fn rdma_client(&self, address: &str) -> Result<Puppet> {
+        self.puppet()?.connected(address, Some(Transport::Rdma), 1)
+    }
+
     /// What its programs have asked of their cards so far.
     pub fn record(&self) -> Result<Record> {
         Ok(Record::parse(&fs::read_to_string(self.record_path())?))

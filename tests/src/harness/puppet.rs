@@ -69,6 +69,11 @@ impl Puppet {
         }
     }
 
+    /// Waits until its session is on `rdma`.
+    pub fn await_rdma(&mut self) -> Result<Status> {
+        self.until(|| Order::Report, |it| Ok(it.transport == Transport::Rdma))
+    }
+
     /// Under a [`Load`]: waits for so many more answered calls over a transport, or over any.
     /// Returns how long that took.
     pub fn await_calls(&mut self, over: Option<Transport>, calls: u64) -> Result<Duration> {

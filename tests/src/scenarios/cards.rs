@@ -15,7 +15,7 @@ use kv_client::Transport::{Rdma, Tcp};
 
 use crate::{
     harness::{Card, Cluster, Etcd, Habit, Host, Load, Puppet, Rack, eventually},
-    workers::puppet::Order,
+    workers::puppet::{Order, Status},
 };
 
 /// Enough to show that a client is being served.
@@ -160,33 +160,36 @@ impl Memlock {
                     "memlock {limit}, queues {}",
                     ["free", "pinned"][usize::from(pins_queues)]
                 );
-                let used = self.try_out(&host, &node.target.address).context(title.clone())?;
+                let used = self
+                    .try_out(&host, &node.target.address, limit >= ByteSize::mib(1))
+                    .context(title.clone())?;
                 println!(
                     "{title}: small, middling, large and registered values went over {used:?}"
                 );
                 let least = ByteSize::kib(if pins_queues { 128 } else { 4 });
                 ensure!(limit >= least || used == [Tcp.name(); 4], "the limit had no effect");
-                ensure!(
-                    limit < ByteSize::mib(1) || used[0] == Rdma.name(),
-                    "rdma would have fitted"
-                );
             }
         }
         node.target.check()
     }
 
     /// Returns the transport that the client was on after each kind of value.
-    fn try_out(&self, host: &Host, address: &str) -> Result<Vec<&'static str>> {
-        let (mut client, mut after) = (host.client(address)?, Vec::new());
-        for bytes in [10, 100_000, self.value_bytes] {
-            after.push(client.put_and_get(bytes)?);
+    fn try_out(&self, host: &Host, address: &str, has_room: bool) -> Result<Vec<&'static str>> {
+        let mut client = host.client(address)?;
+        if has_room {
+            client.await_rdma()?;
         }
-        client.obey(Order::Register(self.value_bytes))?;
-        after.push(client.obey(Order::Transfer(self.value_bytes))?);
-        for status in &after {
-            ensure!(status.transport == Rdma || status.reason.contains("memlock"), "{status:?}");
-        }
-        Ok(after.iter().map(|it| it.transport.name()).collect())
+        let large = self.value_bytes;
+        let plain = [10, 100_000, large].map(|it| [Order::Put(it), Order::Get(it)]);
+        let steps = plain.into_iter().chain([[Order::Register(large), Order::Transfer(large)]]);
+        let transport_after = |orders: [Order; 2]| {
+            orders.into_iter().try_for_each(|it| client.obey(it).map(drop))?;
+            // On a busy machine, the first reason can be that the node was late.
+            let is_explained =
+                |it: &Status| Ok(it.transport == Rdma || it.reason.contains("memlock"));
+            Ok(client.until(|| Order::Report, is_explained)?.transport.name())
+        };
+        steps.map(transport_after).collect()
     }
 }
 
@@ -273,6 +276,14 @@ impl TwoCards {
             let mut load = Load::start(vec![client], 4)?;
             let client = &mut load.clients[0];
 
+            // A card that is slow to be proven gets its lanes later.
+            eventually("both cards have lanes", || {
+                let record = host.record()?;
+                let has_lanes = |card: &Card| {
+                    record.live_pairs().iter().any(|it| it.text("device") == card.device())
+                };
+                Ok(own.iter().all(has_lanes))
+            })?;
             let both = self.packets_on(&own, client)?;
             println!("{} calls took {both:?} packets on the two cards", self.calls);
             ensure!(both.iter().all(|&it| 10 * it >= both.iter().sum()), "one card is hardly used");

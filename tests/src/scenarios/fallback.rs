@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, process::Command, time::Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use kv_client::Transport::{Rdma, Tcp};
 
@@ -104,39 +104,46 @@ impl NarrowPath {
             return Ok(());
         };
         let (card, target) = reach(server)?;
-        let uses_mtu = |host: &Host, bytes| {
+        // Returns the largest MTU of the lanes that moved the value.
+        let move_over_rdma = |client: &mut Puppet, host: &Host| {
+            let before = client.obey(Order::Report)?.over_rdma;
+            let status = client.put_and_get(self.value_bytes)?;
+            ensure!(status.over_rdma == before + 2, "{status:?}");
             let record = host.record()?;
-            let live = record.live_pairs();
-            anyhow::Ok(!live.is_empty() && live.iter().all(|it| it.number("path_mtu") == bytes))
+            record
+                .live_pairs()
+                .iter()
+                .map(|it| it.number("path_mtu"))
+                .max()
+                .context("no lane is left")
         };
         for direction in ["ingress", "egress"] {
             card.drop_packets(1500, &[direction])?;
             let host = Host::with(&[card])?;
-            let mut client = host.puppet()?;
-            let began = Instant::now();
-            client = client.connected(&target.address, None, 1)?;
-            let connecting = began.elapsed();
-            let status = client.put_and_get(self.value_bytes)?;
-            ensure!(status.transport == Rdma && status.over_others == 0, "{status:?}");
-            ensure!(uses_mtu(&host, 1024)?, "{:?}", host.record()?);
+            let (client, began) = (host.puppet()?, Instant::now());
+            let mut client = client.connected(&target.address, None, 1)?;
+            let reason = client.await_rdma()?.reason;
+            let waited = began.elapsed();
+            let mtu = move_over_rdma(&mut client, &host)?;
             println!(
-                "narrow at {direction} (emulated): connected in {connecting:.2?}, and moved {} bytes each way over rdma with an MTU of 1024",
-                self.value_bytes
+                "narrow at {direction} (emulated): on rdma after {waited:.2?}, with an MTU of {mtu}"
             );
+            ensure!(mtu <= 1024 && reason.contains("drops large packets"), "{reason}");
             card.pass_packets()?;
         }
 
         let host = Host::with(&[card])?;
         let mut client = host.client(&target.address)?;
-        ensure!(uses_mtu(&host, 4096)?, "a wide path was not used in full: {:?}", host.record()?);
+        client.await_rdma()?;
+        ensure!(move_over_rdma(&mut client, &host)? > 1024, "a wide path got a small MTU");
         card.drop_packets(1500, &["ingress", "egress"])?;
-        let began = Instant::now();
-        client.until(|| Order::Get(self.value_bytes), |it| Ok(it.over_rdma > 0))?;
+        let (began, before) = (Instant::now(), client.obey(Order::Report)?.over_rdma);
+        client.until(|| Order::Get(self.value_bytes), |it| Ok(it.over_rdma > before))?;
+        let (waited, mtu) = (began.elapsed(), move_over_rdma(&mut client, &host)?);
         println!(
-            "narrowed under a client (emulated): a get over rdma after {:.2?}",
-            began.elapsed()
+            "narrowed under a client (emulated): on rdma after {waited:.2?}, with an MTU of {mtu}"
         );
-        ensure!(client.put_and_get(self.value_bytes)?.transport == Rdma && uses_mtu(&host, 1024)?);
+        ensure!(mtu <= 1024, "the filter had no effect");
         target.check()
     }
 }

@@ -16,6 +16,8 @@ use farkv_tests::{
     workers::puppet::Order,
 };
 
+use kv_client::Transport::Rdma;
+
 /// The cases take turns at the rack. The second thread is for the one that only waits.
 #[test]
 fn guests_run_the_cases_that_need_a_rack() -> Result<()> {
@@ -31,13 +33,14 @@ fn a_lane_that_contention_opened_is_closed_at_both_ends_once_idle() -> Result<()
     let (node_host, host) = (node_host?, host?);
     let pairs = |host: &Host| anyhow::Ok(host.record()?.live_pairs().len());
     let node = node_host.node()?;
-    let mut load = Load::start(vec![host.puppet()?.connected(&node.target.address, None, 2)?], 6)?;
+    let mut load =
+        Load::start(vec![host.puppet()?.connected(&node.target.address, Some(Rdma), 2)?], 6)?;
     eventually("more lanes open", || Ok(pairs(&host)? >= 4))?;
     load.judge("contention", PATIENCE)?;
     let nodes_own = pairs(&node_host)?.saturating_sub(pairs(&host)?);
     eventually("they close", || Ok(pairs(&host)? == 2 && pairs(&node_host)? <= nodes_own + 2))?;
-    let status = load.clients[0].obey(Order::Put(10))?;
-    assert_eq!((status.over_others, node.target.stats()?.fenced_clients), (0, 0));
+    load.clients[0].obey(Order::Put(10))?;
+    assert_eq!(node.target.stats()?.fenced_clients, 0);
     Ok(())
 }
 

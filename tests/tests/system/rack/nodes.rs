@@ -20,7 +20,7 @@ use crate::{Ended, MIB};
 
 /// Waits until a client is on `rdma`, and shows that it works there.
 fn await_rdma(client: &mut Puppet) -> Result<()> {
-    let before = client.until(|| Order::Get(10), |it| Ok(it.transport == Rdma))?.over_rdma;
+    let before = client.await_rdma()?.over_rdma;
     client.until(|| Order::Get(10), |it| Ok(it.over_rdma > before))?;
     client.put_and_get(10).map(drop)
 }
@@ -61,7 +61,7 @@ fn a_node_without_a_card_changes_from_shm_to_rdma_once_no_shm_client_is_left() -
 
     drop(local);
     eventually("it serves rdma", || Ok(node.target.client()?.node_transports() == [Rdma, Tcp]))?;
-    assert_eq!(host.client(&node.target.address)?.put_and_get(10)?.over_rdma, 2);
+    host.rdma_client(&node.target.address)?.put_and_get(10)?;
     assert_eq!(remote.increment("count", 1)?, 3);
     Ok(())
 }
@@ -117,18 +117,19 @@ fn a_card_without_reliable_pairs_or_reads_is_used_by_neither_end() -> Result<()>
 #[test]
 #[ignore = "needs a guest"]
 fn clients_beyond_the_cards_queue_pairs_are_served_over_tcp() -> Result<()> {
-    const PAIRS: u32 = 32;
+    const PAIRS: u32 = 16;
     let (_rack, node_host, host) = two_hosts()?;
     let node_host = node_host.habit(Habit::MaxPairs(PAIRS));
     let node = node_host.node_with("--size 64MiB --transport rdma,tcp")?;
-    let mut crowd = host.client(&node.target.address)?;
-    assert_eq!(crowd.put_and_get(10)?.transport, Rdma);
-    for _ in 0..PAIRS {
-        crowd = crowd.connected(&node.target.address, None, 1)?;
-    }
+    let (mut crowd, address) = (host.rdma_client(&node.target.address)?, &node.target.address);
+    let connect = || Order::Connect { address: address.clone(), transport: Some(Rdma), lanes: 1 };
+    let refusal = (0..PAIRS).find_map(|_| crowd.obey(connect()).err());
+    assert!(format!("{refusal:?}").contains("queue pairs"), "{refusal:?}");
     let mut last = host.client(&node.target.address)?;
-    let status = last.put_and_get(10)?;
-    assert!(status.transport == Tcp && status.reason.contains("queue pairs"), "{status:?}");
+    last.until(
+        || Order::Put(10),
+        |it| Ok(it.transport == Tcp && it.reason.contains("queue pairs")),
+    )?;
     assert_eq!(node_host.record()?.of("refuse-make").count(), 0, "it asked for too many");
     drop(crowd);
     await_rdma(&mut last)
@@ -161,7 +162,7 @@ fn a_queue_pair_that_cannot_be_destroyed_loses_the_region_before_the_fence_count
     let slowly = Habit::SlowDeregistration(Duration::from_millis(300));
     let node_host = node_host.habit(Habit::Sticks(&trigger)).habit(slowly);
     let node = node_host.node()?;
-    let mut victim = host.client(&node.target.address)?;
+    let mut victim = host.rdma_client(&node.target.address)?;
     let mut bystander = host.client(&node.target.address)?;
     victim.put_and_get(10)?;
 
@@ -180,17 +181,28 @@ fn a_queue_pair_that_cannot_be_destroyed_loses_the_region_before_the_fence_count
 
 #[test]
 #[ignore = "needs a guest"]
-fn the_region_is_registered_in_gibibytes_and_prefers_the_cards_numa_node() -> Result<()> {
-    let rack = Rack::new()?;
-    let card = rack.cards[0];
-    let host = Host::with(&[card])?.placing(card, 0, "0-1")?;
-    let node = host.node_with("--size 1040MiB --transport rdma,tcp")?;
-    let record = host.record()?;
+fn the_region_is_registered_in_pieces_of_a_gibibyte() -> Result<()> {
+    let (_rack, node_host, host) = two_hosts()?;
+    let node = node_host.node_with("--size 1040MiB --transport rdma,tcp")?;
+    let record = node_host.record()?;
     let pieces = record.of("register").filter(|it| it.is_remote()).map(|it| it.number("bytes"));
     assert_eq!(Vec::from_iter(pieces.filter(|&it| it >= MIB)), [1024 * MIB, 16 * MIB]);
-    assert_eq!(host.client(&node.target.address)?.put_and_get(300_000)?.over_rdma, 2);
+    host.rdma_client(&node.target.address)?.put_and_get(300_000).map(drop)
+}
 
-    let maps = fs::read_to_string(format!("/proc/{}/numa_maps", node.process.id()))?;
-    assert!(maps.lines().any(|it| it.contains("farkv") && it.contains(" prefer:0 ")), "{maps}");
+#[test]
+#[ignore = "needs a guest"]
+fn the_region_is_on_the_cards_numa_node() -> Result<()> {
+    assert!(fs::exists("/sys/devices/system/node/node1")?, "boot the guest with NUMA_NODES=2");
+    let rack = Rack::new()?;
+    let card = rack.cards[0];
+    // By default both nodes would get the memory beside their one CPU.
+    for numa_node in 0..2 {
+        let host = Host::with(&[card])?.placing(card, numa_node, "0-1")?.on_cpu(0);
+        let node = host.node()?;
+        let maps = fs::read_to_string(format!("/proc/{}/numa_maps", node.process.id()))?;
+        let region = maps.lines().find(|it| it.contains("memfd:farkv")).unwrap_or_default();
+        assert!(region.contains(&format!(" N{numa_node}=4096 ")), "{region}");
+    }
     Ok(())
 }

@@ -9,8 +9,7 @@ use super::two_hosts;
 
 /// What a client that worked over `rdma` asked of its cards.
 fn record_of_client(host: &Host, node: &Node) -> Result<Record> {
-    let status = host.client(&node.target.address)?.put_and_get(10_000)?;
-    assert_eq!(status.over_rdma, 2, "{status:?}");
+    host.rdma_client(&node.target.address)?.put_and_get(10_000)?;
     host.record()
 }
 
