@@ -164,7 +164,7 @@ impl Memlock {
                     .try_out(&host, &node.target.address, limit >= ByteSize::mib(1))
                     .context(title.clone())?;
                 println!(
-                    "{title}: small, middling, large and registered values went over {used:?}"
+                    "{title}: after small, middling and large values, and after registering, it was on {used:?}"
                 );
                 let least = ByteSize::kib(if pins_queues { 128 } else { 4 });
                 ensure!(limit >= least || used == [Tcp.name(); 4], "the limit had no effect");
@@ -179,17 +179,24 @@ impl Memlock {
         if has_room {
             client.await_rdma()?;
         }
-        let large = self.value_bytes;
-        let plain = [10, 100_000, large].map(|it| [Order::Put(it), Order::Get(it)]);
-        let steps = plain.into_iter().chain([[Order::Register(large), Order::Transfer(large)]]);
-        let transport_after = |orders: [Order; 2]| {
-            orders.into_iter().try_for_each(|it| client.obey(it).map(drop))?;
+        let mut used = Vec::new();
+        let mut note = |client: &mut Puppet| {
             // On a busy machine, the first reason can be that the node was late.
             let is_explained =
                 |it: &Status| Ok(it.transport == Rdma || it.reason.contains("memlock"));
-            Ok(client.until(|| Order::Report, is_explained)?.transport.name())
+            client.until(|| Order::Report, is_explained).map(|it| used.push(it.transport.name()))
         };
-        steps.map(transport_after).collect()
+        for bytes in [10, 100_000, self.value_bytes] {
+            client.put_and_get(bytes)?;
+            note(&mut client)?;
+        }
+        // Registering is a request to pin, so it alone may be refused.
+        match client.obey(Order::Register(self.value_bytes)) {
+            Err(refusal) if refusal.to_string().contains("memlock") => client.put_and_get(10)?,
+            result => result.and_then(|_| client.obey(Order::Transfer(self.value_bytes)))?,
+        };
+        note(&mut client)?;
+        Ok(used)
     }
 }
 
@@ -233,7 +240,7 @@ impl SlowSetup {
         let fenced = |cluster: &Cluster| -> Result<u64> {
             cluster.nodes.iter().map(|it| Ok(it.target.stats()?.fenced_clients)).sum()
         };
-        let destroyed = || anyhow::Ok(node_hosts[0].record()?.of("destroy").count());
+        let destroyed = || anyhow::Ok(client_host.record()?.of("destroy").count());
         let (fenced_before, destroyed_before) = (fenced(&cluster)?, destroyed()?);
 
         let mut load = Load::start(clients, 1)?;
@@ -245,10 +252,10 @@ impl SlowSetup {
         let (fenced, destroyed) =
             (fenced(&cluster)? - fenced_before, destroyed()? - destroyed_before);
         println!(
-            "adding a node fenced {fenced} clients, and the first node destroyed {destroyed} queue pairs"
+            "adding a node fenced {fenced} clients, and they destroyed {destroyed} queue pairs"
         );
         load.judge(&format!("a change of map under {} lanes", self.lanes), *self.within)?;
-        ensure!(fenced == 0 && destroyed < self.lanes / 2, "the lanes did not outlast the map");
+        ensure!(fenced == 0 && destroyed == 0, "the lanes did not outlast the map");
         Ok(())
     }
 }
