@@ -164,7 +164,7 @@ impl Memlock {
                     .try_out(&host, &node.target.address, limit >= ByteSize::mib(1))
                     .context(title.clone())?;
                 println!(
-                    "{title}: after small, middling and large values, and after registering, it was on {used:?}"
+                    "{title}: after small, middling, large and registered values, it was on {used:?}"
                 );
                 let least = ByteSize::kib(if pins_queues { 128 } else { 4 });
                 ensure!(limit >= least || used == [Tcp.name(); 4], "the limit had no effect");
@@ -190,11 +190,8 @@ impl Memlock {
             client.put_and_get(bytes)?;
             note(&mut client)?;
         }
-        // Registering is a request to pin, so it alone may be refused.
-        match client.obey(Order::Register(self.value_bytes)) {
-            Err(refusal) if refusal.to_string().contains("memlock") => client.put_and_get(10)?,
-            result => result.and_then(|_| client.obey(Order::Transfer(self.value_bytes)))?,
-        };
+        client.obey(Order::Register(self.value_bytes))?;
+        client.obey(Order::Transfer(self.value_bytes))?;
         note(&mut client)?;
         Ok(used)
     }
@@ -255,7 +252,8 @@ impl SlowSetup {
             "adding a node fenced {fenced} clients, and they destroyed {destroyed} queue pairs"
         );
         load.judge(&format!("a change of map under {} lanes", self.lanes), *self.within)?;
-        ensure!(fenced == 0 && destroyed == 0, "the lanes did not outlast the map");
+        // A first lane to the new node may be tried twice. A session that ends loses all of its own.
+        ensure!(fenced == 0 && destroyed < self.lanes / count, "the lanes did not outlast the map");
         Ok(())
     }
 }

@@ -106,9 +106,11 @@ impl NarrowPath {
         let (card, target) = reach(server)?;
         // Returns the largest MTU of the lanes that moved the value.
         let move_over_rdma = |client: &mut Puppet, host: &Host| {
-            let before = client.obey(Order::Report)?.over_rdma;
-            let status = client.put_and_get(self.value_bytes)?;
-            ensure!(status.over_rdma == before + 2, "{status:?}");
+            // The first calls after a return may still take a lane on `tcp`.
+            eventually("a put and a get go over rdma", || {
+                let before = client.obey(Order::Report)?.over_rdma;
+                Ok(client.put_and_get(self.value_bytes)?.over_rdma == before + 2)
+            })?;
             let record = host.record()?;
             record
                 .live_pairs()
