@@ -211,7 +211,7 @@ impl Client {
         }
     }
 
-    /// For the same: ends that pass at once, and the client with it.
+    /// For the same: ends that pass at its next step, and every later call.
     #[cfg(feature = "cluster")]
     #[doc(hidden)]
     pub fn interrupt(&self) {

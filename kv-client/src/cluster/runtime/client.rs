@@ -91,13 +91,10 @@ impl ClusterClient {
         current.or(self.transport.get().copied()).unwrap_or(fabric::Transport::Tcp)
     }
 
-    /// Ends every call that has yet to finish, and every later one.
+    /// Ends every call at its next step, and every later one. The sessions go on, so that they end
+    /// with a goodbye and no node counts them as fenced.
     pub fn interrupt(&self) {
         self.is_interrupted.store(true, Relaxed);
-        let routes = self.routes();
-        (0..routes.replicas.len())
-            .filter_map(|it| routes.client(it))
-            .for_each(|it| it.abort("the client was closed"));
     }
 
     /// Does something with the client of any node that is connected.

@@ -169,6 +169,9 @@ impl ReplicaTransport for ClusterTransport<'_> {
         node: u16,
         work: impl AsyncFnOnce(&mut Worker<ConnectedLane>) -> Result<T, Stop>,
     ) -> Result<T, Error> {
+        if self.cluster.is_interrupted.load(Relaxed) {
+            return Err(Error::not_applied("the client was closed"));
+        }
         let replica = self.replica(node);
         let mut lane = replica.check_out()?;
         let worker = &mut lane.as_mut().expect("the lane is live").worker;
