@@ -28,7 +28,7 @@ fn start(transport: Transport) -> Result<Node> {
 }
 
 /// The status line and the body.
-fn fetch(node: &Node, request: &str) -> Result<(String, String)> {
+pub fn fetch(node: &Node, request: &str) -> Result<(String, String)> {
     let (mut stream, mut text) = (TcpStream::connect(node.says("metrics")?)?, String::new());
     stream.write_all(format!("{request} HTTP/1.1\r\nHost: node\r\n\r\n").as_bytes())?;
     stream.read_to_string(&mut text)?;

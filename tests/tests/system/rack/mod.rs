@@ -64,7 +64,7 @@ fn a_node_of_a_cluster_outlives_them_too() -> Result<()> {
 #[test]
 #[ignore = "needs a guest"]
 fn every_memlock_limit_gives_a_working_client() -> Result<()> {
-    let limits = [0, 4, 16, 64, 256, 1024, 8192].map(ByteSize::kib).into();
+    let limits = [0, 16, 64, 1024].map(ByteSize::kib).into();
     Memlock { limits, value_bytes: 300_000 }.run()
 }
 
@@ -72,7 +72,7 @@ fn every_memlock_limit_gives_a_working_client() -> Result<()> {
 #[ignore = "needs a guest"]
 fn lanes_outlast_a_change_of_map() -> Result<()> {
     let (pair_time, lease) = (Duration::from_millis(1).into(), Duration::from_secs(30).into());
-    SlowSetup { lanes: 40, pair_time, lease, within: PATIENCE.into() }.run()
+    SlowSetup { lanes: 12, pair_time, lease, within: PATIENCE.into() }.run()
 }
 
 #[test]

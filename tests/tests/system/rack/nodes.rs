@@ -1,12 +1,6 @@
 //! What a node does about its card.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::TcpStream,
-    thread,
-    time::Duration,
-};
+use std::{fs, thread, time::Duration};
 
 use anyhow::Result;
 use farkv_tests::{
@@ -16,21 +10,13 @@ use farkv_tests::{
 use kv_client::Transport::{Rdma, Shm, Tcp};
 
 use super::two_hosts;
-use crate::{Ended, MIB};
+use crate::{Ended, MIB, metrics::fetch};
 
 /// Waits until a client is on `rdma`, and shows that it works there.
 fn await_rdma(client: &mut Puppet) -> Result<()> {
     let before = client.await_rdma()?.over_rdma;
     client.until(|| Order::Get(10), |it| Ok(it.over_rdma > before))?;
     client.put_and_get(10).map(drop)
-}
-
-/// The whole of a node's answer at `--metrics`.
-fn fetch(node: &Node, path: &str) -> Result<String> {
-    let (mut stream, mut answer) = (TcpStream::connect(node.says("metrics")?)?, String::new());
-    stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes())?;
-    stream.read_to_string(&mut answer)?;
-    Ok(answer)
 }
 
 #[test]
@@ -41,7 +27,7 @@ fn a_node_that_starts_with_its_port_down_serves_rdma_once_it_is_up() -> Result<(
     card.remove_addresses()?;
     card.set_up(false)?;
     let node = node_host.node_with("--size 16MiB --transport rdma,tcp --metrics 127.0.0.1:0")?;
-    assert!(fetch(&node, "/metrics")?.contains("\nfarkv_serving_rdma 0\n"));
+    assert!(fetch(&node, "GET /metrics")?.1.contains("\nfarkv_serving_rdma 0\n"));
     let mut client = host.client(&node.target.address)?;
     let status = client.put_and_get(10)?;
     assert!(status.transport == Tcp && status.reason.contains("is down"), "{status:?}");
@@ -50,7 +36,7 @@ fn a_node_that_starts_with_its_port_down_serves_rdma_once_it_is_up() -> Result<(
     card.set_up(true)?;
     card.add_address(card.address())?;
     await_rdma(&mut client)?;
-    assert!(fetch(&node, "/metrics")?.contains("\nfarkv_serving_rdma 1\n"));
+    assert!(fetch(&node, "GET /metrics")?.1.contains("\nfarkv_serving_rdma 1\n"));
     Ok(())
 }
 
@@ -88,7 +74,7 @@ fn a_node_that_may_serve_only_rdma_is_unready_and_out_of_its_cluster_without_a_p
     flags.iter_mut().filter(|it| *it == "rdma,tcp").for_each(|it| *it = "rdma".to_owned());
     flags.extend(["--metrics", "127.0.0.1:0"].map(str::to_owned));
     cluster.nodes.push(Node::run(node_host.kv_server(), flags, Rdma)?);
-    let is_ready = |node: &Node| Ok(fetch(node, "/ready")?.starts_with("HTTP/1.1 200"));
+    let is_ready = |node: &Node| Ok(fetch(node, "GET /ready")?.0.contains(" 200 "));
     cluster.settle()?;
     eventually("it is ready", || is_ready(&cluster.nodes[1]))?;
 
