@@ -30,6 +30,8 @@ use crate::{
     tickets::lock,
 };
 
+/// The least that a route is given. The kernel can take a second to find a RoCE peer's MAC address.
+const ROUTE_TIME: Duration = Duration::from_millis(1500);
 /// How long a thread whose deadline has passed is given to say why it failed.
 const REPORTING_TIME: Duration = Duration::from_millis(20);
 
@@ -233,8 +235,9 @@ impl RdmaConnector {
         let (ways, mut best_failure) = (&self.candidates[port], None);
         for (tried, mut way) in ways.iter().cloned().enumerate() {
             // A route that leads nowhere must leave time for the next.
-            let share = if tried + 1 == ways.len() { 1 } else { 2 };
-            let time = deadline.remaining().unwrap_or_default() / share;
+            let left = deadline.remaining().unwrap_or_default();
+            let time =
+                if tried + 1 == ways.len() { left } else { ROUTE_TIME.clamp(left / 2, left) };
             let result = self.dialler.prove(&mut way, &mut Deadline::after(time));
             let (port, from, to) = (&way.port.name, way.path.from.address, way.to);
             match result {
