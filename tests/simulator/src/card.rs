@@ -132,6 +132,13 @@ impl Card {
         Ok(found)
     }
 
+    /// Checks I6 itself at a CAS of the CPU, since an overlap shows in a history only on the same word.
+    pub fn note_cpu_swap(&self, world: &World) {
+        if !self.stores.borrow().is_empty() {
+            world.fail("I6: the CPU swapped while the card had a CAS under way");
+        }
+    }
+
     /// Ends the CAS that is under way on a word, if one is.
     pub fn store_at(&self, address: Address, world: &World) {
         self.store_if(|it| it.address == address, world);

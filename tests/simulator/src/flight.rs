@@ -217,7 +217,10 @@ impl Flight {
         self.is_loaded = queue_pair.is_some();
         match queue_pair {
             Some(queue_pair) => world.card.load(swap, client, queue_pair, world),
-            None => world.region.cas(address, expected, new),
+            None => {
+                world.card.note_cpu_swap(world);
+                world.region.cas(address, expected, new)
+            }
         }
     }
 
