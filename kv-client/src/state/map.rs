@@ -12,6 +12,7 @@
 use std::sync::Arc;
 
 use fabric::hooks::reached;
+#[cfg(feature = "cluster")]
 use layouts::control::ToNode;
 
 /// Keeps one session under the map with this number.

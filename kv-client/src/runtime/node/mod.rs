@@ -61,6 +61,11 @@ impl NodeClient {
             is_mapped,
             process: Process::current(),
         };
+        if this.dialler.membership.is_some() {
+            // Every write to a node that has just joined waits for this, so one lane must do.
+            this.add_lanes(lanes - 1);
+            return Ok(this);
+        }
         for _ in 1..lanes {
             this.pool.add(PooledLane::open(
                 &connection,
@@ -128,17 +133,22 @@ impl NodeClient {
     #[cold]
     fn await_lane(&self, timeout: Duration) -> Option<(Checkout<'_, PooledLane>, Deadline)> {
         let mut deadline = Deadline::after(timeout);
-        Some((self.pool.await_idle(&mut deadline, &|| self.add_lane())?, deadline))
+        Some((self.pool.await_idle(&mut deadline, &|| self.add_lanes(1))?, deadline))
     }
 
-    /// Opens one more lane in the background. That needs the node's CPU, which a call must not wait for.
-    fn add_lane(&self) {
+    /// Opens more lanes in the background. That needs the node's CPU, which a call must not wait for.
+    fn add_lanes(&self, count: usize) {
+        if count == 0 {
+            return;
+        }
         let (connection, timeout) = (self.connection(), self.options().timeout);
         self.pool.grow(move |pool| {
-            pool.add(PooledLane::open(&connection, pool, &mut Deadline::after(timeout))?);
-            // The control thread drops the lanes of a session that ends, and may have missed this one.
-            if connection.session.has_ended() {
-                pool.dismiss(|it| !it.is_live());
+            for _ in 0..count {
+                pool.add(PooledLane::open(&connection, pool, &mut Deadline::after(timeout))?);
+                // The control thread drops the lanes of a session that ends, and may have missed this one.
+                if connection.session.has_ended() {
+                    pool.dismiss(|it| !it.is_live());
+                }
             }
             Ok(())
         });
