@@ -33,9 +33,12 @@ fn counter(device: &str, name: &str) -> u64 {
     fs::read_to_string(path).unwrap().trim().parse().unwrap()
 }
 
+/// Why a node does not start, or else why it is not ready.
 fn why_not_served() -> String {
-    let node = Node::serving("127.0.0.1:0", &[Transport::Rdma]);
-    node.err().map(|error| error.to_string()).unwrap_or_default()
+    match Node::serving("127.0.0.1:0", &[Transport::Rdma]) {
+        Ok(node) => node.host().trouble_probe()().unwrap_or_default(),
+        Err(error) => error.to_string(),
+    }
 }
 
 #[test]
