@@ -62,8 +62,7 @@ pub struct CardOptions {
     pub settings: RdmaSettings,
     /// The memory that its lanes may reach directly.
     pub areas: Areas,
-    /// Whether the client can go on over `tcp`. Its lanes then give up a silent path by a timer of
-    /// their own.
+    /// Whether the client can go on over `tcp`. Its lanes then give up a silent path sooner.
     pub has_fallback: bool,
     #[cfg(all(feature = "rdma", target_os = "linux"))]
     pub(crate) devices: HeldDevices,

@@ -30,6 +30,9 @@ use crate::{
     tickets::lock,
 };
 
+/// A queue pair can stall with no completion at all. A client that has only `rdma` waits longer before
+/// it takes a new one, since that leaves a write in doubt and the path may be no better.
+const PATIENCE_WITHOUT_FALLBACK: Duration = Duration::from_secs(20);
 /// The least that a route is given. The kernel can take a second to find a RoCE peer's MAC address.
 const ROUTE_TIME: Duration = Duration::from_millis(1500);
 /// How long a thread whose deadline has passed is given to say why it failed.
@@ -84,7 +87,7 @@ impl RdmaConnector {
             access: welcome.admission.access,
             service: service.clone(),
             settings,
-            patience: card.has_fallback.then_some(proof::PATIENCE),
+            patience: if card.has_fallback { proof::PATIENCE } else { PATIENCE_WITHOUT_FALLBACK },
         };
         let (ports, mut candidates) =
             (Vec::from_iter(ports.into_iter().map(Arc::new)), Vec::<Vec<Way>>::new());

@@ -62,8 +62,8 @@ pub struct Dialler {
     pub access: Access,
     pub service: Service,
     pub settings: RdmaSettings,
-    /// How long a lane's path may be silent. With none, only the card gives it up.
-    pub patience: Option<Duration>,
+    /// How long a lane's path may be silent.
+    pub patience: Duration,
 }
 
 impl Dialler {

@@ -49,13 +49,13 @@ impl UnconnectedLane {
         self.queue_pair.endpoint()
     }
 
-    /// Joins the node's end. With a `patience`, the lane gives up a path that is silent for so long.
+    /// Joins the node's end. The lane gives up a path that is silent for its `patience`.
     pub fn join(
         self,
         node: Remote,
         region: &RemoteRegion,
         setup_stream: Option<Stream>,
-        patience: Option<Duration>,
+        patience: Duration,
         deadline: &mut Deadline,
     ) -> Result<RdmaLane, Error> {
         let Self { queue_pair, message_bytes, depth } = self;
@@ -162,7 +162,7 @@ impl RdmaLane {
         let (from, to) = self.ends;
         let queue = mem::replace(&mut self.queue, Err("a probe failed".into()));
         let mut queue = queue.map_err(|why| Error::no_path(from, to, why))?;
-        let usual_patience = queue.patience.replace(patience);
+        let usual_patience = mem::replace(&mut queue.patience, patience);
         let region = elsewhere.map(|it| queue.requests.retarget(it.clone()));
         // SAFETY: after an error the send queue is dropped, while the batch is still borrowed.
         unsafe { queue.run(batch, deadline) }.map_err(|cause| match cause {

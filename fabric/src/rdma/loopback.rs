@@ -91,7 +91,7 @@ impl Loop {
         let accepting = fork::spawn(thread::Builder::new().name("farkv-rdma".into()), accept)
             .map_err(|cause| Error::Verb { call: "starting a thread", cause })?;
         let deadline = &mut Deadline::after(5 * proof::PATIENCE);
-        let joined = unconnected.join(remote, &view.remote, None, Some(proof::PATIENCE), deadline);
+        let joined = unconnected.join(remote, &view.remote, None, proof::PATIENCE, deadline);
         let accepted = accepting.join().expect("accepting does not panic");
         let mut this = Self { lane: joined?, batch: Batch::default(), _remote_end: accepted? };
         proof::reach(&mut this.lane, port.card.has_atomics, deadline).map(|()| this)

@@ -66,7 +66,7 @@ pub(super) struct SendQueue {
     pub unposted: Range<usize>,
     pub registered: Option<Registered>,
     /// How long the path may be silent. A card's own least timeout can take seconds to fail.
-    pub patience: Option<Duration>,
+    pub patience: Duration,
     /// How long this has slept for the chain in flight.
     pub silence: Cell<Duration>,
 }
@@ -236,7 +236,7 @@ impl SendQueue {
     }
 
     fn is_out_of_patience(&self) -> bool {
-        let overdue = self.patience.and_then(|it| self.silence.get().checked_sub(it));
+        let overdue = self.silence.get().checked_sub(self.patience);
         overdue.is_some_and(|it| it.as_secs_f64() * BYTES_A_SECOND >= self.requests.bytes() as f64)
     }
 
