@@ -33,6 +33,8 @@ pub struct Steering {
     /// The thread that is at work has a clone.
     plan: Arc<Mutex<Plan>>,
     next_review: Instant,
+    /// How many of this host's ports were proven at the last tick.
+    proven: usize,
     next_sweep: Instant,
 }
 
@@ -50,6 +52,7 @@ impl Steering {
         Self {
             plan: Arc::new(plan.into()),
             next_review: now + REVIEW_PAUSE,
+            proven: 0,
             next_sweep: now + SWEEP_PAUSE,
         }
     }
@@ -64,7 +67,11 @@ impl Steering {
             return;
         }
         let survey = router.connector().map(|it| it.survey()).unwrap_or_default();
-        if now >= self.next_review && (router.take_straggler() || survey.proven > 1) {
+        // The first lanes all took the card that was proven first.
+        let has_new_card = std::mem::replace(&mut self.proven, survey.proven) < survey.proven;
+        if (now >= self.next_review || has_new_card)
+            && (router.take_straggler() || survey.proven > 1)
+        {
             self.next_review = now + REVIEW_PAUSE;
             router.revise();
         }

@@ -282,20 +282,16 @@ impl TwoCards {
             let client = &mut load.clients[0];
 
             // A card that is slow to be proven gets its lanes later.
-            eventually("both cards have lanes", || {
-                let record = host.record()?;
-                let has_lanes = |card: &Card| {
-                    record.live_pairs().iter().any(|it| it.text("device") == card.device())
-                };
-                Ok(own.iter().all(has_lanes))
+            eventually("both cards carry calls", || {
+                Ok(Self::packets_on(&own, client, CALLS)?.iter().all(|&it| it >= CALLS))
             })?;
-            let both = self.packets_on(&own, client)?;
+            let both = Self::packets_on(&own, client, self.calls)?;
             println!("{} calls took {both:?} packets on the two cards", self.calls);
             ensure!(both.iter().all(|&it| 10 * it >= both.iter().sum()), "one card is hardly used");
 
             if is_deleted { own[lost].delete() } else { own[lost].set_up(false) }?;
             await_rdma(client, &host, nodes)?;
-            let left = self.packets_on(&[own[1 - lost]], client)?[0];
+            let left = Self::packets_on(&[own[1 - lost]], client, self.calls)?[0];
             let fault = if is_deleted { "deleted" } else { "down" };
             let title = format!("with {} {fault}, {left} packets on the other", own[lost].device());
             load.judge(&title, *self.within)?;
@@ -305,9 +301,9 @@ impl TwoCards {
         Ok(())
     }
 
-    fn packets_on(&self, cards: &[Card], client: &mut Puppet) -> Result<Vec<u64>> {
+    fn packets_on(cards: &[Card], client: &mut Puppet, calls: u64) -> Result<Vec<u64>> {
         let before = cards.iter().map(|it| it.packets()).collect::<Result<Vec<_>>>()?;
-        client.await_calls(Some(Rdma), self.calls)?;
+        client.await_calls(Some(Rdma), calls)?;
         cards.iter().zip(before).map(|(card, before)| Ok(card.packets()? - before)).collect()
     }
 }
