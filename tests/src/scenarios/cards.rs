@@ -281,9 +281,10 @@ impl TwoCards {
             let mut load = Load::start(vec![client], 4)?;
             let client = &mut load.clients[0];
 
-            // A card that is slow to be proven gets its lanes later.
+            // A card that is slow to be proven gets its lanes later. The proof has packets too, but few.
             eventually("both cards carry calls", || {
-                Ok(Self::packets_on(&own, client, CALLS)?.iter().all(|&it| it >= CALLS))
+                let both = Self::packets_on(&own, client, self.calls)?;
+                Ok(both.iter().all(|&it| it >= self.calls / 2))
             })?;
             let both = Self::packets_on(&own, client, self.calls)?;
             println!("{} calls took {both:?} packets on the two cards", self.calls);

@@ -78,7 +78,7 @@ fn lanes_outlast_a_change_of_map() -> Result<()> {
 #[test]
 #[ignore = "needs a guest"]
 fn traffic_goes_over_two_cards_and_outlasts_either() -> Result<()> {
-    TwoCards { calls: 300, within: PATIENCE.into() }.run()
+    TwoCards { calls: 1000, within: PATIENCE.into() }.run()
 }
 
 /// A rack, a host with its first card, and a host with its second.
