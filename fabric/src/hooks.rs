@@ -62,6 +62,20 @@ pub enum Mistake {
     RepeatVersions,
     /// A node that restarts takes a segment that was open as ending where it did when granted.
     LeaveOpenUnmeasured,
+    /// The node grants memory to a writer while an earlier one waits for it.
+    ServeOutOfTurn,
+    /// The node evicts while room is idle in open segments.
+    EvictBeforeRecall,
+    /// A call takes its answer from another thread's call that had read the key before it began.
+    ShareEarlierRead,
+    /// Calls that were combined into one CAS count as done though it lost.
+    ShareLostSwap,
+    /// An async call goes ahead of an earlier one on its key that waits.
+    OvertakeWaitingCall,
+    /// A client holds a lease on the map that lasts longer than the nodes vouched for.
+    OverlongLease,
+    /// A node of a cluster that refuses when full gives leases while it cannot reach etcd.
+    LeaseWithoutEtcd,
     /// A read trusts the backups alone after its lease on the map has ended.
     PeekWithoutLease,
     /// A read trusts the backups alone though its client has left a write on the key in doubt.

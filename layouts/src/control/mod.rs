@@ -5,6 +5,7 @@
 //! [`Hello`], and the node two [`Answer`]s: whether it may come in, and if so what it asked for. In a
 //! session, each later frame is a list of [`ToNode`] or of [`ToClient`].
 
+mod map;
 mod session;
 mod version;
 
@@ -12,7 +13,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-pub use self::{session::*, version::*};
+pub use self::{map::*, session::*, version::*};
 use crate::{
     ClientId, Epoch, Moment, Shape,
     lane::{LaneRequest, Offers},

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{MapNews, MapQuery};
 use crate::{
     Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics, rdma::CardState,
 };
@@ -171,6 +172,8 @@ pub enum ToNode {
     LeftMap,
     /// Asks to go on under the map with this number. If the node has a later one, no answer comes.
     EnterMap(u64),
+    /// Asks about the cluster's map.
+    AskMap(MapQuery),
 }
 
 /// What a node tells a client.
@@ -196,4 +199,6 @@ pub enum ToClient {
     Card(CardState),
     /// Answers [`ToNode::EnterMap`]: every session has left the earlier maps, or is fenced.
     EnteredMap(u64),
+    /// Tells of the cluster's map.
+    Map(MapNews),
 }

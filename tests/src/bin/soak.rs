@@ -45,6 +45,14 @@ enum Scenario {
     Memlock(scenarios::Memlock),
     SlowSetup(scenarios::SlowSetup),
     TwoCards(scenarios::TwoCards),
+    #[command(flatten)]
+    Writers(scenarios::writers::Scenario),
+    #[command(flatten)]
+    Calls(scenarios::calls::Scenario),
+    #[command(flatten)]
+    Etcd(scenarios::etcd::Scenario),
+    #[command(flatten)]
+    Stragglers(scenarios::stragglers::Scenario),
     #[command(hide = true)]
     Puppet,
     Fixtures(farkv_tests::fixtures::Fixtures),
@@ -97,6 +105,10 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
         Scenario::Memlock(it) => with_rack(|| it.run()),
         Scenario::SlowSetup(it) => with_rack(|| it.run()),
         Scenario::TwoCards(it) => with_rack(|| it.run()),
+        Scenario::Writers(it) => it.run(transport),
+        Scenario::Calls(it) => it.run(transport),
+        Scenario::Etcd(it) => it.run(transport),
+        Scenario::Stragglers(it) => it.run(transport),
         Scenario::Puppet => workers::puppet::main(),
         Scenario::Fixtures(it) => it.run(),
     }

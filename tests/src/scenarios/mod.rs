@@ -1,17 +1,21 @@
 //! Each scenario starts its own node, prints its figures, and fails if it misses its target. The
 //! defaults of its flags are the full size.
 
+pub mod calls;
 mod capacity;
 mod cards;
 mod cpu;
 mod crowd;
+pub mod etcd;
 mod eviction;
 mod failover;
 mod fallback;
 mod growth;
 mod restarts;
 mod signals;
+pub mod stragglers;
 mod workloads;
+pub mod writers;
 
 pub use capacity::{Churn, Overwrite, Refill};
 pub use cards::{CardFaults, Memlock, SlowSetup, TwoCards};

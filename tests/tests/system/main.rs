@@ -38,8 +38,10 @@ mod doctor;
 mod doubts;
 mod eviction;
 mod expiry;
+mod failing_fast;
 mod fencing;
 mod formats;
+mod hot_keys;
 mod large;
 #[cfg(target_os = "linux")]
 mod last_release;
@@ -56,8 +58,10 @@ mod round_trips;
 mod scenarios;
 mod server;
 mod snapshots;
+mod stragglers;
 #[cfg(feature = "tls")]
 mod tls;
+mod writers;
 
 use std::process::{Command, Output, Stdio};
 

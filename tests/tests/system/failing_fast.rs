@@ -1,0 +1,1 @@
+//! A client that is told not to wait for its store.

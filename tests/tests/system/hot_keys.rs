@@ -1,0 +1,1 @@
+//! Many calls on one key.

@@ -1,0 +1,1 @@
+//! Many writers, and the memory that each holds.
