@@ -66,11 +66,13 @@ pub enum Mistake {
     ServeOutOfTurn,
     /// The node evicts while room is idle in open segments.
     EvictBeforeRecall,
-    /// A call takes its answer from another thread's call that had read the key before it began.
-    ShareEarlierRead,
+    /// Increments are merged though another call on their key comes between them.
+    MergePastOtherCall,
+    /// A write that another thread is carrying out is told "not applied" at its deadline.
+    GiveUpSharedWrite,
     /// Calls that were combined into one CAS count as done though it lost.
     ShareLostSwap,
-    /// An async call goes ahead of an earlier one on its key that waits.
+    /// A call goes ahead of an earlier one of its batch, on its key, that has been put off.
     OvertakeWaitingCall,
     /// A client holds a lease on the map that lasts longer than the nodes vouched for.
     OverlongLease,

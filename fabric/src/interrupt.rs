@@ -68,6 +68,17 @@ pub fn interruptible<T>(mut should_stop: impl FnMut() -> bool, work: impl FnOnce
     scope.panic.take().map_or(output, |panic| resume_unwind(panic))
 }
 
+/// Like [`interruptible`], but `should_stop` is told whether the enclosing work is interrupted, and
+/// decides when that ends this work too.
+pub fn shielded<T>(mut should_stop: impl FnMut(bool) -> bool, work: impl FnOnce() -> T) -> T {
+    let outer = SCOPE.get();
+    let check = || {
+        let _restore = Restore(SCOPE.replace(outer));
+        should_stop(poll(Instant::now))
+    };
+    interruptible(check, work)
+}
+
 #[inline]
 fn in_scope(test: impl FnOnce(&Scope<'_>) -> bool) -> bool {
     // SAFETY: `interruptible` takes the pointer away before its scope ends, even in a panic.

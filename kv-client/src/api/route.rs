@@ -32,7 +32,10 @@ impl Route {
     pub fn connect(address: &str, options: Options) -> Result<Self, Error> {
         #[cfg(feature = "cluster")]
         if let Some(location) = membership::Location::parse(address) {
-            return Ok(Self(Target::Cluster(ClusterClient::connect(&location?, options)?)));
+            return Ok(Self(Target::Cluster(ClusterClient::connect(
+                &location?,
+                Dialler::new(address, options),
+            )?)));
         }
         if address.starts_with("etcd://") {
             let why = "reaching a cluster needs a build with the feature `cluster`";

@@ -84,7 +84,7 @@ fn trust(options: &Options) -> Result<Option<Trust>, Error> {
         .map_err(|why| Error::Setting(why.to_string().into()))
 }
 
-fn socket_path(address: &str) -> Option<&str> {
+pub(super) fn socket_path(address: &str) -> Option<&str> {
     match address.trim_start() {
         path if path.starts_with(['/', '.']) => Some(path),
         other => {

@@ -14,7 +14,7 @@ use membership::{Location, Map, Registry, Revision};
 
 use super::routes::{Routes, now};
 use crate::{
-    Error, Options,
+    Error,
     cluster::protocol::{Doubts, find_unchanged},
     runtime::{Dialler, NodeClient},
     state::{lock, random},
@@ -43,7 +43,8 @@ pub struct ClusterClient {
 
 impl ClusterClient {
     /// Reads the map, and connects to one node. The others are connected to as calls need them.
-    pub fn connect(location: &Location, options: Options) -> Result<Arc<Self>, Error> {
+    pub fn connect(location: &Location, dialler: Dialler) -> Result<Arc<Self>, Error> {
+        let options = dialler.options.clone();
         if options.transport == Some(fabric::Transport::Shm) {
             return Err(Error::Setting("a cluster is reached over rdma or tcp, not shm".into()));
         }
@@ -54,7 +55,7 @@ impl ClusterClient {
         let (asked, (revision, map)) = (now(), registry.map()?);
         registry.set_timeout(POLL_LIMIT);
         let this = Arc::new(Self {
-            dialler: Dialler::new(&location.to_string(), options),
+            dialler: Dialler { address: location.to_string(), ..dialler },
             transport: OnceLock::new(),
             current: Routes::new(map.clone()).into(),
             watcher: OnceLock::new(),
