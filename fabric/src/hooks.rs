@@ -76,6 +76,8 @@ pub enum Mistake {
     OvertakeWaitingCall,
     /// A client holds a lease on the map that lasts longer than the nodes vouched for.
     OverlongLease,
+    /// A client counts its lease on the map from the node's answer, and not from its own question.
+    LeaseFromAnswer,
     /// A node of a cluster that refuses when full gives leases while it cannot reach etcd.
     LeaseWithoutEtcd,
     /// A read trusts the backups alone after its lease on the map has ended.

@@ -157,8 +157,8 @@ impl Session {
                 self.is_outdated.store(false, Ordering::Relaxed);
                 map.enter(number)
             }
-            // These are for the transport, and for the client of a cluster.
-            ToClient::Card(_) | ToClient::Map(_) => true,
+            // It concerns the transport alone.
+            ToClient::Card(_) => true,
             // The goodbye has given it back.
             ToClient::Job(_) if *has_said_goodbye => true,
             ToClient::Job(Job::Clean(victims, _))

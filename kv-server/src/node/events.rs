@@ -33,7 +33,7 @@ impl Node {
                 member.acknowledged = self.retirements.epoch;
                 member.discharge(Duty::Acknowledge);
             }
-            ToNode::Report(_) | ToNode::AskMap(_) => {}
+            ToNode::Report(_) => {}
             ToNode::LeftMap | ToNode::EnterMap(_) if !member.is_replica => {
                 return Err("it spoke of a map, and is no client of a cluster");
             }

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{MapNews, MapQuery};
 use crate::{
     Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics, rdma::CardState,
 };
@@ -172,8 +171,6 @@ pub enum ToNode {
     LeftMap,
     /// Asks to go on under the map with this number. If the node has a later one, no answer comes.
     EnterMap(u64),
-    /// Asks about the cluster's map.
-    AskMap(MapQuery),
 }
 
 /// What a node tells a client.
@@ -199,6 +196,4 @@ pub enum ToClient {
     Card(CardState),
     /// Answers [`ToNode::EnterMap`]: every session has left the earlier maps, or is fenced.
     EnteredMap(u64),
-    /// Tells of the cluster's map.
-    Map(MapNews),
 }

@@ -83,7 +83,7 @@ impl Message for ToNode {
             | JobEnded { .. }
             | Goodbye
             | Report(_) => WireVersion::V1,
-            LeftMap | EnterMap(_) | AskMap(_) => WireVersion::V2,
+            LeftMap | EnterMap(_) => WireVersion::V2,
         }
     }
 }
@@ -99,7 +99,7 @@ impl Message for ToClient {
             | Recall
             | Job(_)
             | Outdated => WireVersion::V1,
-            Card(_) | EnteredMap(_) | Map(_) => WireVersion::V2,
+            Card(_) | EnteredMap(_) => WireVersion::V2,
         }
     }
 }

@@ -71,6 +71,7 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     CpuBeforeFence,
     CardBeforeBatchesEnd;
     OverlongLease,
+    LeaseFromAnswer,
     LeaseWithoutEtcd,
     PeekWithoutLease,
     ForgetWriteInDoubt,
