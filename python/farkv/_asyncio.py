@@ -30,92 +30,87 @@ class AsyncClient(Connected):
             await asyncio.shield(attempt)
         return self._connection
 
-    async def _perform(self, calls: list[Call[T]]) -> list[T | Exception]:
-        return await finish((await self._connected()).submit(calls))
+    async def _perform(self, calls: list[Call[T]], timeout: Time | None) -> list[T | Exception]:
+        return await finish((await self._connected()).submit(calls, timeout))
 
-    async def _one(self, call: Call[T]) -> T:
-        return unwrap((await self._perform([call]))[0])
+    async def _one(self, call: Call[T], timeout: Time | None) -> T:
+        return unwrap((await self._perform([call], timeout))[0])
 
-    async def get(self, key: Key) -> bytes | None:
-        return await self._one(Call.get(key))
+    async def get(self, key: Key, *, timeout: Time | None = None) -> bytes | None:
+        return await self._one(Call.get(key), timeout)
 
-    async def get_versioned(self, key: Key) -> tuple[bytes, int] | None:
-        return await self._one(Call.get_versioned(key))
+    async def get_versioned(self, key: Key, *, timeout: Time | None = None) -> tuple[bytes, int] | None:
+        return await self._one(Call.get_versioned(key), timeout)
 
-    async def get_into(self, key: Key, buffer: Buffers) -> int | None:
-        return await self._one(Call.get_into(key, buffer))
+    async def get_into(self, key: Key, buffer: Buffers, *, timeout: Time | None = None) -> int | None:
+        return await self._one(Call.get_into(key, buffer), timeout)
 
-    async def contains(self, key: Key) -> bool:
-        return await self._one(Call.contains(key))
+    async def contains(self, key: Key, *, timeout: Time | None = None) -> bool:
+        return await self._one(Call.contains(key), timeout)
 
-    async def metadata(self, key: Key) -> Metadata | None:
-        return await self._one(Call.metadata(key))
+    async def metadata(self, key: Key, *, timeout: Time | None = None) -> Metadata | None:
+        return await self._one(Call.metadata(key), timeout)
 
-    async def put(self, key: Key, value: Buffers, *, ttl: Time | None = None) -> int:
-        return await self._one(Call.put(key, value, ttl=ttl))
+    async def put(self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int:
+        return await self._one(Call.put(key, value, ttl=ttl), timeout)
 
     async def put_if_absent(
-        self, key: Key, value: Buffers, *, ttl: Time | None = None
-    ) -> int | None:
-        return await self._one(Call.put_if_absent(key, value, ttl=ttl))
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int | None:
+        return await self._one(Call.put_if_absent(key, value, ttl=ttl), timeout)
 
     async def compare_and_swap(
-        self, key: Key, version: int, value: Buffers, *, ttl: Time | None = None
-    ) -> int | None:
-        return await self._one(Call.compare_and_swap(key, version, value, ttl=ttl))
+        self, key: Key, version: int, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int | None:
+        return await self._one(Call.compare_and_swap(key, version, value, ttl=ttl), timeout)
 
-    async def delete(self, key: Key, *, version: int | None = None) -> bool:
-        return await self._one(Call.delete(key, version=version))
+    async def delete(self, key: Key, *, version: int | None = None, timeout: Time | None = None) -> bool:
+        return await self._one(Call.delete(key, version=version), timeout)
 
-    async def increment(self, key: Key, by: int = 1, *, ttl: Time | None = None) -> int:
-        return await self._one(Call.increment(key, by, ttl=ttl))
+    async def increment(self, key: Key, by: int = 1, *, ttl: Time | None = None, timeout: Time | None = None) -> int:
+        return await self._one(Call.increment(key, by, ttl=ttl), timeout)
 
-    async def increment_within(self, key: Key, by: int, window: Time) -> int:
-        return await self._one(Call.increment_within(key, by, window))
+    async def increment_within(self, key: Key, by: int, window: Time, *, timeout: Time | None = None) -> int:
+        return await self._one(Call.increment_within(key, by, window), timeout)
 
-    async def expire(self, key: Key, ttl: Time | None) -> bool:
-        return await self._one(Call.expire(key, ttl))
+    async def expire(self, key: Key, ttl: Time | None, *, timeout: Time | None = None) -> bool:
+        return await self._one(Call.expire(key, ttl), timeout)
 
     @overload
     async def batch(
-        self, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False
-    ) -> list[T]: ...
+        self, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False, timeout: Time | None = None) -> list[T]: ...
     @overload
     async def batch(
-        self, calls: Iterable[Call[T]], *, return_exceptions: bool
-    ) -> list[T | Exception]: ...
+        self, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Time | None = None) -> list[T | Exception]: ...
     async def batch(
-        self, calls: Iterable[Call[Any]], *, return_exceptions: bool = False
-    ) -> list[Any]:
-        results = await self._perform(list(calls))
+        self, calls: Iterable[Call[Any]], *, return_exceptions: bool = False, timeout: Time | None = None) -> list[Any]:
+        results = await self._perform(list(calls), timeout)
         return results if return_exceptions else [unwrap(result) for result in results]
 
-    async def count_leading(self, keys: Iterable[Key]) -> int:
+    async def count_leading(self, keys: Iterable[Key], *, timeout: Time | None = None) -> int:
         count = 0
         for window in presence_checks(keys):
-            found = await self.batch(window)
+            found = await self.batch(window, timeout=timeout)
             if not all(found):
                 return count + found.index(False)
             count += len(found)
         return count
 
-    async def scan(self, prefix: Key = b"") -> AsyncIterator[bytes]:
-        keys = (await self._connected()).scan(prefix)
+    async def scan(self, prefix: Key = b"", *, timeout: Time | None = None) -> AsyncIterator[bytes]:
+        keys = (await self._connected()).scan(prefix, timeout)
         while some := await in_thread(keys.more):
             for key in some:
                 yield unwrap(key)
 
-    async def delete_prefix(self, prefix: Key) -> int:
-        return await in_thread(lambda: self._connection.delete_prefix(prefix))
+    async def delete_prefix(self, prefix: Key, *, timeout: Time | None = None) -> int:
+        return await in_thread(lambda: self._connection.delete_prefix(prefix, timeout))
 
-    async def clear(self) -> int:
-        return await in_thread(self._connection.clear)
+    async def clear(self, *, timeout: Time | None = None) -> int:
+        return await in_thread(lambda: self._connection.clear(timeout))
 
-    async def register(self, buffer: Buffer) -> Registration:
-        return await in_thread(lambda: self._connection.register(buffer))
+    async def register(self, buffer: Buffer, *, timeout: Time | None = None) -> Registration:
+        return await in_thread(lambda: self._connection.register(buffer, timeout))
 
-    async def stats(self) -> dict[str, Any]:
-        figures: dict[str, Any] = json.loads(await in_thread(self._connection.stats))
+    async def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
+        figures: dict[str, Any] = json.loads(await in_thread(lambda: self._connection.stats(timeout)))
         return figures
 
     async def close(self) -> None:

@@ -23,6 +23,7 @@ class Connected:
         *,
         transport: Transport = "auto",
         timeout: Time = 5.0,
+        fail_fast: bool | None = None,
         lanes: int = 1,
         cache_bytes: int | None = None,
         token: str | None = None,
@@ -54,6 +55,7 @@ class Connected:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The copy connects at its first call, so unpickling neither waits nor needs the node."""
         vars(self).update(state)
+        self._settings.setdefault("fail_fast", None)
         self._connection = Connection(self._address, self._settings)
 
     def _start(self) -> None:

@@ -10,7 +10,7 @@ class NotAppliedError(FarKVError, ConnectionError):
 
 
 class UnavailableError(NotAppliedError):
-    """Every node of the cluster that has the key is down."""
+    """Every node of the cluster that has the key is down, or with `fail_fast` one that it needs."""
 
 
 class MaybeAppliedError(FarKVError, ConnectionError):

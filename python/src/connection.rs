@@ -23,7 +23,7 @@ use crate::{
     interrupt::{Cancellable, wait, wait_briefly},
     local::{Local, lock},
     memory::{Access, Memory, new_bytes, slices},
-    settings::options,
+    settings::{Timeout, options},
     wakeup::{Finish, Pending},
 };
 
@@ -94,12 +94,20 @@ impl Connection {
         std::mem::replace(&mut *lock(&self.state), State::Closed)
     }
 
+    fn blocking(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<Client> {
+        self.handles(py, |it| match timeout {
+            Some(Timeout(timeout)) => it.blocking.with_timeout(timeout),
+            None => it.blocking.clone(),
+        })
+    }
+
     fn run<T: Send>(
         &self,
         py: Python<'_>,
+        timeout: Option<Timeout>,
         work: impl FnOnce(&Client) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        let client = self.handles(py, |it| it.blocking.clone())?;
+        let client = self.blocking(py, timeout)?;
         wait(py, move || work(&client))?.map_err(|error| exception(py, &error))
     }
 }
@@ -131,8 +139,8 @@ impl Connection {
         wait_briefly(py, || drop(old));
     }
 
-    fn get<'py>(&self, py: Python<'py>, key: Key) -> PyResult<Option<Bound<'py, PyBytes>>> {
-        let client = self.handles(py, |it| it.blocking.clone())?;
+    fn get<'py>(&self, py: Python<'py>, key: Key, timeout: Option<Timeout>) -> PyResult<Option<Bound<'py, PyBytes>>> {
+        let client = self.blocking(py, timeout)?;
         let read = |out: &mut [u8]| wait(py, || client.get_into_slices(&key.0, &mut [out]));
         // It is taken, not borrowed, since a signal's handler may call `get` during the wait.
         let mut scratch = SCRATCH.take();
@@ -153,16 +161,20 @@ impl Connection {
     fn perform<'py>(
         &self,
         py: Python<'py>,
-        calls: Vec<PyRef<'py, Call>>,
+        calls: Vec<PyRef<'py, Call>>, timeout: Option<Timeout>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let all = arguments(calls);
         let borrow = Borrow::new(py, all.clone())?;
-        results(py, &all, &self.run(py, |client| Ok(perform(client, borrow)))?)
+        results(py, &all, &self.run(py, timeout, |client| Ok(perform(client, borrow)))?)
     }
 
-    fn submit(&self, py: Python<'_>, calls: Vec<PyRef<'_, Call>>) -> PyResult<Pending> {
+    fn submit(&self, py: Python<'_>, calls: Vec<PyRef<'_, Call>>, timeout: Option<Timeout>) -> PyResult<Pending> {
         let client = self
             .handles(py, |it| it.asynchronous.get_or_init(|| it.blocking.clone().into()).clone())?;
+        let client = match timeout {
+            Some(Timeout(timeout)) => client.with_timeout(timeout),
+            None => client,
+        };
         let all = arguments(calls);
         let finish = |all: Calls, replies| -> Finish {
             Box::new(move |py| results(py, &all, &replies)?.into_py_any(py))
@@ -182,22 +194,22 @@ impl Connection {
         }))
     }
 
-    fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>) -> PyResult<Registration> {
+    fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>, timeout: Option<Timeout>) -> PyResult<Registration> {
         let memory = Memory::new(buffer, Access::Write)?;
-        let registered = self.run(py, |client| client.register(memory))?;
+        let registered = self.run(py, timeout, |client| client.register(memory))?;
         Ok(Registration(Mutex::new(Some(registered))))
     }
 
-    fn scan(&self, py: Python<'_>, prefix: Key) -> PyResult<Keys> {
-        Ok(Keys(Local::new(Mutex::new(self.handles(py, |it| it.blocking.scan(&prefix.0))?))))
+    fn scan(&self, py: Python<'_>, prefix: Key, timeout: Option<Timeout>) -> PyResult<Keys> {
+        Ok(Keys(Local::new(Mutex::new(self.blocking(py, timeout)?.scan(&prefix.0)))))
     }
 
-    fn delete_prefix(&self, py: Python<'_>, prefix: Key) -> PyResult<u64> {
-        count_deleted(py, self.run(py, |client| client.delete_prefix(&prefix.0))?)
+    fn delete_prefix(&self, py: Python<'_>, prefix: Key, timeout: Option<Timeout>) -> PyResult<u64> {
+        count_deleted(py, self.run(py, timeout, |client| client.delete_prefix(&prefix.0))?)
     }
 
-    fn clear(&self, py: Python<'_>) -> PyResult<u64> {
-        count_deleted(py, self.run(py, Client::clear)?)
+    fn clear(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<u64> {
+        count_deleted(py, self.run(py, timeout, Client::clear)?)
     }
 
     /// As JSON.
@@ -218,8 +230,8 @@ impl Connection {
     }
 
     /// As JSON.
-    fn stats(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(serde_json::to_string(&self.run(py, Client::stats)?)
+    fn stats(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<String> {
+        Ok(serde_json::to_string(&self.run(py, timeout, Client::stats)?)
             .expect("figures have a form in JSON"))
     }
 }

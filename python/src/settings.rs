@@ -22,6 +22,7 @@ pub fn options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
     let mut options = Options::default().etcd(settings.etcd_credentials()?);
     options = settings.apply(options, "transport", transport_or_auto, Options::transport)?;
     options = settings.apply(options, "timeout", time, Options::timeout)?;
+    options = settings.apply(options, "fail_fast", plain, Options::fail_fast)?;
     options = settings.apply(options, "lanes", plain, Options::lanes)?;
     options = settings.apply(options, "cache_bytes", plain, Options::cache_bytes)?;
     options = settings.apply(options, "token", parsed::<Token>, Options::token)?;
@@ -76,6 +77,18 @@ pub fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
 /// Seconds, or a `timedelta`.
 pub fn duration(name: &str, value: &Value) -> PyResult<Duration> {
     time(value).map_err(|error| named(value.py(), name, &error))
+}
+
+/// The deadline of one call.
+#[derive(Clone, Copy)]
+pub struct Timeout(pub Duration);
+
+impl FromPyObject<'_, '_> for Timeout {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        duration("timeout", &value).map(Self)
+    }
 }
 
 type Value<'py> = Bound<'py, PyAny>;

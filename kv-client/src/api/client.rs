@@ -87,8 +87,11 @@ impl Client {
     pub fn register(&self, memory: impl AsMut<[u8]> + Send + 'static) -> Result<Registered, Error> {
         self.check_process()?;
         let memory = self.route.dialler().card.areas.add(memory);
-        self.with_worker(|it| it.lane().register(&memory).map_err(Stop::Failed))?;
-        Ok(memory)
+        match self.with_worker(|it| it.lane().register(&memory).map_err(Stop::Failed)) {
+            // The next session pins it.
+            Ok(()) | Err(Error::Unavailable(_)) => Ok(memory),
+            Err(error) => Err(error),
+        }
     }
 
     /// A key's value, if it is present. Round trips: 1 or 2, and 1 for an absent key.

@@ -31,6 +31,10 @@ impl Cursor {
         self.next.is_none()
     }
 
+    pub(super) fn end(&mut self) {
+        self.next = None;
+    }
+
     /// How much of the index is behind it, from 0 to 1.
     pub fn progress(&self) -> f64 {
         #[cfg(feature = "cluster")]

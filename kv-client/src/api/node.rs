@@ -69,6 +69,7 @@ impl Client {
         add: impl Fn(&mut T, &T),
     ) -> Result<T, Error> {
         self.check_process()?;
+        self.route.check_up()?;
         let Dialler { options, .. } = self.route.dialler();
         self.route.addresses().iter().try_fold(T::default(), |mut sum, address| {
             let deadline = &mut Deadline::after(self.timeout);

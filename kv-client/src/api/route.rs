@@ -1,6 +1,10 @@
 //! Sends each call to a node or to a cluster. No other file of `api` chooses between the two.
 
-use std::{slice, sync::Arc};
+use std::{
+    slice,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use fabric::{Deadline, control::greet};
 
@@ -14,12 +18,18 @@ use crate::{
         inspect::{Export, export_page, scan_page},
         op::{CallResult, Outcome, Sink},
     },
-    runtime::{Dialler, LaneWorker, NodeClient, Stopwatch, block_on, reach},
+    runtime::{Dialler, Health, LaneWorker, NodeClient, Stopwatch, block_on, reach},
 };
 
-/// What a client is connected to.
+/// What a client is connected to, or will be.
 #[derive(Clone, Debug)]
-pub struct Route(Target);
+pub struct Route(Link);
+
+#[derive(Clone, Debug)]
+enum Link {
+    Made(Target),
+    Awaited(Arc<Awaited>),
+}
 
 #[derive(Clone, Debug)]
 enum Target {
@@ -28,20 +38,68 @@ enum Target {
     Cluster(Arc<ClusterClient>),
 }
 
-impl Route {
-    pub fn connect(address: &str, options: Options) -> Result<Self, Error> {
+/// The store of a client that fails fast, and has started without it.
+#[derive(Debug)]
+struct Awaited {
+    dialler: Dialler,
+    health: Arc<Health>,
+    target: OnceLock<Target>,
+}
+
+impl Target {
+    fn connect(dialler: Dialler) -> Result<Self, Error> {
         #[cfg(feature = "cluster")]
-        if let Some(location) = membership::Location::parse(address) {
-            return Ok(Self(Target::Cluster(ClusterClient::connect(
-                &location?,
-                Dialler::new(address, options),
-            )?)));
+        if let Some(location) = membership::Location::parse(&dialler.address) {
+            return Ok(Self::Cluster(ClusterClient::connect(&location?, dialler)?));
         }
-        if address.starts_with("etcd://") {
+        if dialler.address.starts_with("etcd://") {
             let why = "reaching a cluster needs a build with the feature `cluster`";
             return Err(Error::Setting(why.into()));
         }
-        Ok(Self(Target::Node(NodeClient::start(Dialler::new(address, options))?.into())))
+        if dialler.options.fails_fast() {
+            dialler.check_address()?;
+        }
+        Ok(Self::Node(NodeClient::start(dialler)?.into_shared()))
+    }
+}
+
+impl Awaited {
+    fn connect(&self) -> Result<(), Error> {
+        Target::connect(self.dialler.clone()).map(|it| _ = self.target.set(it))
+    }
+
+    #[cold]
+    fn target(&self, timeout: Duration) -> Result<&Target, Error> {
+        if self.target.get().is_none() {
+            self.health.await_verdict(&mut Deadline::after(timeout))?;
+        }
+        self.target.get().ok_or_else(|| Error::not_applied("no thread could be started to connect"))
+    }
+}
+
+impl Route {
+    pub fn connect(address: &str, options: Options) -> Result<Self, Error> {
+        let (timeout, dialler) = (options.timeout, Dialler::new(address, options.resolved()?));
+        if !dialler.options.fails_fast() {
+            return Ok(Self(Link::Made(Target::connect(dialler)?)));
+        }
+        let why = Error::not_applied(format_args!("{address} has not answered yet"));
+        let it = Arc::new(Awaited { dialler, health: Arc::default(), target: OnceLock::new() });
+        it.health.suspect_and_mend(why, timeout, Arc::downgrade(&it), Awaited::connect);
+        match it.target(Duration::MAX) {
+            Ok(target) => Ok(Self(Link::Made(target.clone()))),
+            Err(Error::Unavailable(_)) => Ok(Self(Link::Awaited(it))),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Its store, or why that has not been reached.
+    #[inline(always)]
+    fn target(&self) -> Result<&Target, Error> {
+        match &self.0 {
+            Link::Made(target) => Ok(target),
+            Link::Awaited(it) => it.target(Duration::ZERO),
+        }
     }
 
     pub fn check_ready(address: &str, options: &Options) -> Result<(), Error> {
@@ -56,15 +114,16 @@ impl Route {
     #[inline(always)]
     pub fn dialler(&self) -> &Dialler {
         match &self.0 {
-            Target::Node(node) => &node.dialler,
+            Link::Made(Target::Node(node)) => &node.dialler,
             #[cfg(feature = "cluster")]
-            Target::Cluster(cluster) => &cluster.dialler,
+            Link::Made(Target::Cluster(cluster)) => &cluster.dialler,
+            Link::Awaited(it) => &it.dialler,
         }
     }
 
     /// Looks at the client of its node, or of any node of its cluster that is connected just now.
     pub fn with_connected<T>(&self, look: impl FnOnce(&NodeClient) -> T) -> Option<T> {
-        match &self.0 {
+        match self.target().ok()? {
             Target::Node(node) => Some(look(node)),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => cluster.with_connected(look),
@@ -72,25 +131,35 @@ impl Route {
     }
 
     pub fn transport(&self) -> Transport {
-        match &self.0 {
-            Target::Node(node) => node.transport(),
+        match self.target() {
+            Ok(Target::Node(node)) => node.transport(),
             #[cfg(feature = "cluster")]
-            Target::Cluster(cluster) => cluster.transport(),
+            Ok(Target::Cluster(cluster)) => cluster.transport(),
+            Err(_) => self.dialler().options.transport.unwrap_or(Transport::Tcp),
         }
     }
 
     /// The addresses of the nodes that are up.
     pub fn addresses(&self) -> Vec<String> {
-        match &self.0 {
-            Target::Node(node) => vec![node.dialler.address.clone()],
+        match self.target() {
             #[cfg(feature = "cluster")]
-            Target::Cluster(cluster) => cluster
+            Ok(Target::Cluster(cluster)) => cluster
                 .map()
                 .nodes
                 .iter()
                 .filter(|it| it.is_up)
                 .map(|it| it.address.clone())
                 .collect(),
+            _ => vec![self.dialler().address.clone()],
+        }
+    }
+
+    /// Fails if the client fails fast, and its one node is down or its store has not been reached.
+    pub fn check_up(&self) -> Result<(), Error> {
+        match self.target()? {
+            Target::Node(node) => node.dialler.health.outage().map_or(Ok(()), Err),
+            #[cfg(feature = "cluster")]
+            Target::Cluster(_) => Ok(()),
         }
     }
 
@@ -118,14 +187,15 @@ impl Client {
     ) -> Result<(), Error> {
         self.check_process()?;
         let mut stopwatch = self.route.start_stopwatch();
-        let result = match &self.route.0 {
-            Target::Node(node) => node.with_lane(
+        let result = match self.route.target() {
+            Err(error) => Err(error),
+            Ok(Target::Node(node)) => node.with_lane(
                 self.timeout,
                 #[inline(always)]
                 |lane| lane.run_and_count(calls, results, Sink { values, buffers }, &mut stopwatch),
             ),
             #[cfg(feature = "cluster")]
-            Target::Cluster(cluster) => {
+            Ok(Target::Cluster(cluster)) => {
                 let result =
                     cluster.run_window(self.timeout, calls, results, Sink { values, buffers });
                 self.count(calls, results, stopwatch);
@@ -142,13 +212,16 @@ impl Client {
     /// is pending, and it has changed nothing.
     pub(super) fn dispatch_without_waiting(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Outcome {
         let mut result = CallResult::PENDING;
-        match &self.route.0 {
-            Target::Node(node) if !self.is_inherited() => node.with_mapped_lane(|lane| {
-                let (results, stopwatch) =
-                    (slice::from_mut(&mut result), &mut self.route.start_stopwatch());
-                _ = lane.run_and_count(&[call], results, sink, stopwatch);
-            }),
-            _ => {}
+        let results = slice::from_mut(&mut result);
+        if let Err(error) = self.check_process().and_then(|()| self.route.check_up()) {
+            results[0].outcome = Outcome::Failed(error);
+            if !self.is_inherited() {
+                self.count(&[call], results, None);
+            }
+        } else if let Ok(Target::Node(node)) = self.route.target() {
+            node.with_mapped_lane(|lane| {
+                _ = lane.run_and_count(&[call], results, sink, &mut self.route.start_stopwatch());
+            });
         }
         result.outcome
     }
@@ -172,7 +245,7 @@ impl Client {
         self.check_process()?;
         let mut on_node =
             |node: &NodeClient| node.with_lane(self.timeout, |lane| work(&mut lane.worker));
-        match &self.route.0 {
+        match self.route.target()? {
             Target::Node(node) => on_node(node),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => cluster.with_any(Deadline::after(self.timeout), on_node),
@@ -181,7 +254,7 @@ impl Client {
 
     pub(super) fn dispatch_stats(&self) -> Result<Stats, Error> {
         self.check_process()?;
-        match &self.route.0 {
+        match self.route.target()? {
             Target::Node(_) => self.complete(self.usage()?),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => {
@@ -192,7 +265,7 @@ impl Client {
 
     pub(super) fn dispatch_check(&self) -> Result<CheckReport, Error> {
         self.check_process()?;
-        match &self.route.0 {
+        match self.route.target()? {
             Target::Node(_) => self.check_node(),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => {
@@ -205,35 +278,35 @@ impl Client {
     #[cfg(feature = "cluster")]
     #[doc(hidden)]
     pub fn reconcile(&self, node: membership::NodeId, map: u64) -> membership::Progress {
-        match &self.route.0 {
-            Target::Node(_) => membership::Progress::Failed("only a cluster has replicas".into()),
-            Target::Cluster(cluster) => {
-                let transport = &mut cluster.for_call(self.timeout);
-                block_on(crate::cluster::protocol::reconcile(transport, node, map))
-            }
-        }
+        let Ok(Target::Cluster(cluster)) = self.route.target() else {
+            return membership::Progress::Failed("only a cluster has replicas".into());
+        };
+        block_on(crate::cluster::protocol::reconcile(&mut cluster.for_call(self.timeout), node, map))
     }
 
     /// For the same: ends that pass at its next step, and every later call.
     #[cfg(feature = "cluster")]
     #[doc(hidden)]
     pub fn interrupt(&self) {
-        if let Target::Cluster(cluster) = &self.route.0 {
+        if let Ok(Target::Cluster(cluster)) = self.route.target() {
             cluster.interrupt();
         }
     }
 }
 
 impl Cursor {
+    fn target<'a>(&mut self, client: &'a Client) -> Result<&'a Target, Error> {
+        client.check_process().and_then(|()| client.route.target()).inspect_err(|_| self.end())
+    }
+
     /// Adds the keys with a prefix of one more page. An error ends it.
     pub fn list(&mut self, client: &Client, prefix: &[u8], found: &mut Keys) -> Result<(), Error> {
-        match &client.route.0 {
+        match self.target(client)? {
             Target::Node(_) => {
                 self.step(client, |it, hash| block_on(scan_page(it, hash, prefix, found)))
             }
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => self.step_listing(|listing| {
-                client.check_process()?;
                 block_on(listing.step(&mut cluster.for_call(client.timeout), prefix, found))
             }),
         }
@@ -241,7 +314,7 @@ impl Cursor {
 
     /// Replaces `out` with one more page. An error ends it.
     pub fn export(&mut self, client: &Client, out: &mut Export) -> Result<(), Error> {
-        match &client.route.0 {
+        match self.target(client)? {
             Target::Node(_) => self.step(client, |it, hash| block_on(export_page(it, hash, out))),
             #[cfg(feature = "cluster")]
             Target::Cluster(_) => {

@@ -7,16 +7,17 @@ use std::{
 
 use fabric::{
     AnyLane, CardOptions, ConnectError, Deadline, Transport,
-    control::{self as wire, Peer, Stream},
+    control::{self as wire, HostPort, NODE_PORT, Peer, Stream},
 };
 use layouts::control::{Membership, Opening, ToClient, Welcome};
 use layouts::rdma::CardState;
 use serde::de::DeserializeOwned;
 
 use super::{
-    address::reach,
+    address::{reach, socket_path},
     connection::Connection,
     control,
+    health::Health,
     meters::Meters,
     pooled_lane::{LanePool, PooledLane},
     router::{Retry, Router},
@@ -38,6 +39,8 @@ pub struct Dialler {
     pub options: Options,
     pub card: CardOptions,
     pub meters: Arc<Meters>,
+    /// It stays up unless the client fails fast.
+    pub health: Arc<Health>,
     /// What the node is to be, if it is one of a cluster, and the map for the next session.
     pub membership: Option<Arc<Mutex<Membership>>>,
 }
@@ -51,8 +54,20 @@ impl Dialler {
             address: address.to_owned(),
             card: CardOptions::new(options.rdma.clone()),
             meters: Arc::default(),
+            health: Arc::default(),
             membership: None,
             options,
+        }
+    }
+
+    /// Refuses an address at which no node can ever be.
+    pub fn check_address(&self) -> Result<(), Error> {
+        let address = &self.address;
+        match HostPort::parse(address, NODE_PORT) {
+            Err(why) if socket_path(address).is_none() => {
+                Err(Error::Setting(format!("{address:?} is no HOST:PORT of a node: {why}").into()))
+            }
+            _ => Ok(()),
         }
     }
 

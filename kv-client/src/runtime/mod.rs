@@ -2,13 +2,15 @@
 //!
 //! A [`NodeClient`] has a `pool` of lanes, and one `connection` for each session, which `dial` starts
 //! and a `control` thread looks after. Its `router` opens the lanes, and `steering` keeps them on the
-//! best transport and cards. The [`Reactor`] gathers async calls into windows.
+//! best transport and cards. The [`Reactor`] gathers async calls into windows. A client that
+//! fails fast keeps the [`Health`] of each node.
 
 mod address;
 mod backoff;
 mod connection;
 mod control;
 mod dial;
+mod health;
 mod lane;
 mod metering;
 mod meters;
@@ -24,6 +26,7 @@ mod threads;
 pub use self::{
     address::reach,
     dial::Dialler,
+    health::Health,
     metering::Stopwatch,
     node::NodeClient,
     pooled_lane::LaneWorker,
@@ -31,4 +34,6 @@ pub use self::{
     threads::{block_on, spawn},
 };
 #[cfg(feature = "cluster")]
-pub use self::{backoff::Backoff, lane::ConnectedLane, pool::Checkout, pooled_lane::PooledLane};
+pub use self::{
+    backoff::Backoff, health::GRACE, lane::ConnectedLane, pool::Checkout, pooled_lane::PooledLane,
+};

@@ -88,14 +88,15 @@ impl<T: Send + 'static> Pool<T> {
         indexes.find_map(|index| self.try_entry(index).inspect(|_| LAST_ENTRY.set(index)))
     }
 
-    /// An entry that nobody is using, or none by the deadline.
+    /// An entry that nobody is using, or none by the deadline or once `gives_up`.
     #[cold]
     pub fn await_idle(
         &self,
         deadline: &mut Deadline,
         contended: &dyn Fn(),
+        gives_up: &dyn Fn() -> bool,
     ) -> Option<Checkout<'_, T>> {
-        for tries in 0u32.. {
+        for tries in (0u32..).take_while(|_| !gives_up()) {
             if let Some(taken) = self.take_another() {
                 return Some(taken);
             }

@@ -60,7 +60,7 @@ impl PooledLane {
         !self.worker.session().has_ended()
     }
 
-    /// Carries out a window of calls, and counts them. After an error some are pending, and none is counted.
+    /// Carries out a window of calls, and counts them. After an error some may be pending, and none is counted.
     #[inline(always)]
     pub fn run_and_count(
         &mut self,
@@ -80,7 +80,7 @@ impl PooledLane {
         // If no call is left pending, a new session can wait for the next call.
         if let Err(stop) =
             block_on(run_calls(&mut self.worker, &mut self.operations, calls, results, sink))
-            && results.iter().any(|it| it.outcome.is_pending())
+            && (stop == Stop::TimedOut || results.iter().any(|it| it.outcome.is_pending()))
         {
             note_wire(&self.worker);
             return Err(stop);

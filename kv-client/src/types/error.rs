@@ -15,7 +15,8 @@ pub enum Error {
     /// clone of it, the write has taken effect or never will.
     #[error("the write may have been applied: {0}")]
     MaybeApplied(Box<str>),
-    /// Every node of a cluster that has the key is down. Nothing has changed.
+    /// Every node of a cluster that has the key is down, or the client
+    /// [fails fast](crate::Options::fail_fast) and a node that the call needs is. Nothing has changed.
     #[error("unavailable: {0}")]
     Unavailable(Box<str>),
     /// There is no memory for the write, and cleaning would free too little.

@@ -2,13 +2,19 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use fabric::{GidChoice, RdmaSettings, Transport, control::Token};
+use fabric::{
+    GidChoice, RdmaSettings, Transport,
+    control::{Token, text_variable},
+};
+
+use super::Error;
 
 /// The settings of a [`Client`](crate::Client). The defaults suit most uses.
 #[derive(Clone, Debug)]
 pub struct Options {
     pub(crate) transport: Option<Transport>,
     pub(crate) timeout: Duration,
+    pub(crate) fail_fast: Option<bool>,
     pub(crate) lanes: usize,
     pub(crate) cache_bytes: usize,
     pub(crate) as_card: bool,
@@ -27,6 +33,7 @@ impl Default for Options {
         Self {
             transport: None,
             timeout: Self::DEFAULT_TIMEOUT,
+            fail_fast: None,
             lanes: 1,
             cache_bytes: 64 << 20,
             as_card: false,
@@ -58,6 +65,19 @@ impl Options {
     /// client can hold memory back.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
+        self
+    }
+
+    /// For a cache: the client starts without its store, and connects in the background. While a node
+    /// is known to be down, calls that need it give [`Error::Unavailable`] at once. The default is
+    /// `FARKV_FAIL_FAST`, or else off.
+    ///
+    /// A node is known to be down once a session with it has ended or a call to it has timed out,
+    /// and it has then refused a new connection or left one unanswered for 100 ms. So give such a client
+    /// a short [timeout](Options::timeout). Connecting waits that long for the first attempt, and fails
+    /// only for a cause that waiting cannot mend, such as a wrong token.
+    pub fn fail_fast(mut self, fails_fast: bool) -> Self {
+        self.fail_fast = Some(fails_fast);
         self
     }
 
@@ -171,5 +191,30 @@ impl Options {
     pub fn like_a_card(mut self, as_card: bool) -> Self {
         self.as_card = as_card;
         self
+    }
+
+    /// The options that a client's sessions go by.
+    pub(crate) fn resolved(mut self) -> Result<Self, Error> {
+        if self.fail_fast.is_none()
+            && let Some(text) = text_variable("FARKV_FAIL_FAST").filter(|_| self.reads_environment)
+        {
+            self.fail_fast = Some(match &*text.to_lowercase() {
+                "1" | "true" | "yes" | "on" => true,
+                "0" | "false" | "no" | "off" => false,
+                _ => {
+                    let why = format!("FARKV_FAIL_FAST must be true or false, not {text:?}");
+                    return Err(Error::Setting(why.into()));
+                }
+            });
+        }
+        if self.fails_fast() {
+            // Its calls may have less time than connecting takes.
+            self.timeout = self.timeout.max(Self::DEFAULT_TIMEOUT);
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn fails_fast(&self) -> bool {
+        self.fail_fast == Some(true)
     }
 }

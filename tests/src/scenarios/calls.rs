@@ -1,16 +1,37 @@
 //! Calls that must not wait for one another.
 
+mod store_down;
+
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::Subcommand;
 use kv_client::Transport;
 
+pub use self::store_down::StoreDown;
+
 #[derive(Subcommand, Debug)]
 #[allow(missing_docs)]
-pub enum Scenario {}
+pub enum Scenario {
+    StoreDown(StoreDown),
+}
 
 impl Scenario {
     /// Runs it.
-    pub fn run(self, _: Transport) -> Result<()> {
-        match self {}
+    pub fn run(self, transport: Transport) -> Result<()> {
+        match self {
+            Self::StoreDown(it) => it.run(transport),
+        }
     }
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    Ok(tokio::runtime::Builder::new_current_thread().enable_time().build()?)
+}
+
+/// The times below which these shares of some times are.
+fn quantiles<const N: usize>(times: &mut [Duration], shares: [f64; N]) -> [Duration; N] {
+    times.sort_unstable();
+    let at = |share: f64| ((times.len().max(1) - 1) as f64 * share) as usize;
+    shares.map(|it| times.get(at(it)).copied().unwrap_or_default())
 }

@@ -22,6 +22,12 @@ pub trait ReplicaTransport {
     /// Whether a lease on that map runs now.
     fn is_leased(&self) -> bool;
 
+    /// The error of a call that needs a lease and has none. The call waits if that is
+    /// [`Error::NotApplied`], and ends otherwise.
+    fn without_lease(&self, why: Error) -> Error {
+        why
+    }
+
     /// The keys on which this client has left a write in doubt.
     fn doubts(&self) -> &Doubts;
 

@@ -15,7 +15,7 @@ use membership::{Map, NodeInfo};
 
 use crate::{
     Error,
-    runtime::{Checkout, Dialler, NodeClient, PooledLane},
+    runtime::{Checkout, Dialler, GRACE, NodeClient, PooledLane},
     state::lock,
 };
 
@@ -42,6 +42,7 @@ impl Replica {
         let total_cache_bytes = dialler.options.cache_bytes;
         dialler.address.clone_from(&node.address);
         dialler.membership = Some(membership.clone());
+        dialler.health = Arc::default();
         dialler.options.cache_bytes /= map.nodes.len();
         let cache_bytes = dialler.options.cache_bytes.into();
         let (client, is_connecting, failure) = Default::default();
@@ -95,6 +96,9 @@ impl Replica {
 
     /// A lane of a live session, or else why there is none yet.
     pub fn check_out(self: &Arc<Self>) -> Result<Checkout<'_, PooledLane>, Error> {
+        if self.dialler.health.is_troubled() {
+            return Err(self.dialler.health.outage().unwrap_or_else(|| self.too_late()));
+        }
         match self.client().map(NodeClient::check_out_briefly) {
             Some(None) => return Err(self.too_late()),
             Some(Some(lane)) if lane.as_ref().is_some_and(PooledLane::is_live) => {
@@ -105,7 +109,25 @@ impl Replica {
         Err(lock(&self.failure).clone().unwrap_or_else(|| self.too_late()))
     }
 
+    /// Has a client that fails fast find out whether the node is down.
+    pub fn suspect(self: &Arc<Self>) {
+        if !self.dialler.options.fails_fast() {
+            return;
+        }
+        // A first session takes longer to open than a lane does.
+        let grace = if self.client().is_some() { GRACE } else { 10 * GRACE };
+        let mend = |this: &Self| {
+            let result = this.client().map_or_else(|| this.start_client(), NodeClient::mend);
+            this.fit_cache();
+            result
+        };
+        self.dialler.health.suspect_and_mend(self.too_late(), grace, Arc::downgrade(self), mend);
+    }
+
     fn connect(self: &Arc<Self>) {
+        if self.dialler.options.fails_fast() {
+            return self.suspect();
+        }
         if self.is_connecting.swap(true, Ordering::Acquire) {
             return;
         }

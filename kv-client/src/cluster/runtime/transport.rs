@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use fabric::Deadline;
+use fabric::{Deadline, interrupt};
 use layouts::Version;
 use membership::Map;
 
@@ -23,7 +23,7 @@ use crate::{
         engine::{Stop, Worker},
         op::{CallResult, Sink},
     },
-    runtime::{Backoff, ConnectedLane, NodeClient, block_on},
+    runtime::{Backoff, ConnectedLane, Dialler, GRACE, NodeClient, block_on},
 };
 
 const STALL_PAUSES: Backoff = Backoff::new(Duration::from_micros(200), Duration::from_millis(20));
@@ -81,15 +81,22 @@ impl ClusterClient {
             let mut nodes =
                 Vec::from_iter((0..).zip(&routes.map.nodes).filter(|it| it.1.is_up).map(|it| it.0));
             nodes.sort_by_key(|&it| routes.client(usize::from(it)).is_none());
-            for node in nodes.into_iter().take(count as usize) {
+            let (mut tries, mut is_hopeless) = (count, self.dialler.options.fails_fast());
+            for node in nodes {
                 let replica = transport.replica(node);
                 match (replica.check_out().map(drop), replica.client()) {
                     (Ok(()), Some(client)) => return work(client),
-                    (Err(error @ Error::NotApplied(_)), _) => failure = error,
+                    (Err(error @ Error::Unavailable(_)), _) => failure = error,
+                    (Err(error @ Error::NotApplied(_)), _) => {
+                        (failure, tries, is_hopeless) = (error, tries - 1, false)
+                    }
                     (result, _) => result?,
                 }
+                if tries == 0 {
+                    break;
+                }
             }
-            if transport.is_late() {
+            if is_hopeless || transport.is_late() {
                 return Err(failure);
             }
             transport.sleep();
@@ -149,7 +156,20 @@ impl ReplicaTransport for ClusterTransport<'_> {
     }
 
     fn is_leased(&self) -> bool {
-        now() < self.routes.leased_until.load(Relaxed)
+        let is_leased = now() < self.routes.leased_until.load(Relaxed);
+        if is_leased && self.cluster.dialler.health.is_troubled() {
+            self.cluster.dialler.health.recover();
+        }
+        is_leased
+    }
+
+    fn without_lease(&self, why: Error) -> Error {
+        let Dialler { options, health, .. } = &self.cluster.dialler;
+        if options.fails_fast() {
+            health.suspect(why.clone(), GRACE);
+            self.cluster.hurry();
+        }
+        health.outage().unwrap_or(why)
     }
 
     fn doubts(&self) -> &Doubts {
@@ -173,7 +193,12 @@ impl ReplicaTransport for ClusterTransport<'_> {
             return Err(Error::not_applied("the client was closed"));
         }
         let replica = self.replica(node);
-        let mut lane = replica.check_out()?;
+        let suspect_if_late = || {
+            if self.is_late() && !interrupt::has_happened() {
+                replica.suspect();
+            }
+        };
+        let mut lane = replica.check_out().inspect_err(|_| suspect_if_late())?;
         let worker = &mut lane.as_mut().expect("the lane is live").worker;
         *worker.deadline() = self.deadline.get();
         worker.lane().share_thread();
@@ -186,6 +211,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
         if worker.session().is_outdated.load(Relaxed) {
             self.cluster.hurry();
         }
+        let result = result.inspect_err(|_| suspect_if_late());
         result.map_err(|stop| match (stop, worker.session().end_reason()) {
             (Stop::Failed(error), _) => error,
             (Stop::NoMemoryInTime, _) => Error::no_memory_in_time(),

@@ -1,11 +1,12 @@
 //! The client of one node: lends its lanes to calls, and connects again when a session ends.
 
+mod mending;
 #[cfg(feature = "cluster")]
 mod replica;
 
 use std::{
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, PoisonError, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -20,6 +21,7 @@ use super::{
     backoff::Backoff,
     connection::Connection,
     dial::Dialler,
+    health::GRACE,
     pool::{Checkout, try_lock},
     pooled_lane::{LanePool, PooledLane},
     router::Choice,
@@ -41,6 +43,8 @@ pub struct NodeClient {
     dialling: Mutex<()>,
     /// Whether the latest session is over `shm`.
     is_mapped: AtomicBool,
+    /// Itself, if it fails fast and is no part of a cluster's client. It then opens lanes only in the background.
+    mended: Option<Weak<Self>>,
     process: Process,
 }
 
@@ -59,6 +63,7 @@ impl NodeClient {
             current: connection.clone().into(),
             dialling: Mutex::new(()),
             is_mapped,
+            mended: None,
             process: Process::current(),
         };
         if this.dialler.membership.is_some() {
@@ -74,6 +79,14 @@ impl NodeClient {
             )?);
         }
         Ok(this)
+    }
+
+    /// Makes it the whole of a user's client.
+    pub fn into_shared(mut self) -> Arc<Self> {
+        Arc::new_cyclic(|own| {
+            self.mended = self.options().fails_fast().then(|| own.clone());
+            self
+        })
     }
 
     pub fn choice(&self) -> Choice {
@@ -107,9 +120,10 @@ impl NodeClient {
         if timeout.is_zero() {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
         }
-        let (mut entry, mut deadline) = match self.pool.take_idle() {
+        let idle = if self.dialler.health.is_troubled() { None } else { self.pool.take_idle() };
+        let (mut entry, mut deadline) = match idle {
             Some(entry) => (entry, Deadline::after(timeout)),
-            None => self.await_lane(timeout).ok_or_else(|| self.dialler.too_late(timeout))?,
+            None => self.await_lane(Deadline::after(timeout))?,
         };
         loop {
             if let Some(lane) = &mut *entry {
@@ -119,21 +133,34 @@ impl NodeClient {
                     Err(Stop::Failed(error)) => return Err(error),
                     Err(Stop::Disconnected) => deadline = *lane.worker.deadline(),
                     Err(Stop::NoMemoryInTime) => return Err(Error::no_memory_in_time()),
-                    Err(Stop::TimedOut) => {
-                        return Err(self.dialler.too_late(timeout));
-                    }
+                    Err(Stop::TimedOut) => return Err(self.time_out(timeout)),
                 }
             }
             *entry = None;
-            deadline = *entry.insert(self.reopen(deadline)?).worker.deadline();
+            if self.mended.is_some() {
+                drop(entry);
+                (entry, deadline) = self.await_mending(deadline)?;
+            } else {
+                deadline = *entry.insert(self.reopen(deadline)?).worker.deadline();
+            }
         }
     }
 
     /// An entry of the pool that nobody is using, and the deadline that the wait for it has begun.
     #[cold]
-    fn await_lane(&self, timeout: Duration) -> Option<(Checkout<'_, PooledLane>, Deadline)> {
-        let mut deadline = Deadline::after(timeout);
-        Some((self.pool.await_idle(&mut deadline, &|| self.add_lanes(1))?, deadline))
+    fn await_lane(
+        &self,
+        mut deadline: Deadline,
+    ) -> Result<(Checkout<'_, PooledLane>, Deadline), Error> {
+        loop {
+            self.dialler.health.await_verdict(&mut deadline)?;
+            let is_troubled = || self.dialler.health.is_troubled();
+            match self.pool.await_idle(&mut deadline, &|| self.add_lanes(1), &is_troubled) {
+                Some(entry) => return Ok((entry, deadline)),
+                None if deadline.remaining().is_some() => {}
+                None => return Err(self.time_out(deadline.limit())),
+            }
+        }
     }
 
     /// Opens more lanes in the background. That needs the node's CPU, which a call must not wait for.
@@ -157,6 +184,7 @@ impl NodeClient {
     /// Does some work with no time to wait, if a lane is idle and its verbs complete at once.
     pub fn with_mapped_lane(&self, work: impl FnOnce(&mut PooledLane)) {
         if self.is_mapped.load(Ordering::Relaxed)
+            && !self.dialler.health.is_troubled()
             && let Some(mut entry) = self.pool.take_idle()
             && let Some(lane) = entry.as_mut().filter(|it| it.worker.lane().mapping().is_some())
         {
@@ -228,6 +256,7 @@ impl Drop for NodeClient {
             return std::mem::forget((self.pool.clone(), current.clone()));
         }
         self.pool.dismiss(|_| true);
-        self.connection().close(self.options().timeout);
+        let is_troubled = self.dialler.health.is_troubled();
+        self.connection().close(if is_troubled { GRACE } else { self.options().timeout });
     }
 }

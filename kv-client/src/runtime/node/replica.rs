@@ -5,39 +5,15 @@ use fabric::Deadline;
 use layouts::control::ToNode;
 
 use super::{NodeClient, POLL_PAUSE};
-use crate::{
-    Error,
-    runtime::{Checkout, PooledLane},
-};
+use crate::runtime::{Checkout, PooledLane};
 
 impl NodeClient {
     pub fn check_out_briefly(&self) -> Option<Checkout<'_, PooledLane>> {
-        self.pool.take_idle().or_else(|| Some(self.await_lane(POLL_PAUSE)?.0))
-    }
-
-    /// Gives a lane of a live session to each idle entry that has none.
-    pub fn refill(&self) -> Result<(), Error> {
-        let vacant = || {
-            let is_vacant =
-                |it: &Checkout<'_, PooledLane>| it.as_ref().is_none_or(|it| !it.is_live());
-            self.pool.idle().find(is_vacant)
+        let wait = || {
+            let deadline = &mut Deadline::after(POLL_PAUSE);
+            self.pool.await_idle(deadline, &|| self.add_lanes(1), &|| false)
         };
-        while vacant().map(|mut entry| entry.take()).is_some() {
-            let Some(lane) = self.try_reopen(&mut Deadline::after(self.options().timeout))? else {
-                std::thread::sleep(POLL_PAUSE);
-                continue;
-            };
-            // Calls take a vacant entry only for as long as it takes to see that it is.
-            if let Some(mut entry) = (0..100).find_map(|_| {
-                vacant().or_else(|| {
-                    std::thread::sleep(POLL_PAUSE / 10);
-                    None
-                })
-            }) {
-                *entry = Some(lane);
-            }
-        }
-        Ok(())
+        self.pool.take_idle().or_else(wait)
     }
 
     /// Whether the node lets a session go from one map to the next.

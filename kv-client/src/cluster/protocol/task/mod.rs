@@ -201,7 +201,7 @@ impl Task {
             own.map = map.number;
         }
         if map.evicts() && !transport.is_leased() {
-            return Verdict::Stalled(unleased());
+            return self.await_lease(transport);
         }
         let only_reads = !call.kind.changes_key() && self.purpose == Purpose::Call;
         // A joiner is still being filled, so what it lacks means nothing.
@@ -280,8 +280,12 @@ impl Task {
             error => error,
         }))
     }
-}
 
-fn unleased() -> Error {
-    Error::not_applied("a cluster that evicts serves only while etcd confirms its map")
+    fn await_lease(&self, transport: &impl ReplicaTransport) -> Verdict {
+        let why = "a cluster that evicts serves only while etcd confirms its map";
+        match transport.without_lease(Error::not_applied(why)) {
+            error @ Error::NotApplied(_) => Verdict::Stalled(error),
+            error => self.fail(error),
+        }
+    }
 }

@@ -6,7 +6,7 @@ use fabric::hooks::{Mistake, planted, reached};
 use layouts::Version;
 use membership::{MOST_HOLDERS, Stage};
 
-use super::{OwnWrite, Purpose, Step, Task, Verdict, content, unleased};
+use super::{OwnWrite, Purpose, Step, Task, Verdict, content};
 use crate::{
     Call, Error, Metadata,
     cluster::protocol::{
@@ -184,7 +184,7 @@ impl Task {
         } else if replace(&mut self.source, first) != first || !is_still {
             return Verdict::Going;
         } else if self.evicts && !transport.is_leased() {
-            return Verdict::Stalled(unleased());
+            return self.await_lease(transport);
         }
         reached("a reader went round an unfinished write");
         self.decide(call, self.seen[first], sink)
@@ -198,7 +198,7 @@ impl Task {
         sink: &mut Sink<'_, '_>,
     ) -> Verdict {
         if self.evicts && !transport.is_leased() {
-            return Verdict::Stalled(unleased());
+            return self.await_lease(transport);
         }
         self.doubt.take().inspect(|&doubt| transport.doubts().settle(call.key, doubt));
         let head = self.seen[0];
