@@ -55,15 +55,17 @@ pub mod simulation {
     pub use crate::{
         cluster::protocol::{
             Doubts, Listing, ReplicaTransport, Role, compare, find_unchanged, reconcile,
-            run_replicated,
+            run_hurried, run_replicated,
         },
         protocol::{
             cleaner::serve_jobs,
             engine::{Pinned, SessionLane, Shortage, Stop, WINDOW, Worker},
             index::load_directory,
             inspect::{Audit, Depth, audit_page, scan_page},
-            op::{CallResult, Outcome, Sink, run_calls},
+            op::{CallResult, Holdup, Hurry, Merged, OnShortage, Outcome, Sink, attempt_calls, run_calls},
         },
+        runtime::{Contention, Queue, Window},
         state::Session,
+        types::OwnedCall,
     };
 }

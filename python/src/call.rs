@@ -72,6 +72,11 @@ impl Arguments {
             || self.memory.iter().map(|it| it.addresses().len()).sum::<usize>() > COPIED_BYTES
     }
 
+    /// Its kind and key, with no value or buffer.
+    pub fn outline(&self) -> kv_client::Call<'_> {
+        self.call(&[], 0..0)
+    }
+
     fn call<'a>(&'a self, parts: &'a [&'a [u8]], buffers: Range<usize>) -> kv_client::Call<'a> {
         use kv_client::Call;
         let (key, whole) = (&self.key[..], if let [whole] = parts { whole } else { &[][..] });

@@ -139,7 +139,12 @@ impl Connection {
         wait_briefly(py, || drop(old));
     }
 
-    fn get<'py>(&self, py: Python<'py>, key: Key, timeout: Option<Timeout>) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    fn get<'py>(
+        &self,
+        py: Python<'py>,
+        key: Key,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Option<Bound<'py, PyBytes>>> {
         let client = self.blocking(py, timeout)?;
         let read = |out: &mut [u8]| wait(py, || client.get_into_slices(&key.0, &mut [out]));
         // It is taken, not borrowed, since a signal's handler may call `get` during the wait.
@@ -161,14 +166,20 @@ impl Connection {
     fn perform<'py>(
         &self,
         py: Python<'py>,
-        calls: Vec<PyRef<'py, Call>>, timeout: Option<Timeout>,
+        calls: Vec<PyRef<'py, Call>>,
+        timeout: Option<Timeout>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let all = arguments(calls);
         let borrow = Borrow::new(py, all.clone())?;
         results(py, &all, &self.run(py, timeout, |client| Ok(perform(client, borrow)))?)
     }
 
-    fn submit(&self, py: Python<'_>, calls: Vec<PyRef<'_, Call>>, timeout: Option<Timeout>) -> PyResult<Pending> {
+    fn submit(
+        &self,
+        py: Python<'_>,
+        calls: Vec<PyRef<'_, Call>>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Pending> {
         let client = self
             .handles(py, |it| it.asynchronous.get_or_init(|| it.blocking.clone().into()).clone())?;
         let client = match timeout {
@@ -183,7 +194,9 @@ impl Connection {
         if all.iter().any(|it| it.borrows()) {
             let batch = Arc::new(Cancellable::new(borrow));
             return Ok(Pending::new(Some(batch.clone()), async move {
-                finish(all, client.run(move |client| batch.perform(client)).await)
+                let outline = Vec::from_iter(all.iter().map(|it| it.outline()));
+                let replies = client.run_calls(&outline, move |it| batch.perform(it)).await;
+                finish(all, replies)
             }));
         }
         let copies: Vec<_> = slices(&mut borrow).0.into_iter().map(<[u8]>::to_vec).collect();
@@ -194,7 +207,12 @@ impl Connection {
         }))
     }
 
-    fn register(&self, py: Python<'_>, buffer: &Bound<'_, PyAny>, timeout: Option<Timeout>) -> PyResult<Registration> {
+    fn register(
+        &self,
+        py: Python<'_>,
+        buffer: &Bound<'_, PyAny>,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Registration> {
         let memory = Memory::new(buffer, Access::Write)?;
         let registered = self.run(py, timeout, |client| client.register(memory))?;
         Ok(Registration(Mutex::new(Some(registered))))
@@ -204,7 +222,12 @@ impl Connection {
         Ok(Keys(Local::new(Mutex::new(self.blocking(py, timeout)?.scan(&prefix.0)))))
     }
 
-    fn delete_prefix(&self, py: Python<'_>, prefix: Key, timeout: Option<Timeout>) -> PyResult<u64> {
+    fn delete_prefix(
+        &self,
+        py: Python<'_>,
+        prefix: Key,
+        timeout: Option<Timeout>,
+    ) -> PyResult<u64> {
         count_deleted(py, self.run(py, timeout, |client| client.delete_prefix(&prefix.0))?)
     }
 

@@ -2,7 +2,6 @@
 
 use std::{
     fmt,
-    mem::take,
     panic::resume_unwind,
     sync::Arc,
     thread,
@@ -15,7 +14,7 @@ use layouts::Version;
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
     protocol::op::{CallResult, Outcome, Sink},
-    runtime::{Answer, Backend, Reactor, spawn},
+    runtime::{Answer, Needs, Reactor, spawn},
     types::{Kind, OwnedCall, Ttl},
 };
 
@@ -28,7 +27,8 @@ const SHARED_BYTES: usize = 128 << 10;
 ///
 /// Each call does what the blocking one of its name does. The calls of all tasks are gathered into
 /// batches on a few lanes, each with a thread that polls briefly and then sleeps. On `shm`, a small
-/// call that need not wait is done at once, on the task's thread.
+/// call that need not wait is done at once, on the task's thread. Each call ends by itself: one that
+/// waits for memory, for a hot key or for one node of a cluster holds back no other.
 ///
 /// A future may be dropped at any time, and that never blocks. A call that has not yet reached a
 /// lane then does nothing, and any other runs to its end, so a dropped write may be applied, even
@@ -104,8 +104,29 @@ impl AsyncClient {
         &self,
         work: impl FnOnce(&Client) -> T + Send + 'static,
     ) -> T {
+        self.run_as(Needs { writes: true, keys: Vec::new() }, work).await
+    }
+
+    /// Like [`AsyncClient::run`], for work that makes just these calls. If it has to wait for memory or
+    /// for a node, it then holds back no work that does not.
+    pub fn run_calls<T: Send + 'static, W: FnOnce(&Client) -> T + Send + 'static>(
+        &self,
+        calls: &[Call<'_>],
+        work: W,
+    ) -> impl Future<Output = T> + use<'_, T, W> {
+        let has_nodes = !self.is_inherited() && self.reactor.client().route.is_cluster();
+        let keys = calls.iter().filter(|_| has_nodes).map(|it| it.key.to_vec()).collect();
+        let writes = calls.iter().any(|it| it.kind.writes_record());
+        self.run_as(Needs { writes, keys }, work)
+    }
+
+    async fn run_as<T: Send + 'static>(
+        &self,
+        needs: Needs,
+        work: impl FnOnce(&Client) -> T + Send + 'static,
+    ) -> T {
         let (mut client, since) = (self.blocking(), Instant::now());
-        let answer = self.reactor.work(self.timeout, move || {
+        let answer = self.reactor.work(needs, self.timeout, move || {
             client.timeout = client.timeout.saturating_sub(since.elapsed());
             work(&client)
         });
@@ -127,8 +148,9 @@ impl AsyncClient {
         key: impl AsRef<[u8]>,
         mut buffer: B,
     ) -> (Result<Option<(usize, Version)>, Error>, B) {
-        let key = key.as_ref().to_vec();
-        self.run(move |client| (client.get_into_slices(key, &mut [buffer.as_mut()]), buffer)).await
+        let own = key.as_ref().to_vec();
+        let work = move |it: &Client| (it.get_into_slices(own, &mut [buffer.as_mut()]), buffer);
+        self.run_calls(&[Call::get(key.as_ref())], work).await
     }
 
     /// Like [`Client::contains`].
@@ -156,8 +178,9 @@ impl AsyncClient {
         key: impl AsRef<[u8]>,
         value: B,
     ) -> (Result<Version, Error>, B) {
-        let key = key.as_ref().to_vec();
-        self.run(move |client| (client.put(key, &value), value)).await
+        let own = key.as_ref().to_vec();
+        let work = move |it: &Client| (it.put(own, &value), value);
+        self.run_calls(&[Call::put(key.as_ref(), &[])], work).await
     }
 
     /// Like [`Client::put_if_absent`].
@@ -220,26 +243,20 @@ impl AsyncClient {
     }
 
     /// It copies the calls. A batch of one joins those of other tasks, and has no cost of its own.
-    /// For a batch with buffers of its own, use [`AsyncClient::run`].
+    /// For a batch with buffers of its own, use [`AsyncClient::run_calls`].
     pub async fn batch(&self, calls: &[Call<'_>]) -> Replies {
         if let [call] = calls {
             let answer = self.answer(call.or_ttl(self.ttl)).await;
-            let (outcome, values) =
-                match answer.unwrap_or_else(|it| (Outcome::Failed(it), Vec::new())) {
-                    (Outcome::Value(_, version, expiry), value) => {
-                        (Outcome::Value(0..value.len(), version, expiry), value)
-                    }
-                    other => other,
-                };
+            let (outcome, values) = answer.unwrap_or_else(|it| (Outcome::Failed(it), Vec::new()));
             return Replies {
                 results: vec![CallResult { outcome, ..CallResult::PENDING }],
                 values,
             };
         }
-        let calls: Vec<_> = calls.iter().map(OwnedCall::new).collect();
-        self.run(move |client| {
+        let own: Vec<_> = calls.iter().map(OwnedCall::new).collect();
+        self.run_calls(calls, move |client| {
             let (calls, mut replies): (Vec<_>, _) =
-                (calls.iter().map(OwnedCall::call).collect(), Replies::default());
+                (own.iter().map(OwnedCall::call).collect(), Replies::default());
             client.batch(&calls, &mut replies);
             replies
         })
@@ -277,9 +294,9 @@ impl AsyncClient {
     }
 
     async fn alone(&self, call: Call<'_>) -> Answer {
-        let (call, mut value) = (OwnedCall::new(&call), Vec::new());
-        self.run(move |client| Ok((client.single(call.call(), Sink::new(&mut value))?, value)))
-            .await
+        let (own, mut value) = (OwnedCall::new(&call), Vec::new());
+        let work = move |it: &Client| Ok((it.single(own.call(), Sink::new(&mut value))?, value));
+        self.run_calls(&[call], work).await
     }
 
     /// None if the call would have to wait. It has then changed nothing.
@@ -287,35 +304,9 @@ impl AsyncClient {
         (call.value.len() <= AT_ONCE_BYTES).then_some(())?;
         let (client, mut value) = (self.reactor.client(), Vec::new());
         match client.dispatch_without_waiting(call, Sink::new(&mut value)) {
-            Outcome::Pending | Outcome::Failed(Error::Full) => None,
+            Outcome::Pending | Outcome::PutOff(_) | Outcome::Failed(Error::Full) => None,
             outcome => Some(client.conclude(outcome, Ok(())).map(|it| (it, value))),
         }
-    }
-}
-
-impl Backend for Client {
-    fn answer_window(&self, calls: &[OwnedCall], timeout: Duration) -> Vec<Answer> {
-        let calls: Vec<_> = calls.iter().map(OwnedCall::call).collect();
-        let (mut results, mut values) = (vec![CallResult::PENDING; calls.len()], Vec::new());
-        let client = self.with_timeout(timeout);
-        let result = client.dispatch(&calls, &mut results, Sink::new(&mut values));
-        let answer = |CallResult { outcome, .. }| {
-            let value = match outcome {
-                Outcome::Value(..) if calls.len() == 1 => take(&mut values),
-                Outcome::Value(ref range, ..) => values[range.clone()].to_vec(),
-                _ => Vec::new(),
-            };
-            client.conclude(outcome, result.clone()).map(|it| (it, value))
-        };
-        results.into_iter().map(answer).collect()
-    }
-
-    fn too_late(&self, timeout: Duration) -> Error {
-        self.route.dialler().too_late(timeout)
-    }
-
-    fn is_inherited(&self) -> bool {
-        self.is_inherited()
     }
 }
 
@@ -345,7 +336,8 @@ impl AsyncScan {
                 let item = scan.next_after(since.elapsed());
                 (scan, item)
             };
-            self.step = Some(self.client.reactor.work(self.client.timeout, step));
+            let needs = Needs { writes: false, keys: Vec::new() };
+            self.step = Some(self.client.reactor.work(needs, self.client.timeout, step));
         }
         let Some(step) = &mut self.step else { return self.scan.as_mut()?.next() };
         let (scan, item) = step.await.ok()?.unwrap_or_else(|it| resume_unwind(it));

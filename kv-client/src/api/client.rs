@@ -197,7 +197,8 @@ impl Client {
     /// Adds to a value that is decimal text, and returns the sum. An absent key counts as 0. Round
     /// trips: 2 or 3.
     ///
-    /// Other text gives [`Error::NotANumber`], and a sum beyond `i64` [`Error::Overflow`].
+    /// Other text gives [`Error::NotANumber`], and a sum beyond `i64` [`Error::Overflow`]. Increments
+    /// of one key that are in one batch, or that contend within one client, share a CAS.
     pub fn increment(&self, key: impl AsRef<[u8]>, by: i64) -> Result<i64, Error> {
         Ok(self.plain(Call::increment(key.as_ref(), by))?.counted())
     }
@@ -238,15 +239,34 @@ impl Client {
             }
             let sink = Sink { values, buffers };
             if self.ttl == Ttl::Unset {
-                return self.dispatch(calls, out, sink);
+                return self.dispatch_any(calls, out, sink);
             }
             let mut own = [calls[0]; WINDOW];
             own.iter_mut().zip(calls).for_each(|(own, call)| *own = call.or_ttl(self.ttl));
-            self.dispatch(&own[..calls.len()], out, sink)
+            self.dispatch_any(&own[..calls.len()], out, sink)
         });
         windows.for_each(|(calls, out)| self.count(calls, out, None));
+        self.conclude_all(results, &result);
+    }
+
+    #[inline(always)]
+    fn dispatch_any(
+        &self,
+        calls: &[Call<'_>],
+        results: &mut [CallResult],
+        sink: Sink<'_, '_>,
+    ) -> Result<(), Error> {
+        match calls.iter().any(|it| it.kind.is_increment()) {
+            true => self.dispatch_increments(calls, results, sink),
+            false => self.dispatch(calls, results, sink),
+        }
+    }
+
+    /// Like [`Client::conclude`], in place.
+    #[inline(always)]
+    pub(super) fn conclude_all(&self, results: &mut [CallResult], window: &Result<(), Error>) {
         for CallResult { outcome, .. } in results {
-            match (&*outcome, &result) {
+            match (&*outcome, window) {
                 (Outcome::Pending, Err(error)) => *outcome = Outcome::Failed(error.clone()),
                 (Outcome::Failed(Error::Full), _) => {
                     *outcome = Outcome::Failed(self.route.explain_full())
@@ -265,7 +285,7 @@ impl Client {
     #[inline]
     pub(crate) fn single(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Result<Outcome, Error> {
         let mut result = CallResult::PENDING;
-        let window = self.dispatch(&[call], slice::from_mut(&mut result), sink);
+        let window = self.dispatch_any(&[call], slice::from_mut(&mut result), sink);
         self.conclude(result.outcome, window)
     }
 

@@ -4,6 +4,7 @@ mod asynchronous;
 mod client;
 #[cfg(feature = "cluster")]
 mod cluster;
+mod contention;
 mod cursor;
 mod deletion;
 mod inspect;

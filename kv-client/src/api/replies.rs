@@ -6,6 +6,7 @@ use layouts::Version;
 use crate::{
     Error, Metadata,
     protocol::op::{CallResult, Outcome},
+    runtime::Answer,
 };
 
 /// What one call of a batch came to.
@@ -84,8 +85,16 @@ impl Replies {
             Outcome::Rejected(current) => Reply::Rejected { current },
             Outcome::Counted(value, version) => Reply::Counted { value, version },
             Outcome::Failed(ref error) => return Err(error),
-            Outcome::Pending => unreachable!("a batch leaves no call pending"),
+            Outcome::Pending | Outcome::PutOff(_) => unreachable!("a batch leaves no call pending"),
         })
+    }
+
+    pub(crate) fn outcomes(&self) -> impl Iterator<Item = &Outcome> + Clone {
+        self.results.iter().map(|it| &it.outcome)
+    }
+
+    pub(crate) fn answer(&self, index: usize) -> Answer {
+        self.results[index].outcome.to_answer(&self.values)
     }
 
     /// The results in the order of their calls.

@@ -16,7 +16,7 @@ use crate::{
     protocol::{
         engine::Stop,
         inspect::{Export, export_page, scan_page},
-        op::{CallResult, Outcome, Sink},
+        op::{CallResult, Holdup, Hurry, OnShortage, Outcome, Sink},
     },
     runtime::{Dialler, Health, LaneWorker, NodeClient, Stopwatch, block_on, reach},
 };
@@ -163,6 +163,21 @@ impl Route {
         }
     }
 
+    /// Whether its keys are spread over several nodes.
+    pub fn is_cluster(&self) -> bool {
+        !matches!(self.target(), Ok(Target::Node(_)) | Err(_))
+    }
+
+    /// A node of its cluster that lags and holds one of these keys. It is `first` if that is such a node.
+    #[cfg_attr(not(feature = "cluster"), expect(unused_variables))]
+    pub fn laggard(&self, keys: &[Vec<u8>], first: Option<Holdup>) -> Option<Holdup> {
+        match self.target().ok()? {
+            Target::Node(_) => None,
+            #[cfg(feature = "cluster")]
+            Target::Cluster(cluster) => cluster.laggard(keys, first),
+        }
+    }
+
     /// The error for a call that was refused memory.
     #[cold]
     pub fn explain_full(&self) -> Error {
@@ -176,8 +191,8 @@ impl Route {
 }
 
 impl Client {
-    /// Carries out a window of calls within one deadline. Every call on a key comes through here.
-    /// After an error, a call that is still pending has changed nothing.
+    /// Carries out a window of calls within one deadline. After an error, a call that is still pending
+    /// has changed nothing.
     #[inline(always)]
     pub(super) fn dispatch(
         &self,
@@ -185,31 +200,59 @@ impl Client {
         results: &mut [CallResult],
         Sink { values, buffers }: Sink<'_, '_>,
     ) -> Result<(), Error> {
+        match self.attempt(calls, results, Sink { values, buffers }, self.timeout, None)? {
+            None => Ok(()),
+            Some(deadline) => {
+                self.dispatch_again(calls, results, Sink { values, buffers }, deadline)
+            }
+        }
+    }
+
+    /// Runs a window once. Every call on a key comes through here. If any is put off, it returns what is
+    /// left of the deadline.
+    #[inline(always)]
+    pub(super) fn attempt(
+        &self,
+        calls: &[Call<'_>],
+        results: &mut [CallResult],
+        Sink { values, buffers }: Sink<'_, '_>,
+        timeout: Duration,
+        hurry: Option<Hurry<'_>>,
+    ) -> Result<Option<Deadline>, Error> {
         self.check_process()?;
         let mut stopwatch = self.route.start_stopwatch();
         let result = match self.route.target() {
             Err(error) => Err(error),
             Ok(Target::Node(node)) => node.with_lane(
-                self.timeout,
+                timeout,
                 #[inline(always)]
-                |lane| lane.run_and_count(calls, results, Sink { values, buffers }, &mut stopwatch),
+                |lane| {
+                    let on_shortage = hurry.map_or(OnShortage::Wait, |it| it.on_shortage(0));
+                    let sink = Sink { values, buffers };
+                    lane.run_and_count(calls, results, sink, on_shortage, &mut stopwatch)
+                },
             ),
             #[cfg(feature = "cluster")]
             Ok(Target::Cluster(cluster)) => {
-                let result =
-                    cluster.run_window(self.timeout, calls, results, Sink { values, buffers });
+                let sink = Sink { values, buffers };
+                let result = cluster.run_window(timeout, calls, results, sink, hurry);
                 self.count(calls, results, stopwatch);
                 return result;
             }
         };
         // A result that is passed on whole would be copied while its stores are in flight.
-        let Err(error) = result else { return Ok(()) };
-        self.count(calls, results, stopwatch);
-        Err(error)
+        match result {
+            Ok(None) => Ok(None),
+            Ok(deadline) => Ok(deadline),
+            Err(error) => {
+                self.count(calls, results, stopwatch);
+                Err(error)
+            }
+        }
     }
 
     /// Carries out a call if that needs no waiting, as on `shm` it seldom does. Otherwise its outcome
-    /// is pending, and it has changed nothing.
+    /// is pending or put off, and it has changed nothing.
     pub(super) fn dispatch_without_waiting(&self, call: Call<'_>, sink: Sink<'_, '_>) -> Outcome {
         let mut result = CallResult::PENDING;
         let results = slice::from_mut(&mut result);
@@ -220,7 +263,8 @@ impl Client {
             }
         } else if let Ok(Target::Node(node)) = self.route.target() {
             node.with_mapped_lane(|lane| {
-                _ = lane.run_and_count(&[call], results, sink, &mut self.route.start_stopwatch());
+                let stopwatch = &mut self.route.start_stopwatch();
+                _ = lane.run_and_count(&[call], results, sink, OnShortage::PutOff, stopwatch);
             });
         }
         result.outcome
@@ -281,7 +325,11 @@ impl Client {
         let Ok(Target::Cluster(cluster)) = self.route.target() else {
             return membership::Progress::Failed("only a cluster has replicas".into());
         };
-        block_on(crate::cluster::protocol::reconcile(&mut cluster.for_call(self.timeout), node, map))
+        block_on(crate::cluster::protocol::reconcile(
+            &mut cluster.for_call(self.timeout),
+            node,
+            map,
+        ))
     }
 
     /// For the same: ends that pass at its next step, and every later call.

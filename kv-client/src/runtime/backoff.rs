@@ -16,10 +16,38 @@ impl Backoff {
 
     /// Between half and all of a time that doubles.
     pub fn next(&mut self) -> Duration {
-        let (most, dice) = (self.next, random());
+        let most = self.next;
         self.next = self.longest.min(2 * most);
-        most.mul_f64(0.5 + 0.5 * dice as f64 / u64::MAX as f64)
+        jitter(most, random())
     }
+}
+
+/// The pauses of calls that keep losing their CAS. They start at the time that an attempt takes, and so
+/// suit any transport and any load.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Contention(Duration);
+
+impl Contention {
+    const SHORTEST: Duration = Duration::from_micros(20);
+    const LONGEST: Duration = Duration::from_millis(200);
+    /// No pause takes more than one part in this many of a call's time left. So a call that has
+    /// waited long tries more often than those that came later.
+    const PARTS: u32 = 16;
+
+    /// The pause after an attempt that took this long. It is between half and all of a time that doubles.
+    pub fn pause(&mut self, attempt: Duration, left: Duration, dice: u64) -> Duration {
+        self.0 = (2 * self.0).max(attempt).clamp(Self::SHORTEST, Self::LONGEST);
+        jitter(self.0.min(left / Self::PARTS), dice)
+    }
+
+    /// For an attempt that has won.
+    pub fn relax(&mut self) {
+        self.0 /= 4;
+    }
+}
+
+fn jitter(most: Duration, dice: u64) -> Duration {
+    most.mul_f64(0.5 + 0.5 * dice as f64 / u64::MAX as f64)
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ use super::{
     connection::Connection,
     control,
     health::Health,
+    hot_keys::HotKeys,
     meters::Meters,
     pooled_lane::{LanePool, PooledLane},
     router::{Retry, Router},
@@ -41,6 +42,7 @@ pub struct Dialler {
     pub meters: Arc<Meters>,
     /// It stays up unless the client fails fast.
     pub health: Arc<Health>,
+    pub hot_keys: Arc<HotKeys>,
     /// What the node is to be, if it is one of a cluster, and the map for the next session.
     pub membership: Option<Arc<Mutex<Membership>>>,
 }
@@ -55,6 +57,7 @@ impl Dialler {
             card: CardOptions::new(options.rdma.clone()),
             meters: Arc::default(),
             health: Arc::default(),
+            hot_keys: Arc::default(),
             membership: None,
             options,
         }

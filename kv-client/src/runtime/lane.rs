@@ -1,10 +1,13 @@
 //! A real lane with its session's connection, which is what the protocol runs on.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, OnceCell},
     future::poll_fn,
     mem::take,
-    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::Poll,
     time::{Duration, Instant},
 };
@@ -19,6 +22,9 @@ use crate::{Error, protocol::engine::SessionLane, state::Session};
 
 /// How long a lane that shares its thread waits before the others get their turn.
 const SLICE: Duration = Duration::from_millis(2);
+
+/// After this many slices with no answer, its node lags.
+const LAG_SLICES: u32 = 4;
 
 /// How often a call looks whether another lane's timed-out write has completed.
 const TENDING_PAUSE: Duration = Duration::from_millis(1);
@@ -45,6 +51,9 @@ pub struct ConnectedLane {
     pub on_wire: Cell<Option<Duration>>,
     /// Whether it shares its thread with lanes to other nodes, and so suspends where it would wait.
     shares_thread: Cell<bool>,
+    /// Where it then says whether its node lags, and for how many slices it has had no answer.
+    node_lags: OnceCell<Arc<AtomicBool>>,
+    silent_slices: u32,
 }
 
 impl ConnectedLane {
@@ -60,12 +69,15 @@ impl ConnectedLane {
             others,
             on_wire: Cell::new(None),
             shares_thread: Cell::new(false),
+            node_lags: OnceCell::new(),
+            silent_slices: 0,
         }
     }
 
     /// From now on it suspends where it would wait, so that lanes to other nodes get their turn.
     #[cfg(feature = "cluster")]
-    pub fn share_thread(&self) {
+    pub fn share_thread(&self, node_lags: &Arc<AtomicBool>) {
+        self.node_lags.get_or_init(|| node_lags.clone());
         self.shares_thread.set(true);
     }
 
@@ -114,13 +126,23 @@ impl ConnectedLane {
     ) -> Poll<Result<(), LaneError>> {
         let left = deadline.remaining();
         let slice = &mut Deadline::after(left.unwrap_or_default().min(SLICE));
-        match (
-            self.watch(|lane| wait(lane, slice), Result::is_err),
-            self.connection.session.end_reason(),
-        ) {
+        let result = self.watch(|lane| wait(lane, slice), Result::is_err);
+        if result.is_ok() || left.is_some() {
+            self.note_slice(result.is_ok());
+        }
+        match (result, self.connection.session.end_reason()) {
             (Err(LaneError::TimedOut), Some(why)) => Poll::Ready(Err(error_at_end(why))),
             (Err(LaneError::TimedOut), None) if left.is_some() => Poll::Pending,
             (result, _) => Poll::Ready(result),
+        }
+    }
+
+    fn note_slice(&mut self, is_answered: bool) {
+        self.silent_slices = if is_answered { 0 } else { self.silent_slices.saturating_add(1) };
+        if let Some(lags) = self.node_lags.get()
+            && (is_answered && lags.load(Relaxed) || self.silent_slices >= LAG_SLICES)
+        {
+            lags.store(!is_answered, Relaxed);
         }
     }
 

@@ -22,11 +22,12 @@ thread_local! {
     static UNTIMED: Cell<u32> = const { Cell::new(u32::MAX - 1) };
 }
 
-/// None for a call that is to be made again, alone.
+/// None for a call that is to be made again.
 #[inline(always)]
 pub fn labels(call: &Call<'_>, transport: Transport, result: &CallResult) -> Option<Labels> {
     let outcome = match result.outcome {
         Outcome::Present(_) if matches!(call.kind, Kind::GetPlain) => return None,
+        Outcome::PutOff(_) => return None,
         Outcome::Missing => metrics::Outcome::Miss,
         Outcome::Rejected(_) => metrics::Outcome::Rejected,
         Outcome::Failed(Error::MaybeApplied(_)) => metrics::Outcome::InDoubt,

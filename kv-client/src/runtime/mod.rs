@@ -2,8 +2,8 @@
 //!
 //! A [`NodeClient`] has a `pool` of lanes, and one `connection` for each session, which `dial` starts
 //! and a `control` thread looks after. Its `router` opens the lanes, and `steering` keeps them on the
-//! best transport and cards. The [`Reactor`] gathers async calls into windows. A client that
-//! fails fast keeps the [`Health`] of each node.
+//! best transport and cards. The [`Reactor`] gathers async calls into windows, and `hot_keys` the contended
+//! increments of threads. A client that fails fast keeps the [`Health`] of each node.
 
 mod address;
 mod backoff;
@@ -11,6 +11,7 @@ mod connection;
 mod control;
 mod dial;
 mod health;
+mod hot_keys;
 mod lane;
 mod metering;
 mod meters;
@@ -25,15 +26,18 @@ mod threads;
 
 pub use self::{
     address::reach,
+    backoff::Contention,
     dial::Dialler,
     health::Health,
     metering::Stopwatch,
     node::NodeClient,
     pooled_lane::LaneWorker,
-    reactor::{Answer, Backend, Reactor},
+    reactor::{Answer, Backend, Needs, Reactor, Window},
     threads::{block_on, spawn},
 };
 #[cfg(feature = "cluster")]
 pub use self::{
     backoff::Backoff, health::GRACE, lane::ConnectedLane, pool::Checkout, pooled_lane::PooledLane,
 };
+#[cfg(feature = "simulation")]
+pub use reactor::Queue;

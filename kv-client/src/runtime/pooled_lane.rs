@@ -16,7 +16,7 @@ use crate::{
     Call, Error,
     protocol::{
         engine::{Stop, Worker},
-        op::{CallResult, Operation, Sink, run_calls},
+        op::{CallResult, OnShortage, Operation, Sink, attempt_calls},
     },
     state::Session,
 };
@@ -60,15 +60,17 @@ impl PooledLane {
         !self.worker.session().has_ended()
     }
 
-    /// Carries out a window of calls, and counts them. After an error some may be pending, and none is counted.
+    /// Carries out a window of calls, and counts them. If any is put off, it returns what is left of the
+    /// deadline. After an error some may be pending, and none is counted.
     #[inline(always)]
     pub fn run_and_count(
         &mut self,
         calls: &[Call<'_>],
         results: &mut [CallResult],
         sink: Sink<'_, '_>,
+        on_shortage: OnShortage,
         stopwatch: &mut Option<Stopwatch>,
-    ) -> Result<(), Stop> {
+    ) -> Result<Option<Deadline>, Stop> {
         self.worker.lane().on_wire.set(stopwatch.map(|it| it.on_wire));
         let mut note_wire = |worker: &LaneWorker| {
             if let (Some(stopwatch), Some(on_wire)) =
@@ -77,15 +79,15 @@ impl PooledLane {
                 stopwatch.on_wire = on_wire;
             }
         };
-        // If no call is left pending, a new session can wait for the next call.
-        if let Err(stop) =
-            block_on(run_calls(&mut self.worker, &mut self.operations, calls, results, sink))
-            && (stop == Stop::TimedOut || results.iter().any(|it| it.outcome.is_pending()))
-        {
-            note_wire(&self.worker);
-            return Err(stop);
-        }
+        let Self { worker, operations, .. } = self;
+        let ended = block_on(attempt_calls(worker, operations, calls, results, sink, on_shortage));
         note_wire(&self.worker);
+        let has_put_off = match ended {
+            Ok(has_put_off) => has_put_off,
+            // If no call is left pending, a new session can wait for the next call.
+            Err(Stop::Disconnected) if !results.iter().any(|it| it.outcome.is_pending()) => false,
+            Err(stop) => return Err(stop),
+        };
         let lane = self.worker.lane();
         for (call, result) in calls.iter().zip(&*results) {
             labels(call, lane.transport, result).inspect(|&it| self.counts.add(it));
@@ -93,7 +95,7 @@ impl PooledLane {
         if let Some(stopwatch) = *stopwatch {
             stopwatch.stop(calls, results, lane.transport, &lane.connection.meters);
         }
-        Ok(())
+        Ok(has_put_off.then(|| *self.worker.deadline()))
     }
 }
 

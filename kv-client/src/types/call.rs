@@ -37,6 +37,8 @@ pub(crate) enum Kind {
         by: i64,
         /// Whether the call's time to live is only for a key that has none.
         keeps_expiry: bool,
+        /// Whether it stands for several increments, and `by` is their sum.
+        is_merged: bool,
     },
     Expire,
 }
@@ -68,6 +70,11 @@ impl Kind {
 
     pub(crate) fn changes_key(self) -> bool {
         self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_increment(self) -> bool {
+        matches!(self, Self::Increment { .. })
     }
 
     /// Whether it removes a damaged record. It can, because it needs nothing of the old one.
@@ -211,13 +218,14 @@ impl<'a> Call<'a> {
     /// Replies `Counted`.
     #[inline]
     pub fn increment(key: &'a [u8], by: i64) -> Self {
-        Self::new(Kind::Increment { by, keeps_expiry: false }, key, &[])
+        Self::new(Kind::Increment { by, keeps_expiry: false, is_merged: false }, key, &[])
     }
 
     /// Replies `Counted`.
     #[inline]
     pub fn increment_within(key: &'a [u8], by: i64, window: Duration) -> Self {
-        Self::new(Kind::Increment { by, keeps_expiry: true }, key, &[]).ttl(window)
+        Self::new(Kind::Increment { by, keeps_expiry: true, is_merged: false }, key, &[])
+            .ttl(window)
     }
 
     /// Replies `Present` or `Missing`.
@@ -249,8 +257,8 @@ impl<'a> Call<'a> {
 }
 
 /// A copy of a call that owns its bytes.
-#[derive(Debug)]
-pub(crate) struct OwnedCall {
+#[derive(Clone, Debug)]
+pub struct OwnedCall {
     shell: Call<'static>,
     key_bytes: usize,
     /// The key, then the value.
@@ -258,14 +266,16 @@ pub(crate) struct OwnedCall {
 }
 
 impl OwnedCall {
-    pub(crate) fn new(call: &Call<'_>) -> Self {
+    /// Copies a call.
+    pub fn new(call: &Call<'_>) -> Self {
         let mut bytes = Vec::with_capacity(call.key.len() + call.value.len());
         [call.key].iter().chain(call.value.parts()).for_each(|it| bytes.extend_from_slice(it));
         let shell = Call { ttl: call.ttl, ..Call::new(call.kind, &[], &[]) };
         Self { shell, key_bytes: call.key.len(), bytes }
     }
 
-    pub(crate) fn call(&self) -> Call<'_> {
+    /// The call again.
+    pub fn call(&self) -> Call<'_> {
         let (key, value) = self.bytes.split_at(self.key_bytes);
         Call { key, value: Value::Whole(value), ..self.shell }
     }

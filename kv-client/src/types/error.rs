@@ -94,6 +94,11 @@ impl Error {
     }
 
     #[cold]
+    pub(crate) fn contended() -> Self {
+        Self::not_applied("other writers of the key came first until the deadline")
+    }
+
+    #[cold]
     pub(crate) fn corrupt(what: impl Display) -> Self {
         Self::Corrupt(what.to_string().into())
     }

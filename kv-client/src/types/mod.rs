@@ -7,8 +7,8 @@ mod metadata;
 mod options;
 mod ttl;
 
-pub use call::Call;
-pub(crate) use call::{Buffers, Kind, OwnedCall, Value, ValueUse};
+pub(crate) use call::{Buffers, Kind, Value, ValueUse};
+pub use call::{Call, OwnedCall};
 pub use damage::Damage;
 pub use error::Error;
 pub use metadata::Metadata;

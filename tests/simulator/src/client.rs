@@ -8,13 +8,14 @@ use std::{
 
 use fabric::Deadline;
 use kv_client::{
-    Damage,
-    simulation::{self, Audit, Outcome, Session, Sink, Stop},
+    Call, Damage, Error,
+    simulation::{self, Audit, CallResult, Hurry, OnShortage, Outcome, Session, Sink, Stop},
 };
 use layouts::index::KeyHash;
 
 use crate::{
     audit::DAMAGED_KEY,
+    calls::{self, Reactor, SEATS, Store},
     connection::Connection,
     executor::{MICROSECOND, Process, Time},
     history::{Caller, Key},
@@ -22,7 +23,7 @@ use crate::{
     model::Request,
     plan::{ClientPlan, MOST_LANES},
     record,
-    world::World,
+    world::{Stage, World},
 };
 
 #[derive(Default)]
@@ -43,6 +44,7 @@ pub struct Client {
     seats: Vec<Seat>,
     current: RefCell<Option<Rc<Connection>>>,
     is_dialling: Cell<bool>,
+    reactor: Reactor,
 }
 
 impl Client {
@@ -64,36 +66,16 @@ impl Client {
             process,
             place,
             map: map.into(),
-            seats: (0..plan.lanes).map(|_| Seat::default()).collect(),
+            seats: (0..SEATS).map(|_| Seat::default()).collect(),
             current: RefCell::new(None),
             is_dialling: Cell::new(false),
+            reactor: Reactor::default(),
         })
     }
 
     /// Carries out a batch, and records it even if the process dies meanwhile.
     pub async fn run_calls(self: &Rc<Self>, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
-        record::batch(
-            &self.world,
-            Caller { process: self.process, lane: self.place * MOST_LANES + lane },
-            calls,
-            async |calls, results, sink| match self
-                .run(lane, async |it| {
-                    simulation::run_calls(
-                        it,
-                        &mut Vec::new(),
-                        calls,
-                        results,
-                        Sink::new(sink.values),
-                    )
-                    .await
-                })
-                .await
-            {
-                Err(Stop::Failed(error)) => Err(error),
-                _ => Ok(()),
-            },
-        )
-        .await
+        calls::run_batch(self, lane, calls).await
     }
 
     /// Scans the store, and records which keys came.
@@ -132,10 +114,18 @@ impl Client {
     pub async fn run<T>(
         self: &Rc<Self>,
         lane: usize,
+        work: impl AsyncFnMut(&mut LaneWorker) -> Result<T, Stop>,
+    ) -> Result<T, Stop> {
+        self.run_until((lane, self.world.due(self.plan.timeout)), work).await
+    }
+
+    async fn run_until<T>(
+        self: &Rc<Self>,
+        (lane, due): (usize, Time),
         mut work: impl AsyncFnMut(&mut LaneWorker) -> Result<T, Stop>,
     ) -> Result<T, Stop> {
         let seat = &self.seats[lane];
-        seat.due.set(self.world.due(self.plan.timeout));
+        seat.due.set(due);
         loop {
             let mut worker = match seat.worker.take() {
                 Some(worker) => worker,
@@ -236,6 +226,43 @@ impl Client {
         self.seats.iter().for_each(|seat| _ = seat.worker.take());
         if let Some(connection) = self.current.take() {
             connection.close(self.world.due(self.plan.timeout)).await;
+        }
+    }
+}
+
+impl Store for Client {
+    fn stage(&self) -> &Stage {
+        &self.world
+    }
+
+    fn plan(&self) -> &ClientPlan {
+        &self.plan
+    }
+
+    fn caller(&self, lane: usize) -> Caller {
+        Caller { process: self.process, lane: self.place * MOST_LANES + lane }
+    }
+
+    fn reactor(&self) -> &Reactor {
+        &self.reactor
+    }
+
+    async fn run_window(
+        self: &Rc<Self>,
+        place: (usize, Time),
+        calls: &[Call<'_>],
+        results: &mut [CallResult],
+        values: &mut Vec<u8>,
+        hurry: Option<Hurry<'_>>,
+    ) -> Result<(), Error> {
+        let on_shortage = hurry.map_or(OnShortage::Wait, |it| it.on_shortage(0));
+        let work = async |it: &mut LaneWorker| {
+            let (operations, sink) = (&mut Vec::new(), Sink::new(values));
+            simulation::attempt_calls(it, operations, calls, results, sink, on_shortage).await
+        };
+        match self.run_until(place, work).await {
+            Err(Stop::Failed(error)) => Err(error),
+            _ => Ok(()),
         }
     }
 }

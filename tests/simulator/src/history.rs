@@ -178,7 +178,9 @@ impl History {
                 {
                     continue;
                 }
-                Outcome::Pending | Outcome::Failed(Error::Full | Error::MaybeApplied(_)) => {
+                Outcome::Pending
+                | Outcome::PutOff(_)
+                | Outcome::Failed(Error::Full | Error::MaybeApplied(_)) => {
                     continue;
                 }
                 Outcome::Failed(ref error) => return Err(format!("{request:?} on {key}: {error}")),

@@ -4,6 +4,7 @@
 #![cfg(feature = "simulation")]
 
 mod audit;
+mod calls;
 mod card;
 mod client;
 mod cluster;

@@ -70,6 +70,8 @@ pub struct Load {
     /// A value is longer than a segment.
     pub large: Odds,
     pub scan: Odds,
+    /// The calls of a batch are made by async tasks, one each.
+    pub as_tasks: Odds,
 }
 
 /// The odds of a stall are for each place where a batch can pause; the others say their own.
@@ -270,6 +272,7 @@ pub fn load(rng: &mut Rng, shape: &Shape) -> Load {
         expiring,
         large: Odds::in_some_runs(rng, 35, 1, 16),
         scan: Odds::in_some_runs(rng, 40, 20, 100),
+        as_tasks: Odds::in_some_runs(rng, 30, 1, 3),
     }
 }
 

@@ -11,6 +11,7 @@ use layouts::control::Access;
 
 use crate::{
     audit,
+    calls::{self, Store},
     client::Client,
     executor::{MICROSECOND, Process, Time},
     history::Key,
@@ -40,6 +41,7 @@ async fn live(client: Rc<Client>) {
         world.executor.notify(&world.changed);
     };
     on_every_lane(&client, storm).await;
+    calls::await_windows(&*client).await;
     if world.phase() > Phase::Storm {
         count_as_finished();
         world.until(|| world.phase() == Phase::Proof).await;
@@ -97,7 +99,7 @@ async fn storm(client: Rc<Client>, lane: usize) {
             return;
         }
         if !world.strikes(load.scan) {
-            client.run_calls(lane, &batch(world, client.plan.access)).await;
+            make_calls(&client, lane, client.plan.access).await;
             continue;
         }
         let choice = world.rng().u32(..4);
@@ -109,6 +111,15 @@ async fn storm(client: Rc<Client>, lane: usize) {
         if let Err(Stop::Failed(error)) = result {
             world.fail(format_args!("a scan or a check failed: {error}"));
         }
+    }
+}
+
+/// Makes some random calls.
+pub async fn make_calls(store: &Rc<impl Store>, lane: usize, access: Access) {
+    let (stage, calls) = (store.stage(), batch(store.stage(), access));
+    match stage.strikes(stage.plan.load.as_tasks) {
+        true => calls::run_as_tasks(store, lane, &calls).await,
+        false => _ = calls::run_batch(store, lane, &calls).await,
     }
 }
 

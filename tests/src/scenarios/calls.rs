@@ -1,5 +1,7 @@
 //! Calls that must not wait for one another.
 
+mod frozen_node;
+mod hot_key;
 mod store_down;
 
 use std::time::Duration;
@@ -8,12 +10,14 @@ use anyhow::Result;
 use clap::Subcommand;
 use kv_client::Transport;
 
-pub use self::store_down::StoreDown;
+pub use self::{frozen_node::FrozenNode, hot_key::HotKey, store_down::StoreDown};
 
 #[derive(Subcommand, Debug)]
 #[allow(missing_docs)]
 pub enum Scenario {
     StoreDown(StoreDown),
+    HotKey(HotKey),
+    FrozenNode(FrozenNode),
 }
 
 impl Scenario {
@@ -21,6 +25,8 @@ impl Scenario {
     pub fn run(self, transport: Transport) -> Result<()> {
         match self {
             Self::StoreDown(it) => it.run(transport),
+            Self::HotKey(it) => it.run(transport),
+            Self::FrozenNode(it) => it.run(transport),
         }
     }
 }

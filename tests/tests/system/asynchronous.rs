@@ -21,6 +21,21 @@ over!([shm, tcp, rdma]:
     thousands_of_tasks_lose_no_update,
     futures_may_be_dropped_midway,
 );
+over!([shm, rdma]: writes_that_wait_for_memory_hold_back_no_other_call);
+
+#[cfg(feature = "tls")]
+mod outside {
+    use farkv_tests::scenarios::calls::FrozenNode;
+
+    use super::*;
+
+    over!([tcp, rdma]: calls_on_other_nodes_keys_do_not_wait_for_a_frozen_node);
+
+    fn calls_on_other_nodes_keys_do_not_wait_for_a_frozen_node(transport: Transport) -> Result<()> {
+        let (time, within) = (Duration::from_millis(500).into(), PATIENCE.into());
+        FrozenNode { replicas: 2, tasks: scaled(transport, 150, 45), time, within }.run(transport)
+    }
+}
 
 /// Spawning proves that the future is `Send`.
 fn run<F>(target: &Target, test: impl FnOnce(AsyncClient) -> F) -> Result<()>
@@ -118,6 +133,39 @@ fn futures_may_be_dropped_midway(transport: Transport) -> Result<()> {
         Ok(())
     })?;
     node.target.check()
+}
+
+/// Only the node has memory to give, and on these transports nothing else needs it.
+fn writes_that_wait_for_memory_hold_back_no_other_call(transport: Transport) -> Result<()> {
+    let mut node = Node::start(transport, 64 * MIB)?;
+    run(&node.target.clone(), |_| async move {
+        // A node that is stopped opens no lane.
+        let client = AsyncClient::from(node.target.client_with(|it| it.lanes(12))?)
+            .with_timeout(4 * PATIENCE);
+        data::put(&client.blocking(), 0..20, data::sized(100))?;
+        node.process.stop()?;
+        let mut writes = JoinSet::new();
+        for number in 0..100 {
+            let (client, bytes) = (client.clone(), if number % 10 == 0 { 300_000 } else { 30_000 });
+            writes.spawn(async move { client.put(format!("new:{number}"), vec![0; bytes]).await });
+        }
+        let others = async {
+            for number in 0..20 {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                let (key, value) = (data::key(number), data::sized(100)(number));
+                assert!(client.get_into(&key, vec![0; 100]).await.1 == value);
+                assert!(client.get(&key).await?.unwrap().value == value);
+                assert!(client.delete(&key).await?);
+            }
+            anyhow::Ok(())
+        };
+        tokio::time::timeout(PATIENCE, others).await??;
+        while writes.try_join_next().transpose()?.transpose()?.is_some() {}
+        assert!(writes.len() > 50, "too few writes waited");
+        node.process.resume()?;
+        writes.join_all().await.into_iter().try_for_each(|it| it.map(drop))?;
+        Ok(())
+    })
 }
 
 #[test]

@@ -31,7 +31,9 @@ fn store_down(transport: Transport, cluster: bool) -> Result<()> {
     StoreDown { cluster, calls: 20, timeout, within: PATIENCE.into() }.run(transport)
 }
 
-fn calls_fail_at_once_while_the_node_is_absent_killed_or_frozen(transport: Transport) -> Result<()> {
+fn calls_fail_at_once_while_the_node_is_absent_killed_or_frozen(
+    transport: Transport,
+) -> Result<()> {
     store_down(transport, false)
 }
 

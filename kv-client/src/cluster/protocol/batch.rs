@@ -1,6 +1,6 @@
 //! What one step of a window asks of one node, and that node's replies.
 
-use std::{mem::take, sync::atomic::Ordering::Relaxed};
+use std::{mem::take, rc::Rc, sync::atomic::Ordering::Relaxed};
 
 use fabric::{Cost, hooks::reached};
 use layouts::{
@@ -16,18 +16,21 @@ use crate::{
     Call, Error,
     protocol::{
         engine::{SessionLane, Shortage, Stop, Worker},
-        op::{CallResult, Outcome, Sink, check_limits, run_machines},
+        op::{CallResult, Holdup, OnShortage, Outcome, Sink, check_limits, run_machines},
     },
     state::MapHold,
+    types::Value,
 };
 
 /// A value of this size is worth moving whole, and not copying.
 pub const MOVED_BYTES: usize = 16 << 10;
 
 /// What one task asks of one node.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Request<'a> {
     pub call: Call<'a>,
+    /// A value of the task's own, which takes the place of the call's.
+    pub value: Option<Rc<Vec<u8>>>,
     /// With none, it asks only for the token that the address cache has for the call's key.
     pub action: Option<Action>,
     /// A write that the node must be able to take later.
@@ -39,7 +42,7 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(call: Call<'a>, action: Action) -> Self {
-        Self { call, action: Some(action), upcoming_write: None, begins_write: false }
+        Self { call, value: None, action: Some(action), upcoming_write: None, begins_write: false }
     }
 }
 
@@ -75,6 +78,7 @@ impl NodeBatch<'_, '_> {
         node: u16,
         map: u64,
         keeps_hold: bool,
+        on_shortage: OnShortage,
     ) {
         self.replies.resize_with(self.requests.len(), || Reply {
             outcome: Outcome::Pending,
@@ -86,7 +90,7 @@ impl NodeBatch<'_, '_> {
         });
         let mut hold = self.hold.take();
         let sent = transport.with_lane(node, async |worker| {
-            worker.under_map(map, &mut hold, async |it| self.carry_out(it).await).await
+            worker.under_map(map, &mut hold, async |it| self.carry_out(it, on_shortage).await).await
         });
         let result = sent.await;
         // A read loses nothing by starting over, and must not hold this node up while it waits for another.
@@ -97,20 +101,28 @@ impl NodeBatch<'_, '_> {
         }
     }
 
-    async fn carry_out(&mut self, worker: &mut Worker<impl SessionLane>) -> Result<(), Stop> {
-        self.reserve_for_upcoming_writes(worker).await?;
+    async fn carry_out(
+        &mut self,
+        worker: &mut Worker<impl SessionLane>,
+        on_shortage: OnShortage,
+    ) -> Result<(), Stop> {
+        self.reserve_for_upcoming_writes(worker, on_shortage).await?;
         let session = worker.session();
         let (epoch, is_outdated) = (session.epochs.current(), session.is_outdated.load(Relaxed));
         let count = self.requests.len();
         let (mut calls, mut machines, mut replies) =
             (Vec::with_capacity(count), Vec::with_capacity(count), Vec::with_capacity(count));
         for (request, reply) in self.requests.iter().zip(&mut self.replies) {
-            if request.begins_write && is_outdated {
+            if !reply.outcome.is_pending() {
+                continue;
+            } else if request.begins_write && is_outdated {
                 reached("a write waited for a new map");
                 reply.outcome =
                     Outcome::Failed(Error::not_applied("the cluster is changing its map"));
             } else if let Some(action) = request.action {
-                calls.push(request.call);
+                let value =
+                    request.value.as_ref().map_or(request.call.value, |it| Value::Whole(it));
+                calls.push(Call { value, ..request.call });
                 machines.push(ReplicaOperation::new(action));
                 replies.push(reply);
             } else if let Some(token) = CasToken::cached(request.call.key, session) {
@@ -122,7 +134,8 @@ impl NodeBatch<'_, '_> {
         }
         let (mut results, mut values) = (vec![CallResult::PENDING; calls.len()], Vec::new());
         let sink = Sink { values: &mut values, buffers: &mut self.buffers };
-        let window = run_machines(worker, &mut machines, &calls, &mut results, sink).await;
+        let window =
+            run_machines(worker, &mut machines, &calls, &mut results, sink, on_shortage).await;
         let all = calls.iter().zip(&machines).zip(results).zip(replies);
         for (((call, machine), CallResult { outcome, cost }), reply) in all {
             reply.observation = machine.observation(call, &outcome, epoch, worker.session());
@@ -134,7 +147,7 @@ impl NodeBatch<'_, '_> {
             }
             (reply.outcome, reply.cost) = (outcome, cost);
         }
-        window
+        window.map(drop)
     }
 
     /// A write that the head has taken and a backup refuses is in doubt. So each backup is first
@@ -142,6 +155,7 @@ impl NodeBatch<'_, '_> {
     async fn reserve_for_upcoming_writes(
         &mut self,
         worker: &mut Worker<impl SessionLane>,
+        on_shortage: OnShortage,
     ) -> Result<(), Stop> {
         let session = worker.session();
         let (mut sum, mut largest) = (0, 0);
@@ -162,7 +176,8 @@ impl NodeBatch<'_, '_> {
         let contents = Contents::Records;
         let reserved = worker.pinned_with_memory(async |section| {
             match section.cx.segments.reserve(contents, bytes) {
-                true => Ok(()),
+                true => Ok(true),
+                false if on_shortage == OnShortage::PutOff => Ok(false),
                 false => Err(Shortage { contents, bytes }.into()),
             }
         });
@@ -172,7 +187,15 @@ impl NodeBatch<'_, '_> {
                 self.replies.iter_mut().for_each(|it| _ = it.refusal.get_or_insert(error.clone()));
                 Ok(())
             }
-            result => result,
+            Ok(false) => {
+                for (request, reply) in self.requests.iter().zip(&mut self.replies) {
+                    if request.upcoming_write.is_some_and(|it| it.kind.writes_record()) {
+                        reply.outcome = Outcome::PutOff(Holdup::Memory(0));
+                    }
+                }
+                Ok(())
+            }
+            result => result.map(drop),
         }
     }
 }

@@ -8,6 +8,7 @@
 
 mod batch;
 mod doubts;
+mod flights;
 mod listing;
 mod pass;
 mod replica;
@@ -19,4 +20,6 @@ pub use doubts::Doubts;
 pub use listing::Listing;
 pub use pass::{Role, compare, reconcile};
 pub use transport::{ReplicaTransport, find_unchanged};
+pub use window::run_hurried;
+#[cfg(feature = "simulation")]
 pub use window::run_replicated;

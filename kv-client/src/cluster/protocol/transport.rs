@@ -1,6 +1,6 @@
 //! What the protocol needs of its runtime: the cluster's map, and a lane to each node.
 
-use std::{future::poll_fn, sync::Arc, task::Poll};
+use std::sync::Arc;
 
 use layouts::Version;
 use membership::{Map, NodeInfo};
@@ -26,6 +26,11 @@ pub trait ReplicaTransport {
     /// [`Error::NotApplied`], and ends otherwise.
     fn without_lease(&self, why: Error) -> Error {
         why
+    }
+
+    /// Whether a request to a node is likely to wait. It is only a hint.
+    fn is_lagging(&self, _node: u16) -> bool {
+        false
     }
 
     /// The keys on which this client has left a write in doubt.
@@ -66,15 +71,4 @@ pub trait ReplicaTransport {
 /// can a session with the node go on under that map.
 pub fn find_unchanged(node: &NodeInfo, later: &Map) -> Option<usize> {
     later.nodes.iter().position(|it| it.is_up && (it.id, &it.address) == (node.id, &node.address))
-}
-
-/// Polls each in turn until all have ended. A lane suspends once it has posted, and when it is
-/// polled again waits only briefly, so no waker is needed.
-pub async fn join(futures: impl Iterator<Item = impl Future<Output = ()>>) {
-    let mut futures: Vec<_> = futures.map(Box::pin).collect();
-    poll_fn(|context| {
-        futures.retain_mut(|it| it.as_mut().poll(context).is_pending());
-        if futures.is_empty() { Poll::Ready(()) } else { Poll::Pending }
-    })
-    .await;
 }

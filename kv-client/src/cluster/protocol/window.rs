@@ -5,35 +5,57 @@
 //!
 //! A write that the head has taken is in doubt if the map ends before its copies are made. So a window
 //! that writes holds the map at each node that it has been to, until it pauses or ends.
+//!
+//! The calls of an async window have different callers, so that window is in a [`Hurry`]. It puts off a
+//! call that would wait, unless the call may have changed its key, and goes on without a node that lags.
 
 use std::{array, collections::BTreeMap, mem::take};
 
-use fabric::Cost;
+use fabric::{Cost, hooks::reached};
+use membership::Map;
 
 use super::{
     batch::{NodeBatch, Reply},
+    flights::Flights,
     task::{Purpose, Task, Verdict},
-    transport::{ReplicaTransport, join},
+    transport::ReplicaTransport,
 };
 use crate::{
     Call, Error,
     protocol::{
         engine::{WINDOW, first, indices},
-        op::{CallResult, Outcome, Predecessors, Sink, Turn},
+        op::{CallResult, Holdup, Hurry, OnShortage, Outcome, Predecessors, Sink, Turn},
     },
     state::MapHold,
     types::Kind,
 };
 
-/// Carries out at most [`WINDOW`] calls. Calls on one key take effect in order. After an error, a
-/// call that is still pending has changed nothing.
+/// A write is put off once other writers have come first this often. With other calls in its window it
+/// gets more tries, because [unlucky](Task::is_unlucky) tasks must first have taken turns.
+const TRIES_ALONE: u32 = 2;
+const TRIES: u32 = 6;
+
+/// Carries out at most [`WINDOW`] calls. Calls on one key take effect in order. After an error none is
+/// put off, and a call that is still pending has changed nothing.
+pub async fn run_hurried(
+    transport: &mut impl ReplicaTransport,
+    calls: &[Call<'_>],
+    results: &mut [CallResult],
+    sink: Sink<'_, '_>,
+    hurry: Option<Hurry<'_>>,
+) -> Result<(), Error> {
+    Window { hurry, ..Window::new(Purpose::Call, calls, results, sink) }.run(transport).await
+}
+
+/// Like [`run_hurried`], in no hurry.
+#[cfg(feature = "simulation")]
 pub async fn run_replicated(
     transport: &mut impl ReplicaTransport,
     calls: &[Call<'_>],
     results: &mut [CallResult],
     sink: Sink<'_, '_>,
 ) -> Result<(), Error> {
-    Window::new(Purpose::Call, calls, results, sink).run(transport).await
+    run_hurried(transport, calls, results, sink, None).await
 }
 
 /// Runs a task for each of some keys, `window` at a time, each window within a deadline of its own.
@@ -61,26 +83,40 @@ struct Window<'a, 'b, 'c> {
     calls: &'a [Call<'a>],
     results: &'a mut [CallResult],
     sink: Sink<'b, 'c>,
+    hurry: Option<Hurry<'a>>,
     tasks: Vec<Task>,
     predecessors: Vec<Predecessors>,
     /// The tasks that have not finished.
     active: u64,
     /// Those of them that start over after the next pause, and why the last of them did.
     stalled: u64,
-    last_stall: Option<Error>,
+    last_stall: Option<(Holdup, Error)>,
+    /// The tasks that lacked memory when they could no longer be put off.
+    starved: u64,
+    /// The requests of the steps that are under way, task by task.
+    sent: Vec<Sent>,
     /// By the node's index in the map.
     holds: BTreeMap<u16, MapHold>,
 }
 
-/// Where one request of a task went.
-#[derive(Clone, Copy, Debug)]
+/// One request of a task.
+#[derive(Debug)]
 struct Sent {
     task: usize,
     /// The holder's position in the task's placement, and its index in the map.
     holder: usize,
     node: u16,
-    /// The request's position in that node's batch.
-    request: usize,
+    reply: Option<Reply>,
+}
+
+/// A node's batch, and where its replies and its buffers go back to.
+#[derive(Default)]
+struct Parcel<'a, 'b> {
+    batch: NodeBatch<'a, 'b>,
+    /// The task of each request.
+    tasks: Vec<usize>,
+    /// The place of each buffer among the caller's.
+    loans: Vec<usize>,
 }
 
 impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
@@ -92,46 +128,85 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
     ) -> Self {
         assert!(calls.len() <= WINDOW && calls.len() == results.len());
         let mut predecessors = vec![Predecessors::NONE; calls.len()];
-        // Keys tend to differ at their ends.
-        let hash = |index: usize| calls[index].key.last().map_or(0, |&it| it.into());
-        Predecessors::find(calls, hash, &sink, |index, found| predecessors[index] = found);
+        Predecessors::find_by_key(calls, &sink, |index, found| predecessors[index] = found);
         let tasks = calls.iter().map(|call| Task::new(call, purpose)).collect();
         Self {
             calls,
             results,
             sink,
+            hurry: None,
             tasks,
             predecessors,
             active: first(calls.len()),
             stalled: 0,
             last_stall: None,
+            starved: 0,
+            sent: Vec::new(),
             holds: BTreeMap::new(),
         }
     }
 
     async fn run(mut self, transport: &mut impl ReplicaTransport) -> Result<(), Error> {
         loop {
-            let stepping = self.start_tasks(transport);
-            let (sent, mut replies) = self.send_requests(stepping, transport).await;
-            for sent in sent.chunk_by(|a, b| a.task == b.task) {
-                self.absorb(sent, &mut replies, transport);
-            }
+            self.advance(transport).await;
             if self.active == 0 {
                 return Ok(());
             } else if transport.is_late() {
                 return Err(self.give_up(transport));
-            } else if stepping == 0 {
-                self.holds.clear();
-                transport.pause().await;
-                self.stalled = 0;
             }
+            self.holds.clear();
+            self.report(self.last_stall.as_ref().map_or(Holdup::Map, |it| it.0));
+            transport.pause().await;
+            self.stalled = 0;
         }
+    }
+
+    /// Steps the tasks until each has finished or stalled, or the deadline has passed. No batch is in
+    /// flight afterwards.
+    async fn advance(&mut self, transport: &impl ReplicaTransport) {
+        let (map, mut flights, mut is_late) = (transport.map(), Flights::new(), false);
+        let writes = self.calls.iter().any(|it| it.kind.changes_key());
+        let (number, is_hurried) = (map.number, self.hurry.is_some());
+        loop {
+            let stepping = if is_late { 0 } else { self.start_tasks(transport) };
+            for (node, mut parcel) in self.pack(stepping) {
+                let on_shortage = match self.hurry {
+                    Some(hurry) if parcel.tasks.iter().all(|it| self.starved >> it & 1 == 0) => {
+                        hurry.on_shortage(map.node(node).id.0)
+                    }
+                    _ => OnShortage::Wait,
+                };
+                flights.add(node, async move {
+                    parcel.batch.send(transport, node, number, writes, on_shortage).await;
+                    (node, parcel)
+                });
+            }
+            match flights.first_node() {
+                None if stepping == 0 => return,
+                Some(node) if stepping == 0 => {
+                    reached("a window went on without a node");
+                    self.report(Holdup::Node(map.node(node).id.0));
+                }
+                _ => {}
+            }
+            for (node, parcel) in flights.land(|it| is_hurried && transport.is_lagging(it)).await {
+                self.unpack(node, parcel);
+            }
+            self.absorb_steps(transport);
+            is_late = self.active == 0 || transport.is_late();
+        }
+    }
+
+    /// Before a wait, has the calls that have ended or are put off go their ways.
+    fn report(&self, holdup: Holdup) {
+        self.hurry.inspect(|it| (it.before_wait)(self.results, self.sink.values, holdup));
     }
 
     /// Starts the tasks whose turn has come. Returns all that take a step now.
     fn start_tasks(&mut self, transport: &impl ReplicaTransport) -> u64 {
         let (map, mut stepping) = (transport.map(), 0);
-        for index in indices(self.active & !self.stalled) {
+        let in_flight = self.sent.iter().fold(0, |all, it| all | 1 << it.task);
+        for index in indices(self.active & !self.stalled & !in_flight) {
             let task = &self.tasks[index];
             let gives_way = task.is_unlucky()
                 && !task.is_under_way()
@@ -148,75 +223,106 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
                 }
                 Turn::Go | Turn::Wait => continue,
             };
+            let verdict = match verdict {
+                Verdict::Going => self.laggard(index, &map, transport).map_or(verdict, put_off),
+                other => other,
+            };
             stepping |= u64::from(matches!(verdict, Verdict::Going)) << index;
             self.record_verdict(index, verdict, transport);
         }
         stepping
     }
 
-    /// Sends the tasks' requests to all of their nodes at once. Returns each node's replies.
-    async fn send_requests(
-        &mut self,
-        stepping: u64,
+    /// The node for which a task is put off rather than take its next step, if there is one.
+    fn laggard(
+        &self,
+        index: usize,
+        map: &Map,
         transport: &impl ReplicaTransport,
-    ) -> (Vec<Sent>, BTreeMap<u16, Vec<Option<Reply>>>) {
-        let mut batches = BTreeMap::<u16, NodeBatch<'_, '_>>::new();
-        let (mut sent, mut loans) = (Vec::new(), Vec::new());
+    ) -> Option<Holdup> {
+        let (task, hurry) = (&self.tasks[index], self.hurry?);
+        let asks = |holder| task.request(&self.calls[index], holder).is_some();
+        let laggards = (0..).zip(task.holders());
+        let laggards =
+            laggards.filter(|&(holder, &node)| transport.is_lagging(node) && asks(holder));
+        let holdups = laggards.map(|(_, &node)| Holdup::Node(map.node(node).id.0));
+        // A call that two nodes hold up must not be passed to and fro between their queues.
+        holdups.min_by_key(|&it| Some(it) != hurry.waits_for).filter(|&it| self.puts_off(index, it))
+    }
+
+    fn puts_off(&self, index: usize, holdup: Holdup) -> bool {
+        self.hurry.is_some_and(|it| it.waits_for != Some(holdup))
+            && !self.tasks[index].has_written()
+    }
+
+    /// Gathers the tasks' next requests by node.
+    fn pack(&mut self, stepping: u64) -> BTreeMap<u16, Parcel<'a, 'c>> {
+        let mut parcels = BTreeMap::<u16, Parcel<'_, '_>>::new();
         for task in indices(stepping) {
             for (holder, &node) in self.tasks[task].holders().iter().enumerate() {
                 let Some(mut request) = self.tasks[task].request(&self.calls[task], holder) else {
                     continue;
                 };
-                let batch = batches.entry(node).or_insert_with(|| NodeBatch {
-                    hold: self.holds.remove(&node),
-                    ..NodeBatch::default()
-                });
+                let Parcel { batch, tasks, loans } = parcels.entry(node).or_default();
+                batch.hold = batch.hold.take().or_else(|| self.holds.remove(&node));
                 if let Kind::GetInto(own) = request.call.kind {
                     let start = batch.buffers.len();
                     let lent = self.sink.buffers.get_mut(own.range()).unwrap_or_default();
-                    loans.extend(
-                        (0..lent.len()).map(|it| (own.range().start + it, node, start + it)),
-                    );
+                    loans.extend(own.range().take(lent.len()));
                     batch.buffers.extend(lent.iter_mut().map(take));
                     request.call = Call::get_into(request.call.key, start..batch.buffers.len());
                 }
-                sent.push(Sent { task, holder, node, request: batch.requests.len() });
+                self.sent.push(Sent { task, holder, node, reply: None });
+                tasks.push(task);
                 batch.requests.push(request);
             }
         }
-        let (map, writes) =
-            (transport.map().number, self.calls.iter().any(|it| it.kind.changes_key()));
-        join(batches.iter_mut().map(|(&node, it)| it.send(transport, node, map, writes))).await;
-        self.holds
-            .extend(batches.iter_mut().filter_map(|(&node, it)| Some((node, it.hold.take()?))));
-        for (own, node, lent) in loans {
-            batches
-                .entry(node)
-                .and_modify(|it| self.sink.buffers[own] = take(&mut it.buffers[lent]));
+        parcels
+    }
+
+    fn unpack(&mut self, node: u16, Parcel { batch, tasks, loans }: Parcel<'a, 'c>) {
+        self.holds.extend(batch.hold.map(|it| (node, it)));
+        loans.into_iter().zip(batch.buffers).for_each(|(own, it)| self.sink.buffers[own] = it);
+        let mut sent = self.sent.iter_mut();
+        for (task, reply) in tasks.into_iter().zip(batch.replies) {
+            let place = sent.find(|it| (it.task, it.node) == (task, node));
+            place.expect("requests are noted in the order of their batch").reply = Some(reply);
         }
-        let replies = |batch: NodeBatch<'_, '_>| batch.replies.into_iter().map(Some).collect();
-        (sent, batches.into_iter().map(|(node, batch)| (node, replies(batch))).collect())
+    }
+
+    /// Ends each step whose replies have all come.
+    fn absorb_steps(&mut self, transport: &impl ReplicaTransport) {
+        let (mut sent, mut ended) = (take(&mut self.sent), 0u64);
+        for step in sent.chunk_by_mut(|a, b| a.task == b.task) {
+            if step.iter().all(|it| it.reply.is_some()) {
+                ended |= 1 << step[0].task;
+                self.absorb(step, transport);
+            }
+        }
+        sent.retain(|it| ended >> it.task & 1 == 0);
+        self.sent = sent;
     }
 
     /// Gives one task the replies to its requests.
-    fn absorb(
-        &mut self,
-        sent: &[Sent],
-        replies: &mut BTreeMap<u16, Vec<Option<Reply>>>,
-        transport: &impl ReplicaTransport,
-    ) {
-        let (index, mut own, mut cost) = (sent[0].task, array::from_fn(|_| None), Cost::default());
-        for &Sent { holder, node, request, .. } in sent {
-            let reply = replies.get_mut(&node).and_then(|it| it[request].take());
-            let reply = reply.expect("each request has a reply");
+    fn absorb(&mut self, step: &mut [Sent], transport: &impl ReplicaTransport) {
+        let (index, mut own, mut cost) = (step[0].task, array::from_fn(|_| None), Cost::default());
+        for Sent { holder, reply, .. } in step {
+            let reply = reply.take().expect("each request has a reply");
             // The nodes work at the same time.
             let round_trips = cost.round_trips.max(reply.cost.round_trips);
             cost += reply.cost;
             cost.round_trips = round_trips;
-            own[holder] = Some(reply);
+            own[*holder] = Some(reply);
         }
         self.results[index].cost += cost;
-        let verdict = self.tasks[index].absorb(&self.calls[index], own, transport, &mut self.sink);
+        let (call, task) = (&self.calls[index], &mut self.tasks[index]);
+        let tries = if self.calls.len() == 1 { TRIES_ALONE } else { TRIES };
+        let verdict = match task.absorb(call, own, transport, &mut self.sink) {
+            Verdict::Going if task.has_lost(call, tries) && !task.has_written() => {
+                put_off(Holdup::Contention)
+            }
+            verdict => verdict,
+        };
         self.record_verdict(index, verdict, transport);
     }
 
@@ -228,9 +334,13 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
     ) {
         match verdict {
             Verdict::Going => {}
-            Verdict::Stalled(error) => {
+            Verdict::Stalled(holdup, _) if self.puts_off(index, holdup) => {
+                self.record_verdict(index, put_off(holdup), transport)
+            }
+            Verdict::Stalled(holdup, error) => {
                 self.stalled |= 1 << index;
-                self.last_stall = Some(error);
+                self.starved |= u64::from(matches!(holdup, Holdup::Memory(_))) << index;
+                self.last_stall = Some((holdup, error));
             }
             Verdict::Finished(outcome) => {
                 if matches!(outcome, Outcome::Failed(Error::MaybeApplied(_))) {
@@ -244,13 +354,18 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
 
     /// At the deadline: ends the tasks that may have changed their keys, and says why the rest are pending.
     fn give_up(&mut self, transport: &impl ReplicaTransport) -> Error {
-        let why = self.last_stall.take();
+        let why = self.last_stall.take().map(|it| it.1);
         let why = why.unwrap_or_else(|| Error::not_applied("the cluster did not answer in time"));
         for index in indices(self.active) {
             if self.tasks[index].has_written() {
                 self.record_verdict(index, self.tasks[index].fail(why.clone()), transport);
             }
         }
+        self.results.iter_mut().for_each(|it| _ = it.resume());
         why
     }
+}
+
+fn put_off(holdup: Holdup) -> Verdict {
+    Verdict::Finished(Outcome::PutOff(holdup))
 }

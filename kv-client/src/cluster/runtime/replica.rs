@@ -33,6 +33,8 @@ pub struct Replica {
     client: OnceLock<NodeClient>,
     is_connecting: AtomicBool,
     failure: Mutex<Option<Error>>,
+    /// Whether some lane has waited milliseconds for the node, and none has been answered since.
+    pub lags: Arc<AtomicBool>,
 }
 
 impl Replica {
@@ -45,7 +47,7 @@ impl Replica {
         dialler.health = Arc::default();
         dialler.options.cache_bytes /= map.nodes.len();
         let cache_bytes = dialler.options.cache_bytes.into();
-        let (client, is_connecting, failure) = Default::default();
+        let (client, is_connecting, failure, lags) = Default::default();
         Arc::new(Self {
             dialler,
             membership,
@@ -54,6 +56,7 @@ impl Replica {
             client,
             is_connecting,
             failure,
+            lags,
         })
     }
 
@@ -85,6 +88,13 @@ impl Replica {
 
     pub fn client(&self) -> Option<&NodeClient> {
         self.client.get()
+    }
+
+    /// Whether a call would wait for it. None waits for a node that is known to be down.
+    pub fn is_lagging(&self) -> bool {
+        let is_connected = self.client().is_some() && !self.is_connecting.load(Ordering::Relaxed);
+        (self.lags.load(Ordering::Relaxed) || !is_connected || self.dialler.health.is_troubled())
+            && self.dialler.health.outage().is_none()
     }
 
     pub fn too_late(&self) -> Error {

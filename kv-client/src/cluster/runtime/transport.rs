@@ -18,10 +18,10 @@ use super::{
 };
 use crate::{
     Call, Error,
-    cluster::protocol::{Doubts, ReplicaTransport, run_replicated},
+    cluster::protocol::{Doubts, ReplicaTransport, run_hurried},
     protocol::{
         engine::{Stop, Worker},
-        op::{CallResult, Sink},
+        op::{CallResult, Holdup, Hurry, Sink},
     },
     runtime::{Backoff, ConnectedLane, Dialler, GRACE, NodeClient, block_on},
 };
@@ -46,7 +46,7 @@ impl ClusterClient {
         }
     }
 
-    /// Carries out a window of calls within one deadline.
+    /// Carries out a window of calls within one deadline. If any is put off, it returns what is left of that.
     #[inline(never)]
     pub fn run_window(
         &self,
@@ -54,12 +54,26 @@ impl ClusterClient {
         calls: &[Call<'_>],
         results: &mut [CallResult],
         sink: Sink<'_, '_>,
-    ) -> Result<(), Error> {
+        hurry: Option<Hurry<'_>>,
+    ) -> Result<Option<Deadline>, Error> {
         let transport = &mut self.for_call(timeout);
         if transport.is_late() {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
         }
-        block_on(run_replicated(transport, calls, results, sink)).map_err(|it| self.explain(it))
+        block_on(run_hurried(transport, calls, results, sink, hurry))
+            .map_err(|it| self.explain(it))?;
+        Ok(results.iter().any(|it| it.outcome.holdup().is_some()).then(|| transport.deadline.get()))
+    }
+
+    /// A node that lags and holds one of these keys. It is `first` if that is such a node.
+    pub fn laggard(&self, keys: &[Vec<u8>], first: Option<Holdup>) -> Option<Holdup> {
+        let routes = self.routes();
+        let Routes { map, replicas, .. } = &*routes;
+        let holders = keys.iter().flat_map(|it| &map.placements[map.partition(it)].holders);
+        holders
+            .filter(|&&it| replicas[usize::from(it)].get().is_some_and(|it| it.is_lagging()))
+            .map(|&it| Holdup::Node(map.node(it).id.0))
+            .min_by_key(|&it| Some(it) != first)
     }
 
     /// Does something with the client of any node, and waits for one that answers.
@@ -172,6 +186,10 @@ impl ReplicaTransport for ClusterTransport<'_> {
         health.outage().unwrap_or(why)
     }
 
+    fn is_lagging(&self, node: u16) -> bool {
+        self.replica(node).is_lagging()
+    }
+
     fn doubts(&self) -> &Doubts {
         &self.cluster.doubts
     }
@@ -201,7 +219,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
         let mut lane = replica.check_out().inspect_err(|_| suspect_if_late())?;
         let worker = &mut lane.as_mut().expect("the lane is live").worker;
         *worker.deadline() = self.deadline.get();
-        worker.lane().share_thread();
+        worker.lane().share_thread(&replica.lags);
         let result = work(worker).await;
         worker.deadline().start();
         if worker.deadline().outlasts(&self.deadline.get()) && self.renewals.get() < MOST_RENEWALS {

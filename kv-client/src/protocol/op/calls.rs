@@ -4,11 +4,12 @@
 
 use fabric::{
     Batch, Cost,
-    hooks::{Mistake, planted},
+    hooks::{Mistake, planted, reached},
 };
 use layouts::{Address, index::KeyHash};
 
 use super::{
+    holdup::{Holdup, OnShortage},
     limits::check_limits,
     operation::{Obstacle, Operation, RecordOrigin, Stepped},
     order::{Predecessors, Turn},
@@ -29,21 +30,41 @@ use crate::{
 };
 
 /// Carries out those of at most [`WINDOW`] calls whose outcome is pending. Calls on one key take
-/// effect in order. After an error, a call that is still pending has changed nothing.
+/// effect in order. Says whether any was put off for contention or memory. After an error none is put
+/// off, and a call that is still pending has changed nothing.
 ///
 /// `operations` is only memory, which the caller keeps so that a warm call allocates nothing.
 #[inline(always)]
-pub fn run_calls(
+pub fn attempt_calls(
     worker: &mut Worker<impl SessionLane>,
     operations: &mut Vec<Operation>,
     calls: &[Call<'_>],
     results: &mut [CallResult],
     sink: Sink<'_, '_>,
-) -> impl Future<Output = Result<(), Stop>> {
+    on_shortage: OnShortage,
+) -> impl Future<Output = Result<bool, Stop>> {
     if operations.len() < calls.len() {
         operations.resize_with(calls.len(), || Operation::BLANK);
     }
-    run_machines(worker, &mut operations[..calls.len()], calls, results, sink)
+    run_machines(worker, &mut operations[..calls.len()], calls, results, sink, on_shortage)
+}
+
+/// Like [`attempt_calls`], for the client's own purposes. A call that is put off goes on at once, in a
+/// new pinned section.
+pub async fn run_calls(
+    worker: &mut Worker<impl SessionLane>,
+    operations: &mut Vec<Operation>,
+    calls: &[Call<'_>],
+    results: &mut [CallResult],
+    Sink { values, buffers }: Sink<'_, '_>,
+) -> Result<(), Stop> {
+    loop {
+        let sink = Sink { values, buffers };
+        if !attempt_calls(worker, operations, calls, results, sink, OnShortage::Wait).await? {
+            return Ok(());
+        }
+        results.iter_mut().for_each(|it| _ = it.resume());
+    }
 }
 
 /// Carries out one call that returns no value, for the client's own purposes.
@@ -98,7 +119,7 @@ impl CallMachine for Operation {
     }
 }
 
-/// Like [`run_calls`], with a machine for each call.
+/// Like [`attempt_calls`], with a machine for each call.
 #[inline(always)]
 pub fn run_machines(
     worker: &mut Worker<impl SessionLane>,
@@ -106,7 +127,8 @@ pub fn run_machines(
     calls: &[Call<'_>],
     results: &mut [CallResult],
     sink: Sink<'_, '_>,
-) -> impl Future<Output = Result<(), Stop>> {
+    on_shortage: OnShortage,
+) -> impl Future<Output = Result<bool, Stop>> {
     #[inline(always)]
     async move {
         assert!(
@@ -117,12 +139,13 @@ pub fn run_machines(
             let keys: Vec<_> = calls.iter().map(|it| KeyHash::of(it.key, geometry)).collect();
             Box::pin(worker.await_unsettled_writes(&keys)).await?;
         }
-        let mut window = Calls { calls, machines, results, sink, unfinished: 0, in_doubt: 0 };
+        let mut window =
+            Calls { calls, machines, results, sink, on_shortage, unfinished: 0, in_doubt: 0 };
         let result = run_window(worker, &mut window).await;
         if window.unfinished != 0 && window.has_left_anything_open() {
-            window.end(worker);
+            return window.end(result, worker);
         }
-        result
+        result.map(|()| false)
     }
 }
 
@@ -131,6 +154,7 @@ struct Calls<'a, 'b, 'c, M> {
     machines: &'a mut [M],
     results: &'a mut [CallResult],
     sink: Sink<'b, 'c>,
+    on_shortage: OnShortage,
     /// The calls that the fast path did not finish. No other can have anything to [end](Self::end).
     unfinished: u64,
     /// The writes whose CAS may or may not have run.
@@ -178,14 +202,21 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
 
     #[inline(always)]
     fn has_left_anything_open(&mut self) -> bool {
-        let has_transfer =
-            |index: usize| self.machines[index].operation().commit.transfer.is_some();
-        self.in_doubt != 0 || indices(self.unfinished).any(has_transfer)
+        let is_open = |index: usize| {
+            let operation = self.machines[index].operation();
+            operation.commit.transfer.is_some() || operation.tries_left == 0
+        };
+        self.in_doubt != 0 || indices(self.unfinished).any(is_open)
     }
 
-    /// After the last section: tells the session and the node what the calls have left open.
+    /// After the last section: tells the session and the node what the calls have left open. Says
+    /// whether any is put off.
     #[cold]
-    fn end(&mut self, worker: &mut Worker<impl SessionLane>) {
+    fn end(
+        &mut self,
+        result: Result<(), Stop>,
+        worker: &mut Worker<impl SessionLane>,
+    ) -> Result<bool, Stop> {
         for index in indices(self.in_doubt) {
             worker.note_unsettled_write(self.machines[index].operation().lookup.hash());
         }
@@ -194,6 +225,19 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
             commit.end_transfer(&self.results[index].outcome, worker.reports());
         }
         worker.hand_over_what_is_due();
+        result.inspect_err(|_| self.results.iter_mut().for_each(|it| _ = it.resume()))?;
+        Ok(self.results.iter().any(|it| it.outcome.holdup().is_some()))
+    }
+
+    /// Puts off a call that would wait for memory, if the window is not to wait.
+    #[cold]
+    fn puts_off(&mut self, index: usize, cx: &mut Context) -> bool {
+        if self.on_shortage == OnShortage::PutOff {
+            reached("a call was put off for memory");
+            self.machines[index].operation().tries_left = 0;
+            self.finish(index, Ok(Outcome::PutOff(Holdup::Memory(0))), cx);
+        }
+        self.on_shortage == OnShortage::PutOff
     }
 
     fn finish(&mut self, index: usize, result: Result<Outcome, Error>, cx: &mut Context) {
@@ -298,8 +342,14 @@ impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
         }
         let before = batch.cost();
         let posted = self.machines[index].post(&self.calls[index], batch, cx);
-        if let Posted::Verbs = posted {
-            self.results[index].cost += Cost::TRIP + (batch.cost() - before);
+        match posted {
+            Posted::Verbs => self.results[index].cost += Cost::TRIP + (batch.cost() - before),
+            Posted::Starved(_) | Posted::Blocked(Obstacle::BulkWrite)
+                if self.puts_off(index, cx) =>
+            {
+                return Posted::Finished;
+            }
+            _ => {}
         }
         posted
     }
@@ -333,9 +383,12 @@ impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
     ) -> Result<Overcome, Abort> {
         let (call, operation) = (&self.calls[index], self.machines[index].operation());
         Ok(match obstacle {
-            Obstacle::Page(leaf, cause) => {
-                rebuild(section, leaf, cause).await.map(|_| Overcome::RestartAll)?
-            }
+            Obstacle::Page(leaf, cause) => match rebuild(section, leaf, cause).await {
+                Err(Abort::Starved(_)) if self.puts_off(index, &mut section.cx) => {
+                    Overcome::Finished
+                }
+                result => result.map(|_| Overcome::RestartAll)?,
+            },
             Obstacle::BulkWrite => {
                 match operation.commit.write_bulk(call, operation.lookup.hash(), section).await? {
                     Progress::Done => Overcome::Continue,

@@ -1,19 +1,23 @@
 //! A user's call on one key.
 //!
-//! [`run_calls`] makes an [`Operation`] for each call of a window. An operation looks its key up,
+//! [`attempt_calls`] makes an [`Operation`] for each call of a window. An operation looks its key up,
 //! asks [`rules`] what the call does to the record that it found, and makes any change with one CAS,
-//! in `commit`.
+//! in `commit`. Before all that, [`Merged`] can make one call of several increments on a key.
 
 mod calls;
 mod commit;
+mod holdup;
 mod limits;
+mod merge;
 mod operation;
 mod order;
 mod outcome;
 pub(crate) mod rules;
 
 pub(crate) use calls::run_alone;
-pub use calls::run_calls;
+pub use calls::{attempt_calls, run_calls};
+pub use holdup::{Holdup, Hurry, OnShortage};
+pub use merge::Merged;
 pub use operation::Operation;
 pub use outcome::{CallResult, Outcome, Sink};
 #[cfg(feature = "cluster")]

@@ -9,6 +9,8 @@
 //!
 //! With a cached slot, a call that need not read the record goes straight to its CAS. A stale entry
 //! does no harm: the CAS fails, and returns the slot's current word.
+//!
+//! A call that keeps losing its CAS is put off, so that its caller can back off with no pin and no lane.
 
 use fabric::{
     Batch, Span,
@@ -22,6 +24,7 @@ use layouts::{
 
 use super::{
     commit::{Commit, NewWord, Unwritten},
+    holdup::Holdup,
     order::Predecessors,
     outcome::{Outcome, Sink},
     rules::{self, Change, Current, Effect},
@@ -36,6 +39,11 @@ use crate::{
     state::{Context, KeyId, SeenSlot},
     types::{Kind, ValueUse},
 };
+
+/// A call is put off once it has lost this many CASes to other writers of its key. On a mapping
+/// another try costs far less than any pause.
+const TRIES: u8 = 2;
+const MAPPED_TRIES: u8 = 16;
 
 /// The call's outcome, if a step has ended it.
 pub type Stepped = Result<Option<Outcome>, Error>;
@@ -77,6 +85,8 @@ pub struct RecordOrigin {
 #[derive(Debug)]
 pub struct Operation {
     step: Step,
+    /// Zero if the call may have been put off.
+    pub(super) tries_left: u8,
     pub(crate) lookup: Lookup,
     pub(crate) commit: Commit,
     /// What the address cache knows the key by, where there is a cache.
@@ -102,6 +112,7 @@ impl Needs {
 impl Operation {
     pub(crate) const BLANK: Self = Self {
         step: Step::Look,
+        tries_left: TRIES,
         lookup: Lookup::new(KeyHash(0)),
         commit: Commit::BLANK,
         id: None,
@@ -117,9 +128,9 @@ impl Operation {
             "the last call left a record or a transfer behind"
         );
         // On mapped memory the buckets are as near as any cache.
-        (self.step, self.id) = match section.is_mapped() {
-            true => (Step::Look, None),
-            false => (Step::Start, section.cx.session.identify(key)),
+        (self.step, self.tries_left, self.id) = match section.is_mapped() {
+            true => (Step::Look, MAPPED_TRIES, None),
+            false => (Step::Start, TRIES, section.cx.session.identify(key)),
         };
         self.lookup = Self::BLANK.lookup;
         self.lookup.probe.hash = KeyHash::of(key, &section.cx.geometry);
@@ -434,6 +445,20 @@ impl Operation {
         if is_plain_put && was_seen && found.is_live() && found.is_blind() {
             reached("a PUT lost its race and was done");
             return Some(Outcome::Written(self.commit.version));
+        }
+        if planted(Mistake::ShareLostSwap)
+            && matches!(call.kind, Kind::Increment { is_merged: true, .. })
+        {
+            return Some(self.commit.change().outcome(self.commit.version));
+        }
+        // A cached word is stale with no contention at all. A PUT that was put off would write its
+        // bulk value again, where each further try is one CAS.
+        if source != Source::Cached && !(is_plain_put && self.commit.transfer.is_some()) {
+            self.tries_left -= 1;
+        }
+        if self.tries_left == 0 {
+            reached("a call was put off by contention");
+            return Some(Outcome::PutOff(Holdup::Contention));
         }
         self.decide_by_word(call, cx)
     }

@@ -3,6 +3,7 @@
 //! Verbs of one batch are not ordered, so a call starts only when the earlier calls on its key, and
 //! those that fill the same buffers, have finished.
 
+use fabric::hooks::{Mistake, planted, reached};
 use layouts::Moment;
 
 use super::outcome::{CallResult, Outcome, Sink};
@@ -21,7 +22,8 @@ pub struct Predecessors(u64);
 pub enum Turn {
     Wait,
     Go,
-    /// It is a read, and the call before it on its key has shown this answer.
+    /// It is a read, and the call before it on its key has shown this answer. Or it is put off, as a
+    /// call before it was.
     Answered(Outcome),
 }
 
@@ -56,6 +58,17 @@ impl Predecessors {
         }
     }
 
+    /// The last of them that has the key of the call at `index`.
+    pub fn on_key_of(self, index: usize, calls: &[Call<'_>]) -> Option<usize> {
+        indices(self.0).filter(|&it| calls[it].key == calls[index].key).last()
+    }
+
+    /// Like [`Self::find`], where the keys have not been hashed.
+    pub fn find_by_key(calls: &[Call<'_>], sink: &Sink<'_, '_>, found: impl FnMut(usize, Self)) {
+        // Keys tend to differ at their ends.
+        Self::find(calls, |it| calls[it].key.last().map_or(0, |&it| it.into()), sink, found);
+    }
+
     /// Whether the call at `index`, whose predecessors these are, may start.
     pub fn turn(
         self,
@@ -67,8 +80,13 @@ impl Predecessors {
         if indices(self.0).any(|it| results[it].outcome.is_pending()) {
             return Turn::Wait;
         }
-        let call = &calls[index];
-        let previous = indices(self.0).filter(|&it| calls[it].key == call.key).last();
+        if let Some(holdup) = indices(self.0).find_map(|it| results[it].outcome.holdup())
+            && !planted(Mistake::OvertakeWaitingCall)
+        {
+            reached("a call was put off behind another");
+            return Turn::Answered(Outcome::PutOff(holdup));
+        }
+        let (call, previous) = (&calls[index], self.on_key_of(index, calls));
         let answer =
             previous.and_then(|it| read_after(&calls[it], &results[it].outcome, call.kind, sink));
         answer.map_or(Turn::Go, Turn::Answered)

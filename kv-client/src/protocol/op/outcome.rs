@@ -5,6 +5,7 @@ use std::ops::Range;
 use fabric::Cost;
 use layouts::{Moment, Version};
 
+use super::holdup::Holdup;
 use crate::{
     Error, Metadata,
     types::{Buffers, Kind},
@@ -29,6 +30,9 @@ pub enum Outcome {
     Rejected(Option<Version>),
     Counted(i64, Version),
     Failed(Error),
+    /// It has changed nothing, and is to be made again in a later window. So are the later calls of
+    /// this window on its key.
+    PutOff(Holdup),
 }
 
 impl Outcome {
@@ -36,6 +40,23 @@ impl Outcome {
     #[inline]
     pub fn is_pending(&self) -> bool {
         matches!(self, Self::Pending)
+    }
+
+    /// It, with a copy of any value that it names among a window's values.
+    pub fn to_answer(&self, values: &[u8]) -> Result<(Self, Vec<u8>), Error> {
+        match *self {
+            Self::Failed(ref error) => Err(error.clone()),
+            Self::Value(ref range, version, expiry) => {
+                Ok((Self::Value(0..range.len(), version, expiry), values[range.clone()].to_vec()))
+            }
+            _ => Ok((self.clone(), Vec::new())),
+        }
+    }
+
+    /// Why the call was put off, if it was.
+    #[inline]
+    pub fn holdup(&self) -> Option<Holdup> {
+        if let Self::PutOff(holdup) = *self { Some(holdup) } else { None }
     }
 }
 
@@ -50,6 +71,11 @@ pub struct CallResult {
 impl CallResult {
     /// The result of a call that has not begun.
     pub const PENDING: Self = Self { outcome: Outcome::Pending, cost: Cost::new(0, 0, 0) };
+
+    /// Makes the call pending again, if it was put off. Returns why it was.
+    pub fn resume(&mut self) -> Option<Holdup> {
+        self.outcome.holdup().inspect(|_| self.outcome = Outcome::Pending)
+    }
 }
 
 /// Where a window's calls put the values that they read.

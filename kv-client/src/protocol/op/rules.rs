@@ -4,7 +4,7 @@ use std::io::Write;
 
 use layouts::{Moment, Version};
 
-use super::outcome::Outcome;
+use super::{holdup::Holdup, merge, outcome::Outcome};
 use crate::{
     Call, Error,
     types::{Kind, Ttl},
@@ -88,10 +88,15 @@ pub fn decide(call: &Call<'_>, current: Current<'_>) -> Effect {
             Stored { version, .. },
         ) => Answer(Outcome::Rejected(Some(version))),
         (Kind::Expire, Stored { .. }) => Make(Change::Renew),
-        (Kind::Increment { by, .. }, Stored { expiry, value, .. }) => match add(value, by) {
-            Ok(sum) => Make(Change::Count { sum, old_expiry: expiry }),
-            Err(error) => Answer(Outcome::Failed(error)),
-        },
+        (Kind::Increment { by, is_merged, .. }, Stored { expiry, value, .. }) => {
+            match add(value, by) {
+                sum if is_merged && merge::may_overflow(&sum) => {
+                    Answer(Outcome::PutOff(Holdup::Overflow))
+                }
+                Ok(sum) => Make(Change::Count { sum, old_expiry: expiry }),
+                Err(error) => Answer(Outcome::Failed(error)),
+            }
+        }
     }
 }
 

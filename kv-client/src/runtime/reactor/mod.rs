@@ -2,8 +2,13 @@
 //!
 //! A future owns nothing that a lane uses: it queues a copy of its call, or work that owns its
 //! buffers, and waits for the answer. So dropping it is always safe, and needs no waiting.
+//!
+//! Calls wait in the `queue` to share a window. Work has a thread to itself. Each kind has a `backlog`,
+//! which bounds its threads and keeps the jobs that wait from taking them all.
 
+mod backlog;
 mod queue;
+mod work;
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -12,58 +17,104 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_channel::oneshot::{self, Receiver};
+use futures_channel::oneshot::{self, Receiver, Sender};
 
-pub use self::queue::Answer;
-use self::queue::Queue;
+use self::work::{Work, WorkQueues};
+pub use self::{
+    queue::{Queue, Window},
+    work::Needs,
+};
 use super::threads::spawn;
-use crate::{Call, Error, state::lock, types::OwnedCall};
+use crate::{
+    Call, Error, Replies,
+    protocol::op::{CallResult, Holdup, Hurry, Outcome},
+    state::lock,
+    types::OwnedCall,
+};
 
-/// How many threads there may be, unless the client has asked for more lanes.
-const THREADS: usize = 4;
-/// The timer rests at least this long, and several times as long as it last held the queue.
+/// How many windows are under way at once, unless the client has asked for more lanes.
+const WIDTH: usize = 4;
+/// The timer looks for late calls no more often than this, and rests several times as long as that took.
 const TIMER_PAUSE: Duration = Duration::from_millis(1);
 
-#[derive(Default)]
-struct State {
-    queue: Queue,
-    threads: usize,
-    /// Threads that are asleep, and that nobody has woken yet.
-    sleeping: usize,
-    wakeups: usize,
-    /// Threads that are doing work. One is always left for windows.
-    working: usize,
-    has_timer: bool,
-    is_closed: bool,
-}
+/// A call's outcome, and the value that it read.
+pub type Answer = Result<(Outcome, Vec<u8>), Error>;
 
 /// The blocking client that carries out a reactor's calls.
 pub trait Backend: Send + Sync + 'static {
-    /// Carries out a window of calls within this time, and answers each.
-    fn answer_window(&self, calls: &[OwnedCall], timeout: Duration) -> Vec<Answer>;
+    /// Makes one attempt at a window. Each call then has ended, or is put off.
+    fn attempt_window(&self, window: &Window, hurry: Option<Hurry<'_>>) -> Replies;
+
+    /// A node that would hold up calls on these keys. It is `first` if that is such a node.
+    fn laggard(&self, keys: &[Vec<u8>], first: Option<Holdup>) -> Option<Holdup>;
 
     /// The error of a call whose time ran out while it waited.
-    fn too_late(&self, timeout: Duration) -> Error;
+    fn too_late(&self, timeout: Duration, holdup: Option<Holdup>) -> Error;
 
     /// Whether this process is the child of a fork, in which the reactor's threads do not exist.
     fn is_inherited(&self) -> bool;
 }
 
+struct State {
+    calls: Queue<Sender<Answer>>,
+    work: WorkQueues,
+    threads: usize,
+    sleeping: usize,
+    /// Whether a thread has been woken or started, and has yet to look for a job.
+    is_summoning: bool,
+    /// When the timer wakes by itself.
+    timer: Option<Duration>,
+    /// It looks for late calls no sooner than this.
+    next_look: Duration,
+    has_timer: bool,
+    is_closed: bool,
+}
+
+impl State {
+    fn next_start(&self) -> Option<Duration> {
+        earliest(self.calls.next_start(), self.work.next_start())
+    }
+
+    fn alarm(&self) -> Option<Duration> {
+        earliest(self.calls.alarm, self.work.alarm).map(|it| it.max(self.next_look))
+    }
+
+    /// When the timer has something to do.
+    fn next_tick(&self, now: Duration) -> Option<Duration> {
+        earliest(self.alarm(), self.next_start().filter(|&it| it > now))
+    }
+}
+
+fn earliest(first: Option<Duration>, second: Option<Duration>) -> Option<Duration> {
+    first.into_iter().chain(second).min()
+}
+
 struct Shared<B> {
     client: B,
+    origin: Instant,
     state: Mutex<State>,
     filled: Condvar,
     alarm_changed: Condvar,
-    most_threads: usize,
 }
 
 pub struct Reactor<B: Backend>(Option<Arc<Shared<B>>>);
 
 impl<B: Backend> Reactor<B> {
     pub fn new(client: B, lanes: usize) -> Self {
-        let most_threads = lanes.max(THREADS);
-        let (state, filled, alarm_changed) = Default::default();
-        Self(Some(Arc::new(Shared { client, state, filled, alarm_changed, most_threads })))
+        let width = lanes.max(WIDTH);
+        let state = Mutex::new(State {
+            calls: Queue::new(width),
+            work: WorkQueues::new(width - 1),
+            threads: 0,
+            sleeping: 0,
+            is_summoning: false,
+            timer: None,
+            next_look: Duration::ZERO,
+            has_timer: false,
+            is_closed: false,
+        });
+        let (origin, (filled, alarm_changed)) = (Instant::now(), Default::default());
+        Self(Some(Arc::new(Shared { client, origin, state, filled, alarm_changed })))
     }
 
     fn shared(&self) -> &Arc<Shared<B>> {
@@ -78,7 +129,7 @@ impl<B: Backend> Reactor<B> {
     pub fn request(&self, call: &Call<'_>, timeout: Duration) -> Receiver<Answer> {
         let (call, (answer, receiver)) = (OwnedCall::new(call), oneshot::channel());
         match self.client().is_inherited() {
-            false => self.submit(|queue| queue.add_request(call, timeout, answer)),
+            false => self.submit(|state, now| state.calls.add(None, call, answer, timeout, now)),
             true => _ = answer.send(Err(Error::Inherited)),
         }
         receiver
@@ -87,6 +138,7 @@ impl<B: Backend> Reactor<B> {
     /// Has some work begun on a thread within `timeout`, unless the receiver is dropped first.
     pub fn work<T: Send + 'static>(
         &self,
+        needs: Needs,
         timeout: Duration,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> Receiver<thread::Result<T>> {
@@ -100,23 +152,20 @@ impl<B: Backend> Reactor<B> {
             // The threads stayed in the parent, and the work's calls fail at once.
             work();
         } else {
-            self.submit(|queue| queue.add_work(Box::new(work), timeout));
+            self.submit(|state, now| state.work.add(needs, Box::new(work), timeout, now));
         }
         receiver
     }
 
-    fn submit(&self, add: impl FnOnce(&mut Queue)) {
+    fn submit(&self, add: impl FnOnce(&mut State, Duration)) {
         let shared = self.shared();
-        let mut state = lock(&shared.state);
-        let alarm = state.queue.alarm;
-        add(&mut state.queue);
+        let (now, mut state) = (shared.now(), lock(&shared.state));
+        add(&mut state, now);
         if !state.has_timer {
             let own = shared.clone();
             state.has_timer = spawn("farkv-timer", move || own.keep_time()).is_ok();
-        } else if state.queue.alarm != alarm {
-            shared.alarm_changed.notify_one();
         }
-        shared.summon(state);
+        shared.summon(state, now);
     }
 }
 
@@ -133,79 +182,111 @@ impl<B: Backend> Drop for Reactor<B> {
 }
 
 impl<B: Backend> Shared<B> {
-    /// Wakes or starts a thread, if the queue needs one more.
-    fn summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>) {
-        // A thread that is about to wake takes a whole window.
-        if state.queue.demand() <= state.wakeups {
+    fn now(&self) -> Duration {
+        self.origin.elapsed()
+    }
+
+    fn set_timer(&self, state: &mut State, now: Duration) {
+        let tick = earliest(state.timer, state.next_tick(now));
+        if std::mem::replace(&mut state.timer, tick) != tick {
+            self.alarm_changed.notify_one();
+        }
+    }
+
+    /// Follows every change of the state. It wakes or starts a thread if a job may start, and that
+    /// thread summons the next.
+    fn summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>, now: Duration) {
+        self.set_timer(&mut state, now);
+        if state.is_summoning || state.next_start().is_none_or(|it| it > now) {
             return;
         }
         if state.sleeping > 0 {
-            (state.sleeping, state.wakeups) = (state.sleeping - 1, state.wakeups + 1);
+            state.is_summoning = true;
             drop(state);
             self.filled.notify_one();
-        } else if state.threads < self.most_threads {
-            let (own, number) = (self.clone(), state.threads);
-            state.threads += usize::from(spawn("farkv-async", move || own.serve(number)).is_ok());
+        } else if state.threads <= state.calls.windows() + state.work.running() {
+            // Any further thread is answering its last job, and will then look for the next.
+            let own = self.clone();
+            state.is_summoning = spawn("farkv-async", move || own.serve()).is_ok();
+            state.threads += usize::from(state.is_summoning);
             assert!(state.threads > 0, "cannot start a thread");
         }
     }
 
-    fn serve(self: &Arc<Self>, number: usize) {
-        let (mut calls, mut waiters, mut state) = (Vec::new(), Vec::new(), lock(&self.state));
+    fn serve(self: &Arc<Self>) {
+        let mut state = lock(&self.state);
+        state.is_summoning = false;
         loop {
-            if state.working + 1 < self.most_threads
-                && let Some(work) = state.queue.take_work()
-            {
-                state.working += 1;
-                drop(state);
-                work();
-                state = lock(&self.state);
-                state.working -= 1;
-            } else if let Some(timeout) = state.queue.take_window(number, &mut calls) {
-                self.summon(state);
-                // A panic drops the senders, and so reaches the tasks that wait.
-                let answers =
-                    catch_unwind(AssertUnwindSafe(|| self.client.answer_window(&calls, timeout)));
-                calls.clear();
-                lock(&self.state).queue.end_window(number, &mut waiters);
-                for (waiter, answer) in waiters.drain(..).zip(answers.unwrap_or_default()) {
-                    waiter.map(|it| it.answer.send(answer));
-                }
-                state = lock(&self.state);
+            let now = self.now();
+            if let Some(window) = state.calls.take_window(now, Sender::is_canceled) {
+                self.summon(state, now);
+                state = self.run_window(&window);
+            } else if let Some(work) = state.work.take(now) {
+                self.summon(state, now);
+                state = self.run_work(work);
             } else if state.is_closed {
                 return;
             } else {
+                self.set_timer(&mut state, now);
                 state.sleeping += 1;
-                let woken = self.filled.wait_while(state, |it| it.wakeups == 0 && !it.is_closed);
+                let woken = self.filled.wait(state);
                 state = woken.unwrap_or_else(PoisonError::into_inner);
-                state.wakeups = state.wakeups.saturating_sub(1);
+                (state.sleeping, state.is_summoning) = (state.sleeping - 1, false);
             }
         }
     }
 
-    /// Ends each call that has changed nothing by its deadline, whatever it waits behind.
-    fn keep_time(&self) {
+    fn run_window(self: &Arc<Self>, window: &Window) -> MutexGuard<'_, State> {
+        let before_wait = |results: &[CallResult], values: &[u8], holdup| {
+            let mut state = lock(&self.state);
+            let outcomes = results.iter().map(|it| &it.outcome);
+            let answered = state.calls.note_wait(window, outcomes, holdup);
+            self.summon(state, self.now());
+            for (at, answer) in answered {
+                _ = answer.send(results[at].outcome.to_answer(values));
+            }
+        };
+        let hurry = Hurry { waits_for: window.holdup, before_wait: &before_wait };
+        let attempt = || self.client.attempt_window(window, Some(hurry));
+        let replies = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_default();
+        let answered = lock(&self.state).calls.end_window(window, replies.outcomes(), self.now());
+        // After a panic the senders are dropped, and so it reaches the tasks that wait.
+        for (at, answer) in answered.into_iter().filter(|it| it.0 < replies.len()) {
+            _ = answer.send(replies.answer(at));
+        }
+        lock(&self.state)
+    }
+
+    fn run_work(&self, work: Work) -> MutexGuard<'_, State> {
+        let holdup = self.client.laggard(work.keys(), work.holdup());
+        let ended = work.run_unless(holdup);
+        let mut state = lock(&self.state);
+        state.work.end(ended);
+        state
+    }
+
+    /// Ends each call that has changed nothing by its deadline, whatever it waits behind, and starts
+    /// the jobs whose time has come.
+    fn keep_time(self: &Arc<Self>) {
         let mut state = lock(&self.state);
         while !state.is_closed {
-            let now = Instant::now();
-            let left = state.queue.alarm.map_or(Duration::MAX, |it| it - now);
-            if !left.is_zero() {
+            let (now, mut late) = (self.now(), Vec::new());
+            if state.alarm().is_some_and(|it| it <= now) {
+                late = state.calls.take_late(now);
+                state.work.hasten_late(now);
+                state.next_look = now + TIMER_PAUSE.max((self.now() - now) * 8);
+            }
+            state.timer = state.next_tick(now);
+            self.summon(state, now);
+            for (holdup, waiter) in late {
+                _ = waiter.answer.send(Err(self.client.too_late(waiter.timeout, holdup)));
+            }
+            state = lock(&self.state);
+            let left = state.timer.map_or(Duration::MAX, |it| it.saturating_sub(self.now()));
+            if !state.is_closed {
                 let woken = self.alarm_changed.wait_timeout(state, left);
                 state = woken.unwrap_or_else(PoisonError::into_inner).0;
-                continue;
             }
-            let (waiters, work) = state.queue.take_late(now);
-            drop(state);
-            let pause = TIMER_PAUSE.max(now.elapsed() * 8);
-            for waiter in waiters {
-                _ = waiter.answer.send(Err(self.client.too_late(waiter.timeout)));
-            }
-            // With no time left its calls fail at once, but it is the user's code, and may block.
-            if !work.is_empty() {
-                _ = spawn("farkv-late", move || work.into_iter().for_each(|work| work()));
-            }
-            thread::sleep(pause);
-            state = lock(&self.state);
         }
     }
 }

@@ -1,129 +1,255 @@
-//! The async calls that have no answer yet, and their deadlines.
+//! The calls that wait to share a window, and their deadlines. Like the backlog, it reads no clock.
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeMap, time::Duration};
 
-use futures_channel::oneshot::Sender;
+use fabric::hooks::{Mistake, planted, reached};
 
+use super::backlog::{Backlog, Source, Ticket};
 use crate::{
-    Error,
-    protocol::{engine::WINDOW, op::Outcome},
+    protocol::{
+        engine::WINDOW,
+        op::{Holdup, Outcome},
+    },
+    runtime::backoff::Contention,
     types::OwnedCall,
 };
 
 /// A longer deadline counts as this one, which any clock can hold.
-const LONGEST: Duration = Duration::from_secs(1 << 30);
+pub const LONGEST: Duration = Duration::from_secs(1 << 30);
 /// A call on a lane is given this part of its time again, so that calls whose deadlines are near
 /// can share a window.
 const GRACE: u32 = 16;
 
-/// A call's outcome, and the value that it read.
-pub type Answer = Result<(Outcome, Vec<u8>), Error>;
-pub type Work = Box<dyn FnOnce() + Send>;
-
-pub struct Waiter {
-    pub answer: Sender<Answer>,
+/// Whoever waits for a call.
+#[derive(Debug)]
+pub struct Waiter<A> {
+    /// Where the answer goes.
+    pub answer: A,
+    /// The whole time that the call was given.
     pub timeout: Duration,
-    /// When the timer answers it. None for a write that a lane has: if the timer answered, the caller
-    /// could read the key and write again before the window had even posted the first write.
-    due: Option<Instant>,
+    due: Duration,
 }
 
-impl Waiter {
-    fn is_late(&self, now: Instant) -> bool {
-        self.due.is_some_and(|due| due <= now)
-    }
+/// Calls that a thread is to carry out together.
+#[derive(Debug)]
+pub struct Window {
+    /// At most [`WINDOW`].
+    pub calls: Vec<OwnedCall>,
+    /// The time that it has.
+    pub timeout: Duration,
+    /// What its calls were put off by, if they were.
+    pub holdup: Option<Holdup>,
+    ticket: Ticket,
+    began: Duration,
 }
 
-#[derive(Default)]
-pub struct Queue {
-    requests: VecDeque<(OwnedCall, Waiter)>,
-    work: VecDeque<(Work, Instant)>,
-    /// For each thread, those who wait for its window.
-    running: Vec<Vec<Option<Waiter>>>,
-    /// Nothing is due before this.
-    pub alarm: Option<Instant>,
+struct Running<A> {
+    /// None once the call has been answered or put off.
+    waiter: Option<Waiter<A>>,
+    /// When it is told that it is late. None for a write: if it were told, its caller could read the key
+    /// and write again before the window had even posted the first write.
+    limit: Option<Duration>,
 }
 
-impl Queue {
-    pub fn add_request(&mut self, call: OwnedCall, timeout: Duration, answer: Sender<Answer>) {
-        let due = Some(self.set_alarm(timeout));
-        self.requests.push_back((call, Waiter { answer, timeout, due }));
+/// Calls that have no answer yet. `A` is where an answer goes.
+pub struct Queue<A> {
+    backlog: Backlog<(OwnedCall, Waiter<A>)>,
+    running: BTreeMap<Ticket, Vec<Running<A>>>,
+    contention: Contention,
+    /// No call is late before this.
+    pub alarm: Option<Duration>,
+}
+
+impl<A> Queue<A> {
+    /// One that has up to `width` windows under way, apart from those that wait.
+    pub fn new(width: usize) -> Self {
+        let (running, contention) = Default::default();
+        Self { backlog: Backlog::new(width, Duration::MAX), running, contention, alarm: None }
     }
 
-    pub fn add_work(&mut self, work: Work, timeout: Duration) {
-        let due = self.set_alarm(timeout);
-        self.work.push_back((work, due));
+    /// Adds a call, to the queue of a holdup if it is known to have one.
+    pub fn add(
+        &mut self,
+        source: Source,
+        call: OwnedCall,
+        answer: A,
+        timeout: Duration,
+        now: Duration,
+    ) {
+        let due = now + timeout.min(LONGEST);
+        self.park(source, call, Waiter { answer, timeout, due });
     }
 
-    fn set_alarm(&mut self, timeout: Duration) -> Instant {
-        let due = Instant::now() + timeout.min(LONGEST);
-        self.alarm = Some(self.alarm.map_or(due, |it| it.min(due)));
-        due
+    fn park(&mut self, source: Source, call: OwnedCall, waiter: Waiter<A>) {
+        self.alarm = Some(self.alarm.map_or(waiter.due, |it| it.min(waiter.due)));
+        self.backlog.push(source, (call, waiter));
     }
 
-    /// How many threads would have something to do.
-    pub fn demand(&self) -> usize {
-        self.work.len() + self.requests.len().div_ceil(WINDOW)
+    /// Whether it has no call at all.
+    pub fn is_idle(&self) -> bool {
+        self.backlog.is_idle()
     }
 
-    pub fn take_work(&mut self) -> Option<Work> {
-        self.work.pop_front().map(|it| it.0)
+    /// How many windows are under way.
+    pub fn windows(&self) -> usize {
+        self.running.len()
     }
 
-    /// Gives a thread the next window of calls, if any wait. Returns the longest time that one has.
-    ///
+    /// When the next window may start, unless that depends on a running one.
+    pub fn next_start(&self) -> Option<Duration> {
+        self.backlog.next_start()
+    }
+
+    /// The first caller of each queue, and when its window may start.
+    pub(crate) fn heads(&self) -> impl Iterator<Item = (Source, &A, Option<Duration>)> {
+        self.backlog
+            .heads()
+            .map(|(source, it)| (source, &it.1.answer, self.backlog.start_time(source)))
+    }
+
+    /// The next window that may start. It leaves out the calls that nobody waits for any more.
+    pub fn take_window(
+        &mut self,
+        now: Duration,
+        is_dropped: impl Fn(&A) -> bool,
+    ) -> Option<Window> {
+        loop {
+            if let Some(window) = self.take_from(self.backlog.due(now)?, now, &is_dropped) {
+                return Some(window);
+            }
+        }
+    }
+
     /// No window outlasts the deadline of one of its writes, since only the window can answer a write.
-    pub fn take_window(&mut self, thread: usize, calls: &mut Vec<OwnedCall>) -> Option<Duration> {
-        self.running.resize_with(self.running.len().max(thread + 1), Vec::new);
-        let (mut latest, mut limit, mut left_out) = (None, None::<Instant>, Vec::new());
+    pub(crate) fn take_from(
+        &mut self,
+        source: Source,
+        now: Duration,
+        is_dropped: impl Fn(&A) -> bool,
+    ) -> Option<Window> {
+        let (mut calls, mut running) = (Vec::new(), Vec::new());
+        let (mut latest, mut limit, mut left_out) = (None, None::<Duration>, Vec::new());
         while calls.len() < WINDOW
             && left_out.len() < WINDOW
-            && let Some((call, mut waiter)) = self.requests.pop_front()
+            && let Some((call, waiter)) = self.backlog.pop(source)
         {
-            let Some(due) = waiter.due.filter(|_| !waiter.answer.is_canceled()) else { continue };
+            if is_dropped(&waiter.answer) {
+                continue;
+            }
             let (writes, last) =
-                (call.call().kind.changes_key(), due + waiter.timeout.min(LONGEST) / GRACE);
-            let (end, bound) =
-                (latest.max(Some(due)), limit.into_iter().chain(writes.then_some(last)).min());
+                (call.call().kind.changes_key(), waiter.due + waiter.timeout.min(LONGEST) / GRACE);
+            let (end, bound) = (
+                latest.max(Some(waiter.due)),
+                limit.into_iter().chain(writes.then_some(last)).min(),
+            );
             if bound.is_some() && end > bound {
                 left_out.push((call, waiter));
                 continue;
             }
-            (latest, limit, waiter.due) = (end, bound, (!writes).then_some(last));
-            self.running[thread].push(Some(waiter));
+            (latest, limit) = (end, bound);
+            let limit = match writes {
+                true => planted(Mistake::GiveUpSharedWrite).then_some(waiter.due),
+                false => Some(last),
+            };
+            running.push(Running { waiter: Some(waiter), limit });
             calls.push(call);
         }
-        left_out.into_iter().rev().for_each(|it| self.requests.push_front(it));
-        latest.map(|it| it.saturating_duration_since(Instant::now()))
+        left_out.into_iter().rev().for_each(|it| self.backlog.push_front(source, it));
+        let (timeout, ticket) = (latest?.saturating_sub(now), self.backlog.begin(source, now));
+        self.running.insert(ticket, running);
+        Some(Window { calls, timeout, holdup: source, ticket, began: now })
     }
 
-    /// Swaps an empty list for that of a thread's window. Those that were late are missing from it.
-    pub fn end_window(&mut self, thread: usize, waiters: &mut Vec<Option<Waiter>>) {
-        std::mem::swap(&mut self.running[thread], waiters);
+    /// Takes what a window's calls have come to so far, as it begins to wait for the rest. Returns the
+    /// callers that are now to be answered, each with its place in the window.
+    pub fn note_wait<'a>(
+        &mut self,
+        window: &Window,
+        outcomes: impl Iterator<Item = &'a Outcome>,
+        holdup: Holdup,
+    ) -> Vec<(usize, A)> {
+        self.backlog.note_wait(window.ticket, holdup);
+        let mut running = self.running.remove(&window.ticket).unwrap_or_default();
+        let answered = self.sort_out(window, &mut running, outcomes);
+        if !answered.is_empty() {
+            reached("a call was answered while its window waited");
+        }
+        self.running.insert(window.ticket, running);
+        answered
     }
 
-    /// Takes out all whose time is up, and sets the alarm for the rest.
-    pub fn take_late(&mut self, now: Instant) -> (Vec<Waiter>, Vec<Work>) {
-        let running = self.running.iter_mut().flatten();
-        let mut waiters: Vec<_> =
-            running.filter_map(|it| it.take_if(|it| it.is_late(now))).collect();
-        waiters.extend(extract(&mut self.requests, |it| it.1.is_late(now)).map(|it| it.1));
-        let work = extract(&mut self.work, |it| it.1 <= now).map(|it| it.0).collect();
-        let rest =
-            self.running.iter().flatten().flatten().chain(self.requests.iter().map(|it| &it.1));
-        self.alarm = rest.filter_map(|it| it.due).chain(self.work.iter().map(|it| it.1)).min();
-        (waiters, work)
+    /// Likewise, at the end of a window. Those of its calls that are still pending have failed.
+    pub fn end_window<'a>(
+        &mut self,
+        window: &Window,
+        outcomes: impl Iterator<Item = &'a Outcome> + Clone,
+        now: Duration,
+    ) -> Vec<(usize, A)> {
+        self.backlog.end(window.ticket);
+        let mut running = self.running.remove(&window.ticket).unwrap_or_default();
+        let contended = running.iter().zip(outcomes.clone());
+        let contended = contended.filter(|it| *it.1 == Outcome::PutOff(Holdup::Contention));
+        let (due, is_retry) = (
+            contended.filter_map(|it| Some(it.0.waiter.as_ref()?.due)).min(),
+            window.holdup == Some(Holdup::Contention),
+        );
+        match due {
+            // Windows that are tried for the first time must not keep postponing the parked calls.
+            Some(due) if is_retry || self.heads().all(|it| it.0 != Some(Holdup::Contention)) => {
+                self.back_off(now - window.began, due.saturating_sub(now), now)
+            }
+            None if is_retry => self.contention.relax(),
+            _ => {}
+        }
+        let mut answered = self.sort_out(window, &mut running, outcomes);
+        answered.extend((0..).zip(running).filter_map(|(at, it)| Some((at, it.waiter?.answer))));
+        answered
     }
-}
 
-fn extract<T>(queue: &mut VecDeque<T>, test: impl Fn(&T) -> bool) -> impl Iterator<Item = T> {
-    let mut all = Vec::from(std::mem::take(queue));
-    let taken: Vec<_> = all.extract_if(.., |it| test(it)).collect();
-    *queue = all.into();
-    taken.into_iter()
+    /// Delays the calls that contention has put off, after an attempt that took this long.
+    pub(crate) fn back_off(&mut self, attempt: Duration, left: Duration, now: Duration) {
+        // No two clients agree on the time to the nanosecond.
+        let dice = u64::from(now.subsec_nanos()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        self.backlog.pause(Holdup::Contention, now, self.contention.pause(attempt, left, dice));
+    }
+
+    /// Parks the calls that are put off, and returns the callers of those that have ended.
+    fn sort_out<'a>(
+        &mut self,
+        window: &Window,
+        running: &mut [Running<A>],
+        outcomes: impl Iterator<Item = &'a Outcome>,
+    ) -> Vec<(usize, A)> {
+        let mut answered = Vec::new();
+        for (at, (it, outcome)) in running.iter_mut().zip(outcomes).enumerate() {
+            match (it.waiter.take_if(|_| !outcome.is_pending()), outcome.holdup()) {
+                (Some(waiter), None) => answered.push((at, waiter.answer)),
+                (Some(waiter), holdup) => self.park(holdup, window.calls[at].clone(), waiter),
+                (None, _) => {}
+            }
+        }
+        answered
+    }
+
+    /// Takes out the callers that pass a test, unless a window has their calls.
+    pub(crate) fn withdraw(
+        &mut self,
+        test: impl Fn(&Waiter<A>) -> bool,
+    ) -> Vec<(Source, Waiter<A>)> {
+        Vec::from_iter(self.backlog.extract(|it| test(&it.1)).into_iter().map(|it| (it.0, it.1.1)))
+    }
+
+    /// Takes out all whose time is up and who have changed nothing, each with any holdup that it has.
+    pub fn take_late(&mut self, now: Duration) -> Vec<(Source, Waiter<A>)> {
+        let mut late = self.withdraw(|it| it.due <= now);
+        let running = self.running.values_mut().flatten();
+        let running = running.filter(|it| it.limit.is_some_and(|it| it <= now));
+        late.extend(running.filter_map(|it| Some((None, it.waiter.take()?))));
+        let running = self.running.values().flatten().filter(|it| it.waiter.is_some());
+        let waiting = self.backlog.iter().map(|it| it.1.due);
+        self.alarm = running.filter_map(|it| it.limit).chain(waiting).min();
+        late
+    }
 }
 
 #[cfg(test)]
@@ -133,17 +259,14 @@ mod tests {
 
     #[test]
     fn a_hasty_write_shares_no_window_with_a_patient_call() {
-        let (mut queue, mut receivers) = (Queue::default(), Vec::new());
+        let (mut queue, now) = (Queue::new(2), Duration::ZERO);
         let (put, get) = (Call::put(b"key", b""), Call::get(b"key"));
-        for (call, hours) in [(put, 1), (get, 9), (get, 1), (put, 9), (put, 1)] {
-            let (answer, receiver) = futures_channel::oneshot::channel();
-            queue.add_request(OwnedCall::new(&call), Duration::from_secs(hours * 3600), answer);
-            receivers.push(receiver);
+        for (call, seconds) in [(put, 1), (get, 9), (get, 1), (put, 9), (put, 1)] {
+            queue.add(None, OwnedCall::new(&call), (), Duration::from_secs(seconds), now);
         }
-        let windows = [0, 1].map(|thread| {
-            let mut calls = Vec::new();
-            let time = queue.take_window(thread, &mut calls).unwrap();
-            (calls.len(), time.as_secs().div_ceil(3600))
+        let windows = [(); 2].map(|()| {
+            let window = queue.take_window(now, |()| false).unwrap();
+            (window.calls.len(), window.timeout.as_secs())
         });
         assert_eq!(windows, [(3, 1), (2, 9)]);
     }

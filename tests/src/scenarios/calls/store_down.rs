@@ -90,7 +90,8 @@ impl StoreDown {
         let (tasks, runtime) = (AsyncClient::from(client.clone()), super::runtime()?);
         let calls: [&dyn Fn(&str) -> Option<Error>; 3] =
             [&|key| client.get(key).err(), &|key| client.put(key, "value").err(), &|key| {
-                runtime.block_on(async { tokio::time::timeout(PATIENCE, tasks.get(key)).await })
+                runtime
+                    .block_on(async { tokio::time::timeout(PATIENCE, tasks.get(key)).await })
                     .ok()?
                     .err()
             }];

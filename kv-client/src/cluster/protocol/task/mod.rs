@@ -19,6 +19,8 @@
 mod replies;
 mod requests;
 
+use std::rc::Rc;
+
 use fabric::hooks::{Mistake, planted};
 use layouts::{Moment, Version};
 use membership::{MOST_HOLDERS, Map, NodeId, Placement, Stage};
@@ -31,7 +33,7 @@ use super::{
 use crate::{
     Call, Error,
     protocol::op::{
-        Outcome,
+        Holdup, Outcome,
         rules::{self, Change, Current, Effect},
     },
 };
@@ -80,7 +82,7 @@ enum Step {
 pub enum Verdict {
     Going,
     /// It starts over after a pause. This is why.
-    Stalled(Error),
+    Stalled(Holdup, Error),
     Finished(Outcome),
 }
 
@@ -107,11 +109,11 @@ pub struct Task {
     source: usize,
     damaged: usize,
     /// What that read came to, if it is of what the head was last seen to hold.
-    read: Option<(Outcome, Vec<u8>)>,
+    read: Option<(Outcome, Rc<Vec<u8>>)>,
     /// The change that it makes on the head, its version, and its value unless that is the call's.
     change: Change,
     version: Version,
-    derived_value: Vec<u8>,
+    derived_value: Option<Rc<Vec<u8>>>,
     own: Option<OwnWrite>,
     /// Why a backup could not take that write.
     refusal: Option<Error>,
@@ -144,7 +146,7 @@ impl Task {
                 _ => Change::Store,
             },
             version: Version::NONE,
-            derived_value: Vec::new(),
+            derived_value: None,
             own: None,
             refusal: None,
             doubt: None,
@@ -168,6 +170,11 @@ impl Task {
         self.rejections >= 3
     }
 
+    /// Whether it is a write that other writers of its key have come before so many times.
+    pub fn has_lost(&self, call: &Call<'_>, times: u32) -> bool {
+        self.rejections >= times && call.kind.changes_key() && !self.is_under_way()
+    }
+
     pub fn is_under_way(&self) -> bool {
         self.step != Step::Start
     }
@@ -188,7 +195,8 @@ impl Task {
         }
         let mut placement = map.placements[map.partition(call.key)].clone();
         let Some(head) = placement.members().first().map(|&it| map.node(it)) else {
-            return Verdict::Stalled(Error::not_applied("the key's partition has no node yet"));
+            let why = Error::not_applied("the key's partition has no node yet");
+            return Verdict::Stalled(Holdup::Map, why);
         };
         if !head.is_up {
             let all: Vec<_> = placement.holders.iter().map(|&it| &*map.node(it).address).collect();
@@ -284,7 +292,7 @@ impl Task {
     fn await_lease(&self, transport: &impl ReplicaTransport) -> Verdict {
         let why = "a cluster that evicts serves only while etcd confirms its map";
         match transport.without_lease(Error::not_applied(why)) {
-            error @ Error::NotApplied(_) => Verdict::Stalled(error),
+            error @ Error::NotApplied(_) => Verdict::Stalled(Holdup::Map, error),
             error => self.fail(error),
         }
     }

@@ -1,6 +1,6 @@
 //! What a task makes of the replies of one step.
 
-use std::mem::replace;
+use std::{mem::replace, rc::Rc};
 
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::Version;
@@ -15,7 +15,7 @@ use crate::{
         transport::ReplicaTransport,
     },
     protocol::op::{
-        Outcome, Sink,
+        Holdup, Outcome, Sink,
         rules::{self, Change, Current, Effect},
     },
     types::Kind,
@@ -33,7 +33,7 @@ impl Task {
         sink: &mut Sink<'_, '_>,
     ) -> Verdict {
         let (step, before) = (replace(&mut self.step, Step::Start), self.seen);
-        let (mut failure, mut is_rejected) = (None, false);
+        let (mut failure, mut starved, mut is_rejected) = (None, None, false);
         for (holder, reply) in replies.iter_mut().enumerate() {
             let Some(reply) = reply else { continue };
             self.may_help &= reply.may_write;
@@ -42,16 +42,22 @@ impl Task {
             }
             match &reply.outcome {
                 Outcome::Failed(error) => _ = failure.get_or_insert((holder, error.clone())),
-                Outcome::Rejected(_) => is_rejected = true,
+                Outcome::PutOff(Holdup::Memory(_)) => starved = Some(holder),
+                Outcome::Rejected(_) | Outcome::PutOff(_) => is_rejected = true,
                 _ => self.seen[holder] = reply.observation,
             }
         }
         if matches!(step, Step::CachedTokens | Step::Look) {
             self.refusal = replies.iter_mut().flatten().find_map(|it| it.refusal.take());
         }
+        let id = |node| transport.map().node(node).id.0;
         if let Some((holder, error)) = failure {
             self.seen = before;
-            return self.absorb_failure(call, step, holder, error);
+            return self.absorb_failure(call, step, (holder, id(self.holders()[holder])), error);
+        } else if let Some(holder) = starved {
+            self.seen = before;
+            let holdup = Holdup::Memory(id(self.holders()[holder]));
+            return Verdict::Stalled(holdup, Error::no_memory_in_time());
         } else if is_rejected {
             reached("a replica had changed");
             self.rejections += 1;
@@ -70,7 +76,7 @@ impl Task {
         }
         if matches!(step, Step::Peek | Step::Look | Step::Recheck) {
             let source = replies[if step == Step::Peek { 1 } else { self.source }].take();
-            self.read = source.map(|it| (it.outcome, it.value));
+            self.read = source.map(|it| (it.outcome, Rc::new(it.value)));
         }
 
         match step {
@@ -178,9 +184,8 @@ impl Task {
         } else if is_still
             && (self.placement.stage != Stage::Settled || !is_plain || self.doubt.is_some())
         {
-            return Verdict::Stalled(Error::not_applied(
-                "the key has a write that this client cannot finish",
-            ));
+            let why = Error::not_applied("the key has a write that this client cannot finish");
+            return Verdict::Stalled(Holdup::Map, why);
         } else if replace(&mut self.source, first) != first || !is_still {
             return Verdict::Going;
         } else if self.evicts && !transport.is_leased() {
@@ -222,7 +227,8 @@ impl Task {
 
     /// Applies the call to what a holder has, which is committed.
     fn decide(&mut self, call: &Call<'_>, seen: Observation, sink: &mut Sink<'_, '_>) -> Verdict {
-        let (read, value) = self.read.take().unwrap_or_default();
+        let read = self.read.take().map(|(read, value)| (read, Rc::unwrap_or_clone(value)));
+        let (read, value) = read.unwrap_or_default();
         let has_value = matches!(read, Outcome::Value(..));
         let outcome =
             match (rules::decide(call, current(&seen, has_value.then_some(&value))), seen.found) {
@@ -234,10 +240,11 @@ impl Task {
                 (Effect::Change(change), found) => {
                     match (change, found) {
                         (Change::Count { sum, .. }, _) => {
-                            self.derived_value = rules::decimal(sum, &mut [0; _]).into()
+                            self.derived_value =
+                                Some(Rc::new(rules::decimal(sum, &mut [0; _]).into()))
                         }
                         (Change::Renew, Some(found)) => {
-                            (self.version, self.derived_value) = (found.version, value)
+                            (self.version, self.derived_value) = (found.version, Some(value.into()))
                         }
                         _ => {}
                     }
@@ -262,7 +269,7 @@ impl Task {
         &mut self,
         call: &Call<'_>,
         step: Step,
-        holder: usize,
+        (holder, node): (usize, u64),
         error: Error,
     ) -> Verdict {
         let deletes_head = matches!(
@@ -274,7 +281,7 @@ impl Task {
         match error {
             Error::MaybeApplied(_) if step == Step::Write => self.fail(error),
             Error::NotApplied(why) | Error::MaybeApplied(why) => {
-                Verdict::Stalled(Error::NotApplied(why))
+                Verdict::Stalled(Holdup::Node(node), Error::NotApplied(why))
             }
             Error::Corrupt(_) | Error::BufferTooSmall { .. } if step == Step::Peek => {
                 self.may_peek = false;

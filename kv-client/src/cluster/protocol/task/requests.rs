@@ -1,5 +1,7 @@
 //! What each step of a task asks of each holder. The head is holder 0.
 
+use std::rc::Rc;
+
 use super::{Purpose, Step, Task, content};
 use crate::{
     Call,
@@ -8,15 +10,16 @@ use crate::{
         replica::{Action, Swap},
     },
     protocol::{index::Needs, op::rules::Change},
-    types::{Kind, Value, ValueUse},
+    types::{Kind, ValueUse},
 };
 
 impl Task {
-    pub fn request<'a>(&'a self, call: &Call<'a>, holder: usize) -> Option<Request<'a>> {
+    pub fn request<'a>(&self, call: &Call<'a>, holder: usize) -> Option<Request<'a>> {
         let (key, token, is_backup) = (call.key, self.seen[holder].token, holder > 0);
         let upcoming_write =
             Some(*call).filter(|it| is_backup && it.kind.changes_key() && self.own.is_none());
         let swap = |call, swap| Request::new(call, Action::Swap(token, swap));
+        let put = Call { value: call.value, ..Call::put(key, &[]) };
         match self.step {
             Step::Start => None,
             Step::Peek => is_backup.then(|| self.read(call, holder, 1)),
@@ -38,25 +41,21 @@ impl Task {
                 None => swap(Call::delete(key), Swap::Remove),
                 Some((version, expiry)) => {
                     let value = match &self.read {
-                        Some((_, value)) if self.lacks_value() => Value::Whole(value),
-                        _ => self.own_value(call),
+                        Some((_, value)) if self.lacks_value() => Some(value.clone()),
+                        _ => self.own_value(),
                     };
-                    swap(Call { value, ..Call::put(key, &[]) }.until(expiry), Swap::Store(version))
+                    Request { value, ..swap(put.until(expiry), Swap::Store(version)) }
                 }
             }),
             Step::Write if is_backup => None,
             Step::Write => {
-                let put = Call {
-                    value: self.own_value(call),
-                    ttl: self.change.ttl(call),
-                    ..Call::put(key, &[])
-                };
+                let put = Call { ttl: self.change.ttl(call), ..put };
                 let request = match self.change {
                     Change::Overwrite => Request::new(put, Action::Overwrite(self.version)),
                     change if change.writes_record() => swap(put, Swap::Store(self.version)),
                     _ => swap(Call::delete(key), Swap::Remove),
                 };
-                Some(Request { begins_write: true, ..request })
+                Some(Request { begins_write: true, value: self.own_value(), ..request })
             }
         }
     }
@@ -86,11 +85,11 @@ impl Task {
         Request::new(Call::metadata(call.key), Action::Read(needs))
     }
 
-    fn own_value<'a>(&'a self, call: &Call<'a>) -> Value<'a> {
-        match self.change {
-            Change::Count { .. } | Change::Renew => Value::Whole(&self.derived_value),
-            _ => call.value,
-        }
+    /// The value that it writes, unless that is its call's.
+    fn own_value(&self) -> Option<Rc<Vec<u8>>> {
+        self.derived_value
+            .clone()
+            .filter(|_| matches!(self.change, Change::Count { .. } | Change::Renew))
     }
 }
 

@@ -1,0 +1,50 @@
+//! Putting a call off, so that it waits with no pin and no lane, and holds back no other call.
+
+use super::outcome::CallResult;
+
+/// Why a call was put off. A node of a cluster is named by its identity, and a lone node by zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Holdup {
+    /// It keeps losing its CAS to other writers of its key.
+    Contention,
+    /// It is a merged increment, and some of its parts might overflow.
+    Overflow,
+    /// It would have to wait for memory from this node.
+    Memory(u64),
+    /// This node of a cluster is slow to answer, or cannot be reached.
+    Node(u64),
+    /// It waits for a cluster's map to change, or to be confirmed.
+    Map,
+}
+
+/// What a call does when it needs memory that its session does not have in hand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OnShortage {
+    /// Its whole window waits for the node.
+    Wait,
+    /// It is put off.
+    PutOff,
+}
+
+/// What a window is given whose calls have different callers. It puts off the calls that would wait.
+#[derive(Clone, Copy)]
+pub struct Hurry<'a> {
+    /// The one holdup that it does wait for. All of its calls have been put off by that.
+    pub waits_for: Option<Holdup>,
+    /// Is shown the results and values so far, before a cluster's window waits with some calls
+    /// unfinished. A write that is in flight cannot be put off.
+    pub before_wait: &'a BeforeWait<'a>,
+}
+
+/// See [`Hurry::before_wait`].
+pub type BeforeWait<'a> = dyn Fn(&[CallResult], &[u8], Holdup) + 'a;
+
+impl Hurry<'_> {
+    /// What its calls do that lack memory on a node.
+    pub fn on_shortage(&self, node: u64) -> OnShortage {
+        match self.waits_for == Some(Holdup::Memory(node)) {
+            true => OnShortage::Wait,
+            false => OnShortage::PutOff,
+        }
+    }
+}
