@@ -3,7 +3,8 @@
 //!
 //! A request is a round trip through the node's CPU, which a write should never wait for. So the
 //! allocator asks for spares ahead of need. Each spare is memory that no other client can use, so
-//! their number follows the rate of writing, and a recall from the node takes them all back.
+//! a session has none until it has filled a segment, and their number then follows the rate of
+//! writing. A recall from the node takes them all back.
 
 use layouts::{
     Expiries, Geometry,
@@ -36,7 +37,7 @@ pub struct Allocator {
     spares: Vec<Grant>,
     last_number: u64,
     /// How many spares for records to aim at. It grows as they are used, so that a busy writer
-    /// asks for several at once and an occasional writer holds little.
+    /// asks for several at once and an occasional writer holds none.
     spares_wanted: usize,
     most_spares: usize,
     /// In a store that evicts, every segment in hand has cost some keys, so fewer are held.
@@ -54,7 +55,7 @@ impl Allocator {
             whole_requests: Vec::new(),
             spares: Vec::new(),
             last_number: 0,
-            spares_wanted: 1,
+            spares_wanted: 0,
             most_spares: (geometry.segments() as usize / segments_per_spare).clamp(1, 12),
             evicts,
             segment_bytes: geometry.segment_bytes(),
@@ -69,11 +70,16 @@ impl Allocator {
         number
     }
 
+    /// Notes that a lane has run out of room for records, and so is likely to again.
+    pub fn note_filled(&mut self) {
+        self.spares_wanted = self.most_spares.min(self.spares_wanted + 1);
+    }
+
     /// Asks for spares if too few are in hand or on their way. Says whether it did.
     pub fn request_spares(&mut self, contents: Contents, outbox: &mut Vec<ToNode>) -> bool {
         let (wanted, bytes) = match contents {
             Contents::Records => (self.spares_wanted, record::MIN_BYTES),
-            Contents::Pages => (1, 2 * self.page_bytes),
+            Contents::Pages => (self.spares_wanted.min(1), 2 * self.page_bytes),
             Contents::MovedRecords if !self.evicts => {
                 (self.spares_wanted.min(2), self.segment_bytes / 4)
             }
@@ -82,7 +88,7 @@ impl Allocator {
         let coming = self.requests.iter().filter(|it| !it.is_awaited).map(|it| it.request.contents);
         let in_hand = self.spares.iter().map(|grant| grant.extent.contents);
         let have = in_hand.chain(coming).filter(|&it| it == contents).count();
-        if have > wanted / 3 {
+        if wanted == 0 || have > wanted / 3 {
             return false;
         }
         for _ in have..wanted {
@@ -184,14 +190,11 @@ impl Allocator {
 
     pub fn take_spare(&mut self, contents: Contents, bytes: u32) -> Option<Grant> {
         let index = self.spares.iter().position(|grant| self.suits(grant, contents, bytes))?;
-        if contents == Contents::Records {
-            self.spares_wanted = self.most_spares.min(self.spares_wanted + 1);
-        }
         Some(self.spares.remove(index))
     }
 
     pub fn return_spares(&mut self, outbox: &mut Vec<ToNode>) {
-        self.spares_wanted = 1;
+        self.spares_wanted = 0;
         outbox.extend(self.spares.drain(..).map(|it| return_segment(it, Expiries::default())));
     }
 

@@ -33,7 +33,7 @@ impl Node {
         let Some(census) = self.census.as_ref().filter(|it| it.rests_until <= self.now) else {
             return false;
         };
-        if self.members.values().any(|it| matches!(it.job, Some(Assignment::Census))) {
+        if self.jobs().any(|it| matches!(it, Assignment::Census)) {
             return false;
         }
         let pages = MOST_PAGES.min(self.geometry.segments() / 4);

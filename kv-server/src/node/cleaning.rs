@@ -1,49 +1,82 @@
 //! Hands cleaning to the clients that write, and takes their results.
 
-use fabric::hooks::reached;
+use std::mem::take;
+
+use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
     ClientId, SegmentId,
-    control::{Job, Keep},
+    control::{Contents, Job, Keep},
 };
 
 use super::{
     machine::{Node, Violation},
-    state::{Assignment, Eviction, JobEnd, Need, SEGMENTS_PER_CLEANER, State, Urgency, Yield},
+    state::{
+        Assignment, Eviction, JobEnd, Member, Need, SEGMENTS_PER_CLEANER, State, Urgency, Waiting,
+        Yield,
+    },
 };
 
-/// The most segments that one job evicts from.
+/// The most segments that one job evicts from, or merges.
 const MOST_EVICTED: usize = 16;
 
 impl Node {
-    pub(super) fn cleaners(&self) -> usize {
-        self.members.values().filter(|member| member.job.is_some()).count()
+    pub(super) fn jobs(&self) -> impl Iterator<Item = &Assignment> {
+        self.cleaners.iter().filter_map(|client| self.members[client].job.as_ref())
     }
 
-    /// Gives work to a client that is using memory up, if there is any worth doing.
-    pub(super) fn offer_job(&mut self, client: ClientId) -> bool {
-        let (mut cleaners, mut coming) = (0, self.retirements.under_way());
-        for job in self.members.values().filter_map(|member| member.job.as_ref()) {
-            cleaners += 1;
-            coming += match job {
-                Assignment::Clean(victims, _) => victims.len(),
-                Assignment::Verify(_, Keep::All) | Assignment::Census => 0,
-                Assignment::Verify(versions, _) => self.large.segments_of(versions),
-            };
+    /// How many segments are free, or will be when the jobs and retirements under way have ended.
+    fn free_or_coming(&self) -> usize {
+        let in_jobs = self.jobs().map(|job| match job {
+            Assignment::Clean(victims, _) => victims.len(),
+            Assignment::Verify(_, Keep::All) | Assignment::Census => 0,
+            Assignment::Verify(versions, _) => self.large.segments_of(versions),
+        });
+        self.segments.free_count() + self.retirements.under_way() + in_jobs.sum::<usize>()
+    }
+
+    /// How many more segments the node needs for the requests that wait, and for those that it
+    /// expects. Idle open segments can make up for that, and in a cache eviction does the rest.
+    pub(super) fn shortfall(&self) -> usize {
+        let (policy, allocator) = (&self.policy, &self.allocator);
+        let wanted = policy.reserve + policy.least_spare.unwrap_or(0);
+        if allocator.is_starved {
+            let may_open = policy.open_limit.saturating_sub(self.segments.holdings.count());
+            let demand = allocator.demand().min(may_open).max(allocator.whole_segments_needed());
+            return (wanted + demand).max(policy.reserve + 1).saturating_sub(self.free_or_coming());
         }
-        let free = self.segments.free_count();
-        if cleaners > 0 && free < SEGMENTS_PER_CLEANER * (cleaners + 1) {
+        // The next writers are given the sparse segments.
+        let lacking = wanted.saturating_sub(self.free_or_coming());
+        lacking - self.segments.sparse(Contents::Records).take(lacking).count()
+    }
+
+    /// Gives work to the clients that are using memory up, for as long as there is any.
+    pub(super) fn offer_jobs(&mut self) {
+        let (mut candidates, mut waiter) = (take(&mut self.job_candidates), None);
+        while let Some(client) = candidates.pop_front().or_else(|| {
+            waiter = self.allocator.waiting_client_after(waiter);
+            waiter
+        }) {
+            let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;
+            if self.members.get(&client).is_some_and(is_idle) && !self.offer_job(client) {
+                break;
+            }
+        }
+    }
+
+    /// Gives a client work, if there is any worth doing.
+    fn offer_job(&mut self, client: ClientId) -> bool {
+        let cleaners = self.cleaners.len();
+        if cleaners > 0 && self.segments.free_count() < SEGMENTS_PER_CLEANER * (cleaners + 1) {
             return false;
         }
         let needed = self.policy.reserve + self.allocator.whole_segments_needed();
-        let spare = (free + coming).saturating_sub(needed);
+        let spare = self.free_or_coming().saturating_sub(needed);
         let is_short = spare < self.policy.headroom;
-        let lacking =
-            self.policy.least_spare.map_or(0, |it| (needed + it).saturating_sub(free + coming));
-        let urgency = match self.allocator.waiting_clients().next() {
-            Some(_) => Urgency::WriterWaits,
-            None => Urgency::Background,
-        };
+        let lacking = self.shortfall().saturating_sub(self.reclaimable());
+        let urgency =
+            if self.allocator.is_starved { Urgency::WriterWaits } else { Urgency::Background };
         self.assign_suspects(client)
+            || lacking > 0 && self.assign_merge(client, lacking)
             || self.assign_victims(client, Need::Spare(spare))
             || lacking > 0 && self.assign_eviction(client, lacking, urgency)
             || is_short
@@ -53,7 +86,7 @@ impl Node {
     /// Gives some client what work there is, though nobody asks for memory: it may have expired.
     pub(super) fn offer_expiry_work(&mut self) {
         self.has_expiry_work |= self.large.has_suspects();
-        if self.has_expiry_work && self.cleaners() == 0 {
+        if self.has_expiry_work && self.cleaners.is_empty() {
             let present = self.members.iter().filter(|(_, it)| !it.is_leaving && !it.only_reads);
             if let Some((&client, _)) = present.min_by_key(|(_, member)| member.open.is_empty()) {
                 self.has_expiry_work = self.offer_job(client);
@@ -62,12 +95,27 @@ impl Node {
     }
 
     /// Gives a client whatever work might still save its write from being refused.
-    pub(super) fn assign_last_resort(&mut self, client: ClientId, bytes: u32) -> bool {
+    pub(super) fn assign_last_resort(&mut self, waiting: &Waiting) -> bool {
+        let &Waiting { client, request, could_fit, .. } = waiting;
         self.assign_suspects_in_shortage(client)
-            || self.policy.least_spare.is_some()
-                && self.assign_eviction(client, 1, Urgency::WriterWaits)
+            || self.assign_eviction(client, 1, Urgency::WriterWaits)
             || self.assign_census(client)
-            || self.assign_victims(client, Need::LastResort(bytes))
+            || could_fit != Some(false)
+                && self.assign_victims(client, Need::LastResort(request.bytes))
+    }
+
+    /// Has a client merge sparse segments, whose room no request can use as it is.
+    fn assign_merge(&mut self, client: ClientId, lacking: usize) -> bool {
+        let (segments, is_starved) = (&self.segments, self.allocator.is_starved);
+        let kinds = Contents::ALL.into_iter().filter(|&it| is_starved || it != Contents::Records);
+        let victims = (kinds.flat_map(|it| segments.sparse(it)))
+            .filter(|&id| segments[id].may_be_cleaned(self.now) && segments.fits_elsewhere(id));
+        // What they hold may take a free segment.
+        let victims: Vec<_> = victims.take(MOST_EVICTED.min(lacking + 1)).collect();
+        if !victims.is_empty() {
+            reached("sparse segments were merged");
+        }
+        self.assign_clean(client, victims, Keep::All)
     }
 
     fn assign_victims(&mut self, client: ClientId, need: Need) -> bool {
@@ -82,6 +130,12 @@ impl Node {
 
     /// Has a client evict what is oldest: segments of records, or large values.
     fn assign_eviction(&mut self, client: ClientId, count: usize, urgency: Urgency) -> bool {
+        if self.policy.least_spare.is_none() {
+            return false;
+        }
+        if !planted(Mistake::EvictBeforeRecall) {
+            self.recall_idle(usize::MAX);
+        }
         let seals = self.segments.seals;
         let Some(eviction) = self.policy.next_eviction(urgency, seals) else { return false };
         let most = count.min(MOST_EVICTED);
@@ -145,6 +199,7 @@ impl Node {
     /// Seals again the victims that a client has not finished.
     pub(super) fn end_job(&mut self, client: ClientId, end: JobEnd) {
         let Some(job) = self.members.get_mut(&client).and_then(|it| it.job.take()) else { return };
+        self.cleaners.remove(&client);
         self.allocator.outdate_recalls();
         let rests_until = self.now + self.lease / 2;
         let rest = if end == JobEnd::Stuck { rests_until } else { self.now };

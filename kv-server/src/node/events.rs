@@ -6,7 +6,7 @@ use layouts::{ClientId, Expiries, SegmentId, control::ToNode};
 
 use super::{
     machine::{Node, Violation},
-    state::{Duty, JobEnd, Member},
+    state::{Duty, JobEnd},
 };
 
 /// The node wakes no more often than this for what expires.
@@ -48,13 +48,13 @@ impl Node {
             }
             ToNode::Request(request) => {
                 self.enqueue(client, request, None);
-                self.job_candidates.insert(client);
+                self.job_candidates.push_back(client);
             }
             ToNode::RequestWhole { number, segments, hash } => {
                 let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
                 is_possible.then_some(()).ok_or("it wants an impossible value")?;
                 self.enqueue_whole(client, number, segments, hash);
-                self.job_candidates.insert(client);
+                self.job_candidates.push_back(client);
             }
             ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),
             ToNode::Return { segment, used, expiries } => {
@@ -69,7 +69,8 @@ impl Node {
             ToNode::JobEnded { stuck: true } => self.end_job(client, JobEnd::Stuck),
             ToNode::JobEnded { stuck: false } => {
                 self.end_job(client, JobEnd::Finished);
-                self.job_candidates.insert(client);
+                // It has its cleaner running, and a segment open for what it moves.
+                self.job_candidates.push_front(client);
             }
             ToNode::Goodbye => {
                 member.said_goodbye = true;
@@ -98,6 +99,11 @@ impl Node {
             return Err("it returned a segment with an impossible length");
         }
         member.open.remove(&id);
+        if used > segment.used && !segment.contents.is_moved() {
+            self.policy.pace.add((used - segment.used).into());
+            member.wrote_at =
+                member.wrote_at.max((!segment.contents.is_pages()).then_some(self.now));
+        }
         if !expiries.0.is_empty() {
             self.segments.note_expiries(id, expiries, self.time);
         }
@@ -111,17 +117,14 @@ impl Node {
         self.now = self.due.min(self.now + elapsed);
         self.has_expiry_work |= self.segments.pass_time(self.time);
         self.large.pass_time(self.time);
+        self.policy.follow_pace(self.now);
         self.retire();
+        self.review_holdings();
         self.serve_requests();
-        self.job_candidates.extend(self.allocator.waiting_clients());
-        for client in std::mem::take(&mut self.job_candidates) {
-            let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;
-            if self.members.get(&client).is_some_and(is_idle) && !self.offer_job(client) {
-                break;
-            }
-        }
+        self.offer_jobs();
         self.offer_expiry_work();
-        let shortage = self.relieve_shortage();
+        let turn = self.recall_for_writers();
+        let shortage = turn.into_iter().chain(self.relieve_shortage()).min();
         let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
         let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));
         let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX)).min(expiry);

@@ -1,7 +1,7 @@
 //! The node's state as a whole, and the actions that it puts out.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -46,8 +46,10 @@ pub struct Node {
     pub(super) members: BTreeMap<ClientId, Member>,
     pub(super) maps: Maps,
     pub(super) stalled: BTreeMap<ClientId, StalledClient>,
-    /// Clients that have asked for memory, or finished a job, since the last step.
-    pub(super) job_candidates: BTreeSet<ClientId>,
+    /// Clients that have finished a job since the last step, and then those that have asked for memory.
+    pub(super) job_candidates: VecDeque<ClientId>,
+    /// The members that have a job.
+    pub(super) cleaners: BTreeSet<ClientId>,
     pub(super) segments: Segments,
     pub(super) large: LargeValues,
     /// Something has expired since a client was last found nothing to do.
@@ -76,13 +78,14 @@ impl Node {
             members: BTreeMap::new(),
             maps: Maps::default(),
             stalled: BTreeMap::new(),
-            job_candidates: BTreeSet::new(),
+            job_candidates: VecDeque::new(),
+            cleaners: BTreeSet::new(),
             segments: Segments::new(&geometry),
             large: LargeValues::default(),
             has_expiry_work: false,
             allocator: Allocator::new(first_version),
             retirements: Retirements::default(),
-            policy: Policy::new(&geometry),
+            policy: Policy::new(&geometry, lease),
             totals: NodeStats::default(),
             actions: Vec::new(),
         }
@@ -105,6 +108,7 @@ impl Node {
 
     pub(super) fn assign(&mut self, client: ClientId, assignment: Assignment, job: Job) {
         self.members.entry(client).and_modify(|member| member.job = Some(assignment));
+        self.cleaners.insert(client);
         self.actions.push(Action::Send(client, ToClient::Job(job)));
     }
 

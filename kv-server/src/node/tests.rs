@@ -11,7 +11,7 @@ use layouts::{
 
 use super::{
     Action, Node,
-    state::{Eviction, Urgency, Yield},
+    state::{Eviction, Policy, Urgency, Yield},
 };
 
 const LEASE: Duration = Duration::from_secs(2);
@@ -60,23 +60,35 @@ impl Bench {
         }
     }
 
+    fn admit(&mut self) -> ClientId {
+        self.node.admit(Access::Write, None).0
+    }
+
+    /// Has a client fill segments with live records until so many are free, and leave.
+    fn fill_until(&mut self, free: usize) {
+        let client = self.admit();
+        while self.node.segments.free_count() > free {
+            let segment = self.take_segment(client).unwrap().extent.segment;
+            self.tell(client, [give_back(segment, SEGMENT)]);
+        }
+        self.tell(client, [ToNode::Goodbye]);
+        self.node.fence_progressed(FenceEvent::Fenced { client, pinned: vec![] }, &self.region);
+    }
+
     /// Fills a segment with dead records, and has the client told to clean it.
     fn make_victim(&mut self, client: ClientId) -> SegmentId {
         let segment = self.take_segment(client).unwrap().extent.segment;
         let dead = ToNode::Dead(vec![DeadBytes { segment, generation: Epoch(0), bytes: SEGMENT }]);
-        let actions = self.tell(
-            client,
-            [
-                ToNode::Return { segment, used: SEGMENT, expiries: Expiries::default() },
-                dead,
-                request(),
-            ],
-        );
+        let actions = self.tell(client, [give_back(segment, SEGMENT), dead, request()]);
         assert!(
             matches!(&actions[1], Action::Send(_, ToClient::Job(Job::Clean(it, _))) if it[0].segment == segment)
         );
         segment
     }
+}
+
+fn give_back(segment: SegmentId, used: u32) -> ToNode {
+    ToNode::Return { segment, used, expiries: Expiries::default() }
 }
 
 fn request() -> ToNode {
@@ -130,14 +142,7 @@ fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
     let mut bench = Bench::new();
     let (client, _) = bench.node.admit(Access::Write, None);
     while let Some(Grant { extent, .. }) = bench.take_segment(client) {
-        bench.tell(
-            client,
-            [ToNode::Return {
-                segment: extent.segment,
-                used: SEGMENT,
-                expiries: Expiries::default(),
-            }],
-        );
+        bench.tell(client, [give_back(extent.segment, SEGMENT)]);
     }
     assert_eq!(bench.tell(client, []), []);
     let refusal = Action::Send(client, ToClient::Answer { request: 1, grant: None });
@@ -146,14 +151,76 @@ fn the_store_is_full_only_after_a_recall_and_keeps_its_reserve() {
 }
 
 #[test]
+fn a_crowded_writer_gets_the_segment_that_has_been_held_longest() {
+    let mut bench = Bench::new();
+    let mut held = Vec::new();
+    while bench.node.segments.free_count() > bench.node.policy.plenty() {
+        let client = bench.admit();
+        held.push((client, bench.take_segment(client).unwrap().extent.segment));
+    }
+    for (holder, segment) in held.into_iter().take(3) {
+        let newcomer = bench.admit();
+        assert_eq!(bench.tell(newcomer, [request()]), [Action::Send(holder, ToClient::Recall)]);
+        let actions = bench.tell(holder, [give_back(segment, 32), ToNode::Recalled]);
+        let [Action::Send(to, ToClient::Answer { grant: Some(grant), .. })] = actions[..] else {
+            panic!("{actions:?}")
+        };
+        assert_eq!((to, grant.extent.segment, grant.extent.used), (newcomer, segment, 32));
+    }
+}
+
+#[test]
+fn a_full_cache_evicts_nothing_for_clients_that_write_next_to_nothing() {
+    let mut bench = Bench::evicting();
+    bench.fill_until(bench.node.policy.reserve + 2);
+    let (first, second, third) = (bench.admit(), bench.admit(), bench.admit());
+    (0..300).for_each(|_| assert_eq!(bench.tell(first, []), []));
+    let segment = bench.take_segment(first).unwrap().extent.segment;
+    assert_eq!(bench.tell(second, [request()]).len(), 1);
+    let recall = |client| Action::Send(client, ToClient::Recall);
+    assert_eq!(bench.tell(third, [request()]), [recall(first), recall(second)]);
+    let actions = bench.tell(first, [give_back(segment, 32), ToNode::Recalled]);
+    assert!(matches!(actions[..], [Action::Send(to, ToClient::Answer { .. })] if to == third));
+}
+
+#[test]
+fn a_writer_waits_behind_a_large_value_and_not_for_long_if_that_cannot_fit() {
+    let mut bench = Bench::new();
+    bench.fill_until(10);
+    let (large, small) = (bench.admit(), bench.admit());
+    bench.tell(large, [ToNode::RequestWhole { number: 1, segments: 8, hash: KeyHash(1) }]);
+    assert_eq!(bench.tell(small, [request(), ToNode::Recalled]), []);
+    let refusal = Action::Send(large, ToClient::WholeAnswer { request: 1, grant: None });
+    assert_eq!(bench.tell(large, [ToNode::Recalled]), [refusal]);
+    let actions = bench.tell(small, []);
+    assert!(matches!(actions[..], [Action::Send(_, ToClient::Answer { grant: Some(_), .. })]));
+}
+
+#[test]
+fn the_room_kept_free_follows_the_rate_of_writing_up_to_a_share_of_the_store() {
+    let geometry = Geometry::new(Shape { evicts: true, ..Shape::new(65 << 30, 1) }).unwrap();
+    let (mut policy, mut now) = (Policy::new(&geometry, LEASE), Duration::ZERO);
+    let mut kept_at = |gigabytes_a_second: u64| {
+        for _ in 0..300 {
+            now += Duration::from_millis(1);
+            policy.pace.add(gigabytes_a_second * 1_000_000);
+            policy.follow_pace(now);
+        }
+        (policy.least_spare.unwrap(), policy.headroom)
+    };
+    let all = geometry.segments() as usize;
+    assert_eq!(kept_at(0), (all / 512, 128));
+    // A tenth of a second of that is 286 segments.
+    assert_eq!(kept_at(12), (286, 572));
+    assert_eq!(kept_at(100), (all / 32, all / 20));
+    assert_eq!(kept_at(0), (all / 512, 128));
+}
+
+#[test]
 fn a_client_that_breaks_the_protocol_is_fenced() {
     let lies = [
-        ToNode::Return { segment: SegmentId(u32::MAX), used: 0, expiries: Expiries::default() },
-        ToNode::Return {
-            segment: SegmentId(61),
-            used: SEGMENT + 16,
-            expiries: Expiries::default(),
-        },
+        give_back(SegmentId(u32::MAX), 0),
+        give_back(SegmentId(61), SEGMENT + 16),
         ToNode::Cleaned { segment: SegmentId(0), moved_bytes: 0, evicted_keys: 0 },
         ToNode::Census { live: Vec::new(), next: None },
         ToNode::RequestWhole { number: 2, segments: u32::MAX, hash: KeyHash(1) },
@@ -214,8 +281,7 @@ fn a_value_that_cannot_fit_beside_the_index_is_refused_before_anything_is_evicte
         let [Action::Send(_, ToClient::Answer { grant: Some(grant), .. })] = actions[..] else {
             panic!("{actions:?}")
         };
-        let (segment, expiries) = (grant.extent.segment, Expiries::default());
-        bench.tell(client, [ToNode::Return { segment, used: SEGMENT, expiries }]);
+        bench.tell(client, [give_back(grant.extent.segment, SEGMENT)]);
     }
     let segments = bench.node.geometry.most_whole_segments();
     let actions =

@@ -45,6 +45,9 @@ pub async fn conduct(world: Rc<World>) {
         empty(&auditor).await?;
         world.enter(Phase::Proof);
         await_clients(&world).await;
+        if world.plan.shape.evicts {
+            admit_crowd(&auditor).await?;
+        }
         if world.plan.load.expiring != Odds::default() {
             fill_and_let_expire(&auditor).await?;
         }
@@ -180,6 +183,40 @@ async fn put_new(auditor: &Rc<Client>, room: usize, ttl: Option<Time>) -> Verdic
         }
     }
     Err("every page is at the depth cap".to_owned())
+}
+
+/// Has a client for each segment put one byte and stay. That must cost an empty cache no key.
+async fn admit_crowd(auditor: &Rc<Client>) -> Verdict {
+    let world = &auditor.world;
+    let segments = u64::from(world.geometry.segments());
+    let needed = page_segments(&audit_index(auditor, usize::MAX).await?, world) + RESERVE;
+    // Each of the crowd leaves a record.
+    let records =
+        segments * u64::from(record::MIN_BYTES) / u64::from(world.geometry.segment_bytes());
+    if needed + records + PARTLY_FILLED > segments * 2 / 3 {
+        return Ok(());
+    }
+    reached("a crowd wrote to a cache");
+    let (plan, evicted) =
+        (ClientPlan { is_mapped: false, ..auditor.plan }, world.host.stats().evicted_keys);
+    let mut crowd = Vec::new();
+    for number in 0..segments as u8 {
+        let client = Client::new(world, MOST_CLIENTS, plan, world.executor.new_process());
+        match call(&client, Call::put(&[b'+', number], b"1")).await {
+            Outcome::Written(_) => crowd.push((client, number)),
+            Outcome::Failed(Error::Full) if refusals_at_depth_cap() > 0 => client.close().await,
+            outcome => return Err(format!("the put of one of a crowd gave {outcome:?}")),
+        }
+    }
+    let stats = world.host.stats();
+    for (client, number) in crowd {
+        call(&client, Call::delete(&[b'+', number])).await;
+        client.close().await;
+    }
+    match stats.evicted_keys - evicted {
+        0 => Ok(()),
+        keys => Err(format!("a crowd that wrote next to nothing cost {keys} keys: {stats:?}")),
+    }
 }
 
 /// Leaves keys that nobody asks for again. Their memory must come back all the same.

@@ -1,5 +1,7 @@
 //! The node's runtime: it feeds the shipped node, and carries out its fences, late.
 
+mod ledger;
+
 use std::{
     cell::{Cell, RefCell, RefMut},
     collections::BTreeSet,
@@ -14,9 +16,10 @@ use fabric::{
 use kv_server::node::{Action, Node};
 use layouts::{
     ClientId, Geometry, Moment, SegmentId,
-    control::{Job, Keep, NodeStats, ToClient},
+    control::{Job, NodeStats, ToClient},
 };
 
+use self::ledger::Ledger;
 use crate::{
     executor::{MICROSECOND, Process, Signal, Time},
     link::{Downward, Link, Upward},
@@ -48,6 +51,7 @@ pub struct Host {
     all_links: RefCell<Vec<Weak<Link>>>,
     /// The segments that cleaners have been given, and that are not yet retired.
     victims: RefCell<BTreeSet<SegmentId>>,
+    ledger: RefCell<Ledger>,
     fence_events: RefCell<Vec<FenceEvent>>,
     /// For each set of hazard pointers in the region, the claim of its latest holder.
     claims: RefCell<Vec<Weak<()>>>,
@@ -67,6 +71,7 @@ impl Host {
             all_links: RefCell::default(),
             links: RefCell::default(),
             victims: RefCell::default(),
+            ledger: RefCell::default(),
             fence_events: RefCell::default(),
             claims: RefCell::new((0..geometry.shape().lanes).map(|_| Weak::new()).collect()),
         }
@@ -86,7 +91,7 @@ impl Host {
 
     /// Drops all that only the node's process knew. Returns its connections.
     pub fn forget_links(&self) -> Vec<Rc<Link>> {
-        _ = (self.victims.take(), self.fence_events.take());
+        _ = (self.victims.take(), self.ledger.take(), self.fence_events.take());
         let links = self.all_links.take().iter().filter_map(Weak::upgrade).collect();
         self.links.take();
         links
@@ -172,7 +177,10 @@ impl Host {
                     }
                     (Upward::Messages(messages), Some(client)) => {
                         world.trace(format_args!("node: from {}: {messages:?}", client.0));
-                        messages.into_iter().for_each(|message| node.receive(client, message));
+                        for message in messages {
+                            self.ledger.borrow_mut().note_message(client, &message, world);
+                            node.receive(client, message);
+                        }
                     }
                     _ => link.is_reset.set(true),
                 }
@@ -193,12 +201,7 @@ impl Host {
         }
         let mut victims = self.victims.borrow_mut();
         for action in &actions {
-            if let Action::Send(_, ToClient::Job(Job::Clean(_, keep) | Job::Verify(_, keep))) =
-                action
-                && *keep != Keep::All
-            {
-                world.note_eviction();
-            }
+            self.ledger.borrow_mut().note_action(action, world);
             match action {
                 Action::Send(_, ToClient::Job(Job::Clean(extents, _))) => {
                     victims.extend(extents.iter().map(|extent| extent.segment));

@@ -11,7 +11,8 @@ use layouts::record::SizeClass;
 use super::percent;
 use crate::{data, harness::Node};
 
-fn occupancy(stats: &Stats) -> f64 {
+/// The percentage of the region that live records and the index take.
+pub(super) fn occupancy(stats: &Stats) -> f64 {
     percent((stats.live_bytes + stats.index_bytes) as f64, stats.node.region_bytes as f64)
 }
 

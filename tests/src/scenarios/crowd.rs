@@ -13,6 +13,12 @@ use crate::harness::{Node, eventually};
 /// What the allocator may keep of memory that has been freed.
 const ALLOWANCE: ByteSize = ByteSize::mib(4);
 
+/// Raises the limit on descriptors, for this process and the nodes that it starts.
+pub(super) fn allow_many_files() -> Result<()> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
+}
+
 /// Many clients at once, and many in turn, leave the node's memory and descriptors where they began
 #[derive(Args, Debug)]
 pub struct Crowd {
@@ -27,8 +33,7 @@ pub struct Crowd {
 impl Crowd {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let maximum = getrlimit(Resource::Nofile).maximum;
-        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+        allow_many_files()?;
         let Node { target, process, .. } = &Node::start(transport, 64 << 20)?;
         let visit = || {
             let client = target.client_with(|it| it.cache_bytes(0))?;

@@ -82,15 +82,21 @@ impl OpenSegments {
 
     /// Makes sure that [`Self::allocate`] will succeed, if it can without waiting.
     pub fn reserve(&mut self, contents: Contents, bytes: u32) -> bool {
-        if self.free_bytes(contents) < bytes {
+        let is_short = self.free_bytes(contents) < bytes;
+        if is_short {
             // With no spare the open segment stays. It may have been granted for an earlier call of the
             // window that has yet to use it, and that call would ask again for ever.
             let spare = self.session.control().allocator.take_spare(contents, bytes);
             let Some(grant) = spare else { return false };
+            self.close_full(contents);
             self.open(grant);
         }
         // Pages fill a segment slowly, so their next segment is asked for late.
-        if !contents.is_pages() || self.free_bytes(contents) < self.segment_bytes / 4 {
+        let is_due = match contents.is_pages() {
+            true => self.free_bytes(contents) < self.segment_bytes / 4,
+            false => is_short,
+        };
+        if is_due {
             self.request_spares(contents);
         }
         true
@@ -131,6 +137,14 @@ impl OpenSegments {
         self.urgency = self.urgency.max(Urgency::Queue);
     }
 
+    /// Closes a segment that has too little room left.
+    fn close_full(&mut self, contents: Contents) {
+        if contents == Contents::Records && self.open[contents as usize].is_some() {
+            self.session.control().allocator.note_filled();
+        }
+        self.close(contents);
+    }
+
     pub fn close_all(&mut self) {
         Contents::ALL.into_iter().for_each(|contents| self.close(contents));
     }
@@ -141,8 +155,8 @@ impl OpenSegments {
 
     /// Asks for a segment that the lane will wait for, and for the spares that it is likely to need next.
     pub(super) fn request(&mut self, contents: Contents, bytes: u32) -> u64 {
-        // The open segment is too full, and the node can put the rest of it to use.
-        self.close(contents);
+        // The node can put the rest of the open segment to use.
+        self.close_full(contents);
         let session = self.session.clone();
         self.return_closed(&mut session.control().outbox);
         let number = {

@@ -27,6 +27,8 @@ pub struct Member {
     /// The number of the map that it works under, unless it is between two.
     pub map: Option<u64>,
     pub open: BTreeSet<SegmentId>,
+    /// When it last returned a segment that it had written to.
+    pub wrote_at: Option<Duration>,
     pub job: Option<Assignment>,
 }
 
@@ -43,6 +45,16 @@ impl Member {
     pub fn discharge(&mut self, duty: Duty) {
         self.asked[duty as usize] = None;
     }
+}
+
+/// How soon after its last known write a client asks for memory again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    /// It has not written, or not lately.
+    Rare,
+    Regular,
+    /// It writes without a pause.
+    Constant,
 }
 
 /// A fenced `shm` client whose last batch may still land.

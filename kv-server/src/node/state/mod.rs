@@ -2,19 +2,22 @@
 
 mod allocator;
 mod census;
+mod holdings;
 mod large;
 mod maps;
 mod members;
+mod pace;
 mod policy;
 mod retirements;
 mod segments;
 
 pub use self::{
-    allocator::{Allocator, LEFT_BY_WHOLE, SEGMENTS_PER_CLEANER, Waiting},
+    allocator::{Allocator, LEFT_BY_WHOLE, Obstacle, Queue, SEGMENTS_PER_CLEANER, Waiting},
     census::Census,
+    holdings::{Holding, Standing},
     large::{LargeValues, Value},
     maps::Maps,
-    members::{Assignment, Duty, JobEnd, Member, StalledClient},
+    members::{Activity, Assignment, Duty, JobEnd, Member, StalledClient},
     policy::{Age, Eviction, Need, Policy, Urgency, Yield},
     retirements::Retirements,
     segments::{Segment, Segments, State},

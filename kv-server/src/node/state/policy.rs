@@ -1,11 +1,19 @@
-//! When to clean, and which segments.
+//! How much to keep free, when to clean, and which segments.
 
 use std::time::Duration;
 
 use layouts::{Geometry, SegmentId, control::Keep};
 
-use super::segments::{Segment, Segments, State};
+use super::{
+    pace::Pace,
+    segments::{Segment, Segments},
+};
 
+/// The node keeps free what is written in this time. That outlasts a job, its retirement, and the
+/// wait for a client that is late.
+const FORESIGHT: Duration = Duration::from_millis(100);
+/// The most victims of one job that evicts nothing.
+const MOST_VICTIMS: usize = 64;
 /// Outside a shortage, one choice looks at no more segments than this, in rotation.
 const SAMPLE: usize = 4096;
 /// Each job wakes the node several times, so one with few victims waits this long after the last.
@@ -85,10 +93,16 @@ pub enum Need {
 pub struct Policy {
     /// Free segments that serve cleaning and never growth.
     pub reserve: usize,
-    /// How many more the node tries to keep free.
+    /// How many more the node tries to keep free by cleaning.
     pub headroom: usize,
-    /// In a store that evicts, how many it keeps free by evicting.
+    /// How many of those it keeps free by evicting. None in a store that refuses.
     pub least_spare: Option<usize>,
+    /// How many segments may be open, unless [plenty](Self::plenty) are free.
+    pub open_limit: usize,
+    /// How many segments have been written within the foresight.
+    pub recent_segments: usize,
+    pub pace: Pace,
+    segments: usize,
     /// How many evictions in a row have freed little.
     poor_yields: u32,
     /// How many of those were taken at random.
@@ -99,26 +113,50 @@ pub struct Policy {
 }
 
 impl Policy {
-    pub fn new(geometry: &Geometry) -> Self {
+    pub fn new(geometry: &Geometry, lease: Duration) -> Self {
         let segments = geometry.segments() as usize;
-        Self {
+        let mut policy = Self {
             reserve: (segments / 64).clamp(4, 32),
-            headroom: (segments / 20).clamp(2, 128),
-            least_spare: geometry.shape().evicts.then_some((segments / 100).clamp(2, 32)),
+            headroom: 0,
+            least_spare: geometry.shape().evicts.then_some(0),
+            open_limit: (segments / 8).max(4),
+            recent_segments: 0,
+            pace: Pace::new(FORESIGHT.min(lease / 16)),
+            segments,
             poor_yields: 0,
             draws: 0,
             size: geometry.segment_bytes(),
             cursor: 0,
             next_small_job: Duration::ZERO,
-        }
+        };
+        policy.follow_pace(Duration::ZERO);
+        policy
+    }
+
+    /// Sets how much to keep free. What eviction frees costs keys, so it has the lower bounds.
+    pub fn follow_pace(&mut self, now: Duration) {
+        let (all, recent) = (self.segments, (self.pace.bytes(now) / u64::from(self.size)) as usize);
+        let least_spare = recent.min(all / 32).max(all / 512).max(2);
+        self.recent_segments = recent;
+        self.least_spare = self.least_spare.and(Some(least_spare));
+        self.headroom = (2 * recent).max(128).min(all / 20).max(least_spare);
+    }
+
+    /// While more segments than this are free, opening one causes no eviction and no dear cleaning.
+    pub fn plenty(&self) -> usize {
+        self.reserve + (self.headroom / 2).max(self.least_spare.unwrap_or(0))
+    }
+
+    fn victims_per_job(&self) -> usize {
+        MOST_VICTIMS.min(self.headroom / 2)
     }
 
     /// The victims for one job, best first.
     pub fn choose(&mut self, segments: &Segments, need: Need, now: Duration) -> Vec<SegmentId> {
         let all = segments.all();
         let (sample, count) = match need {
-            Need::Spare(0) => (all.len(), self.headroom / 2),
-            Need::Spare(_) => (all.len().min(SAMPLE), self.headroom / 2),
+            Need::Spare(0) => (all.len(), self.victims_per_job()),
+            Need::Spare(_) => (all.len().min(SAMPLE), self.victims_per_job()),
             Need::LastResort(_) => (all.len(), 1),
         };
         let least = self.least_gain(need);
@@ -132,7 +170,7 @@ impl Policy {
     /// Whether these victims can wait for more to join them. If not, they are taken to be a job.
     pub fn defers(&mut self, victims: &[SegmentId], need: Need, now: Duration) -> bool {
         let defers = matches!(need, Need::Spare(spare) if spare > self.headroom / 4)
-            && victims.len() < self.headroom / 2
+            && victims.len() < self.victims_per_job()
             && now < self.next_small_job;
         if !defers {
             self.next_small_job = now + SMALL_JOB_PAUSE;
@@ -200,7 +238,7 @@ impl Policy {
         let (before, after) = all.split_at(self.cursor);
         let mut candidates: Vec<_> = ((self.cursor..).zip(after).chain((0..).zip(before)))
             .take(sample)
-            .filter(|(_, it)| it.state == State::Sealed && it.pins == 0 && it.rests_until <= now)
+            .filter(|(_, it)| it.may_be_cleaned(now))
             .map(|(id, it)| (SegmentId(id as u32), it))
             .filter_map(|(id, it)| Some((score(self, id, it)?, id)))
             .collect();

@@ -14,6 +14,8 @@ use layouts::{
     region::{Entry, Owner, Use},
 };
 
+use super::holdings::{Holding, Holdings};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Free,
@@ -73,6 +75,11 @@ impl Segment {
         self.dead.saturating_add(self.expired).min(self.used)
     }
 
+    /// Whether a cleaner may be given it.
+    pub fn may_be_cleaned(&self, now: Duration) -> bool {
+        self.state == State::Sealed && self.pins == 0 && self.rests_until <= now
+    }
+
     fn free(generation: Epoch) -> Self {
         Self {
             state: State::Free,
@@ -102,6 +109,7 @@ pub struct Segments {
     timers_by_segment: BTreeSet<(SegmentId, Moment)>,
     /// For each kind of contents, the sealed segments that have room, by that room.
     partial: [BTreeSet<(u32, SegmentId)>; Contents::ALL.len()],
+    pub holdings: Holdings,
     size: u32,
     pub seals: u64,
     /// How often hints have been lost.
@@ -116,6 +124,7 @@ impl Segments {
             free: Vec::new(),
             changed: Vec::new(),
             partial: Default::default(),
+            holdings: Holdings::default(),
             timers: BTreeMap::new(),
             timers_by_segment: BTreeSet::new(),
             size: geometry.segment_bytes(),
@@ -188,14 +197,10 @@ impl Segments {
         self.free.len()
     }
 
-    /// How many segments the index would fill if it were packed.
-    pub fn least_for_index(&self) -> usize {
-        let pages =
-            self.table.iter().filter(|it| it.contents.is_pages() && it.state != State::Retired);
-        pages
-            .map(|it| (it.used - it.garbage()) as usize)
-            .sum::<usize>()
-            .div_ceil(self.size as usize)
+    /// How many segments some kinds of contents would fill if they were packed, without known garbage.
+    pub fn least_for(&self, counts: impl Fn(Contents) -> bool) -> usize {
+        let held = self.table.iter().filter(|it| counts(it.contents) && it.state != State::Retired);
+        held.map(|it| (it.used - it.garbage()) as usize).sum::<usize>().div_ceil(self.size as usize)
     }
 
     /// A free segment, if more than `keep` are.
@@ -207,6 +212,12 @@ impl Segments {
     pub fn partial(&self, contents: Contents, bytes: u32) -> Option<SegmentId> {
         let roomy = self.partial[contents as usize].range((bytes, SegmentId(0))..);
         roomy.map(|&(_, id)| id).next()
+    }
+
+    /// The sealed segments that are at least half empty, the emptiest first.
+    pub fn sparse(&self, contents: Contents) -> impl Iterator<Item = SegmentId> {
+        let sparse = self.partial[contents as usize].range((self.size / 2, SegmentId(0))..);
+        sparse.rev().map(|&(_, id)| id)
     }
 
     /// Whether some other sealed segment has room for all that this one holds. What has been moved
@@ -223,13 +234,14 @@ impl Segments {
     }
 
     /// Opens what [`Self::free_above`] or [`Self::partial`] has just named.
-    pub fn open(&mut self, id: SegmentId, client: ClientId, contents: Contents) {
+    pub fn open(&mut self, id: SegmentId, holding: Holding) {
         if self[id].state == State::Free {
             self.free.pop();
             self[id].losses_counted = self.losses;
         }
-        self.unseal(id, State::Open(client));
-        self[id].contents = contents;
+        self.unseal(id, State::Open(holding.client));
+        self[id].contents = holding.contents;
+        self.holdings.set(id, holding);
     }
 
     /// Takes a free segment for a large value.
@@ -280,6 +292,7 @@ impl Segments {
 
     /// Takes back an open segment, of which `used` bytes are now written.
     pub fn seal(&mut self, id: SegmentId, used: u32) {
+        self.holdings.remove(id);
         if used == 0 {
             return self.release(id);
         }
