@@ -39,10 +39,14 @@ class AsyncClient(Connected):
     async def get(self, key: Key, *, timeout: Time | None = None) -> bytes | None:
         return await self._one(Call.get(key), timeout)
 
-    async def get_versioned(self, key: Key, *, timeout: Time | None = None) -> tuple[bytes, int] | None:
+    async def get_versioned(
+        self, key: Key, *, timeout: Time | None = None
+    ) -> tuple[bytes, int] | None:
         return await self._one(Call.get_versioned(key), timeout)
 
-    async def get_into(self, key: Key, buffer: Buffers, *, timeout: Time | None = None) -> int | None:
+    async def get_into(
+        self, key: Key, buffer: Buffers, *, timeout: Time | None = None
+    ) -> int | None:
         return await self._one(Call.get_into(key, buffer), timeout)
 
     async def contains(self, key: Key, *, timeout: Time | None = None) -> bool:
@@ -51,24 +55,40 @@ class AsyncClient(Connected):
     async def metadata(self, key: Key, *, timeout: Time | None = None) -> Metadata | None:
         return await self._one(Call.metadata(key), timeout)
 
-    async def put(self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int:
+    async def put(
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None
+    ) -> int:
         return await self._one(Call.put(key, value, ttl=ttl), timeout)
 
     async def put_if_absent(
-        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int | None:
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None
+    ) -> int | None:
         return await self._one(Call.put_if_absent(key, value, ttl=ttl), timeout)
 
     async def compare_and_swap(
-        self, key: Key, version: int, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int | None:
+        self,
+        key: Key,
+        version: int,
+        value: Buffers,
+        *,
+        ttl: Time | None = None,
+        timeout: Time | None = None,
+    ) -> int | None:
         return await self._one(Call.compare_and_swap(key, version, value, ttl=ttl), timeout)
 
-    async def delete(self, key: Key, *, version: int | None = None, timeout: Time | None = None) -> bool:
+    async def delete(
+        self, key: Key, *, version: int | None = None, timeout: Time | None = None
+    ) -> bool:
         return await self._one(Call.delete(key, version=version), timeout)
 
-    async def increment(self, key: Key, by: int = 1, *, ttl: Time | None = None, timeout: Time | None = None) -> int:
+    async def increment(
+        self, key: Key, by: int = 1, *, ttl: Time | None = None, timeout: Time | None = None
+    ) -> int:
         return await self._one(Call.increment(key, by, ttl=ttl), timeout)
 
-    async def increment_within(self, key: Key, by: int, window: Time, *, timeout: Time | None = None) -> int:
+    async def increment_within(
+        self, key: Key, by: int, window: Time, *, timeout: Time | None = None
+    ) -> int:
         return await self._one(Call.increment_within(key, by, window), timeout)
 
     async def expire(self, key: Key, ttl: Time | None, *, timeout: Time | None = None) -> bool:
@@ -76,12 +96,23 @@ class AsyncClient(Connected):
 
     @overload
     async def batch(
-        self, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False, timeout: Time | None = None) -> list[T]: ...
+        self,
+        calls: Iterable[Call[T]],
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: Time | None = None,
+    ) -> list[T]: ...
     @overload
     async def batch(
-        self, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Time | None = None) -> list[T | Exception]: ...
+        self, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Time | None = None
+    ) -> list[T | Exception]: ...
     async def batch(
-        self, calls: Iterable[Call[Any]], *, return_exceptions: bool = False, timeout: Time | None = None) -> list[Any]:
+        self,
+        calls: Iterable[Call[Any]],
+        *,
+        return_exceptions: bool = False,
+        timeout: Time | None = None,
+    ) -> list[Any]:
         results = await self._perform(list(calls), timeout)
         return results if return_exceptions else [unwrap(result) for result in results]
 
@@ -110,7 +141,9 @@ class AsyncClient(Connected):
         return await in_thread(lambda: self._connection.register(buffer, timeout))
 
     async def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
-        figures: dict[str, Any] = json.loads(await in_thread(lambda: self._connection.stats(timeout)))
+        figures: dict[str, Any] = json.loads(
+            await in_thread(lambda: self._connection.stats(timeout))
+        )
         return figures
 
     async def close(self) -> None:

@@ -51,19 +51,30 @@ class Client(Connected):
         """The key's version, length and time to live, or None. It reads no value."""
         return self._one(Call.metadata(key), timeout)
 
-    def put(self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int:
+    def put(
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None
+    ) -> int:
         """Stores a buffer or tensor, or a list of them as one value, and returns its version.
 
         The value must not change until this has ended.
         """
         return self._one(Call.put(key, value, ttl=ttl), timeout)
 
-    def put_if_absent(self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int | None:
+    def put_if_absent(
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None
+    ) -> int | None:
         """Stores the value if the key is absent. Returns its version, or else None."""
         return self._one(Call.put_if_absent(key, value, ttl=ttl), timeout)
 
     def compare_and_swap(
-        self, key: Key, version: int, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None) -> int | None:
+        self,
+        key: Key,
+        version: int,
+        value: Buffers,
+        *,
+        ttl: Time | None = None,
+        timeout: Time | None = None,
+    ) -> int | None:
         """Stores the value if the key has this version. Returns the new one, or else None."""
         return self._one(Call.compare_and_swap(key, version, value, ttl=ttl), timeout)
 
@@ -71,11 +82,15 @@ class Client(Connected):
         """Deletes the key, if it has this version or none is given. Says whether it did."""
         return self._one(Call.delete(key, version=version), timeout)
 
-    def increment(self, key: Key, by: int = 1, *, ttl: Time | None = None, timeout: Time | None = None) -> int:
+    def increment(
+        self, key: Key, by: int = 1, *, ttl: Time | None = None, timeout: Time | None = None
+    ) -> int:
         """Adds to decimal text, and returns the sum. With no `ttl`, the key keeps its expiry."""
         return self._one(Call.increment(key, by, ttl=ttl), timeout)
 
-    def increment_within(self, key: Key, by: int, window: Time, *, timeout: Time | None = None) -> int:
+    def increment_within(
+        self, key: Key, by: int, window: Time, *, timeout: Time | None = None
+    ) -> int:
         """Like `increment`, but the count starts again each `window`, from its first increment."""
         return self._one(Call.increment_within(key, by, window), timeout)
 
@@ -85,11 +100,23 @@ class Client(Connected):
 
     @overload
     def batch(
-        self, calls: Iterable[Call[T]], *, return_exceptions: Literal[False] = False, timeout: Time | None = None) -> list[T]: ...
+        self,
+        calls: Iterable[Call[T]],
+        *,
+        return_exceptions: Literal[False] = False,
+        timeout: Time | None = None,
+    ) -> list[T]: ...
     @overload
     def batch(
-        self, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Time | None = None) -> list[T | Exception]: ...
-    def batch(self, calls: Iterable[Call[Any]], *, return_exceptions: bool = False, timeout: Time | None = None) -> list[Any]:
+        self, calls: Iterable[Call[T]], *, return_exceptions: bool, timeout: Time | None = None
+    ) -> list[T | Exception]: ...
+    def batch(
+        self,
+        calls: Iterable[Call[Any]],
+        *,
+        return_exceptions: bool = False,
+        timeout: Time | None = None,
+    ) -> list[Any]:
         """Carries out many calls in about the round trips of one, and returns their results.
 
         It is not atomic, but calls on one key take effect in order. All are tried. The first

@@ -82,7 +82,9 @@ def test_every_call_has_a_timeout_of_its_own(stoppable, kind):
             call, known = getattr(client, name), {**ARGUMENTS, "buffer": bytearray(1)}
             parameters = inspect.signature(call).parameters
             with pytest.raises(ConnectionError):
-                await finish(call(**{it: known[it] for it in parameters if it in known}, timeout=0.02))
+                await finish(
+                    call(**{it: known[it] for it in parameters if it in known}, timeout=0.02)
+                )
         stoppable.resume()
         await finish(client.close())
         assert len(names) == 18
