@@ -62,9 +62,12 @@ pub mod simulation {
             engine::{Pinned, SessionLane, Shortage, Stop, WINDOW, Worker},
             index::load_directory,
             inspect::{Audit, Depth, audit_page, scan_page},
-            op::{CallResult, Holdup, Hurry, Merged, OnShortage, Outcome, Sink, attempt_calls, run_calls},
+            op::{
+                CallResult, Holdup, Hurry, Merged, OnShortage, Outcome, Sink, attempt_calls,
+                run_calls,
+            },
         },
-        runtime::{Contention, Queue, Window},
+        runtime::{Contention, Loss, Queue, Window},
         state::Session,
         types::OwnedCall,
     };

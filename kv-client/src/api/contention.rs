@@ -1,6 +1,6 @@
 //! What a client does about calls on a hot key: it merges increments, and backs off between attempts.
 
-use std::time::Duration;
+use std::{mem::replace, time::Duration};
 
 use fabric::Deadline;
 
@@ -10,7 +10,7 @@ use crate::{
         engine::indices,
         op::{CallResult, Holdup, Hurry, Merged, Outcome, Sink},
     },
-    runtime::{Backend, Contention, Window},
+    runtime::{Backend, Loss, Window},
     state::random,
 };
 
@@ -77,27 +77,25 @@ impl Client {
         Sink { values, buffers }: Sink<'_, '_>,
         mut deadline: Deadline,
     ) -> Result<(), Error> {
-        let (mut contention, mut may_merge) = (Contention::default(), true);
-        let mut left = deadline.limit();
+        let (hot_keys, mut left, mut was_retry) =
+            (&self.route.dialler().hot_keys, deadline.limit(), false);
+        let mut holdup = Holdup::resume_all(results);
         loop {
-            let holdups = Vec::from_iter(results.iter_mut().filter_map(CallResult::resume));
-            if !results.iter().any(|it| it.outcome.is_pending()) {
+            let before = replace(&mut left, deadline.remaining().unwrap_or_default());
+            if holdup == Some(Holdup::Contention) {
+                let took = before.saturating_sub(left);
+                deadline.sleep(hot_keys.pause(Loss { was_retry, took, left }));
+                (left, was_retry) = (deadline.remaining().unwrap_or_default(), true);
+            }
+            let merged = Merged::new(calls, results, holdup);
+            let attempt =
+                self.attempt_merged(&merged, results, Sink { values, buffers }, left, None);
+            attempt.map_err(|it| blame(it, holdup))?;
+            holdup = Holdup::resume_all(results);
+            if holdup.is_none() {
+                was_retry.then(|| hot_keys.relax());
                 return Ok(());
             }
-            may_merge &= !holdups.contains(&Holdup::Overflow);
-            if holdups.contains(&Holdup::Contention) {
-                let now_left = deadline.remaining().unwrap_or_default();
-                deadline.sleep(contention.pause(left.saturating_sub(now_left), now_left, random()));
-            }
-            left = deadline.remaining().unwrap_or_default();
-            if left.is_zero() && !holdups.is_empty() {
-                let pending = calls.iter().zip(results.chunks(1));
-                let pending = pending.filter(|it| it.1[0].outcome.is_pending());
-                pending.for_each(|(call, result)| self.count(&[*call], result, None));
-                return Err(Error::contended());
-            }
-            let merged = Merged::new(calls, results, may_merge);
-            self.attempt_merged(&merged, results, Sink { values, buffers }, left, None)?;
         }
     }
 
@@ -126,16 +124,24 @@ impl Client {
     }
 }
 
+/// An attempt has only what is left of its call's time, so its error must say where the rest went.
+fn blame(error: Error, holdup: Option<Holdup>) -> Error {
+    match (error, holdup) {
+        (Error::NotApplied(why), Some(Holdup::Contention)) => {
+            Error::not_applied(format_args!("other writers of the key came first, and then {why}"))
+        }
+        (error, _) => error,
+    }
+}
+
 impl Backend for Client {
     fn attempt_window(&self, window: &Window, hurry: Option<Hurry<'_>>) -> Replies {
         let calls = Vec::from_iter(window.calls.iter().map(|it| it.call()));
         let (mut results, mut values) = (vec![CallResult::PENDING; calls.len()], Vec::new());
-        let may_merge = window.holdup != Some(Holdup::Overflow)
-            && calls.iter().any(|it| it.kind.is_increment());
-        let merged = Merged::new(&calls, &results, may_merge);
+        let merged = Merged::new(&calls, &results, window.holdup);
         let sink = Sink::new(&mut values);
         let ended = self.attempt_merged(&merged, &mut results, sink, window.timeout, hurry);
-        self.conclude_all(&mut results, &ended);
+        self.conclude_all(&mut results, &ended.map_err(|it| blame(it, window.holdup)));
         Replies { results, values }
     }
 

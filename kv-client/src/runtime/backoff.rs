@@ -22,27 +22,52 @@ impl Backoff {
     }
 }
 
-/// The pauses of calls that keep losing their CAS. They start at the time that an attempt takes, and so
-/// suit any transport and any load.
+/// The pauses of a client's calls that lose their CAS. They start at a few times what an attempt takes,
+/// and so suit any transport and any load.
+///
+/// They carry over from call to call. If each call began with short ones, every winner would soon be
+/// back to collide with the rest.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Contention(Duration);
+pub struct Contention {
+    span: Duration,
+    /// When it last gave a pause, as a time since any fixed moment.
+    last: Duration,
+}
+
+/// An attempt that has lost.
+#[derive(Clone, Copy, Debug)]
+pub struct Loss {
+    /// Whether it came after a pause.
+    pub was_retry: bool,
+    /// How long it took.
+    pub took: Duration,
+    /// How long its call has left.
+    pub left: Duration,
+}
 
 impl Contention {
     const SHORTEST: Duration = Duration::from_micros(20);
-    const LONGEST: Duration = Duration::from_millis(200);
+    const LONGEST: Duration = Duration::from_millis(500);
     /// No pause takes more than one part in this many of a call's time left. So a call that has
     /// waited long tries more often than those that came later.
     const PARTS: u32 = 16;
 
-    /// The pause after an attempt that took this long. It is between half and all of a time that doubles.
-    pub fn pause(&mut self, attempt: Duration, left: Duration, dice: u64) -> Duration {
-        self.0 = (2 * self.0).max(attempt).clamp(Self::SHORTEST, Self::LONGEST);
-        jitter(self.0.min(left / Self::PARTS), dice)
+    /// The pause after a loss. It is between half and all of a span, which doubles with each retry that
+    /// loses, and is forgotten once the losses have stopped.
+    pub fn pause(&mut self, Loss { was_retry, took, left }: Loss, now: Duration) -> Duration {
+        if now.saturating_sub(std::mem::replace(&mut self.last, now)) > 8 * self.span {
+            self.span = Duration::ZERO;
+        }
+        let span = self.span * (1 + u32::from(was_retry));
+        self.span = span.max(took.saturating_mul(4)).clamp(Self::SHORTEST, Self::LONGEST);
+        // No two clients agree on the time to the nanosecond.
+        let dice = u64::from(now.subsec_nanos()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        jitter(self.span.min(left / Self::PARTS), dice)
     }
 
-    /// For an attempt that has won.
+    /// For a retry that has won.
     pub fn relax(&mut self) {
-        self.0 /= 4;
+        self.span = self.span * 2 / 3;
     }
 }
 

@@ -20,7 +20,10 @@ use std::{
 
 use fabric::{Deadline, interrupt};
 
-use super::reactor::{Backend, Queue, Window};
+use super::{
+    backoff::{Contention, Loss},
+    reactor::{Backend, Queue, Window},
+};
 use crate::{
     Call, Error,
     protocol::op::{Holdup, Outcome},
@@ -44,18 +47,26 @@ struct Seat {
 
 struct Line {
     queue: Queue<Arc<Seat>>,
-    origin: Instant,
     /// How many threads are interrupted, and wait for the window that has their calls.
     impatient: Arc<AtomicU32>,
 }
 
 type Lines = HashMap<Box<[u8]>, Line>;
 
-#[derive(Default)]
 pub struct HotKeys {
     /// Whether there is any line.
     has_any: AtomicBool,
     lines: Mutex<Lines>,
+    /// For the calls that are in no line. A line starts from it, and leaves its own here.
+    contention: Mutex<Contention>,
+    origin: Instant,
+}
+
+impl Default for HotKeys {
+    fn default() -> Self {
+        let (has_any, lines, contention) = Default::default();
+        Self { has_any, lines, contention, origin: Instant::now() }
+    }
 }
 
 impl HotKeys {
@@ -66,6 +77,16 @@ impl HotKeys {
 
     pub fn has_line(&self, key: &[u8]) -> bool {
         self.has_any() && lock(&self.lines).contains_key(key)
+    }
+
+    /// How long a call backs off that is in no line.
+    pub fn pause(&self, loss: Loss) -> Duration {
+        lock(&self.contention).pause(loss, self.origin.elapsed())
+    }
+
+    /// For such a call that has then won.
+    pub fn relax(&self) {
+        lock(&self.contention).relax();
     }
 
     /// Carries out an increment in its key's line. `attempt` is how long its own attempt took, if it
@@ -83,7 +104,7 @@ impl HotKeys {
         let mut impatience = None;
         while seat.outcome.get().is_none() {
             let line = lines.get_mut(key).expect("a line stays while it has a call");
-            let (now, is_own) = (line.origin.elapsed(), |it: &Arc<Seat>| Arc::ptr_eq(it, &seat));
+            let (now, is_own) = (self.origin.elapsed(), |it: &Arc<Seat>| Arc::ptr_eq(it, &seat));
             if left.is_none() && !line.queue.withdraw(|it| is_own(&it.answer)).is_empty() {
                 self.pass_on(&mut lines, key);
                 return Err(Error::contended());
@@ -130,14 +151,14 @@ impl HotKeys {
     ) -> MutexGuard<'_, Lines> {
         let (mut lines, left) = (lock(&self.lines), left.unwrap_or_default());
         self.has_any.store(true, Relaxed);
-        let line = lines.entry(call.key.into()).or_insert_with(|| Line {
-            queue: Queue::new(1),
-            origin: Instant::now(),
-            impatient: Arc::default(),
-        });
-        let now = line.origin.elapsed();
-        if let Some(attempt) = attempt.filter(|_| line.queue.is_idle()) {
-            line.queue.back_off(attempt, left, now);
+        let line = lines
+            .entry(call.key.into())
+            .or_insert_with(|| Line { queue: Queue::new(1), impatient: Arc::default() });
+        let now = self.origin.elapsed();
+        if line.queue.is_idle() {
+            line.queue.contention = *lock(&self.contention);
+            attempt
+                .inspect(|&took| line.queue.back_off(Loss { was_retry: false, took, left }, now));
         }
         line.queue.add(Some(Holdup::Contention), OwnedCall::new(call), seat.clone(), left, now);
         lines
@@ -167,7 +188,7 @@ impl HotKeys {
         };
         let mut lines = lock(&self.lines);
         let line = lines.get_mut(key).expect("a line stays while it has a window");
-        let answered = line.queue.end_window(window, outcomes.iter(), line.origin.elapsed());
+        let answered = line.queue.end_window(window, outcomes.iter(), self.origin.elapsed());
         answered.iter().for_each(|(at, seat)| _ = seat.outcome.set(outcomes[*at].clone()));
         self.pass_on(&mut lines, key);
         drop(lines);
@@ -180,6 +201,7 @@ impl HotKeys {
         let queue = &lines[key].queue;
         queue.heads().for_each(|it| it.1.woken.notify_one());
         if queue.is_idle() {
+            *lock(&self.contention) = queue.contention;
             lines.remove(key);
             self.has_any.store(!lines.is_empty(), Relaxed);
         }

@@ -26,7 +26,7 @@ mod threads;
 
 pub use self::{
     address::reach,
-    backoff::Contention,
+    backoff::Loss,
     dial::Dialler,
     health::Health,
     metering::Stopwatch,
@@ -40,4 +40,4 @@ pub use self::{
     backoff::Backoff, health::GRACE, lane::ConnectedLane, pool::Checkout, pooled_lane::PooledLane,
 };
 #[cfg(feature = "simulation")]
-pub use reactor::Queue;
+pub use self::{backoff::Contention, reactor::Queue};

@@ -39,6 +39,8 @@ pub(crate) enum Kind {
         keeps_expiry: bool,
         /// Whether it stands for several increments, and `by` is their sum.
         is_merged: bool,
+        /// Whether it has lost to other writers of its key before.
+        is_contended: bool,
     },
     Expire,
 }
@@ -57,6 +59,11 @@ pub(crate) enum ValueUse {
 
 /// What must be known of a call before its key has been read. `protocol::op::rules` has the rest.
 impl Kind {
+    #[inline]
+    fn increment(by: i64, keeps_expiry: bool) -> Self {
+        Self::Increment { by, keeps_expiry, is_merged: false, is_contended: false }
+    }
+
     /// Whether it stores something in a key that is absent.
     #[inline]
     pub(crate) fn creates_key(self) -> bool {
@@ -218,14 +225,13 @@ impl<'a> Call<'a> {
     /// Replies `Counted`.
     #[inline]
     pub fn increment(key: &'a [u8], by: i64) -> Self {
-        Self::new(Kind::Increment { by, keeps_expiry: false, is_merged: false }, key, &[])
+        Self::new(Kind::increment(by, false), key, &[])
     }
 
     /// Replies `Counted`.
     #[inline]
     pub fn increment_within(key: &'a [u8], by: i64, window: Duration) -> Self {
-        Self::new(Kind::Increment { by, keeps_expiry: true, is_merged: false }, key, &[])
-            .ttl(window)
+        Self::new(Kind::increment(by, true), key, &[]).ttl(window)
     }
 
     /// Replies `Present` or `Missing`.

@@ -14,7 +14,8 @@ use std::{
 use kv_client::{
     Call, Error,
     simulation::{
-        CallResult, Contention, Holdup, Hurry, Merged, Outcome, OwnedCall, Queue, Sink, Window,
+        CallResult, Contention, Holdup, Hurry, Loss, Merged, Outcome, OwnedCall, Queue, Sink,
+        Window,
     },
 };
 
@@ -59,29 +60,26 @@ pub async fn run_batch(
     let stage = store.stage();
     record::batch(stage, store.caller(lane), calls, async |calls, results, Sink { values, .. }| {
         let (due, mut began) = (stage.due(store.plan().timeout), stage.now());
-        let (mut contention, mut may_merge) = (Contention::default(), true);
-        match Merged::is_possible(calls) {
-            true => {
-                attempt_merged(store, (lane, due), calls, may_merge, results, values, None).await?
-            }
-            false => store.run_window((lane, due), calls, results, values, None).await?,
-        }
+        let (mut contention, mut holdup, mut was_retry) = (Contention::default(), None, false);
         loop {
-            let holdups = Vec::from_iter(results.iter_mut().filter_map(CallResult::resume));
-            may_merge &= !holdups.contains(&Holdup::Overflow);
-            if holdups.contains(&Holdup::Contention) {
-                let [attempt, left] = [stage.now() - began, due.saturating_sub(stage.now())];
-                let dice = stage.rng().u64(..);
-                stage
-                    .executor
-                    .sleep(nanos(contention.pause(time(attempt), time(left), dice)))
-                    .await;
+            match holdup.is_some() || Merged::is_possible(calls) {
+                true => {
+                    attempt_merged(store, (lane, due), calls, holdup, results, values, None).await?
+                }
+                false => store.run_window((lane, due), calls, results, values, None).await?,
             }
-            if holdups.is_empty() || stage.now() >= due {
+            holdup = Holdup::resume_all(results);
+            if holdup == Some(Holdup::Contention) {
+                let (took, left) =
+                    (time(stage.now() - began), time(due.saturating_sub(stage.now())));
+                let pause = contention.pause(Loss { was_retry, took, left }, time(stage.now()));
+                // With its whole pause, a call would seldom meet the same writer again.
+                stage.executor.sleep(nanos(pause) >> stage.rng().u32(..6)).await;
+                (began, was_retry) = (stage.now(), true);
+            }
+            if holdup.is_none() || stage.now() >= due {
                 return Ok(());
             }
-            began = stage.now();
-            attempt_merged(store, (lane, due), calls, may_merge, results, values, None).await?;
         }
     })
     .await
@@ -91,12 +89,12 @@ async fn attempt_merged(
     store: &Rc<impl Store>,
     place: (usize, Time),
     calls: &[Call<'_>],
-    may_merge: bool,
+    holdup: Option<Holdup>,
     results: &mut [CallResult],
     values: &mut Vec<u8>,
     hurry: Option<Hurry<'_>>,
 ) -> Result<(), Error> {
-    let (merged, random) = (Merged::new(calls, results, may_merge), || store.stage().rng().u64(..));
+    let (merged, random) = (Merged::new(calls, results, holdup), || store.stage().rng().u64(..));
     let before_wait = |own: &[CallResult], values: &[u8], holdup| {
         let mut results = vec![CallResult::PENDING; calls.len()];
         merged.spread(own, &mut results, random);
@@ -209,10 +207,9 @@ async fn run_window(store: Rc<impl Store>, seat: usize, window: Window) {
     let hurry = Some(Hurry { waits_for: window.holdup, before_wait: &before_wait });
     let calls = Vec::from_iter(window.calls.iter().map(OwnedCall::call));
     let (mut results, mut values) = (vec![CallResult::PENDING; calls.len()], Vec::new());
-    let (place, may_merge) =
-        ((seat, stage.now() + nanos(window.timeout)), window.holdup != Some(Holdup::Overflow));
+    let place = (seat, stage.now() + nanos(window.timeout));
     if let Err(error) =
-        attempt_merged(&store, place, &calls, may_merge, &mut results, &mut values, hurry).await
+        attempt_merged(&store, place, &calls, window.holdup, &mut results, &mut values, hurry).await
     {
         let pending = results.iter_mut().filter(|it| it.outcome.is_pending());
         pending.for_each(|it| it.outcome = Outcome::Failed(error.clone()));

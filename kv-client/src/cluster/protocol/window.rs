@@ -361,7 +361,7 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
                 self.record_verdict(index, self.tasks[index].fail(why.clone()), transport);
             }
         }
-        self.results.iter_mut().for_each(|it| _ = it.resume());
+        Holdup::resume_all(self.results);
         why
     }
 }

@@ -63,7 +63,7 @@ pub async fn run_calls(
         if !attempt_calls(worker, operations, calls, results, sink, OnShortage::Wait).await? {
             return Ok(());
         }
-        results.iter_mut().for_each(|it| _ = it.resume());
+        Holdup::resume_all(results);
     }
 }
 
@@ -225,7 +225,7 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
             commit.end_transfer(&self.results[index].outcome, worker.reports());
         }
         worker.hand_over_what_is_due();
-        result.inspect_err(|_| self.results.iter_mut().for_each(|it| _ = it.resume()))?;
+        result.inspect_err(|_| _ = Holdup::resume_all(self.results))?;
         Ok(self.results.iter().any(|it| it.outcome.holdup().is_some()))
     }
 

@@ -1,5 +1,7 @@
 //! Putting a call off, so that it waits with no pin and no lane, and holds back no other call.
 
+use std::mem::take;
+
 use super::outcome::CallResult;
 
 /// Why a call was put off. A node of a cluster is named by its identity, and a lone node by zero.
@@ -15,6 +17,15 @@ pub enum Holdup {
     Node(u64),
     /// It waits for a cluster's map to change, or to be confirmed.
     Map,
+}
+
+impl Holdup {
+    /// Makes the calls that were put off pending again. Returns the holdup that their next attempt goes by.
+    pub fn resume_all(results: &mut [CallResult]) -> Option<Self> {
+        // An overflow outranks contention, since merging the calls again would only meet it again.
+        let resume = |it: &mut CallResult| take(&mut it.outcome).holdup();
+        results.iter_mut().filter(|it| it.outcome.holdup().is_some()).filter_map(resume).max()
+    }
 }
 
 /// What a call does when it needs memory that its session does not have in hand.

@@ -12,6 +12,7 @@ use fabric::{
 };
 
 use super::{
+    holdup::Holdup,
     order::Predecessors,
     outcome::{CallResult, Outcome, Sink},
 };
@@ -69,8 +70,11 @@ impl<'a> Merged<'a> {
         calls.len() > 1 && Self::partners(calls).iter().any(Option::is_some)
     }
 
-    /// Takes those calls whose result is pending, and merges them if it may.
-    pub fn new(originals: &'a [Call<'a>], results: &[CallResult], may_merge: bool) -> Self {
+    /// Takes those calls whose result is pending, and merges them if it may. `holdup` is why they were
+    /// put off, if they were.
+    pub fn new(originals: &'a [Call<'a>], results: &[CallResult], holdup: Option<Holdup>) -> Self {
+        let may_merge =
+            holdup != Some(Holdup::Overflow) && originals.iter().any(|it| it.kind.is_increment());
         let partners = if may_merge { Self::partners(originals) } else { [None; WINDOW] };
         let mut this = Self { calls: Vec::new(), originals, parts: Vec::new() };
         let mut places = [None::<usize>; WINDOW];
@@ -84,7 +88,11 @@ impl<'a> Merged<'a> {
                 (*by, *is_merged) = (*by + merged_step(&originals[index]), true);
                 this.parts[place] |= 1 << index;
             } else {
-                this.calls.push(originals[index]);
+                let mut call = originals[index];
+                if let Kind::Increment { is_contended, .. } = &mut call.kind {
+                    *is_contended = holdup == Some(Holdup::Contention);
+                }
+                this.calls.push(call);
                 this.parts.push(1 << index);
             }
             places[index] = place.or(Some(this.calls.len() - 1));

@@ -12,6 +12,7 @@ mod merge;
 mod operation;
 mod order;
 mod outcome;
+mod read_ahead;
 pub(crate) mod rules;
 
 pub(crate) use calls::run_alone;

@@ -71,11 +71,6 @@ pub struct CallResult {
 impl CallResult {
     /// The result of a call that has not begun.
     pub const PENDING: Self = Self { outcome: Outcome::Pending, cost: Cost::new(0, 0, 0) };
-
-    /// Makes the call pending again, if it was put off. Returns why it was.
-    pub fn resume(&mut self) -> Option<Holdup> {
-        self.outcome.holdup().inspect(|_| self.outcome = Outcome::Pending)
-    }
 }
 
 /// Where a window's calls put the values that they read.

@@ -10,7 +10,7 @@ use crate::{
         engine::WINDOW,
         op::{Holdup, Outcome},
     },
-    runtime::backoff::Contention,
+    runtime::backoff::{Contention, Loss},
     types::OwnedCall,
 };
 
@@ -55,7 +55,7 @@ struct Running<A> {
 pub struct Queue<A> {
     backlog: Backlog<(OwnedCall, Waiter<A>)>,
     running: BTreeMap<Ticket, Vec<Running<A>>>,
-    contention: Contention,
+    pub(crate) contention: Contention,
     /// No call is late before this.
     pub alarm: Option<Duration>,
 }
@@ -196,7 +196,8 @@ impl<A> Queue<A> {
         match due {
             // Windows that are tried for the first time must not keep postponing the parked calls.
             Some(due) if is_retry || self.heads().all(|it| it.0 != Some(Holdup::Contention)) => {
-                self.back_off(now - window.began, due.saturating_sub(now), now)
+                let (took, left) = (now - window.began, due.saturating_sub(now));
+                self.back_off(Loss { was_retry: is_retry, took, left }, now)
             }
             None if is_retry => self.contention.relax(),
             _ => {}
@@ -206,11 +207,9 @@ impl<A> Queue<A> {
         answered
     }
 
-    /// Delays the calls that contention has put off, after an attempt that took this long.
-    pub(crate) fn back_off(&mut self, attempt: Duration, left: Duration, now: Duration) {
-        // No two clients agree on the time to the nanosecond.
-        let dice = u64::from(now.subsec_nanos()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        self.backlog.pause(Holdup::Contention, now, self.contention.pause(attempt, left, dice));
+    /// Delays the calls that contention has put off.
+    pub(crate) fn back_off(&mut self, loss: Loss, now: Duration) {
+        self.backlog.pause(Holdup::Contention, now, self.contention.pause(loss, now));
     }
 
     /// Parks the calls that are put off, and returns the callers of those that have ended.

@@ -9,8 +9,8 @@
 //!
 //! With a cached slot, a call that need not read the record goes straight to its CAS. A stale entry
 //! does no harm: the CAS fails, and returns the slot's current word.
-//!
-//! A call that keeps losing its CAS is put off, so that its caller can back off with no pin and no lane.
+
+mod loss;
 
 use fabric::{
     Batch, Span,
@@ -22,11 +22,12 @@ use layouts::{
     record::Header,
 };
 
+use self::loss::{MAPPED_TRIES, TRIES};
 use super::{
     commit::{Commit, NewWord, Unwritten},
-    holdup::Holdup,
     order::Predecessors,
     outcome::{Outcome, Sink},
+    read_ahead,
     rules::{self, Change, Current, Effect},
 };
 use crate::{
@@ -39,11 +40,6 @@ use crate::{
     state::{Context, KeyId, SeenSlot},
     types::{Kind, ValueUse},
 };
-
-/// A call is put off once it has lost this many CASes to other writers of its key. On a mapping
-/// another try costs far less than any pause.
-const TRIES: u8 = 2;
-const MAPPED_TRIES: u8 = 16;
 
 /// The call's outcome, if a step has ended it.
 pub type Stepped = Result<Option<Outcome>, Error>;
@@ -94,6 +90,8 @@ pub struct Operation {
     pub(super) predecessors: Predecessors,
     /// Of the record that it has described.
     owner: Version,
+    /// What a contended increment has read along with its CAS.
+    ahead: Span,
 }
 
 impl Needs {
@@ -118,6 +116,7 @@ impl Operation {
         id: None,
         predecessors: Predecessors::NONE,
         owner: Version::NONE,
+        ahead: Span::NONE,
     };
 
     /// Readies it for a call, in place: a copy of fresh fields would stall on their stores.
@@ -178,6 +177,9 @@ impl Operation {
                     Err(Unwritten::Starved(shortage)) => return Posted::Starved(shortage),
                     Err(Unwritten::Bulk) => return Posted::Blocked(Obstacle::BulkWrite),
                 }
+                if let Kind::Increment { is_contended: true, .. } = call.kind {
+                    self.ahead = read_ahead::post(self.lookup.word, batch, cx);
+                }
             }
             Step::Heal(_) => {
                 self.step =
@@ -224,9 +226,7 @@ impl Operation {
         cx: &mut Context,
     ) -> Stepped {
         match self.step {
-            Step::Commit | Step::DeleteExpired => {
-                Ok(self.absorb_loss(call, self.commit.found(batch), cx))
-            }
+            Step::Commit | Step::DeleteExpired => self.absorb_lost_swap(call, batch, cx),
             Step::Heal(cas) => Ok(self.absorb_healing(call, Slot(batch.word(cas)), cx)),
             _ => {
                 let finding = self.absorb_lookup(call, needs, batch, cx)?;
@@ -407,60 +407,6 @@ impl Operation {
     #[inline(always)]
     fn swap_or_rebuild(&mut self, step: Step) {
         self.step = if self.lookup.can_be_swapped() { step } else { Step::Rebuild };
-    }
-
-    /// Goes on from the word that a failed CAS returned.
-    fn absorb_loss(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
-        let Lookup { slot, word: expected, source, .. } = self.lookup;
-        let is_plain_put = self.commit.change() == Change::Overwrite;
-        let mut was_seen = source == Source::Seen || planted(Mistake::DoneFromCachedWord);
-        if expected == Slot::EMPTY {
-            // Damage has left stray bits in a slot that looks empty. A new page has none.
-            if found.is_unused() && !found.is_frozen() {
-                self.step = Step::Rebuild;
-                return None;
-            }
-            // Any key may have taken the empty slot, even one with the same fingerprint. So the
-            // word says nothing of this key, and the lookup starts over.
-            reached("an insert lost its empty slot");
-            was_seen = true;
-            if planted(Mistake::DoneAfterLosingEmptySlot) && is_plain_put {
-                return Some(Outcome::Written(self.commit.version));
-            }
-            if !planted(Mistake::RetryAfterLosingEmptySlot) {
-                self.restart();
-                return None;
-            }
-        }
-        // The slot was this key's, so by I1 the word that it holds now is this key's too.
-        cx.view.cache_slot(self.id, slot, found);
-        if !self.lookup.follow(found, cx) {
-            reached("a CAS found its slot frozen or dead");
-            self.step = Step::Look;
-            return None;
-        }
-        // Another plain PUT has won since this call saw the slot. This one counts as having happened
-        // just before it: the winner read nothing, so nobody can tell. A cached word gives no such
-        // proof, since the winner may have finished before this call began.
-        if is_plain_put && was_seen && found.is_live() && found.is_blind() {
-            reached("a PUT lost its race and was done");
-            return Some(Outcome::Written(self.commit.version));
-        }
-        if planted(Mistake::ShareLostSwap)
-            && matches!(call.kind, Kind::Increment { is_merged: true, .. })
-        {
-            return Some(self.commit.change().outcome(self.commit.version));
-        }
-        // A cached word is stale with no contention at all. A PUT that was put off would write its
-        // bulk value again, where each further try is one CAS.
-        if source != Source::Cached && !(is_plain_put && self.commit.transfer.is_some()) {
-            self.tries_left -= 1;
-        }
-        if self.tries_left == 0 {
-            reached("a call was put off by contention");
-            return Some(Outcome::PutOff(Holdup::Contention));
-        }
-        self.decide_by_word(call, cx)
     }
 
     #[cold]
