@@ -47,10 +47,7 @@ pub struct Loss {
 
 impl Contention {
     const SHORTEST: Duration = Duration::from_micros(20);
-    const LONGEST: Duration = Duration::from_millis(500);
-    /// No pause takes more than one part in this many of a call's time left. So a call that has
-    /// waited long tries more often than those that came later.
-    const PARTS: u32 = 16;
+    const LONGEST: Duration = Duration::from_secs(2);
 
     /// The pause after a loss. It is between half and all of a span, which doubles with each retry that
     /// loses, and is forgotten once the losses have stopped.
@@ -60,9 +57,16 @@ impl Contention {
         }
         let span = self.span * (1 + u32::from(was_retry));
         self.span = span.max(took.saturating_mul(4)).clamp(Self::SHORTEST, Self::LONGEST);
+        if left <= took.saturating_mul(2) {
+            // An attempt that the deadline cut short would leave the write in doubt.
+            return left;
+        }
+        // A call that has waited long tries more often than those that came later. But slow attempts
+        // show an overloaded node, which more of them would only slow further.
+        let most = (left / 16).max(took.saturating_mul(128).min(left / 3));
         // No two clients agree on the time to the nanosecond.
         let dice = u64::from(now.subsec_nanos()).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        jitter(self.span.min(left / Self::PARTS), dice)
+        jitter(self.span.min(most), dice)
     }
 
     /// For a retry that has won.
@@ -78,6 +82,20 @@ fn jitter(most: Duration, dice: u64) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn contention_carries_over_from_call_to_call_until_the_losses_stop() {
+        let (millis, mut contention) = (Duration::from_millis, Contention::default());
+        let loss = |was_retry| Loss { was_retry, took: millis(1), left: millis(5000) };
+        let pauses = [false, true, true, false].map(|it| contention.pause(loss(it), millis(1)));
+        assert!(
+            pauses
+                .iter()
+                .zip([4, 8, 16, 16])
+                .all(|(it, most)| (millis(most / 2)..=millis(most)).contains(it))
+        );
+        assert!(contention.pause(loss(false), millis(1000)) <= millis(4));
+    }
 
     #[test]
     fn pauses_grow_to_their_limit_and_no_two_clients_share_them() {
