@@ -74,7 +74,8 @@ pub async fn run_batch(
                     (time(stage.now() - began), time(due.saturating_sub(stage.now())));
                 let pause = contention.pause(Loss { was_retry, took, left }, time(stage.now()));
                 // With its whole pause, a call would seldom meet the same writer again.
-                stage.executor.sleep(nanos(pause) >> stage.rng().u32(..6)).await;
+                let pause = nanos(pause) >> stage.rng().u32(..6);
+                stage.executor.sleep(pause).await;
                 (began, was_retry) = (stage.now(), true);
             }
             if holdup.is_none() || stage.now() >= due {

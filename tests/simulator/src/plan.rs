@@ -259,7 +259,7 @@ pub fn load(rng: &mut Rng, shape: &Shape) -> Load {
     weights[2] = weights[2].max(2);
     let expiring = Odds::in_some_runs(rng, 35, 1, 8);
     weights[8] *= u32::from(expiring != Odds::default());
-    Load {
+    let mut load = Load {
         calls: spread(rng, 150, 900) as u32,
         keys,
         window: pick(rng, &[keys, keys, keys.min(12), keys.min(4)]),
@@ -273,7 +273,13 @@ pub fn load(rng: &mut Rng, shape: &Shape) -> Load {
         large: Odds::in_some_runs(rng, 35, 1, 16),
         scan: Odds::in_some_runs(rng, 40, 20, 100),
         as_tasks: Odds::in_some_runs(rng, 30, 1, 3),
+    };
+    // Increments are merged, put off and read ahead only where many meet on one key.
+    if rng.u32(..12) == 0 {
+        load.weights[7] = 2 * load.weights.iter().sum::<u32>();
+        (load.hot, load.hot_keys, load.longest_batch) = (Odds::one_in(1), 1, rng.usize(1..=4));
     }
+    load
 }
 
 pub fn faults(rng: &mut Rng, lease: Time) -> Faults {
