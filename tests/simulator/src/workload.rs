@@ -117,7 +117,8 @@ async fn storm(client: Rc<Client>, lane: usize) {
 /// Makes some random calls.
 pub async fn make_calls(store: &Rc<impl Store>, lane: usize, access: Access) {
     let (stage, calls) = (store.stage(), batch(store.stage(), access));
-    match stage.strikes(stage.plan.load.as_tasks) {
+    // An empty batch counts as a call, and so brings the storm nearer to its end.
+    match !calls.is_empty() && stage.strikes(stage.plan.load.as_tasks) {
         true => calls::run_as_tasks(store, lane, &calls).await,
         false => _ = calls::run_batch(store, lane, &calls).await,
     }
