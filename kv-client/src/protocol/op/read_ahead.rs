@@ -8,8 +8,14 @@
 //! The hazard: the READ may have run before the record was written, or while it was. Only the record's
 //! checksum shows that it did not. With its stamp, that also rules out an earlier use of the segment.
 
-use fabric::{Batch, Span, hooks::reached};
-use layouts::{index::Slot, record::Record};
+use fabric::{
+    Batch, Span,
+    hooks::{Mistake, planted, reached},
+};
+use layouts::{
+    index::Slot,
+    record::{Header, Record},
+};
 
 use crate::state::Context;
 
@@ -39,6 +45,14 @@ pub fn record<'a>(
     (span != Span::NONE && found.is_live() && !found.is_frozen()).then_some(())?;
     let offset = found.address().0.checked_sub((word.address() + word.class().bytes()).0)?;
     let bytes = batch.data(span).get(usize::try_from(offset).ok()?..)?;
-    let record = Record::parse(bytes, cx.view.stamp(found.address())?);
+    let mut record = Record::parse(bytes, cx.view.stamp(found.address())?);
+    if planted(Mistake::LeaseWithoutEtcd) {
+        let header = Header::read(bytes)?;
+        record = Some(Record {
+            header,
+            key: header.key(bytes)?,
+            body: bytes.get(header.key_end()..header.end())?,
+        });
+    }
     record.inspect(|_| reached("an increment had read its winner's record ahead"))
 }

@@ -7,13 +7,17 @@ use std::{
 };
 
 use kv_client::{
-    Error, Version,
-    simulation::{self, Doubts, Listing, Outcome, ReplicaTransport, Stop, find_unchanged},
+    Call, Error, Version,
+    simulation::{
+        self, CallResult, Doubts, Hurry, Listing, Outcome, ReplicaTransport, Sink, Stop,
+        find_unchanged,
+    },
 };
 use membership::Map;
 
 use super::Cluster;
 use crate::{
+    calls::{Reactor, Store},
     client::Client,
     executor::{MICROSECOND, NEVER, Process, Signal, Time},
     history::{Caller, Key},
@@ -21,6 +25,7 @@ use crate::{
     model::Request,
     plan::{ClientPlan, MOST_LANES},
     record,
+    world::Stage,
 };
 
 struct View {
@@ -37,6 +42,7 @@ pub struct Member {
     view: RefCell<Option<Rc<View>>>,
     has_view: Signal,
     doubts: Doubts,
+    reactor: Reactor,
 }
 
 impl Member {
@@ -51,6 +57,7 @@ impl Member {
             view,
             has_view,
             doubts,
+            reactor: Reactor::default(),
         });
         cluster.stage.executor.spawn(process, this.clone().watch());
         this
@@ -154,6 +161,37 @@ impl Member {
     }
 }
 
+impl Store for Member {
+    fn stage(&self) -> &Stage {
+        &self.cluster.stage
+    }
+
+    fn plan(&self) -> &ClientPlan {
+        &self.plan
+    }
+
+    fn caller(&self, lane: usize) -> Caller {
+        Caller { process: self.process, lane: self.place * MOST_LANES + lane }
+    }
+
+    fn reactor(&self) -> &Reactor {
+        &self.reactor
+    }
+
+    async fn run_window(
+        self: &Rc<Self>,
+        (lane, due): (usize, Time),
+        calls: &[Call<'_>],
+        results: &mut [CallResult],
+        values: &mut Vec<u8>,
+        hurry: Option<Hurry<'_>>,
+    ) -> Result<(), Error> {
+        let mut nodes = self.transport(lane).await;
+        nodes.due = nodes.due.min(due);
+        simulation::run_hurried(&mut nodes, calls, results, Sink::new(values), hurry).await
+    }
+}
+
 pub struct Nodes<'a> {
     member: &'a Member,
     lane: usize,
@@ -176,6 +214,11 @@ impl ReplicaTransport for Nodes<'_> {
 
     fn is_leased(&self) -> bool {
         self.now() < self.view.leased_until.get()
+    }
+
+    /// It is only a hint, so any answer must be safe.
+    fn is_lagging(&self, _: u16) -> bool {
+        self.member.cluster.stage.rng().u32(..8) == 0
     }
 
     fn doubts(&self) -> &Doubts {

@@ -164,6 +164,7 @@ async fn supervise(cluster: Rc<Cluster>, place: usize) {
 async fn live(member: Rc<Member>) {
     let lanes = (0..member.plan.lanes).map(|lane| storm(member.clone(), lane));
     workload::in_threads(&member.cluster.stage, member.process, lanes).await;
+    crate::calls::await_windows(&*member).await;
     member.close().await;
 }
 
@@ -177,7 +178,7 @@ async fn storm(member: Rc<Member>, lane: usize) {
             // A write with an old map would only wait, where a read might see something stale.
             let only_reads = member.astray_until() > stage.now() && stage.rng().u32(..8) != 0;
             let access = if only_reads { Access::Read } else { member.plan.access };
-            member.run_calls(lane, &workload::batch(stage, access)).await;
+            workload::make_calls(&member, lane, access).await;
         } else if let Err(error) = member.scan(lane).await
             && !matches!(error, Error::NotApplied(_) | Error::Unavailable(_))
         {

@@ -36,7 +36,7 @@ pub struct FrozenNode {
     pub within: humantime::Duration,
 }
 
-/// The most threads that an async client starts, as the docs give it.
+/// The most threads that an async client starts, apart from its timer.
 const MOST_THREADS: usize = 31;
 /// Every task of another node's key makes at least this many calls while the node is frozen.
 const ROUNDS: u64 = 5;
