@@ -13,6 +13,7 @@ mod dial;
 mod health;
 mod hot_keys;
 mod lane;
+mod line;
 mod metering;
 mod meters;
 mod node;

@@ -13,7 +13,10 @@ use std::{
 
 use fabric::Deadline;
 
-use super::threads::spawn;
+use super::{
+    line::{self, Line},
+    threads::spawn,
+};
 use crate::{Error, state::lock};
 
 /// Contention opens lanes up to this many.
@@ -42,6 +45,7 @@ pub struct Pool<T> {
     least: usize,
     /// Set by the one thread that may change the count.
     is_resizing: AtomicBool,
+    line: Line,
 }
 
 impl<T: Send + 'static> Pool<T> {
@@ -52,6 +56,7 @@ impl<T: Send + 'static> Pool<T> {
             count: AtomicUsize::new(0),
             least: lanes,
             is_resizing: AtomicBool::new(false),
+            line: Line::default(),
         }
     }
 
@@ -68,9 +73,12 @@ impl<T: Send + 'static> Pool<T> {
         }
     }
 
-    /// An entry that nobody is using, if there is one now.
+    /// An entry that nobody is using, if there is one now and no thread has long been waiting for it.
     #[inline]
     pub fn take_idle(&self) -> Option<Checkout<'_, T>> {
+        if self.line.has_priority() {
+            return None;
+        }
         self.try_entry(LAST_ENTRY.get()).or_else(|| self.take_another())
     }
 
@@ -96,17 +104,25 @@ impl<T: Send + 'static> Pool<T> {
         contended: &dyn Fn(),
         gives_up: &dyn Fn() -> bool,
     ) -> Option<Checkout<'_, T>> {
-        for tries in (0u32..).take_while(|_| !gives_up()) {
-            if let Some(taken) = self.take_another() {
-                return Some(taken);
+        for _ in (0..PATIENT_TRIES).take_while(|_| !gives_up()) {
+            match self.take_idle() {
+                Some(taken) => return Some(taken),
+                None => thread::yield_now(),
             }
-            if tries < PATIENT_TRIES {
-                thread::yield_now();
-            } else {
-                contended();
-                let pause = Duration::from_micros(20 * u64::from(tries.min(100)));
-                thread::sleep(deadline.remaining()?.min(pause));
+        }
+        let (place, mut looks) = (self.line.join(), 0);
+        while !gives_up() {
+            // Nobody announces an idle entry, which would cost every call. So the first in line looks.
+            let mut pause = line::PATIENCE;
+            if place.is_first() {
+                if let Some(taken) = self.take_another() {
+                    return Some(taken);
+                }
+                looks = 25.min(looks + 1);
+                pause = Duration::from_micros(20 * looks);
             }
+            contended();
+            thread::park_timeout(deadline.remaining()?.min(pause));
         }
         None
     }
@@ -194,6 +210,25 @@ pub fn try_lock<T: Default>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_thread_that_waits_gets_a_lane_that_another_keeps_taking_again() {
+        let pool = Pool::new(1);
+        pool.add(0);
+        let held = pool.take_idle();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                let deadline = &mut Deadline::after(Duration::from_secs(120));
+                *pool.await_idle(deadline, &|| {}, &|| false).unwrap() = Some(1);
+            });
+            while !pool.line.has_priority() {
+                thread::yield_now();
+            }
+            drop(held);
+            assert_ne!(pool.take_idle().as_deref(), Some(&Some(0)));
+        });
+        assert_eq!(pool.take_idle().as_deref(), Some(&Some(1)));
+    }
 
     #[test]
     fn unused_lanes_are_closed_down_to_those_asked_for_and_leave_no_gap() {
