@@ -194,6 +194,10 @@ pub enum Cluster {
         /// How many copies to keep of each key
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=3))]
         replicas: u8,
+        /// For nodes that evict: go on serving while etcd is down. A client that is cut off together
+        /// with a node may then read stale values and lose writes
+        #[arg(long)]
+        serve_without_etcd: bool,
     },
     /// Print its nodes and partitions; exit with 1 if some keys lack a copy
     Status {
@@ -212,6 +216,12 @@ pub enum Cluster {
         /// Return as soon as it is marked
         #[arg(long)]
         no_wait: bool,
+    },
+    /// Undo a drain, so that the node takes its share of the keys again
+    Undrain {
+        /// Its address or its id, as status prints them
+        #[arg(value_parser = member)]
+        node: String,
     },
 }
 

@@ -1,10 +1,12 @@
 //! The commands that manage a cluster. They talk to etcd alone.
 
-use std::{io::Write, thread, time::Duration};
+use std::{collections::BTreeSet, io::Write, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use membership::{Location, Map, NodeId, Progress, Registration, Registry, Stage};
+use membership::{
+    Location, Map, NodeId, NodeInfo, Progress, Registration, Registry, Settings, Stage,
+};
 use serde_json::{Value, json};
 
 use crate::{
@@ -20,8 +22,9 @@ pub fn run(node: &NodeFlags, command: &Cluster, out: &mut impl Write) -> Result<
         .context("name the cluster with --server etcd://HOST:PORT/NAME")??;
     let registry = &mut Registry::new(&location, &node.etcd, *node.timeout)?;
     match *command {
-        Cluster::Create { replicas } => {
-            let verb = if registry.create(replicas)? { "created" } else { "exists" };
+        Cluster::Create { replicas, serve_without_etcd } => {
+            let settings = Settings { serves_without_etcd: serve_without_etcd };
+            let verb = if registry.create_with(replicas, settings)? { "created" } else { "exists" };
             writeln!(out, "{verb}: cluster={} replicas={replicas}", location.name())?;
         }
         Cluster::Status { json } => return status(registry, json, out),
@@ -32,6 +35,9 @@ pub fn run(node: &NodeFlags, command: &Cluster, out: &mut impl Write) -> Result<
             }
             writeln!(out, "{}: node={id}", if no_wait { "draining" } else { "drained" })?;
         }
+        Cluster::Undrain { ref node } => {
+            writeln!(out, "undrained: node={}", registry.undrain(node)?)?;
+        }
     }
     Ok(Status::Done)
 }
@@ -41,20 +47,26 @@ pub fn run(node: &NodeFlags, command: &Cluster, out: &mut impl Write) -> Result<
 fn await_drained(registry: &mut Registry, id: NodeId) -> Result<()> {
     // The other nodes that were draining while this one still had its id.
     let mut others = Vec::new();
+    // The ids that this one has had.
+    let mut own = BTreeSet::from([id]);
     loop {
         let (_, map) = registry.map()?;
         let draining = map.nodes.iter().filter(|it| it.is_draining).map(|it| it.id);
         if map.find(id).is_some() {
-            others = draining.filter(|&it| it != id).collect();
+            others = draining.clone().filter(|&it| it != id).collect();
         }
-        let is_awaited =
-            |node: &membership::NodeInfo| node.is_draining && !others.contains(&node.id);
-        if !map.placements.iter().flat_map(|it| &it.holders).any(|&it| is_awaited(map.node(it))) {
+        own.extend(draining.filter(|it| !others.contains(it)));
+        let is_own = |node: &NodeInfo| own.contains(&node.id);
+        anyhow::ensure!(
+            map.nodes.iter().all(|it| it.is_draining || !is_own(it)),
+            "the drain was undone, so the node keeps its share"
+        );
+        if !map.placements.iter().flat_map(|it| &it.holders).any(|&it| is_own(map.node(it))) {
             return Ok(());
         }
         anyhow::ensure!(
             !map.is_crowded,
-            "the other nodes have no room for its keys; it stays marked, so add a node"
+            "the other nodes have no room for its keys; it stays marked, so add a node, or undo it with `kv cluster undrain`"
         );
         thread::sleep(POLL_PAUSE);
     }
@@ -111,20 +123,23 @@ fn status(registry: &mut Registry, as_json: bool, out: &mut impl Write) -> Resul
     };
     let nodes: Vec<_> =
         (0..map.nodes.len() as u16).map(|it| describe_node(&map, it, &registrations)).collect();
+    let Settings { serves_without_etcd } = registry.settings(&map)?;
     let policy = map.evicts.map(|it| if it { "evict" } else { "refuse" });
     let mut print = || {
         if as_json {
             let all = json!({
                 "state": state, "map": map.number, "replicas": map.replicas, "when_full": policy, "is_changing": is_changing,
                 "partitions": map.placements.len(), "unavailable": lost, "short": short, "moving": moving, "nodes": nodes,
+                "serves_without_etcd": serves_without_etcd,
             });
             return writeln!(out, "{all}");
         }
         writeln!(
             out,
-            "{state}: replicas={} partitions={} unavailable={lost} short={short} moving={moving}",
+            "{state}: replicas={} partitions={} unavailable={lost} short={short} moving={moving}{}",
             map.replicas,
-            map.placements.len()
+            map.placements.len(),
+            if serves_without_etcd { " serves_without_etcd=true" } else { "" }
         )?;
         let width = map.nodes.iter().map(|it| it.address.len()).max().unwrap_or(0).max(7);
         writeln!(

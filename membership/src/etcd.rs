@@ -7,9 +7,12 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
-use ureq::Agent;
+use ureq::{Agent, RequestBuilder, typestate::WithBody};
 
-use crate::{Credentials, Error, Location, gateway};
+use crate::{
+    Credentials, Error, Location, gateway,
+    socket::{self, Opened},
+};
 
 /// The codes of gRPC, which the gateway passes on.
 const INVALID_ARGUMENT: u64 = 3;
@@ -81,9 +84,13 @@ impl Etcd {
             Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
         let (builder, is_secure) = credentials.secure(builder, location.needs_tls)?;
         let scheme = if is_secure { "https" } else { "http" };
-        let urls = location.endpoints.iter().map(|it| format!("{scheme}://{it}")).collect();
+        let mut urls =
+            Vec::from_iter(location.endpoints.iter().map(|it| format!("{scheme}://{it}")));
+        // Every process is given the same list. A random order spreads them over the endpoints, and
+        // over those that are left when one fails.
+        urls.sort_by_cached_key(|_| getrandom::u32().unwrap_or(0));
         Ok(Self {
-            agent: crate::socket::agent(builder.build()),
+            agent: socket::agent(builder.build(), None),
             urls,
             login: credentials.login()?,
             token: None,
@@ -141,12 +148,26 @@ impl Etcd {
         Ok(())
     }
 
-    fn post(&self, method: &str, request: &Value) -> Result<Value, Error> {
-        let url = &self.urls[0];
-        let unreachable = |error| Error::Unreachable(gateway::explain_silence(&error, url));
-        let post = self.agent.post(format!("{url}/v3/{method}"));
+    /// The endpoint that the next request goes to.
+    pub fn url(&self) -> &str {
+        &self.urls[0]
+    }
+
+    /// A request whose answers may stream for some time, on a connection of its own.
+    pub fn stream(&self, method: &str, life: Duration, opened: Opened) -> RequestBuilder<WithBody> {
+        self.prepare(&socket::agent(self.agent.config().clone(), Some(opened)), method, life)
+    }
+
+    fn prepare(&self, agent: &Agent, method: &str, limit: Duration) -> RequestBuilder<WithBody> {
+        let post = agent.post(format!("{}/v3/{method}", self.url()));
         let post = self.token.iter().fold(post, |post, it| post.header("Authorization", it));
-        let post = post.config().timeout_global(Some(self.timeout.min(LONGEST_WAIT))).build();
+        post.config().timeout_global(Some(limit.min(LONGEST_WAIT))).build()
+    }
+
+    fn post(&self, method: &str, request: &Value) -> Result<Value, Error> {
+        let url = self.url();
+        let unreachable = |error| Error::Unreachable(gateway::explain_silence(&error, url));
+        let post = self.prepare(&self.agent, method, self.timeout);
         let mut response = post.send(request.to_string()).map_err(unreachable)?;
         let body = response.body_mut().read_to_vec().map_err(unreachable)?;
         let Ok(mut answer @ Value::Object(_)) = serde_json::from_slice(&body) else {

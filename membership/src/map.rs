@@ -153,9 +153,24 @@ impl Map {
         self.evicts == Some(true)
     }
 
-    /// How long a client may rely on it, from the moment at which it asked for it.
+    /// How long a client may rely on it, from the moment at which etcd was asked for it.
     pub fn lease(&self) -> Option<Duration> {
-        (!self.has_notice).then(|| Duration::from_micros(self.lease_micros))
+        (!self.has_notice).then(|| self.term())
+    }
+
+    /// The length of a lease, whether or not it grants any now.
+    pub fn term(&self) -> Duration {
+        Duration::from_micros(self.lease_micros)
+    }
+
+    /// How often a lease is renewed.
+    pub fn renewal_pause(&self) -> Duration {
+        self.term() / 3
+    }
+
+    /// Whether some partition has only nodes that are down.
+    pub fn has_loss(&self) -> bool {
+        self.nodes.iter().any(|it| !it.is_up) && self.placements.iter().any(|it| self.is_lost(it))
     }
 
     /// Whether a map that was read can be used without a panic.

@@ -3,7 +3,7 @@
 //! A node becomes a member only after every holder has gone through its own keys under a map in
 //! which all calls consult that node. A member leaves only if another stays.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use fabric::hooks::{Mistake, planted, reached};
 use serde::{Deserialize, Serialize};
@@ -66,7 +66,6 @@ impl Map {
     /// What to publish in place of this map, which the caller first saw `age` ago.
     pub fn next(&self, registrations: &[Registration], age: Duration) -> Option<Self> {
         let (next, ends_leases) = self.successor(registrations, age);
-        let lease = Duration::from_micros(self.lease_micros);
         if next == (Self { has_notice: false, ..self.clone() }) {
             return self.has_notice.then_some(next);
         }
@@ -74,26 +73,47 @@ impl Map {
             if !self.has_notice {
                 return Some(Self { has_notice: true, ..self.clone() });
             }
-            // The margin is for clocks that run at different rates.
-            (age >= lease + lease / 16).then_some(())?;
+            (age >= self.notice()).then_some(())?;
         }
         Some(Self { number: self.number + 1, ..next })
     }
 
-    /// Whether [`Self::next`] may change with the time alone.
-    pub fn is_timed(&self) -> bool {
-        self.has_notice || self.is_crowded
+    /// How long a notice lasts. The margin is for clocks that run at different rates.
+    fn notice(&self) -> Duration {
+        self.term() + self.term() / 16
+    }
+
+    /// Whether [`Self::next`] may differ between two ages, with the same registrations.
+    pub fn ripens(&self, ages: RangeInclusive<Duration>) -> bool {
+        self.has_notice && ages.contains(&self.notice())
+            || self.is_crowded && ages.contains(&CROWDED_PAUSE)
+    }
+
+    /// The node with this address or identity. One that came back empty is in the map twice, and
+    /// `rank` then chooses.
+    fn named<K: Ord>(&self, name: &str, rank: impl Fn(&NodeInfo) -> K) -> Result<u16, Error> {
+        let is_named = |it: &NodeInfo| it.address == name || it.id.to_string() == name;
+        let named = (0..).zip(&self.nodes).filter(|(_, it)| is_named(it));
+        let best = named.max_by_key(|(_, it)| rank(it)).map(|it| it.0);
+        best.ok_or_else(|| Error::Refused(format!("the cluster has no node {name:?}")))
+    }
+
+    /// Undoes [`Self::drain`], so that the node takes its share again. Keys that were already given
+    /// up stay gone.
+    pub fn undrain(&mut self, name: &str) -> Result<NodeId, Error> {
+        let index = self.named(name, |it| (it.is_draining, it.is_up))?;
+        let node = &mut self.nodes[usize::from(index)];
+        // The node's room comes back, as if it had just been added.
+        self.is_crowded &= !node.is_draining;
+        (node.is_draining, node.is_discarded) = (false, false);
+        Ok(node.id)
     }
 
     /// Marks the node with this address or identity as one to empty. If it is down and has the last
     /// copy of some keys, they must be given up with `discard`.
     pub fn drain(&mut self, name: &str, discard: bool) -> Result<NodeId, Error> {
-        let is_named = |it: &NodeInfo| it.address == name || it.id.to_string() == name;
-        let named = (0..).zip(&self.nodes).filter(|(_, it)| is_named(it));
-        // A node that came back empty is in the map twice.
-        let (index, node) = named
-            .max_by_key(|(_, it)| (it.is_up != discard, !it.is_draining))
-            .ok_or_else(|| Error::Refused(format!("the cluster has no node {name:?}")))?;
+        let index = self.named(name, |it| (it.is_up != discard, !it.is_draining))?;
+        let node = self.node(index);
         let others = self.nodes.iter().filter(|it| it.is_up && !it.is_draining && it.id != node.id);
         let (others, replicas) = (others.count(), self.replicas);
         let why = if node.is_up && discard {
@@ -303,6 +323,27 @@ pub(crate) mod tests {
         assert!(held(&after, 4).len().abs_diff(2 * 8192 / 5) < 200);
         after.drain("10.0.0.4:7420", false).unwrap();
         assert_eq!(settle(after, &mut all).placements, before.placements);
+    }
+
+    #[test]
+    fn a_drain_is_undone_at_any_stage_and_the_room_that_comes_back_ends_crowding() {
+        let mut all = nodes(&[1 << 30; 3]);
+        let before = settle(Map::new(1, 2, 64, 7, Map::LEASE), &mut all);
+        for (steps, progress) in
+            (0..8).flat_map(|it| [(it, Progress::Done), (it, Progress::Crowded)])
+        {
+            let mut map = before.clone();
+            map.drain("10.0.0.2:7420", false).unwrap();
+            for _ in 0..steps {
+                all.iter_mut().for_each(|it| it.progress = Some((map.number, Progress::Done)));
+                if !map.is_settled() {
+                    all[0].progress = Some((map.number, progress.clone()));
+                }
+                map = map.next(&all, Duration::from_secs(1)).unwrap_or(map);
+            }
+            assert_eq!(map.undrain("10.0.0.2:7420"), Ok(NodeId(2)));
+            assert_eq!(settle(map, &mut all).placements, before.placements);
+        }
     }
 
     #[test]

@@ -1,12 +1,13 @@
-//! One cluster's keys in etcd: `/farkv/NAME/map`, and `/farkv/NAME/nodes/ADDRESS` under a lease.
+//! One cluster's keys in etcd, under `/farkv/NAME/`: `map`, `settings`, and `nodes/ADDRESS` under a
+//! lease.
 
 use std::time::{Duration, SystemTime};
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use crate::{
-    Credentials, Error, Location, MOST_REPLICAS, Map, NodeId, Registration,
+    Credentials, Error, Location, MOST_REPLICAS, Map, NodeId, Registration, Watch,
     etcd::{Etcd, decode, encode, number},
 };
 
@@ -25,6 +26,14 @@ pub struct Lease {
     pub life: Duration,
 }
 
+/// What is chosen when a cluster is made, beside its replicas. It is no part of the map, since a node
+/// of release 0.1 would leave it out of the next.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Settings {
+    /// The cluster evicts, and a node that cannot reach etcd still gives leases on its last map.
+    pub serves_without_etcd: bool,
+}
+
 /// Reads and changes a cluster's records. Every read is linearizable.
 #[derive(Debug)]
 pub struct Registry {
@@ -32,12 +41,21 @@ pub struct Registry {
     location: Location,
 }
 
+/// A value as etcd stores it.
+pub(crate) fn to_record(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_extend(value, vec![FORMAT]).expect("a Vec grows")
+}
+
+pub(crate) fn from_record<T: DeserializeOwned>(record: &[u8]) -> Option<T> {
+    postcard::from_bytes(record.strip_prefix(&[FORMAT])?).ok()
+}
+
 fn seal(value: &impl Serialize) -> String {
-    encode(postcard::to_extend(value, vec![FORMAT]).expect("a Vec grows"))
+    encode(to_record(value))
 }
 
 fn open<T: DeserializeOwned>(pair: &Value) -> Option<T> {
-    postcard::from_bytes(decode(&pair["value"]).strip_prefix(&[FORMAT])?).ok()
+    from_record(&decode(&pair["value"]))
 }
 
 impl Registry {
@@ -129,8 +147,13 @@ impl Registry {
         Ok(self.etcd.call("kv/txn", &request)?["succeeded"] == true)
     }
 
-    /// Makes the cluster, unless it is there with as many replicas. Says whether it did.
+    /// Makes the cluster with the default settings, as [`Self::create_with`] does.
     pub fn create(&mut self, replicas: u8) -> Result<bool, Error> {
+        self.create_with(replicas, Settings::default())
+    }
+
+    /// Makes the cluster, unless it is there with the same choices. Says whether it did.
+    pub fn create_with(&mut self, replicas: u8, settings: Settings) -> Result<bool, Error> {
         if !(1..=MOST_REPLICAS).contains(&replicas) {
             return Err(Error::Setting(format!(
                 "a cluster has 1 to {MOST_REPLICAS} replicas, not {replicas}"
@@ -139,28 +162,71 @@ impl Registry {
         // Nodes that knew an earlier cluster of this name take only a higher number.
         let first = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
         let seed = getrandom::u64().map_err(|why| Error::Setting(why.to_string()))?;
-        let map = Map::new(first.max(1), replicas, Map::PARTITIONS, seed, Map::LEASE);
-        if self.publish(Revision::default(), &map)? {
+        let mut map = Map::new(first.max(1), replicas, Map::PARTITIONS, seed, Map::LEASE);
+        // Nodes that refuse when full then stay out, whatever their release.
+        map.evicts = settings.serves_without_etcd.then_some(true);
+        let chosen = (settings != Settings::default())
+            .then(|| json!({ "key": self.key("settings"), "value": seal(&(seed, settings)) }));
+        if self.put_at(Revision::default(), chosen.into_iter().chain([self.map_put(&map)]))? {
             return Ok(true);
         }
-        match self.map()?.1.replicas {
-            own if own == replicas => Ok(false),
-            own => Err(Error::Refused(format!(
-                "the cluster {:?} is there already, with --replicas {own}",
-                self.location.name
-            ))),
+        let map = self.map()?.1;
+        let difference = match self.settings(&map)? {
+            _ if map.replicas != replicas => format!("with --replicas {}", map.replicas),
+            own if own == settings => return Ok(false),
+            own if own.serves_without_etcd => "with --serve-without-etcd".to_owned(),
+            _ => "without --serve-without-etcd".to_owned(),
+        };
+        let name = &self.location.name;
+        Err(Error::Refused(format!("the cluster {name:?} is there already, {difference}")))
+    }
+
+    /// The settings of the cluster that has this map.
+    pub fn settings(&mut self, map: &Map) -> Result<Settings, Error> {
+        if !map.evicts() {
+            return Ok(Settings::default());
         }
+        let answer = match self.etcd.call("kv/range", &json!({ "key": self.key("settings") })) {
+            // A role that was made for release 0.1 may allow only the map and the nodes.
+            Err(Error::Denied(why)) if why.contains("permission denied") => Value::Null,
+            result => result?,
+        };
+        // The seed tells them from those that an earlier cluster of this name has left behind.
+        let stored = open::<(u64, Settings)>(&answer["kvs"][0]).filter(|it| it.0 == map.seed);
+        Ok(stored.map(|it| it.1).unwrap_or_default())
     }
 
     /// Does [`Map::drain`] to the current map.
     pub fn drain(&mut self, node: &str, discard: bool) -> Result<NodeId, Error> {
+        self.change_map(|map| map.drain(node, discard))
+    }
+
+    /// Does [`Map::undrain`] to the current map.
+    pub fn undrain(&mut self, node: &str) -> Result<NodeId, Error> {
+        self.change_map(|map| map.undrain(node))
+    }
+
+    fn change_map<T>(&mut self, change: impl Fn(&mut Map) -> Result<T, Error>) -> Result<T, Error> {
         loop {
             let (revision, mut map) = self.map()?;
-            let id = map.drain(node, discard)?;
+            let output = change(&mut map)?;
             if self.publish(revision, &map)? {
-                return Ok(id);
+                return Ok(output);
             }
         }
+    }
+
+    /// Watches all of the cluster's keys, at the endpoint that answered last. `ring` is called
+    /// whenever the watch has something to tell.
+    pub fn watch(&self, ring: impl Fn() + Send + 'static) -> Watch {
+        let end = encode(format!("/farkv/{}0", self.location.name));
+        let request = json!({ "create_request": { "key": self.key(""), "range_end": end } });
+        Watch::start(&self.etcd, request, ring)
+    }
+
+    /// Whether requests still go to a watch's endpoint. If not, that endpoint has failed one.
+    pub fn trusts(&self, watch: &Watch) -> bool {
+        self.etcd.url() == watch.url()
     }
 
     /// The nodes that are up, by address.
@@ -252,6 +318,7 @@ mod tests {
             map(),
             "AQkCTbDjLQABAQADAQRuMToxMgEAAAIEbjI6MWQBAAADBG4zOjGWAQEAAQMCAgABAAICAAEBAgIAAQI=",
         );
+        pins((77u64, Settings { serves_without_etcd: true }), "AU0B");
         let progress = [
             Progress::Done,
             Progress::Stuck(vec![5]),

@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, IoSliceMut},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -22,21 +23,23 @@ use ureq::{
 /// What a [`ResolvedSocketAddrs`] holds.
 const MOST_ADDRESSES: usize = 16;
 
+/// Where a client puts its first connection, so that another thread can end a read by shutting it.
+pub type Opened = Arc<OnceLock<Arc<Stream>>>;
+
 /// An HTTP client with such connections.
-pub fn agent(config: Config) -> Agent {
+pub fn agent(config: Config, opened: Option<Opened>) -> Agent {
+    let connector = Dialler(opened);
     #[cfg(feature = "tls")]
-    let connector = Dialler.chain(tls::Handshake::default());
-    #[cfg(not(feature = "tls"))]
-    let connector = Dialler;
-    Agent::with_parts(config, connector, Dialler)
+    let connector = connector.chain(tls::Handshake::default());
+    Agent::with_parts(config, connector, Dialler(None))
 }
 
 #[derive(Debug)]
-struct Dialler;
+struct Dialler(Option<Opened>);
 
 #[derive(Debug)]
 struct Socket {
-    stream: Stream,
+    stream: Arc<Stream>,
     buffers: LazyBuffers,
 }
 
@@ -82,6 +85,8 @@ impl Connector for Dialler {
             let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / left);
             match Peer::from(address).connect(&mut share) {
                 Ok(stream) => {
+                    let stream = Arc::new(stream);
+                    self.0.as_ref().map(|it| it.set(stream.clone()));
                     let (input, output) =
                         (to.config.input_buffer_size(), to.config.output_buffer_size());
                     return Ok(Some(Socket { stream, buffers: LazyBuffers::new(input, output) }));

@@ -3,12 +3,21 @@
 use std::time::{Duration, Instant};
 
 use layouts::region::{Lineage, Partitions};
-use membership::{Candidate, Error, Lease, Map, Obstacle, Progress, Registration, Revision};
+use membership::{
+    Candidate, Error, Lease, Obstacle, Outage, Progress, Registration, Revision, Settings,
+};
 
-use super::{Joining, Local, News, pass::Pass, probes};
+use super::{
+    Joining, Local, News,
+    lookout::Lookout,
+    pass::Pass,
+    probes,
+    publisher::{Publisher, Sighting},
+};
 
-/// How often it looks for a new map, and for nodes that have come or gone.
-const POLL_PAUSE: Duration = Duration::from_millis(100);
+/// How often it looks at its own node and its pass. It asks etcd that often only while it has no
+/// watch, or after a failure.
+const TICK: Duration = Duration::from_millis(100);
 /// The same while something keeps it out, since each try may probe every other node.
 const ENTRY_PAUSE: Duration = Duration::from_millis(400);
 /// A pass that failed is tried again after this, or after as long as it took.
@@ -34,12 +43,13 @@ pub struct Agent {
     lease: Option<(Lease, Instant)>,
     /// The life of the last lease that etcd granted.
     granted: Option<Duration>,
-    /// The latest map, and when it first saw that.
-    map: Option<(Revision, Map, Instant)>,
+    /// The latest map.
+    seen: Option<Sighting>,
+    /// Those of its cluster, once it has read them.
+    settings: Option<Settings>,
     /// The revision of the last map that the node and its store were told of.
     followed: Option<Revision>,
-    /// What it last found to need no new map.
-    at_rest: Option<(Revision, Vec<Registration>)>,
+    publisher: Publisher,
     pass: Option<Pass>,
     next_try: Instant,
 }
@@ -58,19 +68,23 @@ impl Agent {
             phase: Phase::Starting,
             lease: None,
             granted: None,
-            map: None,
+            seen: None,
+            settings: None,
             followed: None,
-            at_rest: None,
+            publisher: Publisher::new(),
             pass: None,
             next_try: Instant::now(),
         }
     }
 
-    /// `goes_on` waits for a time, and says whether the node still runs.
-    pub fn run(mut self, local: &Local, goes_on: impl Fn(Duration) -> bool) {
+    pub fn max_clients(&self) -> usize {
+        self.joining.max_clients
+    }
+
+    pub fn run(mut self, local: &Local, mut lookout: Lookout) {
         let (mut trouble, mut told) = (None, None);
         loop {
-            let result = self.turn(local);
+            let result = self.turn(local, &mut lookout);
             match (&result, &trouble) {
                 (Err(Error::Unreachable(_)), Some(Error::Unreachable(_))) | (Ok(()), None) => {}
                 (Err(new), Some(old)) if new == old => {}
@@ -82,8 +96,19 @@ impl Agent {
             if told.replace(membership.clone()).as_ref() != Some(&membership) {
                 (local.tell)(News::Membership(membership));
             }
-            let is_kept_out = self.lease.is_none() && matches!(trouble, Some(Error::Refused(_)));
-            if !goes_on(if is_kept_out { ENTRY_PAUSE } else { POLL_PAUSE }) {
+            lookout.followers.set_outage(trouble.as_ref().map(|it| match it {
+                Error::Unreachable(_) => Outage::NoEtcd,
+                _ => Outage::Excluded,
+            }));
+            let goes_on = match &trouble {
+                None => lookout.wait(TICK),
+                Some(error) => {
+                    lookout.invalidate();
+                    let is_kept_out = self.lease.is_none() && matches!(error, Error::Refused(_));
+                    lookout.rest(if is_kept_out { ENTRY_PAUSE } else { TICK })
+                }
+            };
+            if !goes_on {
                 return self.leave();
             }
         }
@@ -99,7 +124,7 @@ impl Agent {
     }
 
     fn is_up(&self) -> bool {
-        let Some((_, map, _)) = &self.map else { return false };
+        let Some(Sighting { map, .. }) = &self.seen else { return false };
         map.find(self.own.id).is_some_and(|it| map.node(it).is_up)
     }
 
@@ -114,7 +139,7 @@ impl Agent {
         self.leave();
     }
 
-    fn turn(&mut self, local: &Local) -> Result<(), Error> {
+    fn turn(&mut self, local: &Local, lookout: &mut Lookout) -> Result<(), Error> {
         if let Some(why) = (local.trouble)() {
             self.step_aside();
             return Err(Error::Refused(format!("this node cannot serve: {why}")));
@@ -126,35 +151,61 @@ impl Agent {
             return Ok(());
         }
         self.stay_registered()?;
-        let known = self.map.as_ref().map(|it| it.0);
-        self.read_map(known.unwrap_or_default())?;
+        let has_changed = lookout.take_change(&self.joining.registry);
+        if has_changed || lookout.followers.until_reading() == Some(Duration::ZERO) {
+            self.confirm_map(lookout)?;
+        }
         self.follow_map(local)?;
         self.tend_pass();
-        let all = self.joining.registry.registrations()?;
-        // Another node that has taken its address keeps it.
-        let listed = all.iter().find(|it| it.address == self.own.address);
-        match self.lease.filter(|_| listed.is_none_or(|it| it.id == self.own.id && *it != self.own))
-        {
-            Some((lease, _)) => self.joining.registry.register(&self.own, lease),
-            None => self.publish_next_map(all),
+        if has_changed || self.publisher.revision != self.revision() {
+            let all = self.joining.registry.registrations()?;
+            self.publisher.note(self.revision(), all);
         }
+        // Another node that has taken its address keeps it.
+        let listed = self.publisher.registrations.iter().find(|it| it.address == self.own.address);
+        let is_due = listed.is_none_or(|it| it.id == self.own.id && *it != self.own);
+        let has_written = match self.lease.filter(|_| is_due) {
+            Some((lease, _)) => self.joining.registry.register(&self.own, lease).map(|()| true)?,
+            None => self.publish_next_map()?,
+        };
+        if has_written {
+            lookout.invalidate();
+        }
+        Ok(())
+    }
+
+    fn revision(&self) -> Revision {
+        self.seen.as_ref().map(|it| it.revision).unwrap_or_default()
+    }
+
+    /// Reads the map, and lets clients have leases from that read.
+    fn confirm_map(&mut self, lookout: &Lookout) -> Result<(), Error> {
+        let began = membership::now();
+        self.read_map(self.revision())?;
+        let Some(Sighting { map, .. }) = &self.seen else { return Ok(()) };
+        let settings = match self.settings {
+            Some(settings) => settings,
+            None => *self.settings.insert(self.joining.registry.settings(map)?),
+        };
+        lookout.followers.confirm(map, settings, began);
+        Ok(())
     }
 
     /// Reads the map if it has changed since a revision. Fails, and leaves, if the map is that of
     /// another cluster, under which the node's pass would delete every key.
     fn read_map(&mut self, known: Revision) -> Result<(), Error> {
         if let Some((revision, map)) = self.joining.registry.map_since(known)?
-            && self.map.as_ref().is_none_or(|old| (old.0, &old.1) != (revision, &map))
+            && self.seen.as_ref().is_none_or(|old| (old.revision, &old.map) != (revision, &map))
         {
-            self.map = Some((revision, map, Instant::now()));
+            self.seen = Some(Sighting { revision, map, since: Instant::now() });
         }
-        let checked = self.map.as_ref().map_or(Ok(()), |it| it.1.check_store(&self.lineage));
+        let checked = self.seen.as_ref().map_or(Ok(()), |it| it.map.check_store(&self.lineage));
         checked.inspect_err(|_| self.leave()).map_err(stays_out)
     }
 
     /// Tells the node of the map, and records in the store what the map has the node hold.
     fn follow_map(&mut self, local: &Local) -> Result<(), Error> {
-        let Some((revision, map, _)) = &self.map else { return Ok(()) };
+        let Some(Sighting { revision, map, .. }) = &self.seen else { return Ok(()) };
         if self.followed.replace(*revision) != Some(*revision) {
             (local.tell)(News::Map(map.number));
             self.lineage.partitions = map.partitions_of(self.own.id);
@@ -187,17 +238,17 @@ impl Agent {
         let mut peers = self.joining.registry.registrations()?;
         peers.retain(|it| it.address != self.own.address);
         probes::vet(&self.own, &peers, &self.joining.options)?;
-        let mut witnesses = match &self.map {
-            Some((_, map, _)) if self.candidate().needs_witnesses(map) => {
+        let mut witnesses = match &self.seen {
+            Some(Sighting { map, .. }) if self.candidate().needs_witnesses(map) => {
                 probes::answering(&peers, &self.joining.options)
             }
             _ => Vec::new(),
         };
-        self.read_map(self.map.as_ref().map(|it| it.0).unwrap_or_default())?;
+        self.read_map(self.revision())?;
         let all = self.joining.registry.registrations()?;
         // What answered may be a new node at a dead one's address. It has unregistered that one.
         witnesses.retain(|id| all.iter().any(|it| it.id == *id));
-        let Some((revision, map, _)) = &self.map else { return Ok(()) };
+        let Some(Sighting { revision, map, .. }) = &self.seen else { return Ok(()) };
         if self.candidate().needs_keys(map) {
             // A listing is slow, so the next attempt asks the witnesses again.
             self.listed = Some(probes::list(&self.own, map, &self.joining.options)?);
@@ -213,7 +264,8 @@ impl Agent {
             }
             Err(obstacle) => {
                 // With every other node down, nobody else would mark them so.
-                self.publish_next_map(all)?;
+                self.publisher.note(*revision, all);
+                self.publish_next_map()?;
                 return Err(stays_out(obstacle));
             }
         };
@@ -231,30 +283,10 @@ impl Agent {
         Ok(())
     }
 
-    fn publish_next_map(&mut self, all: Vec<Registration>) -> Result<(), Error> {
-        let Some((revision, map, since)) = &self.map else { return Ok(()) };
-        if !map.is_timed()
-            && self.at_rest.as_ref().is_some_and(|it| (it.0, &it.1) == (*revision, &all))
-        {
-            return Ok(());
-        }
-        match map.next(&all, since.elapsed()) {
-            Some(next)
-                if self.joining.registry.publish(*revision, &next)?
-                    && next.number != map.number =>
-            {
-                let count = next.nodes.iter().filter(|it| it.is_up).count();
-                tracing::info!(
-                    map = next.number,
-                    nodes = count,
-                    settled = next.is_settled(),
-                    "published a new map"
-                );
-            }
-            Some(_) => {}
-            None => self.at_rest = Some((*revision, all)),
-        }
-        Ok(())
+    /// Says whether it tried to.
+    fn publish_next_map(&mut self) -> Result<bool, Error> {
+        let Some(seen) = &self.seen else { return Ok(false) };
+        self.publisher.publish(&mut self.joining.registry, seen, self.own.id)
     }
 
     /// Gets a lease, and warns once if it makes a failover slower than the operator asked for.
@@ -302,7 +334,7 @@ impl Agent {
 
     /// Takes the result of a pass, and starts the next when one is due.
     fn tend_pass(&mut self) {
-        let Some((_, map, _)) = &self.map else { return };
+        let Some(Sighting { map, .. }) = &self.seen else { return };
         let ended = self.pass.take_if(|it| it.has_ended() || it.map != map.number);
         if let Some((took, Some(progress))) = ended.map(|it| (it.began.elapsed(), it.finish())) {
             (self.own.progress, self.next_try) =

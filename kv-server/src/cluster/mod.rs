@@ -1,16 +1,20 @@
 //! A node's part in its cluster, all of it off the data path.
 //!
 //! One thread keeps the node registered in etcd, and publishes the next map whenever one is due.
-//! Another goes through the node's keys under each new map, as a client like any other.
+//! Another passes the map on to clients. A third goes through the node's keys under each new map,
+//! as a client like any other.
 
 mod agent;
+mod followers;
+mod lookout;
 mod pass;
 mod probes;
+mod publisher;
 
 use std::{
     io,
     net::SocketAddr,
-    sync::mpsc::{self, RecvTimeoutError, Sender},
+    sync::mpsc::{self, Sender},
     thread::{self, JoinHandle},
     time::Duration,
 };
@@ -20,8 +24,8 @@ use kv_client::Options;
 use layouts::region::Lineage;
 use membership::{Location, Map, NodeId, Obstacle, Registration, Registry};
 
-use self::agent::Agent;
-use crate::{Config, Error};
+use self::{agent::Agent, followers::Followers};
+use crate::{Config, Error, runtime::Entrance};
 
 /// All that joining needs, checked before the node has changed anything.
 #[derive(Debug)]
@@ -31,13 +35,22 @@ pub struct Joining {
     options: Options,
     life: Duration,
     accepted: Option<NodeId>,
+    max_clients: usize,
     /// The map, if etcd gave one at the start.
     first_map: Option<Map>,
 }
 
 /// Dropping it takes the node out of etcd, so that its backups take over at once.
 #[derive(Debug)]
-pub struct Membership(Option<(Sender<()>, JoinHandle<()>)>);
+pub struct Membership(Option<(Sender<Wake>, JoinHandle<()>)>);
+
+/// What ends the agent's pause.
+#[derive(Debug)]
+enum Wake {
+    /// Its watch has something to tell, or a client waits for a lease.
+    Look,
+    Stop,
+}
 
 /// A node that knows its store and its address, and has yet to answer any client.
 pub struct Applicant(Agent);
@@ -117,7 +130,8 @@ impl Joining {
             .timeout(life.max(Duration::from_secs(30)))
             .cache_bytes(0);
         let accepted = config.accepted_store.map(NodeId);
-        Ok(Some(Self { location, registry, options, life, accepted, first_map }))
+        let max_clients = config.network.max_clients;
+        Ok(Some(Self { location, registry, options, life, accepted, max_clients, first_map }))
     }
 
     /// Fails if a store is another cluster's. If etcd gave no map, the agent checks when it does.
@@ -151,14 +165,13 @@ impl Joining {
 }
 
 impl Applicant {
-    pub fn start(self, local: Local) -> io::Result<Membership> {
-        let (sender, stop) = mpsc::channel();
-        let goes_on = move |pause| stop.recv_timeout(pause) == Err(RecvTimeoutError::Timeout);
-        let run = move || self.0.run(&local, goes_on);
-        Ok(Membership(Some((
-            sender,
-            fabric::fork::spawn(thread::Builder::new().name("farkv-member".into()), run)?,
-        ))))
+    pub fn start(self, local: Local) -> io::Result<(Membership, Entrance)> {
+        let (sender, wakes) = mpsc::channel();
+        let (followers, entrance) = Followers::start(self.0.max_clients(), sender.clone())?;
+        let lookout = lookout::Lookout::new(followers, sender.clone(), wakes);
+        let run = move || self.0.run(&local, lookout);
+        let thread = fabric::fork::spawn(thread::Builder::new().name("farkv-member".into()), run)?;
+        Ok((Membership(Some((sender, thread))), entrance))
     }
 }
 
@@ -173,6 +186,8 @@ fn check_policy(map: &Map, evicts: bool) -> Result<(), membership::Error> {
 
 impl Drop for Membership {
     fn drop(&mut self) {
-        self.0.take().map(|(_, thread)| thread).map(JoinHandle::join);
+        if let Some((sender, thread)) = self.0.take() {
+            _ = (sender.send(Wake::Stop), thread.join());
+        }
     }
 }

@@ -10,9 +10,9 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use fabric::{FenceEvent, Host, Region, TroubleProbe};
+use fabric::{FenceEvent, Host, Region, TroubleProbe, control::Stream};
 use layouts::{ClientId, Moment, control::ToClient, metrics::Metrics};
-use mio::{Events, Poll, Token};
+use mio::{Events, Poll, Token, Waker};
 
 use super::{
     auth::Auth,
@@ -31,6 +31,9 @@ const FENCES_PER_TURN: usize = 4;
 /// The heap is trimmed once this many clients have left, and seven in eight.
 const CROWD: usize = 64;
 
+/// Where the connections go on which clients follow the cluster's map, and what wakes their thread.
+pub type Entrance = (Sender<Stream>, Arc<Waker>);
+
 /// What the loop's owner tells it. It ends when the sender is dropped.
 #[derive(Debug)]
 pub enum Command {
@@ -41,6 +44,8 @@ pub enum Command {
     /// Whether the node is a serving member of its cluster, or why not.
     #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Membership(Result<(), String>),
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
+    Followers(Entrance),
     /// Go on with this node, and then answer. No client may have been admitted yet.
     Replace(Box<Node>, Sender<()>),
     /// Fence all but the node's own client, and then answer.
@@ -55,6 +60,7 @@ pub struct EventLoop {
     pub(super) pause: Option<&'static str>,
     /// Why it is no serving member of its cluster, if so. It is then not ready, but takes clients.
     pub(super) exclusion: Option<String>,
+    pub(super) followers: Option<Entrance>,
     pub(super) trouble: TroubleProbe,
     pub(super) node: Node,
     pub(super) host: Host,
@@ -93,6 +99,7 @@ impl EventLoop {
         let since_1970 = since_1970.max(Moment(0).until(node.time()));
         Self {
             exclusion: auth.member.map(|_| "it has not yet joined its cluster".to_owned()),
+            followers: None,
             poll,
             listeners,
             auth,
@@ -173,6 +180,7 @@ impl EventLoop {
                 Ok(Command::Open) => self.pause = None,
                 Ok(Command::Map(number)) => self.node.learn_map(number),
                 Ok(Command::Membership(state)) => self.exclusion = state.err(),
+                Ok(Command::Followers(entrance)) => self.followers = Some(entrance),
                 Ok(Command::Replace(node, waiter)) => {
                     self.node = *node;
                     _ = waiter.send(());

@@ -69,10 +69,10 @@ impl EventLoop {
         let Some(mut connection) = self.connections.remove(&token) else { return };
         match self.converse(token, &mut connection, peer_closed) {
             Ok(None) => return drop(self.connections.insert(token, connection)),
-            Ok(Some(Opening::Lane(ticket, request))) => {
+            Ok(Some(opening)) => {
                 let socket = connection.stream.as_fd().as_raw_fd();
                 if self.poll.registry().deregister(&mut SourceFd(&socket)).is_ok() {
-                    self.host.open_lane(ticket, request, connection.stream);
+                    self.hand_over(opening, connection.stream);
                 }
             }
             ending => {
@@ -85,7 +85,16 @@ impl EventLoop {
         self.handshakes.remove(&token);
     }
 
-    /// Reads and answers. Returns an opening that a transport must answer instead.
+    /// Gives a connection to the part of the node that serves it from now on.
+    fn hand_over(&mut self, opening: Opening, stream: Stream) {
+        match (opening, &self.followers) {
+            (Opening::Lane(ticket, request), _) => self.host.open_lane(ticket, request, stream),
+            (_, Some((sender, waker))) => _ = sender.send(stream).map(|()| waker.wake()),
+            (_, None) => {}
+        }
+    }
+
+    /// Reads and answers. Returns the opening of a connection that is to be handed over.
     fn converse(
         &mut self,
         token: Token,
@@ -150,6 +159,13 @@ impl EventLoop {
                 let membership = if let Opening::Member(it, _) = opening { Some(it) } else { None };
                 connection.stage = Stage::Succeeding(ticket.client, access, membership);
                 self.successors.push(token);
+            }
+            Opening::Maps if self.followers.is_none() => {
+                control::encode_frame(&Answer::<()>::Err("it is in no cluster".into()), out)
+            }
+            Opening::Maps => {
+                control::encode_frame(&Answer::Ok(()), out);
+                return Some(opening);
             }
             lane @ Opening::Lane(..) => return Some(lane),
         }

@@ -26,6 +26,8 @@ use fabric::{
 };
 use mio::{Poll, Waker};
 
+#[cfg(feature = "cluster")]
+pub use self::event_loop::Entrance;
 use self::{
     auth::Auth,
     event_loop::{Command, EventLoop, WAKER},
@@ -178,11 +180,10 @@ impl Server {
             let recorder = Box::new(move |lineage: &layouts::region::Lineage| {
                 with_file(file.as_deref(), |file, region| file.record(region, lineage))
             });
-            this.membership = Some(applicant.start(Local {
-                tell,
-                recorder,
-                trouble: Box::new(move || trouble()),
-            })?);
+            let local = Local { tell, recorder, trouble: Box::new(move || trouble()) };
+            let (membership, entrance) = applicant.start(local)?;
+            this.membership = Some(membership);
+            this.command(Command::Followers(entrance))?;
         }
         Ok(this)
     }

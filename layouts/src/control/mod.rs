@@ -146,6 +146,9 @@ pub enum Opening {
     Member(Membership, Option<Ticket>),
     /// Answered with a [`Profile`].
     Profile,
+    /// A connection on which a client follows its cluster's map with [`MapQuery`]. It needs no
+    /// session, since a client whose map is out of date is refused one. Answered with `()`.
+    Maps,
 }
 
 /// What a node's process is.

@@ -17,7 +17,8 @@ pub struct WireVersion(u16);
 impl WireVersion {
     /// That of release 0.1.
     pub const V1: Self = Self(1);
-    /// Adds [`Opening::Profile`], [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the
+    /// Adds [`Opening::Profile`], [`Opening::Maps`],
+    /// [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the
     /// messages that take a session from one map to the next.
     pub const V2: Self = Self(2);
     /// The oldest that this build speaks.
@@ -59,7 +60,7 @@ impl Message for Opening {
     fn since(&self) -> WireVersion {
         use Opening::*;
         match self {
-            Profile | Lane(_, LaneRequest::RdmaOfClass(..)) => WireVersion::V2,
+            Profile | Maps | Lane(_, LaneRequest::RdmaOfClass(..)) => WireVersion::V2,
             Session | Lane(..) | Stats | Metrics | Successor(_) | Member(..) => WireVersion::V1,
         }
     }

@@ -34,15 +34,24 @@ impl Cluster {
 
     /// One with no nodes yet.
     pub fn create(etcd: Etcd, transport: Transport, replicas: u8, lease: Duration) -> Result<Self> {
-        let target =
-            Target { address: format!("etcd://{}/{}", etcd.endpoints, Self::NAME), transport };
-        programs::output_of(target.kv().args([
-            "cluster",
-            "create",
-            "--replicas",
-            &replicas.to_string(),
-        ]))?;
+        Self::create_with(etcd, transport, &["--replicas", &replicas.to_string()], lease)
+    }
+
+    /// Likewise, with these flags for `kv cluster create`.
+    pub fn create_with(
+        etcd: Etcd,
+        transport: Transport,
+        flags: &[&str],
+        lease: Duration,
+    ) -> Result<Self> {
+        let target = Self::target_at(&etcd.endpoints, transport);
+        programs::output_of(target.kv().args(["cluster", "create"]).args(flags))?;
         Ok(Self { nodes: Vec::new(), etcd, target, node_bytes: 16 << 20, lease, flags: Vec::new() })
+    }
+
+    /// For clients that know only these endpoints of its etcd.
+    pub fn target_at(endpoints: &str, transport: Transport) -> Target {
+        Target { address: format!("etcd://{endpoints}/{}", Self::NAME), transport }
     }
 
     /// Starts some more nodes on loopback, and waits until they have their shares.

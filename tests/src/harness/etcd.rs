@@ -1,7 +1,8 @@
 //! An etcd of one or more members, each in a process of its own.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, TcpListener},
+    io::{Read, Write},
+    net::{IpAddr, Ipv4Addr, TcpListener, TcpStream},
     process::{Command, Stdio},
 };
 
@@ -75,6 +76,23 @@ impl Etcd {
                 .success())
         })?;
         Ok(this)
+    }
+
+    /// The `HOST:PORT` of one member.
+    pub fn endpoint(&self, member: usize) -> &str {
+        self.endpoints.split(',').nth(member).expect("it has that member")
+    }
+
+    /// How many requests an endpoint has had, by its own metrics: of one gRPC method, or of all.
+    pub fn requests(endpoint: &str, method: Option<&str>) -> Result<u64> {
+        let (mut stream, mut page) = (TcpStream::connect(endpoint)?, String::new());
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        stream.read_to_string(&mut page)?;
+        let label = method.map(|it| format!("grpc_method=\"{it}\"")).unwrap_or_default();
+        let name = format!("grpc_server_started_total{{{label}");
+        let lines = page.lines().filter(|it| it.starts_with(&name));
+        let counts = lines.filter_map(|it| it.rsplit(' ').next()?.parse::<f64>().ok());
+        counts.map(|it| it as u64).reduce(|a, b| a + b).context("etcd has no such metric")
     }
 
     /// `etcdctl`, still without its subcommand.

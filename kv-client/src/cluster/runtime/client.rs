@@ -1,8 +1,8 @@
-//! The client of a cluster: it follows the map in etcd, and holds the routes of the latest.
+//! The client of a cluster: it holds the routes of the latest map, which `following` brings it.
 
 use std::{
     sync::{
-        Arc, Mutex, OnceLock, Weak,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread::{self, Thread},
@@ -10,9 +10,13 @@ use std::{
 };
 
 use fabric::Deadline;
-use membership::{Location, Map, Registry, Revision};
+use membership::{Location, Map, Registry};
 
-use super::routes::{Routes, now};
+use super::{
+    etcd::EtcdReader,
+    following,
+    routes::{Routes, now},
+};
 use crate::{
     Error,
     cluster::protocol::{Doubts, find_unchanged},
@@ -20,10 +24,13 @@ use crate::{
     state::{lock, random},
 };
 
-/// However many calls are stalled, etcd is asked no more often than this.
-const LEAST_POLL_PAUSE: Duration = Duration::from_millis(40);
-/// How long an endpoint is given before the next is tried.
-const POLL_LIMIT: Duration = Duration::from_secs(1);
+/// Where a map came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Source {
+    Node,
+    /// Only etcd can say that the cluster has been made anew.
+    Etcd,
+}
 
 #[derive(Debug)]
 pub struct ClusterClient {
@@ -32,8 +39,15 @@ pub struct ClusterClient {
     /// That of the first node that it reached.
     transport: OnceLock<fabric::Transport>,
     current: Mutex<Arc<Routes>>,
-    watcher: OnceLock<Thread>,
-    /// Why etcd could not be read, if it last could not.
+    /// Held while the routes are replaced.
+    adopting: Mutex<()>,
+    follower: OnceLock<Thread>,
+    /// Whether a call has taken the routes, and whether one has stalled, since the follower looked.
+    pub(super) is_used: AtomicBool,
+    pub(super) is_hurried: AtomicBool,
+    /// When a node or etcd last confirmed the map, or etcd failed to.
+    attempted: AtomicU64,
+    /// Why etcd could not be read, if it last could not and no node has helped since.
     trouble: Mutex<Option<Error>>,
     /// Versions count up from a random one.
     pub(super) next_version: AtomicU64,
@@ -44,47 +58,93 @@ pub struct ClusterClient {
 impl ClusterClient {
     /// Reads the map, and connects to one node. The others are connected to as calls need them.
     pub fn connect(location: &Location, dialler: Dialler) -> Result<Arc<Self>, Error> {
-        let options = dialler.options.clone();
+        let options = &dialler.options;
         if options.transport == Some(fabric::Transport::Shm) {
             return Err(Error::Setting("a cluster is reached over rdma or tcp, not shm".into()));
         }
         let mut deadline = Deadline::after(options.timeout);
         deadline.start();
         let share = options.timeout / location.endpoints() as u32;
-        let mut registry = Registry::new(location, &options.etcd, share)?;
-        let (asked, (revision, map)) = (now(), registry.map()?);
-        registry.set_timeout(POLL_LIMIT);
+        let mut etcd = EtcdReader::new(Registry::new(location, &options.etcd, share)?);
         let this = Arc::new(Self {
             dialler: Dialler { address: location.to_string(), ..dialler },
             transport: OnceLock::new(),
-            current: Routes::new(map.clone()).into(),
-            watcher: OnceLock::new(),
+            current: Routes::new(Map::new(0, 1, 1, 0, Map::LEASE)).into(),
+            adopting: Mutex::default(),
+            follower: OnceLock::new(),
+            is_used: AtomicBool::new(true),
+            is_hurried: AtomicBool::new(false),
+            attempted: AtomicU64::new(0),
             trouble: Mutex::default(),
             next_version: random().into(),
             doubts: Doubts::default(),
             is_interrupted: AtomicBool::new(false),
         });
-        this.adopt(&map, asked);
-        let own = Arc::downgrade(&this);
-        let watcher =
-            crate::runtime::spawn("farkv-map", move || watch(&own, registry, revision, map));
-        _ = this.watcher.set(watcher.map_err(Error::not_applied)?);
+        etcd.read(&Arc::downgrade(&this))?;
+        _ = this.follower.set(following::start(&this, etcd).map_err(Error::not_applied)?);
         let transport = this.with_any(deadline, |it| Ok(it.transport()))?;
         this.transport.get_or_init(|| transport);
         Ok(this)
     }
 
-    /// Has the map read again soon.
+    /// Says that a call is stalled, and may need a newer map or a lease.
     pub(super) fn hurry(&self) {
-        self.watcher.get().inspect(|it| it.unpark());
+        self.is_hurried.store(true, Relaxed);
+        self.wake_follower();
     }
 
+    #[cold]
+    fn wake_follower(&self) {
+        self.is_used.store(true, Relaxed);
+        self.follower.get().inspect(|it| it.unpark());
+    }
+
+    /// The routes for a call. If the client has been idle, they may be out of date and have no lease.
     pub(super) fn routes(&self) -> Arc<Routes> {
+        if !self.is_used.load(Relaxed) {
+            self.wake_follower();
+        }
+        self.last_routes()
+    }
+
+    /// The same, without counting as a use.
+    pub(super) fn last_routes(&self) -> Arc<Routes> {
         lock(&self.current).clone()
     }
 
+    /// The map, for work that goes to each node directly, where no node would turn an old map away.
+    /// If the client has been idle, this waits a moment for a current one.
     pub fn map(&self) -> Arc<Map> {
+        let term = self.routes().map.term();
+        let oldest = now().saturating_sub(term.as_nanos() as u64);
+        let mut deadline = Deadline::after(self.dialler.options.timeout.min(3 * term));
+        while self.attempted.load(Relaxed) < oldest
+            && !self.lacks_source()
+            && deadline.remaining().is_some()
+        {
+            deadline.sleep(Duration::from_millis(1));
+        }
         self.routes().map.clone()
+    }
+
+    /// Whether the last attempt to confirm the map got help from neither a node nor etcd.
+    fn lacks_source(&self) -> bool {
+        lock(&self.trouble).is_some()
+    }
+
+    /// Forgets how the last attempt ended, which says nothing of the time after a rest.
+    pub(super) fn note_idle(&self) {
+        *lock(&self.trouble) = None;
+    }
+
+    /// Notes that a node or etcd has confirmed the map, or why etcd has not.
+    pub(super) fn note_attempt(&self, trouble: Option<Error>) {
+        self.attempted.store(now(), Relaxed);
+        let mut last = lock(&self.trouble);
+        if let (Some(error), None) = (&trouble, &*last) {
+            tracing::warn!("the cluster's map cannot be read for now: {error}");
+        }
+        *last = trouble;
     }
 
     pub fn transport(&self) -> fabric::Transport {
@@ -100,7 +160,7 @@ impl ClusterClient {
 
     /// Does something with the client of any node that is connected.
     pub fn with_connected<T>(&self, work: impl FnOnce(&NodeClient) -> T) -> Option<T> {
-        let routes = self.routes();
+        let routes = self.last_routes();
         (0..routes.replicas.len()).find_map(|it| routes.client(it)).map(work)
     }
 
@@ -115,12 +175,16 @@ impl ClusterClient {
         }
     }
 
-    /// Takes the map that etcd had at some moment since `asked`.
-    fn adopt(&self, map: &Map, asked: u64) {
-        let old = self.routes();
-        let routes =
-            if map.number == old.map.number { old.clone() } else { old.successor(map.clone()) };
-        map.lease().inspect(|it| routes.leased_until.store(asked + it.as_nanos() as u64, Relaxed));
+    /// Takes a map, and a lease on it, unless the other source has brought a later map meanwhile.
+    pub(super) fn adopt(&self, map: &Map, leased_until: Option<Duration>, source: Source) {
+        let (_turn, old) = (lock(&self.adopting), self.last_routes());
+        let routes = match map.seed == old.map.seed {
+            true if map.number == old.map.number => old.clone(),
+            true if map.number < old.map.number => return,
+            false if source == Source::Node => return,
+            _ => old.successor(map.clone()),
+        };
+        leased_until.map(|it| routes.leased_until.fetch_max(it.as_nanos() as u64, Relaxed));
         if Arc::ptr_eq(&routes, &old) {
             return;
         }
@@ -141,37 +205,6 @@ impl ClusterClient {
 
 impl Drop for ClusterClient {
     fn drop(&mut self) {
-        self.hurry();
-    }
-}
-
-/// Reads the map three times a lease, and sooner when a call is stalled.
-fn watch(
-    cluster: &Weak<ClusterClient>,
-    mut registry: Registry,
-    mut revision: Revision,
-    mut map: Map,
-) {
-    loop {
-        thread::sleep(LEAST_POLL_PAUSE);
-        thread::park_timeout(
-            (Duration::from_micros(map.lease_micros) / 3).saturating_sub(LEAST_POLL_PAUSE),
-        );
-        if cluster.strong_count() == 0 {
-            return;
-        }
-        let (asked, result) = (now(), registry.map_since(revision));
-        let Some(cluster) = cluster.upgrade() else { return };
-        let result = result.map(|news| {
-            if let Some(news) = news {
-                (revision, map) = news;
-            }
-            cluster.adopt(&map, asked);
-        });
-        let mut trouble = lock(&cluster.trouble);
-        if let (Err(error), None) = (&result, &*trouble) {
-            tracing::warn!("the cluster's map cannot be read for now: {error}");
-        }
-        *trouble = result.err().map(Error::from);
+        self.wake_follower();
     }
 }

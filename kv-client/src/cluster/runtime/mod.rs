@@ -1,6 +1,8 @@
-//! Runs the cluster's protocol for real: follows the map in etcd, and keeps a client for each node.
+//! Runs the cluster's protocol for real: follows the map, and keeps a client for each node.
 
 mod client;
+mod etcd;
+mod following;
 mod replica;
 mod routes;
 mod transport;

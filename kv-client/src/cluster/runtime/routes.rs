@@ -3,19 +3,13 @@
 use std::sync::{Arc, OnceLock, atomic::AtomicU64};
 
 use membership::Map;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::replica::Replica;
 use crate::{cluster::protocol::find_unchanged, runtime::NodeClient};
 
-/// Nanoseconds on a clock that goes on while the host is suspended. On one that stopped, a lease would
-/// seem to last past a change of map (R4).
+/// Nanoseconds on the clock of leases.
 pub fn now() -> u64 {
-    #[cfg(target_os = "linux")]
-    let time = clock_gettime(ClockId::Boottime);
-    #[cfg(not(target_os = "linux"))]
-    let time = clock_gettime(ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    membership::now().as_nanos() as u64
 }
 
 /// What calls under one number of the map use.

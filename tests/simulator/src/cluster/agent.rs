@@ -5,7 +5,7 @@ use std::{cell::RefCell, rc::Rc, time::Duration};
 use kv_client::simulation::reconcile;
 use kv_server::Ending;
 use layouts::{Moment, control::Access, region::Lineage};
-use membership::{Candidate, Map, NodeId, Obstacle, Progress, Registration};
+use membership::{Candidate, Map, NodeId, Obstacle, Outage, Progress, Registration};
 
 use super::{Cluster, Etcd, Machine, chaos, member::Member, store::Image};
 use crate::{
@@ -87,9 +87,15 @@ impl Machine {
             && self.world.cut_until.get() <= self.world.now()
     }
 
+    /// Waits for the next turn, which comes sooner if a client waits for a lease.
     async fn pause(&self) {
         let (world, lease) = (&self.world, self.world.plan.lease);
-        world.executor.sleep(lease / 16 + world.delay(lease / 8, Default::default())).await;
+        let turn = world.now() + lease / 16 + world.delay(lease / 8, Default::default());
+        world.executor.sleep(lease / 32).await;
+        let due = || turn.min(self.followers.next_reading());
+        while world.now() < due() {
+            world.executor.wait(&self.followers.wanted, due()).await;
+        }
     }
 }
 
@@ -180,10 +186,18 @@ async fn run(cluster: Rc<Cluster>, machine: Rc<Machine>) {
             it.register(&own);
             it.map()
         };
+        let (began, followers) = (world.now(), &machine.followers);
         let Some((revision, map)) = etcd.ask(machine.out_of_reach_until(), read).await else {
+            followers.set_outage(&machine, Some(Outage::NoEtcd));
             continue;
         };
-        if seen.note(revision, world.now()) {
+        followers.set_outage(&machine, None);
+        let is_new = seen.note(revision, world.now());
+        // The other turns stand for a quiet watch, which gives no lease.
+        if is_new || followers.next_reading() <= began {
+            followers.confirm(&machine, &map, cluster.plan.settings, began);
+        }
+        if is_new {
             machine.store.lineage.borrow_mut().partitions = map.partitions_of(id);
             world.host.node().learn_map(map.number);
             world.executor.notify(&world.host.arrived);

@@ -68,7 +68,7 @@ async fn await_rest(cluster: &Cluster) -> Verdict {
         let ((revision, map), all) = (etcd.map(), etcd.registrations());
         // A node with the only copy of something waits for an operator, and there is none.
         let mut running = cluster.present();
-        running.retain(|it| it.waits_under.get() != Some(revision) || !has_loss(&map));
+        running.retain(|it| it.waits_under.get() != Some(revision) || !map.has_loss());
         let is_done = all.len() == running.len()
             && running.iter().all(|node| all.iter().any(|it| it.id == node.id))
             && all.iter().all(|it| it.reports(map.number, &membership::Progress::Done));
@@ -79,10 +79,6 @@ async fn await_rest(cluster: &Cluster) -> Verdict {
         stage.executor.sleep(stage.plan.lease / 4).await;
     }
     Err(format!("the map does not come to rest: {:?}, {:?}", etcd.map(), etcd.registrations()))
-}
-
-fn has_loss(map: &Map) -> bool {
-    map.placements.iter().any(|it| map.is_lost(it))
 }
 
 fn judge_map(cluster: &Cluster, map: &Map) -> Verdict {

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// How many kinds of event there are.
-pub const EVENTS: usize = 10;
+pub const EVENTS: usize = 11;
 /// The one that copies a region.
 pub const COPY: usize = 9;
 
@@ -52,7 +52,7 @@ pub async fn strike(cluster: Rc<Cluster>) {
             Some(2) => stage.executor.stop(world.host.process.get(), until()),
             Some(3) => world.cut_until.set(until()),
             Some(4) => machine.astray_until.set(until()),
-            Some(5) => cluster.etcd.down_until.set(until()),
+            Some(5) => cluster.etcd.down_until.update(|it| it.max(until())),
             Some(6) if has_room => cluster.add(None),
             Some(7) => {
                 let (revision, map) = cluster.etcd.map();
@@ -62,10 +62,10 @@ pub async fn strike(cluster: Rc<Cluster>) {
                     cluster.etcd.publish(revision, map);
                 }
             }
-            // A client loses etcd at about the time at which a node that it still reaches is missed.
+            // A client loses etcd, and the news of the other nodes, at about the time at which a node
+            // that it still reaches is missed.
             Some(8) => {
-                let (until, place) =
-                    (until() + lease, stage.rng().usize(..cluster.astray_until.len()));
+                let (until, place) = (until() + lease, stage.rng().usize(..cluster.strays.len()));
                 stage.faults_end.set(stage.faults_end.get().max(until));
                 let freezes = stage.rng().bool();
                 if freezes {
@@ -74,10 +74,19 @@ pub async fn strike(cluster: Rc<Cluster>) {
                     machine.astray_until.set(until)
                 }
                 stage.executor.sleep(lease / 2 + stage.delay(lease / 2, Default::default())).await;
-                cluster.astray_until[place].set(until);
+                cluster.strays[place].set((until, machine.id));
             }
             Some(COPY) if has_room => {
                 stage.executor.spawn(Process::OUTSIDE, restore(cluster.clone(), machine.clone()));
+            }
+            Some(10) => {
+                let (revision, map) = cluster.etcd.map();
+                let mut next = (*map).clone();
+                let draining = map.nodes.iter().find(|it| it.is_draining);
+                if draining.is_some_and(|it| next.undrain(&it.address).is_ok()) {
+                    reached("a drain was undone");
+                    cluster.etcd.publish(revision, next);
+                }
             }
             _ => {}
         }

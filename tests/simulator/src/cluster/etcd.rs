@@ -23,6 +23,8 @@ pub struct Etcd {
     /// By address, with the ends of their leases.
     registrations: RefCell<BTreeMap<String, (Registration, Time)>>,
     pub down_until: Cell<Time>,
+    /// The number of the last map whose successor has holders that a leased read could miss.
+    pub contradicted: Cell<u64>,
 }
 
 impl Etcd {
@@ -34,6 +36,7 @@ impl Etcd {
             map: (1, map.into()).into(),
             registrations: RefCell::default(),
             down_until: Cell::new(0),
+            contradicted: Cell::new(0),
         }
     }
 
@@ -94,6 +97,9 @@ impl Etcd {
             {
                 fabric::hooks::reached("a cache gave a partition up");
                 self.stage.note_eviction();
+                self.contradicted.set(old.number);
+            } else if old.reads_backups(before) && had.len() > 1 && had != has {
+                self.contradicted.set(old.number);
             }
         }
         self.replace_map(map);

@@ -1,4 +1,4 @@
-//! A client process of the cluster, as in `kv_client`'s `view`.
+//! A client process of the cluster, as in `kv_client`'s `cluster/runtime`.
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,9 +13,9 @@ use kv_client::{
         find_unchanged,
     },
 };
-use membership::Map;
+use membership::{Map, NodeId};
 
-use super::Cluster;
+use super::{Cluster, leases};
 use crate::{
     calls::{Reactor, Store},
     client::Client,
@@ -41,6 +41,9 @@ pub struct Member {
     place: usize,
     view: RefCell<Option<Rc<View>>>,
     has_view: Signal,
+    /// When a call last took the view, and what tells the task that follows the map.
+    last_used: Cell<Time>,
+    pub used: Signal,
     doubts: Doubts,
     reactor: Reactor,
 }
@@ -56,29 +59,42 @@ impl Member {
             place,
             view,
             has_view,
+            last_used: cluster.stage.now().into(),
+            used: Signal::default(),
             doubts,
             reactor: Reactor::default(),
         });
-        cluster.stage.executor.spawn(process, this.clone().watch());
+        cluster.stage.executor.spawn(process, leases::follow(this.clone()));
         this
     }
 
     pub fn astray_until(&self) -> Time {
-        self.cluster.astray_until.get(self.place).map_or(0, Cell::get)
+        self.cluster.strays.get(self.place).map_or(0, |it| it.get().0)
     }
 
-    async fn watch(self: Rc<Self>) {
-        let (cluster, stage) = (&self.cluster, &self.cluster.stage);
-        loop {
-            let (asked, astray_until) = (stage.now(), self.astray_until());
-            if let Some((_, map)) = cluster.etcd.ask(astray_until, super::Etcd::map).await {
-                self.adopt(map, asked);
-            }
-            stage.executor.sleep(stage.plan.lease / 6).await;
+    /// Whether it cannot ask a node about the map just now.
+    pub fn is_cut_from(&self, node: NodeId) -> bool {
+        let stray = self.cluster.strays.get(self.place).map(Cell::get);
+        stray
+            .is_some_and(|(until, companion)| until > self.cluster.stage.now() && node != companion)
+    }
+
+    pub fn map(&self) -> Option<Arc<Map>> {
+        self.view.borrow().as_ref().map(|it| it.map.clone())
+    }
+
+    /// Only the plan's clients rest, and as soon as the plan says, even in a call.
+    pub fn is_idle(&self) -> bool {
+        let cluster = &self.cluster;
+        self.place < cluster.strays.len()
+            && cluster.stage.now() - self.last_used.get() > cluster.plan.idle_after
+    }
+
+    /// Takes a map and the end of a lease on it, unless it has a later map.
+    pub fn adopt(&self, map: Arc<Map>, leased_until: Option<Time>) {
+        if self.map().is_some_and(|it| it.number > map.number) {
+            return;
         }
-    }
-
-    fn adopt(&self, map: Arc<Map>, asked: Time) {
         let (executor, old) = (&self.cluster.stage.executor, self.view.take());
         let view = old.clone().filter(|it| it.map.number == map.number).unwrap_or_else(|| {
             let client = |it: &membership::NodeInfo| {
@@ -97,7 +113,7 @@ impl Member {
             }
             Rc::new(View { map: map.clone(), clients, leased_until: Cell::new(0) })
         });
-        map.lease().inspect(|it| view.leased_until.set(asked + it.as_nanos() as Time));
+        view.leased_until.update(|it| it.max(leased_until.unwrap_or(0)));
         self.view.replace(Some(view));
         executor.notify(&self.has_view);
         let Some(old) = old.filter(|it| it.map.number != map.number) else { return };
@@ -130,6 +146,8 @@ impl Member {
     }
 
     fn view(&self) -> Rc<View> {
+        self.last_used.set(self.cluster.stage.now());
+        self.cluster.stage.executor.notify(&self.used);
         self.view.borrow().clone().expect("a map has been read")
     }
 
@@ -213,7 +231,12 @@ impl ReplicaTransport for Nodes<'_> {
     }
 
     fn is_leased(&self) -> bool {
-        self.now() < self.view.leased_until.get()
+        let (cluster, number) = (&self.member.cluster, self.view.map.number);
+        let is_leased = self.now() < self.view.leased_until.get();
+        if is_leased && number <= cluster.etcd.contradicted.get() {
+            cluster.stage.fail(format_args!("a lease on map {number} has outlasted that map (R4)"));
+        }
+        is_leased
     }
 
     /// It is only a hint, so any answer must be safe.

@@ -4,6 +4,7 @@ mod agent;
 mod audit;
 mod chaos;
 mod etcd;
+mod leases;
 mod member;
 mod plan;
 mod store;
@@ -20,6 +21,7 @@ use membership::NodeId;
 pub use self::plan::ClusterPlan;
 use self::{
     etcd::Etcd,
+    leases::Followers,
     member::Member,
     store::{Image, Store},
 };
@@ -41,6 +43,7 @@ pub struct Machine {
     pub waits_under: Cell<Option<u64>>,
     /// Until then it cannot reach etcd, though clients may reach it.
     pub astray_until: Cell<Time>,
+    pub followers: Followers,
 }
 
 pub struct Cluster {
@@ -49,8 +52,8 @@ pub struct Cluster {
     pub etcd: Etcd,
     /// By their identities.
     pub machines: RefCell<Vec<Rc<Machine>>>,
-    /// For each of the plan's clients, until when it cannot reach etcd.
-    pub astray_until: Vec<Cell<Time>>,
+    /// For each of the plan's clients, until when it can ask only one node about the map, and not etcd.
+    pub strays: Vec<Cell<(Time, NodeId)>>,
     pub last_version: Cell<u64>,
     /// How many stores there have been.
     stores: Cell<u64>,
@@ -119,9 +122,15 @@ impl Cluster {
             store.lineage.borrow().identity
         ));
         world.host.is_old.set(self.plan.old.hit(&mut stage.rng()));
-        let (waits_under, astray_until) = Default::default();
-        let machine =
-            Rc::new(Machine { id, store, world: world.clone(), waits_under, astray_until });
+        let (waits_under, astray_until, followers) = Default::default();
+        let machine = Rc::new(Machine {
+            id,
+            store,
+            world: world.clone(),
+            waits_under,
+            astray_until,
+            followers,
+        });
         self.machines.borrow_mut().push(machine.clone());
         stage.executor.spawn(world.host.process.get(), restart::start(world));
         stage.executor.spawn(Process::OUTSIDE, agent::supervise(self.clone(), machine));
@@ -135,7 +144,7 @@ pub fn begin(stage: &Rc<Stage>) {
         plan,
         etcd: Etcd::new(stage, &plan),
         machines: RefCell::default(),
-        astray_until: stage.plan.clients.iter().map(|_| Cell::new(0)).collect(),
+        strays: stage.plan.clients.iter().map(|_| Cell::new((0, NodeId(0)))).collect(),
         last_version: Cell::new(1 << 40),
         stores: Cell::new(0),
     });

@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use layouts::{Shape, control::Access};
+use membership::Settings;
 
 use super::chaos::EVENTS;
 use crate::{
@@ -20,6 +21,9 @@ pub struct ClusterPlan {
     pub is_tight: bool,
     /// A node speaks only wire 1.
     pub old: Odds,
+    pub settings: Settings,
+    /// How long after its last call a client stops following the map.
+    pub idle_after: Time,
     /// The most by which two nodes' clocks differ.
     pub skew: Time,
     /// The longest time between two events, and the weight of each kind.
@@ -88,6 +92,8 @@ impl Plan {
             segments,
             is_tight,
             old,
+            settings: Settings { serves_without_etcd: evicts && rng.bool() },
+            idle_after: pick(rng, &[lease / 8, 16 * lease]),
             skew: pick(rng, &[0, lease / 10, lease]),
             calm: pick(rng, &[1, 3, 8]) * lease,
             events: [(); EVENTS].map(|()| pick(rng, &[0, 0, 1, 3])),

@@ -22,14 +22,8 @@ fn create(endpoint: &str, flags: &[&str]) -> Ended {
     Ended::of(programs::named("kv").args(words).args(flags))
 }
 
-/// By etcd's own count.
 fn logins(etcd: &Etcd) -> Result<u32> {
-    let (mut stream, mut page) = (TcpStream::connect(&etcd.endpoints)?, String::new());
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
-    stream.read_to_string(&mut page)?;
-    let name = "grpc_server_started_total{grpc_method=\"Authenticate\"";
-    let count = page.lines().find(|it| it.starts_with(name)).and_then(|it| it.rsplit(' ').next());
-    Ok(count.unwrap_or("etcd counts no logins").parse()?)
+    Ok(Etcd::requests(&etcd.endpoints, Some("Authenticate"))?.try_into()?)
 }
 
 mod outside {

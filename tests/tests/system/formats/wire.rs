@@ -266,7 +266,14 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
     }
     samples.frame("to-node.left-map", vec![ToNode::LeftMap]);
     samples.frame("to-node.enter-map", vec![ToNode::EnterMap(300)]);
+    samples.frame("hello.maps", Hello { opening: Opening::Maps, proof: None });
+    samples.frame("maps.query", MapQuery { seed: 7, number: 300 });
+    let news = MapNews { is_confirmed: true, record: Some(vec![8, 9]), lease_micros: Some(300) };
+    samples.frame("maps.news", news);
     let golden = [
+        ("hello.maps", "020000000700"),
+        ("maps.query", "0300000007ac02"),
+        ("maps.news", "08000000010102080901ac02"),
         ("answer.profile", "090000000005312e322e33ac02"),
         ("challenge.more", "0103776879"),
         ("hello.profile", "020000000600"),

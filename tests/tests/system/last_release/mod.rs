@@ -23,6 +23,7 @@ over!(#[ignore = "needs the last release, which `scripts/test release` builds"] 
 over!(#[ignore = "needs the last release, which `scripts/test release` builds"] [tcp]:
     a_snapshot_is_upgraded_and_rolled_back,
     todays_kv_reports_what_an_older_node_can_tell,
+    the_last_release_keeps_its_rules_in_a_cache_that_serves_without_etcd,
 );
 
 /// Starts a node with flags that the last release has too.
@@ -141,6 +142,34 @@ fn a_mixed_cluster_serves_both_clients_while_its_nodes_change_release(
         }
         calls::check(&releases, &cluster.target)?;
     }
+    Ok(())
+}
+
+fn the_last_release_keeps_its_rules_in_a_cache_that_serves_without_etcd(
+    transport: Transport,
+) -> Result<()> {
+    let [last, today] = &Release::both()?;
+    let flags = ["--replicas", "2", "--serve-without-etcd"];
+    let mut cluster = Cluster::create_with(Etcd::start()?, transport, &flags, PATIENCE)?;
+    cluster.flags = ["--when-full", "evict"].map(str::to_owned).into();
+    // Every map so far is published by the last release, and the setting outlasts them.
+    cluster.add_as(last.kv_server(), &[])?;
+    cluster.settle()?;
+    let client = cluster.target.client()?;
+    client.put("key", "first")?;
+    cluster.add_as(today.kv_server(), &[])?;
+    assert_eq!(cluster.settle()?["serves_without_etcd"], true);
+    output_of(last.kv(&cluster.target).args(["cluster", "status"]))?;
+    let mut old = last.worker(&cluster.target, &["obey"])?;
+    assert_eq!(old.ask("get key")?, "first");
+
+    cluster.etcd.members[0].stop()?;
+    std::thread::sleep(membership::Map::LEASE * 5 / 4);
+    old.tell("get key")?;
+    client.put("key", "second")?;
+    assert_eq!(old.lines_so_far().next(), None);
+    cluster.etcd.members[0].resume()?;
+    assert_eq!(old.line()?, "second");
     Ok(())
 }
 
