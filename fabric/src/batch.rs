@@ -42,6 +42,12 @@ pub enum Verb {
 }
 
 impl Verb {
+    /// Whether it is a compare-and-swap.
+    #[inline]
+    pub fn is_swap(&self) -> bool {
+        matches!(self, Self::Cas { .. })
+    }
+
     /// The first byte of the region that it touches, and where its data is.
     #[inline]
     pub fn target(&self) -> (Address, Span) {
@@ -227,6 +233,18 @@ impl Batch {
             self.verbs.push(verb);
         }
         self.changes_region = self.verbs.iter().any(|it| !matches!(it, Verb::Read { .. }));
+    }
+
+    /// Makes the last `count` compare-and-swaps look as if they had lost, since they were refused.
+    #[cold]
+    pub fn refuse_last_swaps(&mut self, count: usize) {
+        let swaps = self.verbs.iter().rev().filter_map(|verb| match *verb {
+            Verb::Cas { span, expected, .. } => Some((span, !expected)),
+            _ => None,
+        });
+        for (span, found) in swaps.take(count) {
+            self.buffer.as_mut_bytes()[span.range()].copy_from_slice(&found.to_le_bytes());
+        }
     }
 
     /// Whether it has a WRITE or a compare-and-swap.

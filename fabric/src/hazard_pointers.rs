@@ -21,6 +21,10 @@ use layouts::{
 
 use crate::{Region, Verb};
 
+/// The values of the revoked flag other than zero.
+const FENCED: u64 = 1;
+const SUSPENDED: u64 = 2;
+
 /// One lane's hazard pointers in a region.
 ///
 /// For a batch that changes the region, the client calls [`publish`](Self::publish), then
@@ -83,7 +87,7 @@ impl HazardPointers {
         covered
     }
 
-    /// Client: whether the node has revoked the lane.
+    /// Client: whether the node has fenced or suspended the lane.
     #[inline]
     pub fn is_revoked(&self) -> bool {
         let word = &self.words()[HazardWords::REVOKED];
@@ -93,6 +97,11 @@ impl HazardPointers {
         // Only `Relaxed` loads are defined on read-only memory. That is enough: a read-only lane
         // publishes no pointer, and a memory fence orders its READs before this load.
         word.load(Ordering::Relaxed) != 0
+    }
+
+    /// Client: whether a lane that was found revoked may go on later.
+    pub fn is_suspended(&self) -> bool {
+        self.words()[HazardWords::REVOKED].load(Ordering::Relaxed) == SUSPENDED
     }
 
     /// Client: withdraws the pointers, once the batch has made its last change.
@@ -105,8 +114,30 @@ impl HazardPointers {
     /// change or point to. The node must keep those segments until the pointers are clear, or the
     /// lane's process has ended. A client wrote the words, so their count and ranges are clamped.
     pub fn revoke(&self) -> Vec<SegmentId> {
+        self.words()[HazardWords::REVOKED].store(FENCED, Ordering::SeqCst);
+        self.published()
+    }
+
+    /// Node: like [`Self::revoke`], but only until [`Self::resume`].
+    pub fn suspend(&self) -> Vec<SegmentId> {
+        self.change_flag(0, SUSPENDED);
+        self.published()
+    }
+
+    /// Node: ends a suspension. The client must have said that no call of the lane is under way: one
+    /// that had loaded from the region during the suspension would find the flag clear.
+    pub fn resume(&self) {
+        self.change_flag(SUSPENDED, 0);
+    }
+
+    /// A lane that is fenced stays so.
+    fn change_flag(&self, from: u64, to: u64) {
+        let flag = &self.words()[HazardWords::REVOKED];
+        _ = flag.compare_exchange(from, to, Ordering::SeqCst, Ordering::SeqCst);
+    }
+
+    fn published(&self) -> Vec<SegmentId> {
         let words = self.words();
-        words[HazardWords::REVOKED].store(1, Ordering::SeqCst);
         let count =
             words[HazardWords::COUNT].load(Ordering::SeqCst).min(HazardWords::CAPACITY as u64);
         let mut runs: Vec<_> = words[HazardWords::FIRST..][..count as usize]

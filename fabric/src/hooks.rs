@@ -62,6 +62,18 @@ pub enum Mistake {
     RepeatVersions,
     /// A node that restarts takes a segment that was open as ending where it did when granted.
     LeaveOpenUnmeasured,
+    /// The node takes a client as suspended without refusing its verbs.
+    EmptySuspension,
+    /// A session asks to resume while one of its lanes is still in a call.
+    ResumeInCall,
+    /// A session resumes without learning what was retired meanwhile.
+    ResumeWithoutCatchingUp,
+    /// A write whose CAS had won when the rest of its batch was refused is made again.
+    RepeatAfterSuspension,
+    /// A cleaner goes on with its job after a suspension.
+    KeepJobAfterSuspension,
+    /// A lane uses a segment that was granted before a suspension.
+    KeepGrantAfterSuspension,
     /// The node grants memory to a writer while an earlier one waits for it.
     ServeOutOfTurn,
     /// The node evicts while room is idle in open segments.

@@ -56,7 +56,7 @@ pub enum HostError {
     },
 }
 
-/// The progress of a fence.
+/// The progress of a fence, or of a suspension.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FenceEvent {
     /// The client can start no change to the region. This comes once for each fence.
@@ -69,6 +69,18 @@ pub enum FenceEvent {
     },
     /// The batches that pinned segments have ended, or their process has.
     Released {
+        /// The client.
+        client: ClientId,
+    },
+    /// The client's verbs are refused.
+    Suspended {
+        /// The client.
+        client: ClientId,
+        /// As after a fence, but until the client is resumed or fenced.
+        pinned: Vec<SegmentId>,
+    },
+    /// They are carried out again.
+    Resumed {
         /// The client.
         client: ClientId,
     },
@@ -99,6 +111,8 @@ pub struct Host {
     fencing: HashMap<ClientId, Vec<SegmentId>>,
     /// Fenced clients whose segments are still pinned.
     pinning: Vec<ClientId>,
+    /// Suspensions and resumptions that are not yet in force, as they will be reported.
+    switching: HashMap<ClientId, FenceEvent>,
 }
 
 impl Host {
@@ -136,6 +150,7 @@ impl Host {
             tcp: None,
             fencing: HashMap::new(),
             pinning: Vec::new(),
+            switching: HashMap::new(),
         };
         for &transport in Transport::ALL {
             let named = transports.contains(&transport);
@@ -313,7 +328,8 @@ impl Host {
         if !self.tickets.void(client) {
             return;
         }
-        if let Some(tcp) = &self.tcp {
+        self.switching.remove(&client);
+        if let Some(tcp) = &mut self.tcp {
             tcp.revoke(client);
         }
         #[cfg(all(feature = "rdma", target_os = "linux"))]
@@ -325,6 +341,31 @@ impl Host {
         if let Some(lender) = &self.lender {
             *_pinned = lock(lender).revoke(client);
         }
+    }
+
+    /// Starts to refuse a client's verbs, on the lanes that it opens from now on too. A
+    /// [`poll`](Self::poll) reports when none is under way, unless the client is fenced first.
+    pub fn suspend(&mut self, client: ClientId) {
+        #[cfg(target_os = "linux")]
+        let pinned = self.lender.as_deref().map(|it| lock(it).suspend(client)).unwrap_or_default();
+        #[cfg(not(target_os = "linux"))]
+        let pinned = Vec::new();
+        self.switch(client, FenceEvent::Suspended { client, pinned });
+    }
+
+    /// Likewise ends a suspension that has been reported. The client must have no call under way.
+    pub fn resume(&mut self, client: ClientId) {
+        #[cfg(target_os = "linux")]
+        self.lender.as_deref().inspect(|it| lock(it).resume(client));
+        self.switch(client, FenceEvent::Resumed { client });
+    }
+
+    fn switch(&mut self, client: ClientId, event: FenceEvent) {
+        let is_suspended = matches!(event, FenceEvent::Suspended { .. });
+        self.tcp.iter_mut().for_each(|it| it.set_suspended(client, is_suspended));
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        self.rdma.iter().for_each(|it| it.set_suspended(client, is_suspended));
+        self.switching.insert(client, event);
     }
 
     /// Before any client is admitted: fences the `shm` lanes of the region's earlier nodes, as
@@ -362,9 +403,17 @@ impl Host {
         !atomics.is_stuck()
     }
 
-    /// What has come of the fences since the last call.
+    /// What has come of the fences and suspensions since the last call.
     pub fn poll(&mut self) -> Vec<FenceEvent> {
-        let mut events = Vec::new();
+        let has_switched = |&client: &ClientId, event: &mut FenceEvent| {
+            let is_suspended = matches!(event, FenceEvent::Suspended { .. });
+            let is_done = !is_suspended || self.tcp.iter().all(|it| it.is_idle(client));
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            let is_done =
+                is_done && self.rdma.iter().all(|it| it.has_set_suspended(client, is_suspended));
+            is_done
+        };
+        let mut events = Vec::from_iter(self.switching.extract_if(has_switched).map(|it| it.1));
         let ended = |&client: &ClientId, _: &mut _| {
             let has_ended = self.tcp.as_mut().is_none_or(|tcp| tcp.reap(client));
             #[cfg(all(feature = "rdma", target_os = "linux"))]

@@ -50,8 +50,8 @@ pub trait Lane {
         std::future::ready(())
     }
 
-    /// Carries out a batch, and leaves the results in it. After an error the batch's contents
-    /// mean nothing, but it may be cleared and used again.
+    /// Carries out a batch, and leaves the results in it. After any error but a suspension
+    /// its contents mean nothing, but it may be cleared and used again.
     fn run(
         &mut self,
         batch: &mut Batch,
@@ -86,6 +86,13 @@ pub enum LaneError {
     /// This batch could not be posted, and the lane goes on.
     #[error("{0}")]
     Declined(Box<str>),
+    /// The node has suspended the session. Each compare-and-swap has run and has its result, or
+    /// never will and looks as if it had lost. One that has run vouches for the earlier READs of
+    /// the records that its words name. Other READs mean nothing.
+    ///
+    /// An `rdma` lane is then finished. Any other goes on when the session has resumed.
+    #[error("the node has suspended this client, because it was late")]
+    Suspended,
     /// The lane is finished, and the batch changed nothing.
     #[error("{0}")]
     Refused(Box<str>),

@@ -61,7 +61,7 @@ pub struct HazardWords;
 impl HazardWords {
     /// The number of words for one lane.
     pub const ALL: usize = HAZARD_BYTES as usize / 8;
-    /// The revoked flag: zero until the node fences the lane.
+    /// The revoked flag: 1 once the node has fenced the lane, 2 while it is suspended, and otherwise 0.
     pub const REVOKED: usize = 0;
     /// How many hazard pointers are published. Zero between batches.
     pub const COUNT: usize = 1;

@@ -7,7 +7,7 @@
 //! ```
 //!
 //! Each verb's data is [`padded`] as in a batch's buffer, so a client sends and receives in place.
-//! A reply other than [`Reply::Done`] is the last, and needs no request.
+//! A [`Reply::Refused`] is the last, and needs no request.
 //! A touch has its byte in place of a length, and no data.
 
 use std::ops::Range;
@@ -142,6 +142,8 @@ pub enum Reply {
     Done(u32),
     /// The lane is over.
     Refused(Refusal),
+    /// None of the batch was carried out, because its session is suspended. The lane goes on.
+    Suspended,
 }
 
 impl Reply {
@@ -151,6 +153,7 @@ impl Reply {
         match self {
             Self::Done(data_bytes) => join(0, data_bytes),
             Self::Refused(why) => join(why as u32, 0),
+            Self::Suspended => join(5, 0),
         }
     }
 
@@ -163,6 +166,7 @@ impl Reply {
             (2, 0) => Some(Self::Refused(Refusal::OutOfRange)),
             (3, 0) => Some(Self::Refused(Refusal::Malformed)),
             (4, 0) => Some(Self::Refused(Refusal::ReadOnly)),
+            (5, 0) => Some(Self::Suspended),
             _ => None,
         }
     }
@@ -193,7 +197,9 @@ mod tests {
     fn every_reply_comes_back_and_other_bytes_are_none() {
         let refusals =
             [Refusal::Fenced, Refusal::OutOfRange, Refusal::Malformed, Refusal::ReadOnly];
-        for reply in refusals.map(Reply::Refused).into_iter().chain([Reply::Done(48)]) {
+        for reply in
+            refusals.map(Reply::Refused).into_iter().chain([Reply::Done(48), Reply::Suspended])
+        {
             assert_eq!(Reply::decode(reply.encode()), Some(reply));
         }
         assert_eq!(Reply::decode(*b"HTTP/1.1"), None);

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write},
-    net::Shutdown,
+    net::{Shutdown, SocketAddr},
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::Mutex,
     time::Duration,
@@ -47,6 +47,11 @@ impl Stream {
         // A Unix socket has no such delay.
         _ = net::sockopt::set_tcp_nodelay(&socket, true);
         Ok(Self { socket, tls: None, version: WireVersion::OLDEST })
+    }
+
+    /// The peer's IP address and port, unless this is a Unix socket.
+    pub fn peer(&self) -> Option<SocketAddr> {
+        net::getpeername(&self.socket).ok()??.try_into().ok()
     }
 
     /// Takes the peer's greeting, and with it the connection's version.

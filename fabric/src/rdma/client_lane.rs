@@ -155,24 +155,24 @@ fn run_in_two(
     deadline: &mut Deadline,
 ) -> Result<(), LaneError> {
     let all = batch.verbs().to_vec();
-    let (swaps, rest): (Vec<Verb>, Vec<_>) =
-        all.iter().partition(|it| matches!(it, Verb::Cas { .. }));
+    let (swaps, rest): (Vec<Verb>, Vec<_>) = all.iter().partition(|it| it.is_swap());
     let last_write =
         rest.iter().rfind(|it| matches!(it, Verb::Write { .. })).map(|it| it.target().0);
     batch.set_verbs(rest);
     // A WRITE can complete before it is in the node's memory, but a READ after it cannot.
     last_write.map(|address| batch.read(address, 8));
-    if let Err(error) = card.run(batch, deadline) {
-        // A batch that was declined may be run again on another lane.
-        if let LaneError::Declined(_) = error {
-            batch.set_verbs(all);
-        }
-        return Err(error);
-    }
-    if !swaps.is_empty() {
+    let mut result = card.run(batch, deadline);
+    if result.is_ok() && !swaps.is_empty() {
         batch.set_verbs(swaps);
-        node.run(batch, deadline)?;
+        result = node.run(batch, deadline);
     }
-    batch.set_verbs(all);
-    Ok(())
+    // A batch that was declined may be run again on another lane. After other errors, a lane may
+    // have taken the buffer.
+    if let Ok(()) | Err(LaneError::Declined(_) | LaneError::Suspended) = result {
+        batch.set_verbs(all);
+    }
+    if let Err(LaneError::Suspended) = result {
+        batch.refuse_last_swaps(usize::MAX);
+    }
+    result
 }

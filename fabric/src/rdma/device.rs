@@ -107,7 +107,7 @@ impl Drop for CountedLane {
 }
 
 /// Parses the kernel's form, such as `0-15,32-47`.
-fn cpu_list(text: &str) -> Option<CpuSet> {
+pub(super) fn cpu_list(text: &str) -> Option<CpuSet> {
     let mut set = CpuSet::new();
     for range in text.trim().split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

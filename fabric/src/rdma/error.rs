@@ -74,6 +74,8 @@ pub enum Error {
          the same MTU and, on RoCE v2, an IP address each and UDP port 4791 open"
     )]
     NoPath { from: PortAddress, to: PortAddress, cause: String },
+    #[error("the node's card at {to} refused a request from {from}: {cause}")]
+    Refused { from: PortAddress, to: PortAddress, cause: Box<str> },
     #[error(
         "a compare-and-swap on the region's probe word found {0:#018x}; the cards' atomics must \
          be in host byte order, so update their firmware or start the node with --atomics node"

@@ -158,6 +158,19 @@ impl RdmaHost {
         self.fencing.insert(client, lanes);
     }
 
+    /// Has a client's rights taken away, or given back. `wake` is called when that is done.
+    pub fn set_suspended(&self, client: ClientId, is_suspended: bool) {
+        // Even a client with no lane gets an entry, which its later lanes will find.
+        let lanes = lock(&self.shared.clients).entry(client).or_default().clone();
+        _ = self.orders.send(Order::SetSuspended(lanes, is_suspended));
+    }
+
+    /// Whether the last such order has been carried out.
+    pub fn has_set_suspended(&self, client: ClientId, is_suspended: bool) -> bool {
+        let lanes = lock(&self.shared.clients).get(&client).cloned();
+        lanes.is_some_and(|it| it.is_suspended() == is_suspended) && !self.shared.atomics.is_stuck()
+    }
+
     /// Whether a client that was revoked can do nothing more. If so, it is forgotten.
     pub fn reap(&mut self, client: ClientId) -> bool {
         // In this order, since a lane that could not be stopped says so before it is counted out.

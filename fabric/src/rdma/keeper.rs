@@ -47,6 +47,8 @@ pub enum Order {
     /// Something about the devices may have changed.
     Review,
     Fence(Arc<ServedLanes>),
+    /// Take these lanes' rights away, or give them back.
+    SetSuspended(Arc<ServedLanes>, bool),
     /// No `shm` client is left, and none will come.
     Serve,
     Stop,
@@ -163,6 +165,10 @@ impl Keeper {
                     Order::Serve => (is_due, self.may_serve) = (true, true),
                     Order::Fence(lanes) => {
                         lanes.close_all();
+                        (self.shared.wake)();
+                    }
+                    Order::SetSuspended(lanes, is_suspended) => {
+                        lanes.set_suspended(is_suspended);
                         (self.shared.wake)();
                     }
                     Order::Stop => return self.withdraw("the node is stopping".into()),

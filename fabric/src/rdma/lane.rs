@@ -84,7 +84,13 @@ impl UnconnectedLane {
             patience,
             silence: Duration::ZERO.into(),
         });
-        Ok(RdmaLane { queue, timed_out: None, has_lost_path: false, ends: (from, to) })
+        Ok(RdmaLane {
+            queue,
+            timed_out: None,
+            has_lost_path: false,
+            was_refused: false,
+            ends: (from, to),
+        })
     }
 }
 
@@ -103,6 +109,8 @@ pub struct RdmaLane {
     timed_out: Option<Batch>,
     /// Whether it was the network that finished it, and not the node.
     pub has_lost_path: bool,
+    /// Whether it was a suspension. Later batches then fail in the same way.
+    was_refused: bool,
     ends: (PortAddress, PortAddress),
 }
 
@@ -139,6 +147,10 @@ impl RdmaLane {
         let outcome = match &mut self.queue {
             Ok(queue) if self.timed_out.is_none() => work(queue, batch),
             Ok(_) => Err(Incomplete::Invalid("a batch that timed out was never settled".into())),
+            Err(_) if self.was_refused => {
+                batch.refuse_last_swaps(usize::MAX);
+                return Err(LaneError::Suspended);
+            }
             Err(why) => return Err(LaneError::Refused(why.clone())),
         };
         outcome.map_err(|cause| match cause {
@@ -147,6 +159,11 @@ impl RdmaLane {
                 LaneError::TimedOut
             }
             cause @ Incomplete::Unregistered(_) => LaneError::Declined(cause.to_string().into()),
+            cause @ Incomplete::Refused(swaps, _) => {
+                let error = self.finish(cause, false);
+                batch.refuse_last_swaps(swaps);
+                error
+            }
             cause => self.finish(cause, batch.changes_region()),
         })
     }
@@ -167,6 +184,7 @@ impl RdmaLane {
         // SAFETY: after an error the send queue is dropped, while the batch is still borrowed.
         unsafe { queue.run(batch, deadline) }.map_err(|cause| match cause {
             Incomplete::Unregistered(error) => error,
+            Incomplete::Refused(_, cause) => Error::Refused { from, to, cause },
             cause => Error::no_path(from, to, cause),
         })?;
         queue.patience = usual_patience;
@@ -229,6 +247,11 @@ impl RdmaLane {
                 Ok(())
             }
             Err(Incomplete::Late) => Err(LaneError::TimedOut),
+            Err(cause @ Incomplete::Refused(..)) => {
+                let error = self.finish(cause, false);
+                self.timed_out = None;
+                Err(error)
+            }
             Err(cause) => Err(self.finish(cause, changes_region)),
         }
     }
@@ -239,6 +262,10 @@ impl RdmaLane {
         let why: Box<str> =
             format!("the RDMA lane from {} to {} failed: {cause}", self.ends.0, self.ends.1).into();
         (self.queue, self.has_lost_path) = (Err(why.clone()), matches!(cause, Incomplete::Lost(_)));
+        if let Incomplete::Refused(..) = cause {
+            self.was_refused = true;
+            return LaneError::Suspended;
+        }
         LaneError::midway(
             changes_region && matches!(cause, Incomplete::Failed(_) | Incomplete::Lost(_)),
             why,

@@ -3,6 +3,7 @@
 //! Only iWARP needs the connection manager. The node's offer names its port, and each lane's two ends learn
 //! of each other over TCP, so the node's address need have nothing to do with its card.
 
+mod barrier;
 mod card;
 mod choice;
 mod client_lane;

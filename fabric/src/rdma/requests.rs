@@ -106,6 +106,12 @@ impl Requests {
         self.list[..self.count].iter().map(|it| u64::from(it.data.length)).sum()
     }
 
+    /// How many of the prepared requests are compare-and-swaps, from the one with this id on.
+    pub fn swaps_from(&self, id: u64) -> usize {
+        let rest = self.list[..self.count].iter().skip(id as usize);
+        rest.filter(|it| it.work.opcode == opcode::IBV_WR_ATOMIC_CMP_AND_SWP).count()
+    }
+
     /// Has later requests go to another sound region, and returns the one that they went to.
     pub fn retarget(&mut self, region: RemoteRegion) -> RemoteRegion {
         mem::replace(&mut self.region, region)
@@ -173,7 +179,9 @@ impl Requests {
     #[cold]
     fn grow(&mut self) {
         // SAFETY: a request holds only integers and pointers.
-        self.list.push(unsafe { mem::zeroed() });
+        let mut request: Request = unsafe { mem::zeroed() };
+        request.work.wr_id = self.list.len() as u64;
+        self.list.push(request);
     }
 }
 

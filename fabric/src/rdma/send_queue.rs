@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use layouts::control::ToClient;
 use rustix::event::{PollFd, PollFlags};
 
 use super::{
@@ -44,6 +45,9 @@ pub(super) enum Incomplete {
     /// The card has given a request up, or the lane's patience has run out.
     #[error("{0}")]
     Lost(Box<str>),
+    /// The node's card has refused a request, and with it so many compare-and-swaps.
+    #[error("{1}")]
+    Refused(usize, Box<str>),
 }
 
 impl Incomplete {
@@ -190,9 +194,19 @@ impl SendQueue {
                 Completion::None => hint::spin_loop(),
                 Completion::Success => return Ok(true),
                 Completion::Failure(cause) => return Err(Incomplete::Lost(cause)),
+                Completion::Refusal(id, cause) => return Err(self.refusal(id, cause)),
             }
         }
         Ok(false)
+    }
+
+    /// A node of wire protocol 1 suspends nobody, so its refusal is a failure like any other.
+    #[cold]
+    fn refusal(&self, id: u64, cause: Box<str>) -> Incomplete {
+        match self.setup_stream.as_ref().is_some_and(|it| it.version().has(&ToClient::Suspended)) {
+            true => Incomplete::Refused(self.requests.swaps_from(id), cause),
+            false => Incomplete::Lost(cause),
+        }
     }
 
     #[inline(never)]

@@ -13,7 +13,7 @@ use std::{
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::{choice::Gid, served_port::NodeEnd};
+use super::{barrier::visit_every_cpu, choice::Gid, served_port::NodeEnd};
 use crate::{
     atomics::{Atomics, LanePermit},
     control::Stream,
@@ -27,6 +27,8 @@ pub struct ServedLanes {
     /// The lanes that the client may be able to use, those that are being destroyed included.
     usable: Arc<AtomicUsize>,
     is_fenced: AtomicBool,
+    /// Whether the lanes have lost their rights. It changes only under the lock of `open`.
+    is_suspended: AtomicBool,
 }
 
 /// The fields are dropped in order, so the queue pair is gone before anyone is told that it is.
@@ -75,6 +77,9 @@ impl ServedLanes {
         if self.is_fenced.load(SeqCst) {
             return Err("the session has ended; connect again".into());
         }
+        if self.is_suspended() && !served.end.set_suspended(true) {
+            return Err("the session is suspended; try again".into());
+        }
         served.end.accept()?;
         open.push(served);
         Ok(())
@@ -83,6 +88,21 @@ impl ServedLanes {
     /// Admits no more lanes. The fence is in force after [`Self::close_all`].
     pub fn begin_fence(&self) {
         self.is_fenced.store(true, SeqCst);
+    }
+
+    /// Takes the rights of every lane away, or gives them back. A lane for which that cannot be done
+    /// is closed. Once this has returned, no request of a suspended client is under way.
+    pub fn set_suspended(&self, is_suspended: bool) {
+        let mut open = lock(&self.open);
+        open.retain(|it| it.end.set_suspended(is_suspended));
+        if is_suspended && open.iter().any(|it| it.end.is_emulated) && visit_every_cpu().is_err() {
+            open.clear();
+        }
+        self.is_suspended.store(is_suspended, SeqCst);
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.is_suspended.load(SeqCst)
     }
 
     pub fn is_empty(&self) -> bool {

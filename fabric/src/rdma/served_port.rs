@@ -40,6 +40,8 @@ pub struct NodeEnd {
     /// How the peer finds it.
     pub remote: Remote,
     pub gid: Gid,
+    /// Whether the kernel's CPUs carry out its peer's requests, and no card.
+    pub is_emulated: bool,
     card: Arc<Card>,
 }
 
@@ -94,13 +96,29 @@ impl ServedPort {
             (Remote::End(queue_pair.endpoint()), None)
         };
         let (queue_pair, card) = (Some(queue_pair), self.card.clone());
-        Ok(NodeEnd { queue_pair, manager, rights: view.rights, remote, gid, card })
+        Ok(NodeEnd {
+            queue_pair,
+            manager,
+            rights: view.rights,
+            remote,
+            gid,
+            is_emulated: self.port.emulated,
+            card,
+        })
     }
 }
 
 impl NodeEnd {
     pub fn may_swap(&self) -> bool {
         self.rights == Rights::Swap
+    }
+
+    /// Takes its peer's rights away, or gives them back. Says whether that worked. A managed queue
+    /// pair's state is the connection manager's to change.
+    pub fn set_suspended(&self, is_suspended: bool) -> bool {
+        let rights = (!is_suspended).then_some(self.rights);
+        self.manager.is_none()
+            && self.queue_pair.as_ref().is_some_and(|it| it.set_rights(rights).is_ok())
     }
 
     /// If it is managed, waits for its peer's request.

@@ -92,5 +92,9 @@ unsafe fn run(
     // SAFETY: the caller's promise.
     let run_rest = || others = unsafe { run(rest, meanwhile, &mut their_deadline) };
     // SAFETY: likewise.
-    unsafe { first.lane.run_direct(first.copy, run_rest, deadline) }.and(others)
+    match unsafe { first.lane.run_direct(first.copy, run_rest, deadline) } {
+        // A lane that broke may have a WRITE in flight, which outweighs a suspension.
+        Err(LaneError::Suspended) => others.and(Err(LaneError::Suspended)),
+        own => own.and(others),
+    }
 }

@@ -188,7 +188,11 @@ impl ShmLane {
         self.hazards.clear();
         match outcome {
             Ok(()) if verbs.is_empty() && !self.hazards.is_revoked() => Ok(()),
-            _ => Err(self.end(began, outcome.err())),
+            _ => {
+                let refused = verbs.iter().filter(|it| it.is_swap()).count();
+                batch.refuse_last_swaps(refused);
+                Err(self.end(began, outcome.err()))
+            }
         }
     }
 
@@ -237,6 +241,9 @@ impl ShmLane {
 
     #[cold]
     fn end(&mut self, changed_region: bool, fault: Option<OutOfRange>) -> LaneError {
+        if fault.is_none() && self.hazards.is_suspended() {
+            return LaneError::Suspended;
+        }
         // The flag that every batch checks anyway also keeps a lane ended after a fault.
         if self.region().is_writable() {
             self.hazards.revoke();

@@ -6,7 +6,7 @@
 //! lane.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     fs::File,
     io,
     os::fd::{AsRawFd, RawFd},
@@ -42,6 +42,7 @@ pub(crate) struct Lender {
     loans: Vec<Loan>,
     /// For each client, its lanes that are `Live` or `Stalled`.
     lanes: HashMap<ClientId, Vec<u32>>,
+    suspended: HashSet<ClientId>,
     /// Where the search for free hazard pointers goes on.
     next: u32,
     is_closed: bool,
@@ -58,6 +59,7 @@ impl Lender {
             file,
             loans,
             lanes: HashMap::new(),
+            suspended: HashSet::new(),
             next: 0,
             is_closed: false,
         })
@@ -109,6 +111,9 @@ impl Lender {
             self.keep(earlier, |_, other| other != lane);
         }
         self.hazards(lane).reset();
+        if self.suspended.contains(&client) {
+            self.hazards(lane).suspend();
+        }
         self.loans[lane as usize] = Loan::Live(client);
         self.lanes.entry(client).or_default().push(lane);
         self.next = lane + 1;
@@ -118,6 +123,7 @@ impl Lender {
     /// Revokes a client's lanes, and returns in order what its stalled batches have published.
     pub(crate) fn revoke(&mut self, client: ClientId) -> Vec<SegmentId> {
         let mut pinned = Vec::new();
+        self.suspended.remove(&client);
         self.keep(client, |lender, lane| {
             let published = lender.hazards(lane).revoke();
             let stalled = !published.is_empty() && lender.is_held(lane);
@@ -132,6 +138,24 @@ impl Lender {
         pinned.sort_unstable();
         pinned.dedup();
         pinned
+    }
+
+    /// Like [`Self::revoke`], but the client keeps its lanes, and those that it opens are suspended too.
+    pub(crate) fn suspend(&mut self, client: ClientId) -> Vec<SegmentId> {
+        self.suspended.insert(client);
+        let mut pinned = Vec::from_iter(self.hazards_of(client).flat_map(|it| it.suspend()));
+        pinned.sort_unstable();
+        pinned.dedup();
+        pinned
+    }
+
+    pub(crate) fn resume(&mut self, client: ClientId) {
+        self.suspended.remove(&client);
+        self.hazards_of(client).for_each(|it| it.resume());
+    }
+
+    fn hazards_of(&self, client: ClientId) -> impl Iterator<Item = HazardPointers> {
+        self.lanes.get(&client).into_iter().flatten().map(|&lane| self.hazards(lane))
     }
 
     /// Whether all of a revoked client's stalled batches have ended.

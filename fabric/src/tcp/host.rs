@@ -1,7 +1,7 @@
 //! The node's end of `tcp`: it starts each lane's thread, and ends a client's threads to fence it.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     sync::{Arc, Weak, atomic::Ordering::SeqCst},
     thread::{self, JoinHandle},
 };
@@ -24,6 +24,7 @@ pub(crate) struct TcpHost {
     service: Arc<Service>,
     cpu: CpuTotal,
     lanes: HashMap<ClientId, Vec<Served>>,
+    suspended: HashSet<ClientId>,
 }
 
 struct Served {
@@ -47,7 +48,7 @@ impl TcpHost {
         cpu: &CpuTotal,
     ) -> Self {
         let service = Arc::new(Service { region, atomics, wake });
-        Self { service, cpu: cpu.clone(), lanes: HashMap::new() }
+        Self { service, cpu: cpu.clone(), lanes: HashMap::new(), suspended: HashSet::new() }
     }
 
     /// Makes a connection a lane and answers it, or says why not.
@@ -63,7 +64,10 @@ impl TcpHost {
         if Arc::strong_count(&self.service) > MAX_LANES {
             return Err(format!("all of its {MAX_LANES} tcp lanes are in use; close some"));
         }
-        let flags = Arc::new(Flags::default());
+        let flags = Arc::new(Flags {
+            suspended: self.suspended.contains(&client).into(),
+            ..Flags::default()
+        });
         let responder = Responder::new(
             self.service.clone(),
             stream.clone(),
@@ -81,8 +85,28 @@ impl TcpHost {
     }
 
     /// Tells a client's threads to end after the batch in hand. Each calls `wake` when it has.
-    pub(crate) fn revoke(&self, client: ClientId) {
-        self.lanes.get(&client).into_iter().flatten().for_each(Served::revoke);
+    pub(crate) fn revoke(&mut self, client: ClientId) {
+        self.suspended.remove(&client);
+        self.lanes_of(client).for_each(Served::revoke);
+    }
+
+    /// Has a client's lanes refuse every batch after the one in hand, or take batches again.
+    pub(crate) fn set_suspended(&mut self, client: ClientId, is_suspended: bool) {
+        _ = if is_suspended {
+            self.suspended.insert(client)
+        } else {
+            self.suspended.remove(&client)
+        };
+        self.lanes_of(client).for_each(|it| it.flags.suspended.store(is_suspended, SeqCst));
+    }
+
+    /// Whether none of a client's batches is running. A suspended lane calls `wake` when its batch ends.
+    pub(crate) fn is_idle(&self, client: ClientId) -> bool {
+        self.lanes_of(client).all(|it| !it.flags.busy.load(SeqCst))
+    }
+
+    fn lanes_of(&self, client: ClientId) -> impl Iterator<Item = &Served> {
+        self.lanes.get(&client).into_iter().flatten()
     }
 
     /// Forgets those of a client's lanes that have ended, and returns whether that was all.

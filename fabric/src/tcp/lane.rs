@@ -133,9 +133,10 @@ impl TcpLane {
     }
 
     fn prepare(&mut self, batch: &Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
-        self.settle(deadline).map_err(|error| match error {
-            LaneError::Broken(why) => LaneError::Refused(why),
-            other => other,
+        self.settle(deadline).or_else(|error| match error {
+            LaneError::Suspended => Ok(()),
+            LaneError::Broken(why) => Err(LaneError::Refused(why)),
+            other => Err(other),
         })?;
         if batch.cost().verbs > Batch::MAX_VERBS as u64
             || batch.cost().bytes > Batch::MAX_BYTES as u64
@@ -156,7 +157,11 @@ impl TcpLane {
         let buffer = batch.parts().1;
         let outcome =
             self.send(buffer, deadline).and_then(|()| self.receive(Some(buffer), deadline));
-        self.keep_unsent(buffer, outcome)
+        let outcome = self.keep_unsent(buffer, outcome);
+        if let Err(LaneError::Suspended) = outcome {
+            batch.refuse_last_swaps(usize::MAX);
+        }
+        outcome
     }
 
     fn keep_unsent(
@@ -186,7 +191,7 @@ impl TcpLane {
 
     fn note(&mut self, outcome: Result<(), LaneError>) -> Result<(), LaneError> {
         self.state = match &outcome {
-            Ok(()) => State::Idle,
+            Ok(()) | Err(LaneError::Suspended) => State::Idle,
             Err(LaneError::TimedOut) => State::TimedOut,
             Err(error) => {
                 // Frees the node's thread, however long the caller keeps the lane.
@@ -277,6 +282,7 @@ impl TcpLane {
                     Some(Reply::Refused(why)) => {
                         return Err(LaneError::Refused(why.to_string().into()));
                     }
+                    Some(Reply::Suspended) => return Err(LaneError::Suspended),
                     Some(done) if done == self.expected => {}
                     _ => return Err(failed(io::Error::other("a reply is malformed"))),
                 }

@@ -39,6 +39,10 @@ const REPORT_BATCHES: u32 = 64;
 pub(super) struct Flags {
     /// Host: start no more batches.
     pub(super) revoked: AtomicBool,
+    /// Host: refuse every batch for now.
+    pub(super) suspended: AtomicBool,
+    /// Thread: a batch may be running.
+    pub(super) busy: AtomicBool,
     /// Thread: waiting for a peer that does not read.
     pub(super) sending: AtomicBool,
     /// Thread: done with the region for good.
@@ -111,7 +115,7 @@ impl Responder {
             for _ in 0..REPORT_BATCHES {
                 let request = self.receive()?;
                 let reply = self.parse(request)?;
-                self.carry_out()?;
+                let reply = self.carry_out_unless_suspended(reply)?;
                 self.send(reply)?;
             }
             self.meter.report();
@@ -158,6 +162,23 @@ impl Responder {
         self.buffer[start..results.start]
             .copy_from_slice(&Reply::Done(results.len() as u32).encode());
         Ok(start..results.end)
+    }
+
+    /// Returns where the reply is, given where that of a batch which has run would be.
+    fn carry_out_unless_suspended(&mut self, done: Range<usize>) -> Result<Range<usize>, End> {
+        self.flags.busy.store(true, SeqCst);
+        let reply = if self.flags.suspended.load(SeqCst) {
+            let header = done.start..done.start + HEADER_BYTES;
+            self.buffer[header.clone()].copy_from_slice(&Reply::Suspended.encode());
+            Ok(header)
+        } else {
+            self.carry_out().map(|()| done)
+        };
+        self.flags.busy.store(false, SeqCst);
+        if self.flags.suspended.load(SeqCst) {
+            (self.service.wake)();
+        }
+        reply
     }
 
     fn carry_out(&mut self) -> Result<(), End> {

@@ -70,6 +70,14 @@ impl Connection {
         self.wait(|_| self.session.has_ended(), &mut Deadline::after(time))
     }
 
+    /// Whether the session is suspended, or has been since it had resumed so many times. A queue pair
+    /// that is opened meanwhile fails its proof.
+    pub fn was_suspended_since(&self, resumptions: u64) -> bool {
+        // In this order, since a resumption is counted before the session goes on.
+        (self.session.is_halted() || self.session.resumptions() > resumptions)
+            && !self.session.has_ended()
+    }
+
     /// Has the node told what the client's calls have come to. Says whether there was any news.
     pub fn report(&self) -> bool {
         let news = (!self.session.has_ended()).then(|| self.meters.news()).flatten();

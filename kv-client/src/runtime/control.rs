@@ -67,9 +67,12 @@ fn converse(
         is_gathered = is_gathered || gather_cache(session);
         let mut tends = look.is_some();
         while let Some(messages) = take_frame::<Vec<ToClient>>(&mut input, MAX_FRAME_BYTES)? {
-            tends |= messages
-                .iter()
-                .any(|it| matches!(it, ToClient::Ping(_) | ToClient::Recall | ToClient::Outdated));
+            tends |= messages.iter().any(|it| {
+                matches!(
+                    it,
+                    ToClient::Ping(_) | ToClient::Recall | ToClient::Outdated | ToClient::Suspended
+                )
+            });
             receive(connection, pool, messages);
         }
         if tends {

@@ -1,6 +1,7 @@
 //! Starts a session and chooses its transport.
 
 use std::{
+    path::PathBuf,
     sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
@@ -9,7 +10,7 @@ use fabric::{
     AnyLane, CardOptions, ConnectError, Deadline, Transport,
     control::{self as wire, HostPort, NODE_PORT, Peer, Stream},
 };
-use layouts::control::{Membership, Opening, ToClient, Welcome};
+use layouts::control::{Membership, Opening, ToClient, ToNode, Welcome};
 use layouts::rdma::CardState;
 use serde::de::DeserializeOwned;
 
@@ -110,8 +111,9 @@ impl Dialler {
             let can_fall_back = connection.router.card.has_fallback
                 && connection.router.transport() == Transport::Rdma
                 && connection.session.has_ended();
+            let was_suspended = connection.was_suspended_since(0);
             connection.close(deadline.remaining().unwrap_or_default());
-            if !(was_fenced || can_fall_back) || deadline.remaining().is_none() {
+            if !(was_fenced || was_suspended || can_fall_back) || deadline.remaining().is_none() {
                 return Err(error);
             }
             earlier = Some(connection);
@@ -146,6 +148,8 @@ impl Dialler {
             meters.clone(),
             &self.options,
         ));
+        connection.session.send(identity());
+        connection.send_messages();
         // The lease runs already, and opening a lane can take a while.
         control::spawn(connection.clone(), pool.clone()).map_err(Error::not_applied)?;
         Ok(connection)
@@ -182,6 +186,12 @@ impl Dialler {
         })?;
         Ok(lane)
     }
+}
+
+fn identity() -> ToNode {
+    let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let program = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    ToNode::Identify { process_id: std::process::id(), program }
 }
 
 /// Opens a lane over the best transport that works, and sets the session's route to that.

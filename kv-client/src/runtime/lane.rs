@@ -111,10 +111,21 @@ impl ConnectedLane {
         if let (Some(sum), Some(began)) = (self.on_wire.get(), began) {
             self.on_wire.set(Some(sum + began.elapsed()));
         }
-        if is_failure(&result) && self.lane.has_lost_path() {
-            self.connection.router.note_lost_path();
+        if is_failure(&result) {
+            self.note_failure();
         }
         result
+    }
+
+    #[cold]
+    fn note_failure(&mut self) {
+        if self.lane.has_lost_path() {
+            self.connection.router.note_lost_path();
+        }
+        // A queue pair that has been refused is finished, and the next section needs another.
+        if self.lane.is_dead() {
+            self.revision = 0;
+        }
     }
 
     /// Waits for one slice of time. The end of the session ends the wait, though not the batch.
@@ -220,8 +231,15 @@ impl ConnectedLane {
             Fitness::Best | Fitness::Inferior => {}
             Fitness::Unfit => {
                 let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 2);
+                let resumptions = connection.session.resumptions();
                 match router.open_lane(&mut share) {
                     Ok(lane) => self.set_lane(lane),
+                    // The suspension cannot end until this lane's worker has gone on to wait for that.
+                    Err(_)
+                        if self.lane.is_dead() && connection.was_suspended_since(resumptions) =>
+                    {
+                        self.revision = 0;
+                    }
                     // A write that was posted on it would be left in doubt.
                     Err(error) if self.lane.is_dead() => connection.abort(&error.to_string()),
                     Err(error) => router.note_straggler(format!("a lane stays on rdma: {error}")),
@@ -298,7 +316,7 @@ impl SessionLane for ConnectedLane {
 
     #[inline(always)]
     fn follow_transport(&mut self, deadline: &mut Deadline) {
-        if self.is_behind() {
+        if self.is_behind() && !self.connection.session.is_halted() {
             self.change_over(deadline);
         }
     }

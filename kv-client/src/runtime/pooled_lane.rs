@@ -52,7 +52,22 @@ impl PooledLane {
         pool: &Arc<LanePool>,
         deadline: &mut Deadline,
     ) -> Result<Self, Error> {
-        Ok(Self::new(connection.router.open_lane(deadline)?, connection, pool, *deadline))
+        loop {
+            let resumptions = connection.session.resumptions();
+            match connection.router.open_lane(deadline) {
+                Ok(lane) => return Ok(Self::new(lane, connection, pool, *deadline)),
+                Err(_)
+                    if connection.was_suspended_since(resumptions)
+                        && connection.wait(
+                            |_| {
+                                connection.session.resumptions() > resumptions
+                                    || connection.session.has_ended()
+                            },
+                            deadline,
+                        ) => {}
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Whether its session goes on.

@@ -6,6 +6,7 @@
 //! a session has none until it has filled a segment, and their number then follows the rate of
 //! writing. A recall from the node takes them all back.
 
+use fabric::hooks::{Mistake, planted};
 use layouts::{
     Expiries, Geometry,
     control::{Contents, Fate, Grant, SegmentRequest, ToNode, WholeGrant},
@@ -196,6 +197,17 @@ impl Allocator {
     pub fn return_spares(&mut self, outbox: &mut Vec<ToNode>) {
         self.spares_wanted = 0;
         outbox.extend(self.spares.drain(..).map(|it| return_segment(it, Expiries::default())));
+    }
+
+    /// After a suspension: forgets all that the node has taken back or will not answer. A lane that
+    /// waits finds no answer, and asks again.
+    pub fn forget_all(&mut self, outbox: &mut Vec<ToNode>) {
+        self.return_spares(outbox);
+        self.requests.retain(|it| {
+            planted(Mistake::KeepGrantAfterSuspension) && matches!(it.answer, Answer::Granted(_))
+        });
+        // Whole segments stay their writer's.
+        self.whole_requests.retain(|it| it.1 != Answer::NotYet);
     }
 
     fn suits(&self, grant: &Grant, contents: Contents, bytes: u32) -> bool {

@@ -10,6 +10,7 @@ mod epoch;
 mod lane;
 mod map;
 mod session;
+mod suspension;
 mod sync;
 mod unsettled;
 

@@ -3,14 +3,17 @@
 //! A retirement is acknowledged only once no cache will offer an address in its segments, and
 //! every pinned section that began before it has ended.
 
-use std::sync::{
-    Arc, Mutex, OnceLock, Weak,
-    atomic::{AtomicBool, AtomicU64, Ordering},
+use std::{
+    mem::replace,
+    sync::{
+        Arc, Mutex, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering, fence},
+    },
 };
 
-use fabric::hooks::reached;
+use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
-    Address, Epoch, Geometry, GeometryError,
+    Address, Epoch, Geometry, GeometryError, SegmentId,
     control::{Access, Admission, Extent, Job, ToClient, ToNode},
     index::Slot,
 };
@@ -22,6 +25,7 @@ use super::{
     directory::Directory,
     epoch::{EpochSlot, Epochs},
     map::MapGate,
+    suspension::Suspension,
     sync::lock,
     unsettled::UnsettledWrites,
 };
@@ -35,8 +39,11 @@ pub(crate) struct Control {
     pub outbox: Vec<ToNode>,
     pub allocator: Allocator,
     pub job: Option<Job>,
+    /// Whether a lane has taken a job, and not ended it.
+    pub is_on_job: bool,
     pub is_closing: bool,
     pub map: MapGate,
+    suspension: Suspension,
     has_said_goodbye: bool,
     acknowledged: Epoch,
     recalls_answered: u64,
@@ -62,6 +69,13 @@ pub struct Session {
     pub(crate) epochs: Epochs,
     /// How often the node has recalled its segments.
     recalls: AtomicU64,
+    /// How many messages have come from the node.
+    messages: AtomicU64,
+    /// How many suspensions have ended.
+    resumptions: AtomicU64,
+    /// Whether it has ended or is suspended, in one word for the path of every call. It changes
+    /// only under the lock of `control`, except when the session ends.
+    is_halted: AtomicBool,
     end_reason: OnceLock<Box<str>>,
     pub(crate) directory: Directory,
     pub(crate) addresses: Option<AddressCache>,
@@ -85,7 +99,9 @@ impl Session {
             outbox: Vec::new(),
             allocator: Allocator::new(&geometry),
             job: None,
+            is_on_job: false,
             is_closing: false,
+            suspension: Suspension::Running,
             map: MapGate::new(map),
             has_said_goodbye: false,
             acknowledged: admission.epoch,
@@ -103,6 +119,9 @@ impl Session {
             is_outdated: AtomicBool::new(false),
             epochs: Epochs::new(admission.epoch, (0..geometry.segments() as usize).map(generation)),
             recalls: AtomicU64::new(0),
+            messages: AtomicU64::new(0),
+            resumptions: AtomicU64::new(0),
+            is_halted: AtomicBool::new(false),
             end_reason: OnceLock::new(),
             directory: Directory::new(),
             addresses: match secret {
@@ -117,7 +136,9 @@ impl Session {
     /// Takes a message from the node. One that no correct node sends ends the session.
     pub fn receive(&self, message: ToClient) {
         let mut control = self.control();
-        let Control { outbox, allocator, job, map, has_said_goodbye, .. } = &mut *control;
+        let Control { outbox, allocator, job, map, has_said_goodbye, suspension, .. } =
+            &mut *control;
+        self.messages.fetch_add(1, Ordering::Relaxed);
         let makes_sense = match message {
             ToClient::Ping(now) => {
                 self.clock.correct(now);
@@ -148,6 +169,21 @@ impl Session {
                 self.recalls.fetch_add(1, Ordering::Release);
                 true
             }
+            ToClient::Suspended => {
+                allocator.forget_all(outbox);
+                *job = None;
+                // A lane that has seen the recall then sees this too, and begins no section.
+                self.is_halted.store(true, Ordering::SeqCst);
+                self.recalls.fetch_add(1, Ordering::Release);
+                let before = replace(suspension, Suspension::Draining);
+                matches!(before, Suspension::Running | Suspension::Refused)
+            }
+            ToClient::Resumed { epoch, generations } => {
+                // A lane may have asked for memory before it saw the suspension.
+                allocator.forget_all(outbox);
+                replace(suspension, Suspension::Running) == Suspension::Resuming
+                    && self.resume(epoch, &generations)
+            }
             ToClient::Outdated => {
                 self.is_outdated.store(true, Ordering::Relaxed);
                 map.begin_draining();
@@ -171,6 +207,54 @@ impl Session {
         if !makes_sense {
             self.end("the node sent a message that makes no sense");
         }
+    }
+
+    /// Learns what was retired during a suspension, and lets sections begin again.
+    fn resume(&self, epoch: Epoch, generations: &[(SegmentId, Epoch)]) -> bool {
+        reached("a session resumed");
+        let before = self.epochs.current();
+        if !planted(Mistake::ResumeWithoutCatchingUp)
+            && !generations.iter().all(|&(segment, it)| self.epochs.retire(segment, it))
+        {
+            return false;
+        }
+        if epoch > before {
+            self.directory.purge(|page| self.generation_at(page) > Some(before));
+            self.epochs.advance(epoch);
+        }
+        self.resumptions.fetch_add(1, Ordering::Relaxed);
+        self.is_halted.store(false, Ordering::SeqCst);
+        // Another thread may just have ended it.
+        fence(Ordering::SeqCst);
+        self.is_halted.fetch_or(self.has_ended(), Ordering::SeqCst);
+        epoch >= before
+    }
+
+    /// Notes that the node has refused a lane's verbs. No section begins until the session has resumed.
+    pub(crate) fn note_refusal(&self) {
+        let mut control = self.control();
+        if control.suspension == Suspension::Running {
+            reached("a lane was refused before its session heard why");
+            control.suspension = Suspension::Refused;
+            control.outbox.push(ToNode::WasRefused);
+            self.is_halted.store(true, Ordering::SeqCst);
+        }
+    }
+
+    /// Whether it has ended or is suspended.
+    #[inline(always)]
+    pub fn is_halted(&self) -> bool {
+        self.is_halted.load(Ordering::Acquire)
+    }
+
+    /// How many suspensions have ended.
+    pub fn resumptions(&self) -> u64 {
+        self.resumptions.load(Ordering::Relaxed)
+    }
+
+    /// How many messages have come from the node.
+    pub(crate) fn messages(&self) -> u64 {
+        self.messages.load(Ordering::Relaxed)
     }
 
     fn is_possible(&self, extent: &Extent) -> bool {
@@ -204,6 +288,13 @@ impl Session {
             control.recalls_answered = recalls;
             control.outbox.push(ToNode::Recalled);
         }
+        let has_drained = recalls == self.recalls() && !control.is_on_job;
+        if control.suspension == Suspension::Draining
+            && (has_drained || planted(Mistake::ResumeInCall))
+        {
+            control.suspension = Suspension::Resuming;
+            control.outbox.push(ToNode::Resume);
+        }
         control.outbox.extend(has_left_map.then_some(ToNode::LeftMap));
         std::mem::take(&mut control.outbox)
     }
@@ -214,6 +305,7 @@ impl Session {
         control.acknowledged < self.epochs.current()
             || control.recalls_answered < self.recalls()
             || control.map.is_draining()
+            || control.suspension == Suspension::Draining
     }
 
     /// Whether the node has given a job that no lane has taken.
@@ -251,6 +343,7 @@ impl Session {
     /// Ends the session. The first reason given is the one kept.
     pub fn end(&self, reason: &str) {
         self.end_reason.get_or_init(|| reason.into());
+        self.is_halted.store(true, Ordering::SeqCst);
     }
 
     /// Whether it has ended.

@@ -6,6 +6,11 @@ use crate::{
     Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics, rdma::CardState,
 };
 
+/// How long a node waits for a client before it may suspend it, given the lease. Both are in microseconds.
+pub fn least_patience(lease_micros: u64) -> u64 {
+    (lease_micros / 64).min(250_000)
+}
+
 /// What a segment is filled with. What cleaning moves is long-lived, so it is kept apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Contents {
@@ -171,6 +176,14 @@ pub enum ToNode {
     LeftMap,
     /// Asks to go on under the map with this number. If the node has a later one, no answer comes.
     EnterMap(u64),
+    /// Names the client's process, for logs and metrics.
+    Identify { process_id: u32, program: String },
+    /// A lane was refused as if the session were suspended. If it is not, the node suspends it, so
+    /// that a [`ToClient::Resumed`] comes either way.
+    WasRefused,
+    /// Answers [`ToClient::Suspended`]: no lane is pinned, holds a segment or works on a job, and none
+    /// will until [`ToClient::Resumed`].
+    Resume,
 }
 
 /// What a node tells a client.
@@ -196,4 +209,9 @@ pub enum ToClient {
     Card(CardState),
     /// Answers [`ToNode::EnterMap`]: every session has left the earlier maps, or is fenced.
     EnteredMap(u64),
+    /// The client was late. The node refuses its verbs, has taken back its segments and its job, and
+    /// has forgotten its requests. Until it resumes, what it says of those is ignored.
+    Suspended,
+    /// The node takes the client's verbs again. These segments were retired meanwhile, up to `epoch`.
+    Resumed { epoch: Epoch, generations: Vec<(SegmentId, Epoch)> },
 }

@@ -85,6 +85,7 @@ impl Message for ToNode {
             | Goodbye
             | Report(_) => WireVersion::V1,
             LeftMap | EnterMap(_) => WireVersion::V2,
+            Identify { .. } | WasRefused | Resume => WireVersion::V2,
         }
     }
 }
@@ -101,6 +102,7 @@ impl Message for ToClient {
             | Job(_)
             | Outdated => WireVersion::V1,
             Card(_) | EnteredMap(_) => WireVersion::V2,
+            Suspended | Resumed { .. } => WireVersion::V2,
         }
     }
 }

@@ -21,6 +21,9 @@ pub enum Completion {
     Success,
     /// A request failed for this reason, and its queue pair is finished.
     Failure(Box<str>),
+    /// Likewise, but it was the peer that refused the request with this id. All before it are done,
+    /// and none after it has run.
+    Refusal(u64, Box<str>),
 }
 
 /// A completion queue with a channel of its own.
@@ -58,21 +61,28 @@ impl CompletionQueue {
             // SAFETY: every entry has a status, even where its other fields are not set.
             1 => match unsafe { (*entry.as_ptr()).status } {
                 ibv_wc_status::IBV_WC_SUCCESS => Completion::Success,
-                // SAFETY: an entry that has failed has the vendor's code too.
-                status => self.failure(status, unsafe { (*entry.as_ptr()).vendor_err }),
+                // SAFETY: an entry that has failed has its id and the vendor's code too.
+                status => unsafe {
+                    self.failure(status, (*entry.as_ptr()).wr_id, (*entry.as_ptr()).vendor_err)
+                },
             },
-            _ => self.failure(ibv_wc_status::IBV_WC_FATAL_ERR, 0),
+            _ => self.failure(ibv_wc_status::IBV_WC_FATAL_ERR, 0, 0),
         }
     }
 
     #[cold]
-    fn failure(&self, status: ibv_wc_status::Type, vendor_error: u32) -> Completion {
+    fn failure(&self, status: ibv_wc_status::Type, id: u64, vendor_error: u32) -> Completion {
         // SAFETY: it returns a constant string for any number.
         let name =
             unsafe { CStr::from_ptr((self.channel.context.library.ibv_wc_status_str)(status)) };
-        Completion::Failure(
-            format!("{} (vendor_err {vendor_error:#x})", name.to_string_lossy()).into(),
-        )
+        let why = format!("{} (vendor_err {vendor_error:#x})", name.to_string_lossy()).into();
+        match status {
+            // Cards differ in which of these they give for a queue pair that lacks the right.
+            ibv_wc_status::IBV_WC_REM_ACCESS_ERR | ibv_wc_status::IBV_WC_REM_INV_REQ_ERR => {
+                Completion::Refusal(id, why)
+            }
+            _ => Completion::Failure(why),
+        }
     }
 
     /// Returns a file that the next completion makes readable. One that came before does not, so

@@ -161,6 +161,14 @@ impl QueuePair {
         self.advance(state::IBV_QPS_RTS, &mut to, fields)
     }
 
+    /// Changes what its peer may do. A request beyond that is refused, and finishes both ends.
+    pub fn set_rights(&self, rights: Option<Rights>) -> Result<(), Error> {
+        // SAFETY: it holds only integers.
+        let mut to: ibv_qp_attr = unsafe { mem::zeroed() };
+        to.qp_access_flags = rights.map_or(0, Rights::flags);
+        self.advance(state::IBV_QPS_RTS, &mut to, mask::IBV_QP_ACCESS_FLAGS)
+    }
+
     fn advance(&self, state: state::Type, to: &mut ibv_qp_attr, fields: mask) -> Result<(), Error> {
         to.qp_state = state;
         self.modify(to, fields | mask::IBV_QP_STATE)

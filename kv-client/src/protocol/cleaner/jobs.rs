@@ -22,6 +22,7 @@ use crate::{
 /// Does jobs until the session ends, or is closing and has none. The deadline bounds each step.
 pub async fn serve_jobs(worker: &mut Worker<impl SessionLane>) {
     let session = worker.session().clone();
+    worker.is_cleaner = true;
     while !session.has_ended() {
         worker.deadline().renew();
         if worker.settle().await.is_err() {
@@ -31,6 +32,7 @@ pub async fn serve_jobs(worker: &mut Worker<impl SessionLane>) {
         // A job that comes with the client's last segment must be taken before the client leaves.
         let (job, was_closing) = {
             let mut control = session.control();
+            control.is_on_job = control.job.is_some();
             (control.job.take(), control.is_closing)
         };
         if let Some(job) = job {
@@ -60,6 +62,7 @@ async fn work(worker: &mut Worker<impl SessionLane>, job: Job) {
     let session = worker.session().clone();
     worker.reports().send_cleaned(&mut session.control().outbox);
     session.send(ToNode::JobEnded { stuck: result.is_err() });
+    session.control().is_on_job = false;
     worker.lane().send_messages();
 }
 

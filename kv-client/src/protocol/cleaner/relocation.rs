@@ -320,6 +320,11 @@ impl Machines for Relocating<'_> {
         is_done
     }
 
+    fn has_swapped(&mut self, index: usize, batch: &Batch) -> bool {
+        let it = &self.all[index];
+        it.step == Step::Swap && batch.word(it.span) == it.word.0
+    }
+
     async fn overcome(
         &mut self,
         _: usize,

@@ -13,7 +13,11 @@ use fabric::{
     hooks::{Mistake, planted, reached},
     invariant,
 };
-use layouts::{Address, control::ToNode, record};
+use layouts::{
+    Address,
+    control::{ToNode, least_patience},
+    record,
+};
 
 use super::{
     lane::SessionLane,
@@ -135,10 +139,10 @@ impl<L: SessionLane> Pinned<L> {
     }
 
     /// Asked before each piece of a bulk value: whether the section should end and begin again.
-    /// A long transfer would otherwise hold back an acknowledgement until the node fenced the client.
+    /// A long transfer would otherwise hold back an acknowledgement until the node suspended the client.
     /// The first piece of a section always goes, so that the transfer makes progress.
     pub fn should_pause(&mut self) -> bool {
-        let due = self.cx.clock.now().after(self.cx.session.lease_micros / 8);
+        let due = self.cx.clock.now().after(least_patience(self.cx.session.lease_micros) / 2);
         std::mem::replace(&mut self.has_streamed, true)
             && (self.cx.view.is_behind() || self.cx.is_recalled())
             && self.cx.session.clock.now() >= due
@@ -174,7 +178,10 @@ impl<L: SessionLane> Pinned<L> {
     /// Waits for the batch that timed out.
     pub(super) async fn settle(&mut self) -> Result<(), Stop> {
         let result = self.lane.settle(&mut self.deadline).await;
-        result.map_err(|error| self.note_failure(&error, Garbage::None))?;
+        match result.map_err(|error| self.note_failure(&error, Garbage::None).stop) {
+            Ok(()) | Err(Stop::Suspended) => {}
+            Err(stop) => return Err(stop),
+        }
         // Sent any sooner, the report could start a census that ran before the batch did.
         if self.late_batch.take() == Some(Garbage::Possible) {
             self.cx.session.send(ToNode::HintsLost);
@@ -208,6 +215,12 @@ impl<L: SessionLane> Pinned<L> {
                     self.cx.session.send(ToNode::HintsLost);
                 }
                 Error::not_applied(why).into()
+            }
+            LaneError::Suspended => {
+                reached("a batch was refused");
+                self.cx.session.note_refusal();
+                self.lane.send_messages();
+                Stop::Suspended
             }
             // Part of the batch may still land. Only the node's fence can stop that (I5), and the
             // node fences a session as soon as it ends.

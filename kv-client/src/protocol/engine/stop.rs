@@ -13,6 +13,9 @@ pub enum Stop {
     NoMemoryInTime,
     /// The session has ended. What was not finished can be tried in another.
     Disconnected,
+    /// The node has refused the verbs. The engine runs a call again once the session has resumed, so
+    /// only a job ends with this.
+    Suspended,
     /// Trying again would not help.
     Failed(Error),
 }
@@ -56,7 +59,7 @@ impl From<Shortage> for Abort {
 #[derive(Debug)]
 pub struct FailedBatch {
     pub stop: Stop,
-    /// False only if none of its compare-and-swaps has run, and none will.
+    /// Whether the outcome of its compare-and-swaps is unknown.
     pub may_have_run: bool,
 }
 

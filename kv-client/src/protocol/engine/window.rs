@@ -6,14 +6,17 @@
 
 #![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
 
-use fabric::{Batch, Cost};
+use fabric::{
+    Batch, Cost,
+    hooks::{Mistake, planted, reached},
+};
 use layouts::control::Contents;
 
 use super::{
     lane::SessionLane,
     mask::indices,
     pinned::Pinned,
-    stop::{Abort, Shortage, Stop},
+    stop::{Abort, FailedBatch, Shortage, Stop},
     worker::Worker,
 };
 use crate::{Error, state::Context};
@@ -59,6 +62,10 @@ pub trait Machines {
 
     /// Takes the results of its verbs. Says whether it has finished.
     fn absorb(&mut self, index: usize, batch: &Batch, cx: &mut Context) -> bool;
+
+    /// Whether the CAS that it posted last has found the word that it expected. After a suspension,
+    /// only such a machine gets its results.
+    fn has_swapped(&mut self, index: usize, batch: &Batch) -> bool;
 
     /// Gets it past an obstacle. No other machine has verbs in flight.
     async fn overcome(
@@ -130,13 +137,21 @@ enum Holdup<O> {
 /// A machine that could not post, by its index.
 type Held<M> = (usize, Holdup<<M as Machines>::Obstacle>);
 
-/// A window whose section has ended because one machine must wait.
+/// A window whose section has ended because it must wait.
 #[derive(Debug)]
 struct Pause {
     window: Window,
-    machine: usize,
-    /// What the machine lacks, unless it waits by itself.
-    shortage: Option<Shortage>,
+    awaited: Awaited,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Awaited {
+    /// For the machine with this index.
+    Memory(usize, Shortage),
+    /// The machine waits by itself.
+    Machine(usize),
+    /// Of the session, which the next section waits for anyway.
+    Resumption,
 }
 
 impl Window {
@@ -167,6 +182,10 @@ impl Window {
                     Ok(extra_round_trips) => {
                         self.absorb_all(posted, extra_round_trips, section, machines)
                     }
+                    Err(FailedBatch { stop: Stop::Suspended, .. }) => {
+                        self.salvage(posted, section, machines);
+                        break Err(Stop::Suspended);
+                    }
                     Err(failure) => {
                         for index in indices(posted).filter(|_| failure.may_have_run) {
                             machines.lose_track(index, &mut section.cx);
@@ -185,7 +204,32 @@ impl Window {
             machines.restart(index);
             machines.discard_record(index, &mut section.cx);
         }
-        result
+        match result {
+            Err(Stop::Suspended) if self.active == 0 => Ok(None),
+            Err(Stop::Suspended) => Ok(Some(self.pause(Awaited::Resumption))),
+            result => result,
+        }
+    }
+
+    /// Gives their results to the machines whose CAS had won when the node refused the rest of the
+    /// batch. To start over, such a write would take effect twice.
+    #[cold]
+    fn salvage(
+        &mut self,
+        posted: u64,
+        section: &mut Pinned<impl SessionLane>,
+        machines: &mut impl Machines,
+    ) {
+        for index in indices(posted).filter(|_| !planted(Mistake::RepeatAfterSuspension)) {
+            if machines.has_swapped(index, &section.batch) {
+                reached("a CAS had won before its batch was refused");
+                self.absorb_all(1 << index, 0, section, machines);
+            }
+        }
+    }
+
+    fn pause(&self, awaited: Awaited) -> Box<Pause> {
+        Box::new(Pause { window: *self, awaited })
     }
 
     /// Fills the batch. Returns the machines that posted, and the first that is starved or blocked.
@@ -254,14 +298,13 @@ impl Window {
             Holdup::Shortage(shortage) => Err(shortage.into()),
         };
         machines.charge(machine, section.slow_cost() - cost_before);
-        let pause = |shortage| Ok(Some(Box::new(Pause { window: *self, machine, shortage })));
         match result {
             Ok(Overcome::Continue) => {}
             Ok(Overcome::Finished) => self.active &= !(1 << machine),
             Ok(Overcome::RestartAll) => indices(self.active).for_each(|it| machines.restart(it)),
-            Ok(Overcome::Paused) => return pause(None),
+            Ok(Overcome::Paused) => return Ok(Some(self.pause(Awaited::Machine(machine)))),
             Err(Abort::Starved(it)) if it.bytes < self.refused_bytes[it.contents as usize] => {
-                return pause(Some(it));
+                return Ok(Some(self.pause(Awaited::Memory(machine, it))));
             }
             Err(Abort::Starved(_)) => {
                 self.fail(machine, Error::Full.into(), &mut section.cx, machines)?
@@ -294,16 +337,24 @@ impl Pause {
         machines: &mut impl Machines,
     ) -> Result<(), Stop> {
         loop {
-            let Self { mut window, machine, shortage } = *self;
-            let waited = match shortage {
-                Some(shortage) => worker.await_memory(shortage).await,
-                None => machines.wait(machine, worker).await,
+            let Self { mut window, awaited } = *self;
+            let failure = match awaited {
+                Awaited::Memory(machine, shortage) => {
+                    let waited = worker.await_memory(shortage).await;
+                    if let Err(Stop::Failed(Error::Full)) = waited {
+                        window.refused_bytes[shortage.contents as usize] = shortage.bytes;
+                    }
+                    waited.err().map(|stop| (machine, stop))
+                }
+                Awaited::Machine(machine) => {
+                    machines.wait(machine, worker).await.err().map(|stop| (machine, stop))
+                }
+                Awaited::Resumption => None,
             };
-            if let (Some(it), Err(Stop::Failed(Error::Full))) = (shortage, &waited) {
-                window.refused_bytes[it.contents as usize] = it.bytes;
-            }
             let paused = worker.pinned(async |section| {
-                waited.or_else(|stop| window.fail(machine, stop, &mut section.cx, machines))?;
+                if let Some((machine, stop)) = failure.clone() {
+                    window.fail(machine, stop, &mut section.cx, machines)?;
+                }
                 window.run(section, machines).await
             });
             let Some(next) = paused.await? else { return Ok(()) };

@@ -24,6 +24,8 @@ pub struct Worker<L: SessionLane> {
     pub(super) inner: Pinned<L>,
     /// The keys of the writes in a batch that has timed out.
     unsettled_keys: Vec<KeyHash>,
+    /// Whether it does the node's jobs. A suspension takes the job back, and so ends the work in hand.
+    pub(crate) is_cleaner: bool,
     /// Keeps the session under the map of the work in hand, or of a batch that has timed out (R3).
     #[cfg(feature = "cluster")]
     pub(super) map_hold: Option<crate::state::MapHold>,
@@ -35,6 +37,7 @@ impl<L: SessionLane> Worker<L> {
         Self {
             inner: Pinned::new(session, lane, deadline),
             unsettled_keys: Vec::new(),
+            is_cleaner: false,
             #[cfg(feature = "cluster")]
             map_hold: None,
         }
@@ -63,15 +66,19 @@ impl<L: SessionLane> Worker<L> {
         &mut self.inner.cx.reports
     }
 
-    /// Runs `body` in a pinned section. The section borrows the worker, so `body` cannot call
-    /// [`Self::await_memory`].
+    /// Runs `body` in a pinned section, and again in a new one after a suspension. The section borrows
+    /// the worker, so `body` cannot call [`Self::await_memory`].
     pub async fn pinned<T>(
         &mut self,
-        body: impl AsyncFnOnce(&mut Pinned<L>) -> Result<T, Stop>,
+        mut body: impl AsyncFnMut(&mut Pinned<L>) -> Result<T, Stop>,
     ) -> Result<T, Stop> {
-        let result = body(self.begin_section().await?).await;
-        self.end_section();
-        result
+        loop {
+            let result = body(self.begin_section().await?).await;
+            self.end_section();
+            if !matches!(result, Err(Stop::Suspended)) {
+                return result;
+            }
+        }
     }
 
     /// The first half of [`Self::pinned`], for the path of every call, where a closure costs too much.
@@ -83,14 +90,36 @@ impl<L: SessionLane> Worker<L> {
                 Box::pin(self.settle()).await?;
             }
             self.inner.lane.follow_transport(&mut self.inner.deadline);
-            self.inner.pin();
-            // A session that has ended acknowledges nothing, so its pin protects nothing.
-            if self.session().has_ended() {
-                self.inner.unpin_if_settled();
-                return Err(Stop::Disconnected);
+            // This comes before the pin, which must see all that the session learned as it resumed. A
+            // suspension that begins later cannot end before this lane has left its section.
+            if self.session().is_halted() {
+                Box::pin(self.await_resumption()).await?;
             }
+            self.inner.pin();
             Ok(&mut self.inner)
         }
+    }
+
+    /// Lets go of all that a suspension has taken back, and waits for the suspension's end.
+    #[cold]
+    async fn await_resumption(&mut self) -> Result<(), Stop> {
+        while self.session().is_halted() {
+            if self.session().has_ended() {
+                return Err(Stop::Disconnected);
+            } else if self.is_cleaner && planted(Mistake::KeepJobAfterSuspension) {
+                self.session().control().is_on_job = false;
+            } else if self.is_cleaner {
+                reached("a suspension ended a job");
+                return Err(Stop::Suspended);
+            }
+            self.hand_over(SendGarbage::IfDue);
+            if !self.wait_until(|it| !it.is_halted()).await {
+                return Err(Stop::TimedOut);
+            } else if !self.session().is_halted() {
+                self.inner.lane.follow_transport(&mut self.inner.deadline);
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -190,6 +219,10 @@ impl<L: SessionLane> Worker<L> {
         if self.deadline().limit().is_zero() {
             return Err(Stop::TimedOut);
         }
+        // The node would ignore the request, or get it after the session had given it up.
+        if self.session().is_halted() {
+            return Ok(());
+        }
         let number = self.inner.cx.request_segment(contents, bytes);
         let grant =
             self.await_answer(|it| it.is_satisfied(number), |it| it.collect(number)).await?;
@@ -204,6 +237,9 @@ impl<L: SessionLane> Worker<L> {
         hash: KeyHash,
         count: u32,
     ) -> Result<Option<WholeGrant>, Stop> {
+        if self.session().is_halted() {
+            return Ok(None);
+        }
         let number = self.inner.cx.request_whole_segments(hash, count);
         let has_come = |it: &Allocator| it.has_whole_answer(number);
         let grant = self.await_answer(has_come, |it| it.collect_whole(number)).await?;
@@ -220,10 +256,10 @@ impl<L: SessionLane> Worker<L> {
         collect: impl FnOnce(&mut Allocator) -> Answer<T>,
     ) -> Result<Option<T>, Stop> {
         reached("a call waited for memory");
-        let recalls_before = self.session().recalls();
+        let messages_before = self.session().messages();
         let has_come = |it: &Session| has_come(&it.control().allocator);
         let mut in_time = true;
-        while in_time && !self.session().has_ended() && !has_come(self.session()) {
+        while in_time && !self.session().is_halted() && !has_come(self.session()) {
             self.hand_over(SendGarbage::IfDue);
             in_time = self.wait_until(has_come).await;
         }
@@ -237,8 +273,8 @@ impl<L: SessionLane> Worker<L> {
             Answer::Granted(grant) => Ok(Some(grant)),
             Answer::Refused => Err(Error::Full.into()),
             Answer::NotYet if in_time => Ok(None),
-            // A recall shows that the node is alive, and short of memory.
-            Answer::NotYet if session.recalls() > recalls_before => Err(Stop::NoMemoryInTime),
+            // A node that has spoken is alive. It is short of memory, or waits for another client.
+            Answer::NotYet if session.messages() > messages_before => Err(Stop::NoMemoryInTime),
             Answer::NotYet => Err(Stop::TimedOut),
         }
     }

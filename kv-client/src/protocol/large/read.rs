@@ -24,7 +24,7 @@ const GROWTH_BYTES: u32 = 256 << 10;
 pub enum Destination<'a, 'b> {
     /// The caller's buffers, which have room for it.
     Buffers(&'a mut [&'b mut [u8]]),
-    /// The end of a vector. After a pause or an error, the vector is as it was.
+    /// The end of a vector. After a pause, a suspension or an error, the vector is as it was.
     Vector(&'a mut Vec<u8>),
 }
 
@@ -64,7 +64,7 @@ impl Layout {
     ) -> Result<Progress, Stop> {
         match destination {
             Destination::Buffers(buffers) => {
-                let done = self.pieces[..transfer.pieces_done].iter().map(|it| it.1 as usize).sum();
+                let done = self.bytes_of(transfer.pieces_done);
                 let chain = &mut Chain::new(buffers.iter_mut().map(|it| &mut **it), done);
                 self.read_pieces(section, transfer, async |section, (address, bytes), sum| {
                     pull(section, address, bytes, chain, sum).await
@@ -81,7 +81,10 @@ impl Layout {
                 let result = result.await;
                 match result {
                     Ok(Progress::Done) => {}
-                    Ok(Progress::Paused) => transfer.partial_value = values.split_off(start),
+                    Ok(Progress::Paused) | Err(Stop::Suspended) => {
+                        values.truncate(start + self.bytes_of(transfer.pieces_done));
+                        transfer.partial_value = values.split_off(start);
+                    }
                     Err(_) => values.truncate(start),
                 }
                 result
@@ -100,22 +103,42 @@ impl Layout {
                 reached("a long read paused");
                 return Ok(Progress::Paused);
             }
+            // A suspension may cut the piece short, and the sum must then be as it was.
+            let mut sum = transfer.rest_sum.clone();
+            read_piece(section, piece, &mut sum).await?;
             if transfer.pieces_done == 0 {
-                let mut front_sum = Sum::default();
-                read_piece(section, piece, &mut front_sum).await?;
-                self.check(front_sum.finish(), self.manifest.front_sum)?;
+                self.check(section, sum.finish(), self.manifest.front_sum).await?;
+            } else if transfer.pieces_done + 1 == self.pieces.len() {
+                self.check(section, sum.finish(), self.manifest.rest_sum).await?;
             } else {
-                read_piece(section, piece, &mut transfer.rest_sum).await?;
+                transfer.rest_sum = sum;
             }
             transfer.pieces_done += 1;
         }
-        self.check(transfer.rest_sum.finish(), self.manifest.rest_sum)?;
         section.deadline.renew();
         Ok(Progress::Done)
     }
 
-    fn check(&self, found: u64, expected: u64) -> Result<(), Error> {
-        if found == expected { Ok(()) } else { Err(Error::bad_record(self.record)) }
+    /// A card may finish a long READ after a suspension, from memory that has been reused. It refuses
+    /// the next, so a value counts as damaged only if one more READ is answered.
+    async fn check(
+        &self,
+        section: &mut Pinned<impl SessionLane>,
+        found: u64,
+        expected: u64,
+    ) -> Result<(), Stop> {
+        if found == expected {
+            return Ok(());
+        }
+        section.batch.clear();
+        section.batch.read(self.record, 8);
+        section.final_round_trip().await?;
+        Err(Error::bad_record(self.record).into())
+    }
+
+    /// The bytes of the first so many pieces.
+    fn bytes_of(&self, pieces: usize) -> usize {
+        self.pieces[..pieces].iter().map(|it| it.1 as usize).sum()
     }
 }
 

@@ -38,8 +38,10 @@ pub async fn write_segments(
             reached("a long write paused");
             return Ok(Progress::Paused);
         }
-        push(section, address, bytes, rest, rest_sum).await?;
-        *pieces_done += 1;
+        // A suspension may cut the piece short, and the sum must then be as it was.
+        let mut sum = rest_sum.clone();
+        push(section, address, bytes, rest, &mut sum).await?;
+        (*pieces_done, *rest_sum) = (*pieces_done + 1, sum);
     }
     Ok(if section.should_pause() { Progress::Paused } else { Progress::Done })
 }

@@ -375,6 +375,11 @@ impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
         )
     }
 
+    fn has_swapped(&mut self, index: usize, batch: &Batch) -> bool {
+        let operation = self.machines[index].operation();
+        operation.has_won(batch) || operation.has_healed(batch)
+    }
+
     async fn overcome(
         &mut self,
         index: usize,

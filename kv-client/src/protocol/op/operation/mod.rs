@@ -202,6 +202,11 @@ impl Operation {
             && self.commit.found(batch) == self.lookup.word
     }
 
+    /// Likewise for the CAS that makes a damaged record's slot dead.
+    pub(super) fn has_healed(&self, batch: &Batch) -> bool {
+        matches!(self.step, Step::Heal(cas) if Slot(batch.word(cas)) == self.lookup.word)
+    }
+
     #[inline(always)]
     pub(super) fn absorb_win(
         &mut self,
