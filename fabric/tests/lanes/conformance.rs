@@ -256,6 +256,68 @@ pub fn a_fence_amid_writes_lets_none_through_after_it(transport: Transport) {
     }
 }
 
+pub fn a_suspended_client_is_refused_until_it_is_resumed(transport: Transport) {
+    let node = Node::start(transport);
+    let (client, other) = (node.admit(), node.admit());
+    let (mut writer, mut reader, mut idle) = (client.lane(), client.lane(), client.lane());
+    assert_eq!(node.suspend(&client), []);
+
+    assert_eq!(swap(&mut writer, segment(1), 0, 1), Err(LaneError::Suspended));
+    assert_eq!(read_word(&mut reader, segment(1)), Err(LaneError::Suspended));
+    let late = client.try_lane().map(|mut lane| swap(&mut lane, segment(1), 0, 1));
+    assert!(
+        matches!(late, Ok(Err(LaneError::Suspended)))
+            || transport == Transport::Rdma && late.is_err()
+    );
+    assert_eq!(swap(&mut other.lane(), segment(1), 0, 2), Ok(0));
+
+    node.resume(&client);
+    assert_eq!(swap(&mut idle, segment(1), 2, 3), Ok(2));
+    assert_eq!(writer.is_dead(), transport == Transport::Rdma);
+    let mut writer = if writer.is_dead() { client.lane() } else { writer };
+    assert_eq!(swap(&mut writer, segment(1), 3, 4), Ok(3));
+
+    node.suspend(&client);
+    assert_eq!(node.fence(&client), []);
+    assert!(matches!(read_word(&mut idle, segment(1)), Err(LaneError::Refused(_))));
+}
+
+pub fn a_suspension_amid_swaps_stops_them_and_leaves_none_in_doubt(transport: Transport) {
+    const WORDS: u32 = 200;
+    let node = Node::start(transport);
+    let client = node.admit();
+    let word = |index: u32| segment(2 + index % 8) + index * 8;
+    let all = || Vec::from_iter((0..WORDS).map(|it| node.word(word(it))));
+    // Adds one to every word, until it is refused. Returns what it takes the words to be.
+    let count = |mut lane: fabric::AnyLane, mut words: Vec<u64>| loop {
+        let mut batch = Batch::default();
+        let spans = Vec::from_iter(
+            (0..).zip(&words).map(|(index, &it)| batch.cas(word(index), it, it + 1)),
+        );
+        let result = run(&mut lane, &mut batch);
+        words
+            .iter_mut()
+            .zip(spans)
+            .for_each(|(it, span)| *it += u64::from(batch.word(span) == *it));
+        if let Err(error) = result {
+            assert_eq!(error, LaneError::Suspended);
+            return words;
+        }
+    };
+    for _ in 0..30 {
+        let (lane, before) = (client.lane(), all());
+        thread::scope(|scope| {
+            let writer = scope.spawn(|| count(lane, before.clone()));
+            eventually("the client writes", || node.word(word(0)) != before[0]);
+            let is_pinned = !node.suspend(&client).is_empty();
+            let (at_suspension, believed) = (all(), writer.join().unwrap());
+            assert_eq!(believed, all());
+            assert!(is_pinned || at_suspension == believed, "a swap ran after the suspension");
+        });
+        node.resume(&client);
+    }
+}
+
 pub fn a_killed_client_pins_nothing(transport: Transport) {
     if let Some(client) = Client::inherited() {
         panic!("the lane ended before its process: {}", client.scribble());

@@ -258,6 +258,30 @@ impl Node {
         }
     }
 
+    /// Suspends a client, and returns what is pinned.
+    pub fn suspend(&self, client: &Client) -> Vec<SegmentId> {
+        self.host().suspend(client.id());
+        match self.next_event() {
+            FenceEvent::Suspended { client: it, pinned } if it == client.id() => pinned,
+            other => panic!("unexpected: {other:?}"),
+        }
+    }
+
+    pub fn resume(&self, client: &Client) {
+        self.host().resume(client.id());
+        assert_eq!(self.next_event(), FenceEvent::Resumed { client: client.id() });
+    }
+
+    fn next_event(&self) -> FenceEvent {
+        loop {
+            let event = self.host().poll().pop();
+            match event {
+                Some(event) => return event,
+                None => self.wakes.recv_timeout(PATIENCE).expect("the host calls `wake`"),
+            }
+        }
+    }
+
     pub fn await_release(&self, client: &Client) {
         let mut events = Vec::new();
         eventually("the batch is released", || {

@@ -27,6 +27,8 @@ macro_rules! conform {
             a_client_has_a_bounded_number_of_lanes,
             a_fenced_client_changes_and_reads_nothing_and_others_go_on,
             a_fence_amid_writes_lets_none_through_after_it,
+            a_suspended_client_is_refused_until_it_is_resumed,
+            a_suspension_amid_swaps_stops_them_and_leaves_none_in_doubt,
             a_killed_client_pins_nothing,
             dropping_the_host_ends_its_lanes,
             a_host_counts_its_cpu_time_and_uses_none_while_idle

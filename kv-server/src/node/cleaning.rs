@@ -56,7 +56,7 @@ impl Node {
             waiter = self.allocator.waiting_client_after(waiter);
             waiter
         }) {
-            let is_idle = |member: &Member| member.job.is_none() && !member.is_leaving;
+            let is_idle = |member: &Member| member.job.is_none() && member.is_present();
             if self.members.get(&client).is_some_and(is_idle) && !self.offer_job(client) {
                 break;
             }
@@ -87,7 +87,7 @@ impl Node {
     pub(super) fn offer_expiry_work(&mut self) {
         self.has_expiry_work |= self.large.has_suspects();
         if self.has_expiry_work && self.cleaners.is_empty() {
-            let present = self.members.iter().filter(|(_, it)| !it.is_leaving && !it.only_reads);
+            let present = self.members.iter().filter(|(_, it)| it.is_present() && !it.only_reads);
             if let Some((&client, _)) = present.min_by_key(|(_, member)| member.open.is_empty()) {
                 self.has_expiry_work = self.offer_job(client);
             }

@@ -16,7 +16,7 @@ impl Node {
     /// Takes a client's message. One that breaks the protocol gets the client fenced.
     pub fn receive(&mut self, client: ClientId, message: ToNode) {
         if let Err(violation) = self.try_receive(client, message) {
-            tracing::warn!(client = client.0, "fencing a client: {violation}");
+            tracing::warn!("fencing a client, as {violation}: {}", self.members[&client].name);
             self.dismiss(client);
         }
     }
@@ -27,6 +27,24 @@ impl Node {
         };
         match message {
             ToNode::Pong => member.discharge(Duty::Pong),
+            ToNode::Identify { process_id, program } => {
+                member.name.set_process(process_id, &program)
+            }
+            ToNode::WasRefused if member.may_be_suspended => self.suspend(client),
+            ToNode::Resume if member.suspension.is_some() => self.begin_resumption(client),
+            ToNode::WasRefused | ToNode::Resume => {
+                return Err("it spoke of a suspension out of turn");
+            }
+            // The suspension takes back all that these are about.
+            ToNode::Recalled
+            | ToNode::Acknowledge(_)
+            | ToNode::Request(_)
+            | ToNode::RequestWhole { .. }
+            | ToNode::Return { .. }
+            | ToNode::Cleaned { .. }
+            | ToNode::Census { .. }
+            | ToNode::JobEnded { .. }
+                if member.suspension.is_some() => {}
             ToNode::Recalled => member.discharge(Duty::Recall),
             ToNode::Acknowledge(epoch) if epoch < self.retirements.epoch => {}
             ToNode::Acknowledge(_) => {
@@ -128,7 +146,7 @@ impl Node {
         let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
         let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));
         let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX)).min(expiry);
-        let sleep = sleep.min(self.enforce_map());
+        let sleep = sleep.min(self.enforce_map()).min(self.suspend_late_clients());
         self.due = self.now + sleep;
         sleep
     }

@@ -67,13 +67,25 @@ impl Node {
 
     /// For a client whose last batch has ended: only the index can tell what its writes came to.
     pub(super) fn doubt_writes_of(&mut self, client: ClientId) {
-        let is_own = |version: &u64| self.large.values[version].writer == Some(client);
-        for version in self.large.unsettled.iter().copied().filter(is_own).collect::<Vec<_>>() {
-            match self.large.values[&version].segments.is_empty() {
-                true => _ = self.large.remove(version),
-                false => self.note_fate(client, version, Fate::Unknown),
+        self.forget_ungranted_values_of(client);
+        for version in self.values_of(client) {
+            self.note_fate(client, version, Fate::Unknown);
+        }
+    }
+
+    /// For a client whose requests have been dropped.
+    pub(super) fn forget_ungranted_values_of(&mut self, client: ClientId) {
+        for version in self.values_of(client) {
+            if self.large.values[&version].segments.is_empty() {
+                self.large.remove(version);
             }
         }
+    }
+
+    /// The versions of the values that a client is writing, or waits to.
+    fn values_of(&self, client: ClientId) -> Vec<u64> {
+        let is_own = |version: &u64| self.large.values[version].writer == Some(client);
+        self.large.unsettled.iter().copied().filter(is_own).collect()
     }
 
     /// Like [`Self::assign_suspects`], but after a loss of hints every value is a suspect.

@@ -12,7 +12,7 @@ use layouts::{
 
 use super::state::{
     Allocator, Assignment, Census, LargeValues, Maps, Member, Policy, Retirements, Segments,
-    StalledClient,
+    StalledClient, Stragglers,
 };
 
 /// What a client did that no correct client does.
@@ -25,6 +25,10 @@ pub enum Action {
     Send(ClientId, ToClient),
     /// Close the client's connection, fence it, and report to [`Node::fence_progressed`].
     Fence(ClientId),
+    /// Refuse the client's verbs, and report there too.
+    Suspend(ClientId),
+    /// Take them again, and report there too.
+    Resume(ClientId),
 }
 
 /// Everything that a node knows.
@@ -41,6 +45,10 @@ pub struct Node {
     pub(super) due: Duration,
     pub(super) next_ping: Duration,
     pub(super) next_census: Duration,
+    /// When to look for late clients again, and when another suspension may be logged.
+    pub(super) next_review: Duration,
+    pub(super) next_log: Duration,
+    pub(super) stragglers: Stragglers,
     pub(super) census: Option<Census>,
     pub(super) admitted: u64,
     pub(super) members: BTreeMap<ClientId, Member>,
@@ -73,6 +81,9 @@ impl Node {
             due: Duration::ZERO,
             next_ping: Duration::ZERO,
             next_census: Duration::ZERO,
+            next_review: Duration::ZERO,
+            next_log: Duration::ZERO,
+            stragglers: Stragglers::default(),
             census: None,
             admitted: 0,
             members: BTreeMap::new(),

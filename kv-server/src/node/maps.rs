@@ -82,7 +82,7 @@ impl Node {
             (self.maps.is_changing, self.maps.grace_ends) = (false, None);
         } else if *self.maps.grace_ends.get_or_insert(self.now + self.lease / 8) <= self.now {
             reached("a session was too late to leave its map");
-            outdated.into_iter().for_each(|client| self.dismiss(client));
+            outdated.into_iter().for_each(|client| self.dismiss_late(client, "leave its map"));
         }
     }
 

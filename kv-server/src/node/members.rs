@@ -1,6 +1,6 @@
 //! Clients, from admission until they are fenced and whatever they held is taken back.
 
-use std::time::Duration;
+use std::{mem::take, net::SocketAddr, time::Duration};
 
 use fabric::{
     FenceEvent, Region,
@@ -8,14 +8,14 @@ use fabric::{
 };
 use layouts::{
     ClientId, Expiries, Moment, SegmentId,
-    control::{Access, Admission, ToClient},
+    control::{Access, Admission, ToClient, WireVersion},
     index::page,
     record,
 };
 
 use super::{
     machine::{Action, Node},
-    state::{Duty, JobEnd, Member, StalledClient},
+    state::{Duty, JobEnd, Member, Penalty, StalledClient, Stragglers},
 };
 
 impl Node {
@@ -51,6 +51,33 @@ impl Node {
         )
     }
 
+    /// Tells it where a new session's connection comes from, and what that speaks.
+    pub fn introduce(
+        &mut self,
+        client: ClientId,
+        address: Option<SocketAddr>,
+        version: WireVersion,
+    ) {
+        if let Some(member) = self.members.get_mut(&client) {
+            member.name.address = address;
+            member.may_be_suspended = version.has(&ToClient::Suspended);
+        }
+    }
+
+    /// The clients that have been late.
+    pub fn stragglers(&self) -> &Stragglers {
+        &self.stragglers
+    }
+
+    /// Orders the fence of a client that has failed to do something in time.
+    pub(super) fn dismiss_late(&mut self, client: ClientId, duty: &str) {
+        if let Some(Member { name, is_leaving: false, .. }) = self.members.get(&client) {
+            tracing::warn!("fencing a client that did not {duty} in time: {name}");
+            self.stragglers.note(name, Penalty::Fenced);
+            self.dismiss(client);
+        }
+    }
+
     /// Orders a client's fence, because its connection has ended or for any other reason.
     pub fn dismiss(&mut self, client: ClientId) {
         if let Some(member) = self.members.get_mut(&client).filter(|member| !member.is_leaving) {
@@ -65,44 +92,71 @@ impl Node {
         self.members.get(&client).is_some_and(|member| member.is_leaving)
     }
 
-    /// Takes the progress of a fence that [`Action::Fence`] ordered.
+    /// Takes the progress of what [`Action::Fence`], [`Action::Suspend`] or [`Action::Resume`] ordered.
     pub fn fence_progressed(&mut self, event: FenceEvent, region: &Region) {
         match event {
-            FenceEvent::Fenced { client, pinned } => self.take_back(client, pinned, region),
-            FenceEvent::Released { client } => {
-                let Some(stalled) = self.stalled.remove(&client) else { return };
-                reached("a stalled batch ended");
-                stalled.pinned.iter().for_each(|&id| self.segments[id].pins -= 1);
-                stalled.open.iter().for_each(|&id| self.seal_abandoned(id, region));
+            FenceEvent::Fenced { client, pinned } => self.remove(client, pinned, region),
+            FenceEvent::Released { client } if self.stalled.contains_key(&client) => {
+                self.release(client, region);
                 self.segments.losses += 1;
                 self.doubt_writes_of(client);
             }
+            FenceEvent::Released { .. } => {}
+            FenceEvent::Suspended { client, pinned } => self.note_suspended(client, pinned, region),
+            FenceEvent::Resumed { client } => self.note_resumed(client, region),
         }
         self.allocator.outdate_recalls();
     }
 
-    fn take_back(&mut self, client: ClientId, mut pinned: Vec<SegmentId>, region: &Region) {
-        self.end_job(client, JobEnd::Interrupted);
+    fn remove(&mut self, client: ClientId, pinned: Vec<SegmentId>, region: &Region) {
+        self.take_back(client, pinned, region);
         let Some(member) = self.members.remove(&client) else { return };
         if !member.said_goodbye {
             self.totals.fenced_clients += 1;
             self.segments.losses += u64::from(!member.only_reads);
         }
+        // A stalled CAS that names a new record has published that record's open segment.
+        if self.stalled.get(&client).is_none_or(|it| it.open.is_empty())
+            || planted(Mistake::VerifyLargeTooSoon)
+        {
+            self.doubt_writes_of(client);
+        }
+    }
+
+    /// Takes back the job and the segments of a client whose verbs are refused, but for what its stalled
+    /// batches have `pinned`. That replaces what they had pinned at a suspension.
+    pub(super) fn take_back(
+        &mut self,
+        client: ClientId,
+        mut pinned: Vec<SegmentId>,
+        region: &Region,
+    ) {
+        self.end_job(client, JobEnd::Interrupted);
+        let Some(member) = self.members.get_mut(&client) else { return };
+        let held = take(&mut member.open).into_iter().chain(self.unpin(client));
         pinned.retain(|id| id.0 < self.geometry.segments());
         if planted(Mistake::IgnoreStalledBatch) {
             pinned.clear();
         }
-        let (open, settled): (Vec<SegmentId>, _) =
-            member.open.iter().partition(|id| pinned.contains(id));
+        let (open, settled): (Vec<_>, _) = held.partition(|id| pinned.contains(id));
         settled.into_iter().for_each(|id| self.seal_abandoned(id, region));
-        // A stalled CAS that names a new record has published that record's open segment.
-        if open.is_empty() || planted(Mistake::VerifyLargeTooSoon) {
-            self.doubt_writes_of(client);
-        }
         if !pinned.is_empty() {
             pinned.iter().for_each(|&id| self.segments[id].pins += 1);
             self.stalled.insert(client, StalledClient { pinned, open });
         }
+    }
+
+    /// Takes back the rest, once the stalled batches have ended.
+    pub(super) fn release(&mut self, client: ClientId, region: &Region) {
+        self.unpin(client).into_iter().for_each(|id| self.seal_abandoned(id, region));
+    }
+
+    /// Forgets a client's stalled batches, and returns the open segments that they had pinned.
+    fn unpin(&mut self, client: ClientId) -> Vec<SegmentId> {
+        let Some(stalled) = self.stalled.remove(&client) else { return Vec::new() };
+        reached("a stalled batch ended");
+        stalled.pinned.iter().for_each(|&id| self.segments[id].pins -= 1);
+        stalled.open
     }
 
     /// Seals a segment after its last sound record or page, so that a crash wastes no room.
@@ -131,8 +185,16 @@ impl Node {
 
     /// Sends a message to every client that does not already owe its answer.
     pub(super) fn ask_everyone(&mut self, duty: Duty, message: &ToClient) {
-        for (&client, member) in self.members.iter_mut().filter(|(_, member)| !member.owes(duty)) {
-            member.asked[duty as usize] = Some(self.now);
+        for (&client, member) in &mut self.members {
+            if member.ask(duty, self.now) {
+                self.actions.push(Action::Send(client, message.clone()));
+            }
+        }
+    }
+
+    /// Likewise to one.
+    pub(super) fn ask(&mut self, client: ClientId, duty: Duty, message: &ToClient) {
+        if self.members.get_mut(&client).is_some_and(|it| it.ask(duty, self.now)) {
             self.actions.push(Action::Send(client, message.clone()));
         }
     }
@@ -159,8 +221,7 @@ impl Node {
         }
         for client in overdue {
             reached("a lease ran out");
-            tracing::warn!(client = client.0, "fencing a client that did not answer in time");
-            self.dismiss(client);
+            self.dismiss_late(client, "answer");
         }
         sleep
     }

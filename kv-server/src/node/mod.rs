@@ -20,11 +20,12 @@ mod retirements;
 mod shortage;
 mod state;
 mod stats;
+mod suspensions;
 pub mod table;
 #[cfg(test)]
 mod tests;
 
 pub use self::{
     machine::{Action, Node},
-    state::SEGMENTS_PER_CLEANER,
+    state::{Penalty, SEGMENTS_PER_CLEANER, Stragglers},
 };

@@ -17,7 +17,7 @@ use layouts::{
 };
 
 use super::{
-    machine::{Action, Node},
+    machine::Node,
     state::{Activity, Duty, Holding, Standing},
 };
 
@@ -159,6 +159,8 @@ impl Node {
         }
         reached("segments were recalled");
         let writers = self.members.iter().filter(|(_, member)| !member.only_reads);
+        // A suspended client cannot report its garbage, so a census must find that.
+        self.segments.losses += u64::from(writers.clone().any(|(_, it)| it.suspension.is_some()));
         let writers: Vec<_> = writers.map(|(&client, _)| client).collect();
         self.allocator.next_recall = self.now + RECALL_PAUSE_PER_CLIENT * writers.len() as u32;
         self.allocator.recalls_started += 1;
@@ -169,11 +171,8 @@ impl Node {
 
     /// A client answers all the recalls that it has had with one message, so it gets one at a time.
     fn recall_from(&mut self, client: ClientId) {
-        let Some(member) = self.members.get_mut(&client) else { return };
-        if !member.owes(Duty::Recall) {
-            member.asked[Duty::Recall as usize] = Some(self.now);
-            self.actions.push(Action::Send(client, ToClient::Recall));
-        }
+        self.ask(client, Duty::Recall, &ToClient::Recall);
+        let Some(member) = self.members.get(&client) else { return };
         let recalled = self.allocator.recalling.entry(client).or_default();
         for &id in &member.open {
             let holding = self.segments.holdings.get(id);

@@ -54,7 +54,7 @@ impl Node {
     fn check_unreachable(&self, id: SegmentId) {
         let retired_at = self.segments[id].generation;
         invariant!(
-            self.members.values().all(|member| member.acknowledged >= retired_at)
+            self.members.values().all(|it| it.acknowledged >= retired_at || it.is_cut_off())
                 || planted(Mistake::ReuseUnacknowledged),
             "I4: {id:?} is freed before every member has acknowledged {retired_at:?}"
         );

@@ -94,6 +94,6 @@ impl Node {
             || !self.allocator.recalling.is_empty()
             || self.segments.holdings.count_of(Standing::Idle, &Contents::ALL) > 0
             || self.cleaners.iter().any(|&id| !is_blocked(id))
-            || self.members.values().any(|member| member.is_leaving)
+            || self.members.values().any(|it| it.is_leaving || !it.is_present() && !it.is_cut_off())
     }
 }

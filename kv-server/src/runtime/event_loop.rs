@@ -233,13 +233,19 @@ impl EventLoop {
                     }
                 }
             }
-            let mut settled = true;
+            let (mut settled, mut suspended) = (true, Vec::new());
             for action in self.node.take_actions() {
                 match action {
                     Action::Send(client, message) => {
                         frames.entry(client).or_default().push(message)
                     }
+                    Action::Suspend(client) => suspended.push(client),
+                    Action::Resume(client) => {
+                        self.host.resume(client);
+                        settled = false;
+                    }
                     Action::Fence(client) => {
+                        suspended.retain(|&it| it != client);
                         self.host.fence(client);
                         self.fencing.0 += 1;
                         self.sessions.remove(&client).map(|token| self.connections.remove(&token));
@@ -258,6 +264,9 @@ impl EventLoop {
                     settled = false;
                 }
             }
+            // After the messages, so that a client whose new lane is refused can know why.
+            settled &= suspended.is_empty();
+            suspended.into_iter().for_each(|client| self.host.suspend(client));
             if settled {
                 return if self.fences.is_empty() { sleep } else { Duration::ZERO };
             }

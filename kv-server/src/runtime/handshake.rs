@@ -213,6 +213,7 @@ impl EventLoop {
         let allowed =
             if self.auth.member.is_some() && membership.is_none() { Access::Read } else { access };
         let (client, admission) = self.node.admit(allowed, membership.map(|it| it.map));
+        self.node.introduce(client, connection.stream.peer(), connection.stream.version());
         let (ticket, offers) = (self.host.admit(client, access), self.host.offers(access));
         control::encode_frame(
             &Answer::Ok(Welcome { ticket, offers, admission }),
@@ -229,7 +230,12 @@ impl EventLoop {
         match (request, self.pause.or(self.why_not_ready().as_deref())) {
             (Request::Metrics, _) => {
                 let serves_rdma = self.host.offers(Access::Write).rdma.is_some();
-                let page = Page { node: self.stats(), serves_rdma, clients: &self.metrics };
+                let page = Page {
+                    node: self.stats(),
+                    serves_rdma,
+                    clients: &self.metrics,
+                    stragglers: self.node.stragglers(),
+                };
                 http::response("200 OK", &page.to_string())
             }
             (Request::Alive, _) => http::response("200 OK", "alive\n"),

@@ -1,4 +1,4 @@
-//! A node's figures and its clients', in Prometheus's text format. No label comes from a user.
+//! A node's figures and its clients', in Prometheus's text format. No label holds a key or a value.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -7,10 +7,13 @@ use layouts::{
     metrics::{Histogram, Labels, Metrics, Series},
 };
 
+use crate::node::{Penalty, Stragglers};
+
 pub struct Page<'a> {
     pub node: NodeStats,
     pub serves_rdma: bool,
     pub clients: &'a Metrics,
+    pub stragglers: &'a Stragglers,
 }
 
 type Part = fn(&Series) -> &Histogram;
@@ -29,7 +32,7 @@ fn labels(&Labels { operation, transport, outcome, .. }: &Labels) -> String {
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Self { node, serves_rdma, clients } = self;
+        let Self { node, serves_rdma, clients, stragglers } = self;
         let single: [(_, _, &dyn Display); _] = [
             ("region_bytes", "The size of the region.", &node.region_bytes),
             ("segment_bytes", "The size of a segment.", &node.segment_bytes),
@@ -46,6 +49,11 @@ impl Display for Page<'_> {
             ("serving_rdma", "1 while its card serves, and otherwise 0.", &u8::from(*serves_rdma)),
             ("clients", "Connected clients.", &node.clients),
             ("fenced_clients_total", "Clients that died or were cut off.", &node.fenced_clients),
+            (
+                "suspensions_total",
+                "Suspensions of clients that held up memory.",
+                &stragglers.suspensions,
+            ),
             (
                 "denied_connections_total",
                 "Connections turned away for their tokens.",
@@ -79,6 +87,17 @@ impl Display for Page<'_> {
         let sealed = node.segments.saturating_sub(states.iter().map(|it| it.1).sum());
         for (state, count) in states.into_iter().chain([("sealed", sealed)]) {
             writeln!(f, r#"farkv_segments{{state="{state}"}} {count}"#)?;
+        }
+
+        family(
+            f,
+            "late_client_total",
+            "counter",
+            "Penalties of the latest clients that were late.",
+        )?;
+        for (name, penalty, count) in &stragglers.latest {
+            let penalty = if *penalty == Penalty::Fenced { "fenced" } else { "suspended" };
+            writeln!(f, r#"farkv_late_client_total{{{name},penalty="{penalty}"}} {count}"#)?;
         }
 
         family(f, "client_calls_total", "counter", "Calls that clients have reported.")?;

@@ -144,7 +144,7 @@ impl Card {
         self.store_if(|it| it.address == address, world);
     }
 
-    /// A fence leaves no CAS of its client half done, and the death of the node leaves none of any.
+    /// A fence or a suspension leaves no CAS of its client half done, and the death of the node leaves none of any.
     pub fn fence(&self, client: Option<u64>, world: &World) {
         self.store_if(|it| client.is_none_or(|client| it.client == client), world);
     }

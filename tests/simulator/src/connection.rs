@@ -170,7 +170,13 @@ impl Connection {
             while let Some(frame) = self.link.down.receive(world.now()) {
                 let Downward::Messages(messages) = frame else { break 'session };
                 tends |= messages.iter().any(|it| {
-                    matches!(it, ToClient::Ping(_) | ToClient::Recall | ToClient::Outdated)
+                    matches!(
+                        it,
+                        ToClient::Ping(_)
+                            | ToClient::Recall
+                            | ToClient::Outdated
+                            | ToClient::Suspended
+                    )
                 });
                 self.receive(messages);
             }

@@ -45,12 +45,15 @@ pub struct Flight {
     /// Whether that CAS was in flight on a loop that has been destroyed.
     is_in_doubt: bool,
     is_broken: bool,
+    /// The CASes that have run, and the READs that those vouch for after a suspension.
+    vouched: Vec<usize>,
 }
 
 impl Flight {
     /// Takes a copy of a batch, of which nothing is yet due to run.
     pub fn load(&mut self, batch: &mut Batch, path: Path, map: Option<u64>) {
         (self.path, self.map) = (path, map);
+        self.vouched.clear();
         let (verbs, buffer) = batch.parts();
         let used = verbs.last().map_or(0, |verb| verb.target().1.range().end);
         verbs.clone_into(&mut self.verbs);
@@ -60,6 +63,37 @@ impl Flight {
     /// Copies the results back.
     pub fn unload(&self, batch: &mut Batch) {
         batch.parts().1[..self.buffer.len()].copy_from_slice(&self.buffer);
+    }
+
+    /// Ends it at a suspension. Says whether the outcome of every CAS is known.
+    pub fn refuse(&mut self) -> bool {
+        self.steps.clear();
+        (self.is_loaded, self.is_waiting, self.tcp) = (false, false, None);
+        for (_, verb) in self.verbs.iter().enumerate().filter(|it| !self.vouched.contains(&it.0)) {
+            let data = &mut self.buffer[verb.target().1.range()];
+            match verb {
+                Verb::Cas { expected, .. } => data.copy_from_slice(&(!expected).to_le_bytes()),
+                _ => data.fill(0xa5),
+            }
+        }
+        !take(&mut self.is_in_doubt)
+    }
+
+    /// A card finishes the READs before a CAS that it has carried out, and a suspension waits for that.
+    /// A record does not change, so reading it now gives the same bytes.
+    fn vouch(&mut self, swap: usize, expected: u64, world: &World) -> Result<(), OutOfRange> {
+        self.vouched.push(swap);
+        for (index, verb) in self.verbs[..swap].iter().enumerate() {
+            if let Verb::Read { address, span } = *verb
+                && address == Address::in_word(expected)
+            {
+                if self.steps.iter().any(|it| usize::from(it.verb) == index) {
+                    world.region.read(address, &mut self.buffer[span.range()])?;
+                }
+                self.vouched.push(index);
+            }
+        }
+        Ok(())
     }
 
     /// Chooses the steps by which some of the verbs run.
@@ -191,6 +225,7 @@ impl Flight {
             Verb::Cas { expected, new, .. } => {
                 let found = self.begin_swap((address, expected, new), client, world)?;
                 self.buffer[range.clone()][..8].copy_from_slice(&found.to_le_bytes());
+                self.vouch(step.verb.into(), expected, world)?;
                 self.steps.extend(self.is_loaded.then_some(step));
                 if take(&mut self.is_in_doubt) {
                     self.judge_retry(address, found == expected, world);

@@ -146,6 +146,9 @@ impl Host {
         let lane = claims.iter().position(|claim| claim.strong_count() == 0)?;
         let hazards = HazardPointers::new(world.region.clone(), world.geometry, lane as u32)?;
         hazards.reset();
+        if link.is_suspended.get() {
+            hazards.suspend();
+        }
         claims[lane] = Rc::downgrade(&claim);
         link.hazards.borrow_mut().push((hazards.clone(), Rc::downgrade(&claim)));
         Some((hazards, claim))
@@ -172,6 +175,7 @@ impl Host {
                     }
                     (Upward::Open(access, map), _) => {
                         let (client, admission) = node.admit(access, map);
+                        node.introduce(client, None, link.version());
                         link.client.set(Some(client));
                         link.send_down(Downward::Welcome(admission), world);
                     }
@@ -223,6 +227,15 @@ impl Host {
                     .spawn(self.process.get(), fence(world.clone(), link.clone(), client));
                 return false;
             }
+            for (action, suspends) in
+                [(Action::Suspend(client), true), (Action::Resume(client), false)]
+            {
+                if actions.contains(&action) {
+                    world.trace(format_args!("node: {action:?}"));
+                    let work = set_suspended(world.clone(), link.clone(), client, suspends);
+                    world.executor.spawn(self.process.get(), work);
+                }
+            }
             let own = |action: &Action| match action {
                 Action::Send(to, message) if *to == client && link.version().has(message) => {
                     Some(message.clone())
@@ -272,6 +285,25 @@ async fn fence(world: Rc<World>, link: Rc<Link>, client: ClientId) {
     link.is_over.set(true);
     world.host.report(FenceEvent::Fenced { client, pinned }, &world);
     await_release(world, client, stalled).await;
+}
+
+async fn set_suspended(world: Rc<World>, link: Rc<Link>, client: ClientId, suspends: bool) {
+    let delay = || world.delay(5 * MICROSECOND, world.plan.faults.stall_fence);
+    world.executor.sleep(delay()).await;
+    link.is_suspended.set(suspends && !planted(Mistake::EmptySuspension));
+    let mut pinned = BTreeSet::new();
+    for (hazards, _) in link.hazards.borrow().iter().filter(|it| it.1.strong_count() > 0) {
+        if link.is_suspended.get() { pinned.extend(hazards.suspend()) } else { hazards.resume() }
+    }
+    world.card.fence(Some(client.0), &world);
+    world.executor.sleep(delay()).await;
+    let event = match suspends {
+        true => FenceEvent::Suspended { client, pinned: pinned.into_iter().collect() },
+        false => FenceEvent::Resumed { client },
+    };
+    if !link.is_void.get() {
+        world.host.report(event, &world);
+    }
 }
 
 /// Returns the lanes that are in the middle of a batch, and what they have published.

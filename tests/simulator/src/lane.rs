@@ -32,6 +32,8 @@ pub type Due = Option<Rc<Cell<Time>>>;
 #[derive(Default)]
 struct Landing {
     is_whole: Cell<Option<bool>>,
+    /// Whether a suspension ended it, with no CAS in doubt.
+    was_refused: Cell<bool>,
     ended: Signal,
 }
 
@@ -162,6 +164,12 @@ impl SimulatedLane {
                 self.flight = Flight::default();
                 return Err(self.finish(batch.changes_region(), "the queue pair is gone"));
             }
+            if link.is_suspended.get() {
+                return Err(match self.flight.refuse() {
+                    true => LaneError::Suspended,
+                    false => self.finish(true, "the node's card failed"),
+                });
+            }
             self.flight.step(link.number(), world);
             pause = match self.flight.has_landed() {
                 true => Some(world.delay(2 * MICROSECOND, self.stalls(batch)[1])),
@@ -205,7 +213,10 @@ impl SimulatedLane {
             hazards.clear();
         }
         pause(faults.stall_within_batch).await;
-        if hazards.is_revoked() {
+        if hazards.is_suspended() {
+            self.flight.refuse();
+            return Err(LaneError::Suspended);
+        } else if hazards.is_revoked() {
             return Err(self.finish(changes && done > 0, "the node has fenced this client"));
         }
         pause(self.stalls(batch)[1]).await;
@@ -216,6 +227,11 @@ impl SimulatedLane {
 async fn land(world: Rc<World>, link: Rc<Link>, mut flight: Flight, delay: Time, end: Rc<Landing>) {
     world.executor.sleep(delay).await;
     while !flight.has_landed() && !link.is_fenced.get() {
+        if link.is_suspended.get() {
+            end.was_refused.set(flight.refuse());
+            end.is_whole.set(Some(false));
+            return world.executor.notify(&end.ended);
+        }
         reached("a request ran late");
         flight.step(link.number(), &world);
         if let Some(time) = flight.pause(&world) {
@@ -267,7 +283,7 @@ impl Lane for SimulatedLane {
             None => self.run_on_card(batch, self.limit(deadline)).await,
         };
         match result {
-            Ok(()) => self.flight.unload(batch),
+            Ok(()) | Err(LaneError::Suspended) => self.flight.unload(batch),
             Err(_) => batch.parts().1.fill(0xa5),
         }
         self.update(deadline);
@@ -280,7 +296,11 @@ impl Lane for SimulatedLane {
             (&self.connection.world.executor, || landing.is_whole.get().is_some());
         executor.wait_for(&landing.ended, self.limit(deadline), has_ended).await;
         self.update(deadline);
-        if !landing.is_whole.get().ok_or(LaneError::TimedOut)? {
+        if landing.was_refused.get() {
+            reached("a late batch was refused");
+            self.landing = None;
+            return Err(LaneError::Suspended);
+        } else if !landing.is_whole.get().ok_or(LaneError::TimedOut)? {
             return Err(self.finish(true, "the queue pair failed"));
         }
         self.landing = None;

@@ -76,6 +76,8 @@ pub struct Link {
     pub is_void: Cell<bool>,
     /// Its queue pairs are destroyed.
     pub is_fenced: Cell<bool>,
+    /// Its verbs are refused.
+    pub is_suspended: Cell<bool>,
     /// The node has taken it as fenced, or has died.
     pub is_over: Cell<bool>,
     /// The hazard pointers of its `shm` lanes.

@@ -41,8 +41,8 @@ pub struct ClientPlan {
     pub as_card: bool,
     /// Where the card fails: whether it keeps to `tcp` even while the card works.
     pub only_tcp: bool,
-    /// Whether it treats a cluster's maps as release 0.1 does: it works on until it is fenced or has
-    /// read the next map, and then makes new sessions.
+    /// Whether it speaks wire 1, as release 0.1 does. It is never suspended. In a cluster it works on
+    /// until it is fenced or has read the next map, and then makes new sessions.
     pub is_old: bool,
     pub cache_bytes: usize,
     pub timeout: Time,
@@ -187,6 +187,8 @@ impl Plan {
                 .iter_mut()
                 .for_each(|it| (it.is_mapped, it.only_tcp) = (false, rng.bool()));
         }
+        let old = pick(rng, &[0, 0, 30, 100]);
+        plan.clients.iter_mut().for_each(|it| it.is_old = rng.u32(..100) < old);
         plan
     }
 

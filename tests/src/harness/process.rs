@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::{PATIENCE, eventually};
@@ -44,6 +45,15 @@ impl Process {
     /// Its process id.
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// The memory that it has in use and shares with nobody. A node's region is not part of that.
+    pub fn own_memory(&self) -> Result<ByteSize> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id()))?;
+        let kib = status
+            .lines()
+            .find_map(|it| it.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse().ok());
+        kib.map(ByteSize::kib).context("the kernel does not say")
     }
 
     /// The next line that it prints.

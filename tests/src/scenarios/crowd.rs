@@ -2,7 +2,7 @@
 
 use std::{fs, net::TcpStream};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::Args;
 use kv_client::Transport;
@@ -41,13 +41,7 @@ impl Crowd {
         };
         let count =
             |folder| anyhow::Ok(fs::read_dir(format!("/proc/{}/{folder}", process.id()))?.count());
-        let memory = || {
-            let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-            let kib = status.lines().find_map(|it| {
-                it.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse().ok()
-            });
-            kib.map(ByteSize::kib).context("the kernel does not say")
-        };
+        let memory = || process.own_memory();
         let (files, threads, at_first) = (count("fd")?, count("task")?, memory()?);
 
         let all = (0..self.clients).map(|_| visit()).collect::<Result<Vec<_>>>()?;

@@ -9,9 +9,9 @@ pub(crate) mod recorded;
 
 use std::{io, path::PathBuf, thread, time::Duration};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Parser, Subcommand};
-use kv_client::Client;
+use kv_client::{Client, Error};
 use rustix::time::{ClockId, clock_gettime};
 
 pub use self::{
@@ -44,6 +44,9 @@ enum Role {
     Record { log: PathBuf, round: u64, number: u64 },
     /// Runs YCSB's workload A or F on the keys of a round, and logs the calls.
     Workload { log: PathBuf, round: u64, number: u64, name: char },
+    /// Counts, puts and gets keys of its own without pause, and prints each error. On a line, it prints
+    /// `ended`. It fails if it reads a wrong value.
+    Steady { name: String },
     /// Puts new keys with values of sizes between these without pause, and fails if a put does.
     Flood { name: String, least: usize, most: usize },
 }
@@ -63,6 +66,7 @@ pub fn main() -> Result<()> {
             println!("ready");
             recorded::workload(&client, &log, round, number, name == 'f', || input.is_finished())
         }
+        Role::Steady { name } => steady(&client, &name),
         Role::Flood { name, least, most } => flood(&client, &name, least, most),
     }
 }
@@ -85,6 +89,38 @@ fn obey(client: &Client) -> Result<()> {
         };
         println!("{}", answer.unwrap_or_else(|error| error.to_string()));
     }
+    Ok(())
+}
+
+fn steady(client: &Client, name: &str) -> Result<()> {
+    let input = thread::spawn(|| io::stdin().lines().next());
+    let (counter, key) = (format!("count:{name}"), format!("steady:{name}"));
+    // The last sum, unless an increment has failed since.
+    let mut last = None;
+    println!("ready");
+    while !input.is_finished() {
+        let mut step = || {
+            let (before, sum) = (last.take(), client.increment(&counter, 1)?);
+            ensure!(before.is_none_or(|it| sum == it + 1), "{sum} came after {before:?}");
+            last = Some(sum);
+            let value = data::value(sum as u64, 0, 2000);
+            client.put(&key, &value)?;
+            ensure!(client.get(&key)?.is_some_and(|it| it.value == value), "a value is wrong");
+            Ok(())
+        };
+        match step() {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(Error::NotApplied(_) | Error::MaybeApplied(_))
+                ) =>
+            {
+                println!("{error}")
+            }
+            result => result?,
+        }
+    }
+    println!("ended");
     Ok(())
 }
 

@@ -52,9 +52,9 @@ fn a_stopped_client_is_fenced_after_its_lease_blocks_nobody_and_reconnects(
     sleeper.stop()?;
     client.put("key", "new")?;
     reuse_every_segment(target)?;
+    eventually("it is fenced", || Ok(target.stats()?.fenced_clients == 1))?;
     // Its last ping can have come a little before the signal.
-    assert!(stopped.elapsed() > lease / 2, "memory was reused under a client with a lease");
-    assert_eq!(target.stats()?.fenced_clients, 1);
+    assert!(stopped.elapsed() > lease / 2, "a client with a lease was fenced");
 
     // Its cached address and its segment are now others'. The orders are there when it wakes.
     sleeper.tell("get key\nput other awake")?;

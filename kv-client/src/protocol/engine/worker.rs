@@ -4,7 +4,11 @@
 
 use std::sync::Arc;
 
-use fabric::{Deadline, hooks::reached, invariant};
+use fabric::{
+    Deadline,
+    hooks::{Mistake, planted, reached},
+    invariant,
+};
 use layouts::{control::WholeGrant, index::KeyHash};
 
 use super::{

@@ -4,6 +4,8 @@ use std::{collections::BTreeSet, time::Duration};
 
 use layouts::{Epoch, SegmentId, control::Keep};
 
+use super::{Name, Patience, Stage, Suspension};
+
 /// Something that a client must answer within the lease.
 #[derive(Clone, Copy, Debug)]
 pub enum Duty {
@@ -21,6 +23,11 @@ pub struct Member {
     /// The fence is ordered but not yet in force. What the client owes, it still owes.
     pub is_leaving: bool,
     pub said_goodbye: bool,
+    pub name: Name,
+    /// A client of wire protocol 1 can only be fenced.
+    pub may_be_suspended: bool,
+    pub suspension: Option<Suspension>,
+    pub patience: Patience,
     pub only_reads: bool,
     /// Whether it is a client of a cluster.
     pub is_replica: bool,
@@ -38,8 +45,36 @@ impl Member {
         Self { is_leaving: true, said_goodbye: true, ..Self::default() }
     }
 
+    /// Whether it can be given memory or a job.
+    pub fn is_present(&self) -> bool {
+        !self.is_leaving && self.suspension.is_none()
+    }
+
+    /// Whether a suspension is in force, so that it holds no address and no segment.
+    pub fn is_cut_off(&self) -> bool {
+        self.suspension.is_some_and(|it| matches!(it.stage, Stage::InForce | Stage::Lifting))
+    }
+
+    /// When it was asked for the oldest answer that memory waits for.
+    pub fn holds_up_memory_since(&self) -> Option<Duration> {
+        let pong = self.job.as_ref().map(|_| Duty::Pong);
+        let duties = [Duty::Acknowledge, Duty::Recall].into_iter().chain(pong);
+        duties.filter_map(|duty| self.asked[duty as usize]).min()
+    }
+
     pub fn owes(&self, duty: Duty) -> bool {
         self.asked[duty as usize].is_some()
+    }
+
+    /// Has it owe an answer, and says whether it must be sent the question. A client that has been told
+    /// of its suspension is asked only for pongs. It owes the rest until the suspension is in force.
+    pub fn ask(&mut self, duty: Duty, now: Duration) -> bool {
+        let is_pong = matches!(duty, Duty::Pong);
+        let is_new = !self.owes(duty) && (is_pong || !self.is_cut_off());
+        if is_new {
+            self.asked[duty as usize] = Some(now);
+        }
+        is_new && (is_pong || self.suspension.is_none())
     }
 
     pub fn discharge(&mut self, duty: Duty) {
@@ -57,7 +92,7 @@ pub enum Activity {
     Constant,
 }
 
-/// A fenced `shm` client whose last batch may still land.
+/// A fenced or suspended `shm` client whose last batch may still land.
 #[derive(Debug)]
 pub struct StalledClient {
     pub pinned: Vec<SegmentId>,

@@ -10,6 +10,8 @@ mod pace;
 mod policy;
 mod retirements;
 mod segments;
+mod stragglers;
+mod suspension;
 
 pub use self::{
     allocator::{Allocator, LEFT_BY_WHOLE, Obstacle, Queue, SEGMENTS_PER_CLEANER, Waiting},
@@ -21,4 +23,6 @@ pub use self::{
     policy::{Age, Eviction, Need, Policy, Urgency, Yield},
     retirements::Retirements,
     segments::{Segment, Segments, State},
+    stragglers::{Name, Penalty, Stragglers},
+    suspension::{Patience, Stage, Suspension},
 };

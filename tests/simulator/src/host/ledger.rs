@@ -21,17 +21,21 @@ pub struct Ledger {
     /// Who holds each open segment, and since when, or since which answer to a recall.
     open: BTreeMap<SegmentId, (ClientId, Time)>,
     recalled: BTreeSet<ClientId>,
+    /// Those whose requests the node ignores.
+    suspended: BTreeSet<ClientId>,
 }
 
 impl Ledger {
     pub fn note_message(&mut self, client: ClientId, message: &ToNode, world: &World) {
         match *message {
+            ToNode::Large(version, _) => self.large.retain(|&it| it != (client, version)),
+            ToNode::Resume => _ = self.suspended.remove(&client),
+            _ if self.suspended.contains(&client) => {}
             ToNode::Request(it) if !it.blocking => _ = self.spares.insert((client, it.number)),
             ToNode::Request(it) if it.contents.is_moved() => {}
             ToNode::Request(_) if self.large.iter().any(|it| it.0 == client) => {}
             ToNode::Request(it) => self.in_turn.push((client, it.number)),
             ToNode::RequestWhole { number, .. } => self.in_turn.push((client, number)),
-            ToNode::Large(version, _) => self.large.retain(|&it| it != (client, version)),
             ToNode::Return { segment, .. } => _ = self.open.remove(&segment),
             ToNode::Recalled => {
                 self.recalled.remove(&client);
@@ -47,6 +51,10 @@ impl Ledger {
     pub fn note_action(&mut self, action: &Action, world: &World) {
         match *action {
             Action::Fence(client) => self.forget(client),
+            Action::Suspend(client) => {
+                self.forget(client);
+                self.suspended.insert(client);
+            }
             Action::Send(client, ToClient::Answer { request, grant }) => {
                 self.note_answer((client, request), grant.is_some(), world);
                 self.open.extend(grant.map(|it| (it.extent.segment, (client, world.now()))));

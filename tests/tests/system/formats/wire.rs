@@ -261,6 +261,11 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
         ("card-down", ToClient::Card(rdma::CardState::Down("why".into()))),
         ("card-up", ToClient::Card(rdma::CardState::Up(service.into()))),
         ("entered-map", ToClient::EnteredMap(300)),
+        ("suspended", ToClient::Suspended),
+        (
+            "resumed",
+            ToClient::Resumed { epoch: Epoch(300), generations: vec![(SegmentId(7), Epoch(9))] },
+        ),
     ] {
         samples.frame(&format!("to-client.{name}"), vec![message]);
     }
@@ -270,6 +275,12 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
     samples.frame("maps.query", MapQuery { seed: 7, number: 300 });
     let news = MapNews { is_confirmed: true, record: Some(vec![8, 9]), lease_micros: Some(300) };
     samples.frame("maps.news", news);
+    samples.frame(
+        "to-node.identify",
+        vec![ToNode::Identify { process_id: 300, program: "kv".into() }],
+    );
+    samples.frame("to-node.was-refused", vec![ToNode::WasRefused]);
+    samples.frame("to-node.resume", vec![ToNode::Resume]);
     let golden = [
         ("hello.maps", "020000000700"),
         ("maps.query", "0300000007ac02"),
@@ -288,6 +299,11 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
             "3100000001070201026665646362613938373635343332313080208080808004106a0880201e014d010101a30205011080201e014e",
         ),
         ("to-client.entered-map", "040000000108ac02"),
+        ("to-client.resumed", "07000000010aac02010709"),
+        ("to-client.suspended", "020000000109"),
+        ("to-node.identify", "070000000110ac02026b76"),
+        ("to-node.resume", "020000000112"),
+        ("to-node.was-refused", "020000000111"),
         ("to-node.enter-map", "04000000010fac02"),
         ("to-node.left-map", "02000000010e"),
     ];
