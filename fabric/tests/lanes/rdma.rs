@@ -149,7 +149,7 @@ fn an_offer_that_makes_no_sense_opens_no_lane() {
     assert!(why(|offer| offer.region.keys.clear()).contains("makes no sense"));
     assert!(why(|offer| offer.limits.message_bytes = 0).contains("makes no sense"));
     assert!(why(|offer| offer.addresses.clear()).contains("same kind of network"));
-    assert!(why(|offer| offer.region.keys[0] ^= 1).contains("no RDMA path"));
+    assert!(why(|offer| offer.region.keys[0] ^= 1).contains("refused a request"));
 }
 
 #[test]
