@@ -18,8 +18,6 @@ use crate::{
     harness::{Node, Process, Target},
 };
 
-const VALUE_BYTES: usize = 4000;
-
 #[derive(Subcommand, Debug)]
 #[allow(missing_docs)]
 pub enum Scenario {
@@ -45,17 +43,58 @@ pub struct Store {
     /// The size of the node
     #[arg(long, default_value = "64MiB")]
     pub size: ByteSize,
-    /// Its lease
+    /// The size of each value
+    #[arg(long, default_value_t = 4000)]
+    pub value_bytes: usize,
+    /// The node's lease
     #[arg(long, default_value = "2s")]
     pub lease: humantime::Duration,
 }
 
 impl Store {
-    fn start(&self, transport: Transport) -> Result<(Node, Range<u64>)> {
+    fn start(&self, transport: Transport) -> Result<Node> {
         let node = Node::with_lease(transport, self.size.as_u64(), *self.lease)?;
-        let keys = 0..self.size.as_u64() / 50 / VALUE_BYTES as u64;
-        data::put(&node.target.client()?, keys.clone(), data::sized(VALUE_BYTES))?;
-        Ok((node, keys))
+        data::put(&node.target.client()?, self.keys(), data::sized(self.value_bytes))?;
+        Ok(node)
+    }
+
+    /// How many values it would take to fill it.
+    fn capacity(&self) -> u64 {
+        self.size.as_u64() / self.value_bytes as u64
+    }
+
+    fn keys(&self) -> Range<u64> {
+        0..self.capacity().div_ceil(50)
+    }
+
+    /// Overwrites random keys with the values that they have, for as long as `goes_on` says.
+    fn overwrite(&self, client: &Client, mut goes_on: impl FnMut(u64) -> bool) -> Result<Puts> {
+        let pair = |it| (data::key(it), data::value(it, 0, self.value_bytes));
+        let (pairs, mut puts) = (Vec::from_iter(self.keys().map(pair)), Puts::default());
+        while goes_on(puts.count) {
+            let ((key, value), began) = (&pairs[fastrand::usize(..pairs.len())], Instant::now());
+            client.put(key, value)?;
+            puts = Puts { count: puts.count + 1, worst: puts.worst.max(began.elapsed()) };
+        }
+        Ok(puts)
+    }
+
+    /// Likewise, with a get before each put.
+    fn read_and_overwrite(&self, client: &Client, is_over: &AtomicBool) -> Result<Puts> {
+        let mut read = Ok(());
+        let puts = self.overwrite(client, |_| {
+            read = self.verify(client, [fastrand::u64(self.keys())]);
+            read.is_ok() && !is_over.load(Relaxed)
+        });
+        read.and(puts)
+    }
+
+    fn steady(&self, target: &Target, number: usize) -> Result<Process> {
+        target.worker(&["steady", &number.to_string(), &self.value_bytes.to_string()])
+    }
+
+    fn verify(&self, client: &Client, keys: impl IntoIterator<Item = u64>) -> Result<()> {
+        data::verify(client, keys, data::sized(self.value_bytes)).map(drop)
     }
 }
 
@@ -64,23 +103,6 @@ impl Store {
 struct Puts {
     count: u64,
     worst: Duration,
-}
-
-/// Overwrites random keys with the values that they have, for as long as `goes_on` says.
-fn overwrite(
-    client: &Client,
-    keys: &Range<u64>,
-    mut goes_on: impl FnMut(u64) -> bool,
-) -> Result<Puts> {
-    let pairs =
-        Vec::from_iter(keys.clone().map(|it| (data::key(it), data::value(it, 0, VALUE_BYTES))));
-    let mut puts = Puts::default();
-    while goes_on(puts.count) {
-        let ((key, value), began) = (&pairs[fastrand::usize(..pairs.len())], Instant::now());
-        client.put(key, value)?;
-        puts = Puts { count: puts.count + 1, worst: puts.worst.max(began.elapsed()) };
-    }
-    Ok(puts)
 }
 
 /// While an idle reader is stopped, a writer goes round a store that is 2% full, and never waits long
@@ -100,16 +122,16 @@ pub struct StoppedReader {
 impl StoppedReader {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let (Node { target, .. }, keys) = &self.store.start(transport)?;
+        let Node { target, .. } = &self.store.start(transport)?;
         let (client, mut reader) = (target.client()?, target.worker(&["obey"])?);
-        let (round, mut worst) = (self.store.size.as_u64() / VALUE_BYTES as u64, Duration::ZERO);
+        let (round, mut worst) = (self.store.capacity(), Duration::ZERO);
         for stop in 0..self.stops {
             client.put("stop", stop.to_string())?;
             ensure!(reader.ask("get stop")? == stop.to_string(), "the reader is out of date");
             reader.stop()?;
             // The reader has this key's address, and the memory there is about to be reused.
             client.put("stop", "over")?;
-            worst = worst.max(overwrite(&client, keys, |count| count < round * 3 / 2)?.worst);
+            worst = worst.max(self.store.overwrite(&client, |count| count < round * 3 / 2)?.worst);
             reader.tell("get stop")?;
             reader.resume()?;
             let answer = reader.line()?;
@@ -121,7 +143,7 @@ impl StoppedReader {
             target.stats()?.fenced_clients
         );
         ensure!(worst <= *self.within, "that is too long");
-        data::verify(&client, keys.clone(), data::sized(VALUE_BYTES))?;
+        self.store.verify(&client, self.store.keys())?;
         target.check()
     }
 }
@@ -152,12 +174,13 @@ impl SlowClient {
 
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
-        let (Node { target, .. }, keys) = &self.store.start(transport)?;
+        let Node { target, .. } = &self.store.start(transport)?;
         let client = target.client()?;
         let during = |work: &mut dyn FnMut() -> Result<()>| {
             let (is_over, began) = (AtomicBool::new(false), Instant::now());
             thread::scope(|scope| {
-                let writer = scope.spawn(|| overwrite(&client, keys, |_| !is_over.load(Relaxed)));
+                let writer =
+                    scope.spawn(|| self.store.overwrite(&client, |_| !is_over.load(Relaxed)));
                 let worked = work();
                 is_over.store(true, Relaxed);
                 let puts = worked.and(writer.join().expect("the writer panicked"))?;
@@ -172,7 +195,7 @@ impl SlowClient {
                 thread::sleep(Self::TURNS * (*self.runs + *self.rests));
                 Ok(())
             })?;
-            let mut slow = target.worker(&["steady", &round.to_string()])?;
+            let mut slow = self.store.steady(target, round as usize)?;
             beside += during(&mut || {
                 (0..Self::TURNS).try_for_each(|_| {
                     thread::sleep(*self.runs);
@@ -239,7 +262,7 @@ impl Fleet {
     /// Runs it.
     pub fn run(&self, transport: Transport) -> Result<()> {
         allow_many_files()?;
-        let (Node { target, process, .. }, keys) = &self.store.start(transport)?;
+        let Node { target, process, .. } = &self.store.start(transport)?;
         let others = self.clients.checked_sub(self.stopped).filter(|&it| it >= self.busy);
         let connect = |_| target.client_with(|it| it.timeout(*self.deadline).cache_bytes(64 << 10));
         let others = (0..others.context("--clients is too few")?).map(connect);
@@ -248,7 +271,9 @@ impl Fleet {
 
         let is_over = AtomicBool::new(false);
         let (puts, (stops, memory, errors)) = thread::scope(|scope| {
-            let threads = busy.iter().map(|client| scope.spawn(|| work(client, keys, &is_over)));
+            let threads = busy
+                .iter()
+                .map(|client| scope.spawn(|| self.store.read_and_overwrite(client, &is_over)));
             let threads = Vec::from_iter(threads);
             let disturbed = self.disturb(target, process);
             is_over.store(true, Relaxed);
@@ -256,7 +281,7 @@ impl Fleet {
             anyhow::Ok((puts.collect::<Result<Vec<_>>>()?, disturbed?))
         })?;
         for client in idle {
-            data::verify(client, [fastrand::u64(keys.clone())], data::sized(VALUE_BYTES))?;
+            self.store.verify(client, [fastrand::u64(self.store.keys())])?;
         }
 
         let (count, worst) = (puts.iter().map(|it| it.count), puts.iter().map(|it| it.worst).max());
@@ -277,9 +302,7 @@ impl Fleet {
 
     /// Returns the count of stops, the node's memory early and late, and the stopped clients' count of errors.
     fn disturb(&self, target: &Target, node: &Process) -> Result<(u64, [ByteSize; 2], usize)> {
-        let start = |number: usize| {
-            Ok((target.worker(&["steady", &number.to_string()])?, Instant::now(), false))
-        };
+        let start = |number: usize| Ok((self.store.steady(target, number)?, Instant::now(), false));
         let mut victims = (0..self.stopped).map(start).collect::<Result<Vec<_>>>()?;
         let (began, mut stops, mut early) = (Instant::now(), 0, None);
         while began.elapsed() < *self.time {
@@ -302,15 +325,4 @@ impl Fleet {
         }
         Ok((stops, memory, errors))
     }
-}
-
-/// Puts and gets in turn.
-fn work(client: &Client, keys: &Range<u64>, is_over: &AtomicBool) -> Result<Puts> {
-    let mut read = Ok(());
-    let puts = overwrite(client, keys, |_| {
-        read =
-            data::verify(client, [fastrand::u64(keys.clone())], data::sized(VALUE_BYTES)).map(drop);
-        read.is_ok() && !is_over.load(Relaxed)
-    });
-    read.and(puts)
 }

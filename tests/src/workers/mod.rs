@@ -46,7 +46,7 @@ enum Role {
     Workload { log: PathBuf, round: u64, number: u64, name: char },
     /// Counts, puts and gets keys of its own without pause, and prints each error. On a line, it prints
     /// `ended`. It fails if it reads a wrong value.
-    Steady { name: String },
+    Steady { name: String, value_bytes: usize },
     /// Puts new keys with values of sizes between these without pause, and fails if a put does.
     Flood { name: String, least: usize, most: usize },
 }
@@ -66,7 +66,7 @@ pub fn main() -> Result<()> {
             println!("ready");
             recorded::workload(&client, &log, round, number, name == 'f', || input.is_finished())
         }
-        Role::Steady { name } => steady(&client, &name),
+        Role::Steady { name, value_bytes } => steady(&client, &name, value_bytes),
         Role::Flood { name, least, most } => flood(&client, &name, least, most),
     }
 }
@@ -92,7 +92,7 @@ fn obey(client: &Client) -> Result<()> {
     Ok(())
 }
 
-fn steady(client: &Client, name: &str) -> Result<()> {
+fn steady(client: &Client, name: &str, value_bytes: usize) -> Result<()> {
     let input = thread::spawn(|| io::stdin().lines().next());
     let (counter, key) = (format!("count:{name}"), format!("steady:{name}"));
     // The last sum, unless an increment has failed since.
@@ -103,7 +103,7 @@ fn steady(client: &Client, name: &str) -> Result<()> {
             let (before, sum) = (last.take(), client.increment(&counter, 1)?);
             ensure!(before.is_none_or(|it| sum == it + 1), "{sum} came after {before:?}");
             last = Some(sum);
-            let value = data::value(sum as u64, 0, 2000);
+            let value = data::value(sum as u64, 0, value_bytes);
             client.put(&key, &value)?;
             ensure!(client.get(&key)?.is_some_and(|it| it.value == value), "a value is wrong");
             Ok(())

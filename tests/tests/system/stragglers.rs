@@ -21,24 +21,26 @@ over!([shm, tcp, rdma]:
 );
 over!([tcp]: the_metrics_name_a_suspended_client);
 
-fn store() -> Store {
-    Store { size: ByteSize::mib(4), lease: (30 * PATIENCE).into() }
+fn store(value_bytes: usize) -> Store {
+    Store { size: ByteSize::mib(4), value_bytes, lease: (30 * PATIENCE).into() }
 }
 
 fn a_writer_goes_round_the_store_while_a_reader_is_stopped(transport: Transport) -> Result<()> {
-    StoppedReader { store: store(), stops: 2, within: PATIENCE.into() }.run(transport)
+    StoppedReader { store: store(30_000), stops: scaled(transport, 2, 1), within: PATIENCE.into() }
+        .run(transport)
 }
 
 fn a_client_that_seldom_runs_gets_no_error(transport: Transport) -> Result<()> {
     let [runs, rests] =
-        [20, scaled(transport, 500, 1500)].map(|it| Duration::from_millis(it).into());
-    SlowClient { store: store(), rounds: 1, runs, rests, least: 0.0 }.run(transport)
+        scaled(transport, [20, 500], [100, 1500]).map(|it| Duration::from_millis(it).into());
+    // Each of these takes whole segments, so it is stopped in the middle of a long transfer.
+    SlowClient { store: store(200_000), rounds: 1, runs, rests, least: 0.0 }.run(transport)
 }
 
 fn no_call_fails_in_a_fleet_with_stopped_clients(transport: Transport) -> Result<()> {
     let [longest_stop, time] =
         [1, scaled(transport, 2, 4)].map(|it| Duration::from_secs(it).into());
-    let (store, clients, deadline) = (store(), scaled(transport, 40, 10), PATIENCE.into());
+    let (store, clients, deadline) = (store(4000), scaled(transport, 40, 10), PATIENCE.into());
     Fleet { store, clients, busy: 3, stopped: 3, longest_stop, time, deadline }.run(transport)
 }
 

@@ -52,3 +52,22 @@ impl Patience {
         *self = Self { doublings, until: now + lease };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patience_doubles_for_a_slow_client_and_not_for_a_stopped_one() {
+        let [least, lease] = [30, 2000].map(Duration::from_millis);
+        let (mut patience, mut now) = (Patience::default(), Duration::ZERO);
+        let waits = [1, 1, 1, 1, 1, 1950, 1].map(|answer| {
+            let began = now;
+            now += Duration::from_millis(answer);
+            patience.learn(began, now, least, lease);
+            patience.at(now, least).as_millis()
+        });
+        assert_eq!(waits, [60, 120, 240, 480, 480, 30, 60]);
+        assert_eq!(patience.at(now + lease, least), least);
+    }
+}
