@@ -84,6 +84,8 @@ pub enum Mistake {
     GiveUpSharedWrite,
     /// Calls that were combined into one CAS count as done though it lost.
     ShareLostSwap,
+    /// An increment uses a record that it read along with its CAS, and does not check its checksum.
+    TrustReadAhead,
     /// A call goes ahead of an earlier one of its batch, on its key, that has been put off.
     OvertakeWaitingCall,
     /// A client holds a lease on the map that lasts longer than the nodes vouched for.

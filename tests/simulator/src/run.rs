@@ -73,6 +73,7 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     MergePastOtherCall,
     GiveUpSharedWrite,
     ShareLostSwap,
+    TrustReadAhead,
     OvertakeWaitingCall,
     CpuBeforeFence,
     CardBeforeBatchesEnd;

@@ -7,29 +7,8 @@ mod store_down;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::Subcommand;
-use kv_client::Transport;
 
 pub use self::{frozen_node::FrozenNode, hot_key::HotKey, store_down::StoreDown};
-
-#[derive(Subcommand, Debug)]
-#[allow(missing_docs)]
-pub enum Scenario {
-    StoreDown(StoreDown),
-    HotKey(HotKey),
-    FrozenNode(FrozenNode),
-}
-
-impl Scenario {
-    /// Runs it.
-    pub fn run(self, transport: Transport) -> Result<()> {
-        match self {
-            Self::StoreDown(it) => it.run(transport),
-            Self::HotKey(it) => it.run(transport),
-            Self::FrozenNode(it) => it.run(transport),
-        }
-    }
-}
 
 fn runtime() -> Result<tokio::runtime::Runtime> {
     Ok(tokio::runtime::Builder::new_current_thread().enable_time().build()?)

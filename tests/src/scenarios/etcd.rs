@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, Subcommand};
+use clap::Args;
 use kv_client::{Client, Transport};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
@@ -22,20 +22,6 @@ const NODES: usize = 3;
 const KEYS: u64 = 64;
 /// A node renews its registration up to three times a second, and reads the map four times.
 const MOST_FOR_A_NODE: f64 = 10.0;
-
-#[derive(Subcommand, Debug)]
-#[allow(missing_docs)]
-pub enum Scenario {
-    EtcdLoad(EtcdLoad),
-}
-
-impl Scenario {
-    /// Runs it.
-    pub fn run(self, transport: Transport) -> Result<()> {
-        let Self::EtcdLoad(it) = self;
-        it.run(transport)
-    }
-}
 
 /// Clients ask etcd next to nothing, whether they are idle, in use or waiting for a failover
 #[derive(Args, Debug)]

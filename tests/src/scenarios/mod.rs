@@ -1,33 +1,37 @@
 //! Each scenario starts its own node, prints its figures, and fails if it misses its target. The
 //! defaults of its flags are the full size.
 
-pub mod calls;
+mod calls;
 mod capacity;
 mod cards;
 mod cpu;
 mod crowd;
-pub mod etcd;
+mod etcd;
 mod eviction;
 mod failover;
 mod fallback;
 mod growth;
 mod restarts;
 mod signals;
-pub mod stragglers;
+mod stragglers;
 mod workloads;
-pub mod writers;
+mod writers;
 
+pub use calls::{FrozenNode, HotKey, StoreDown};
 pub use capacity::{Churn, Overwrite, Refill};
 pub use cards::{CardFaults, Memlock, SlowSetup, TwoCards};
 pub use cpu::{IdleCpu, NodeShare, ServerCpu};
 pub use crowd::Crowd;
+pub use etcd::EtcdLoad;
 pub use eviction::{Flood, HitRate};
 pub use failover::{Event, Failover};
 pub use fallback::{Fallback, NarrowPath};
 pub use growth::Grow;
 pub use restarts::{PowerCut, Reopen, Restarts};
 pub use signals::{Signals, judge_round};
+pub use stragglers::{Fleet, SlowClient, StoppedReader, Store};
 pub use workloads::{Guests, Workloads};
+pub use writers::{BusyWriters, LargeInTurn, LightWriters};
 
 /// A share, as a percentage.
 fn percent(part: f64, whole: f64) -> f64 {

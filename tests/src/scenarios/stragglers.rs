@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use clap::{Args, Subcommand};
+use clap::Args;
 use kv_client::{Client, Transport};
 
 use super::{crowd::allow_many_files, percent};
@@ -17,25 +17,6 @@ use crate::{
     data,
     harness::{Node, Process, Target},
 };
-
-#[derive(Subcommand, Debug)]
-#[allow(missing_docs)]
-pub enum Scenario {
-    StoppedReader(StoppedReader),
-    SlowClient(SlowClient),
-    Fleet(Fleet),
-}
-
-impl Scenario {
-    /// Runs it.
-    pub fn run(self, transport: Transport) -> Result<()> {
-        match self {
-            Self::StoppedReader(it) => it.run(transport),
-            Self::SlowClient(it) => it.run(transport),
-            Self::Fleet(it) => it.run(transport),
-        }
-    }
-}
 
 /// A node whose keys take a fiftieth of it.
 #[derive(Args, Debug)]

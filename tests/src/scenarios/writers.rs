@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use clap::{Args, Subcommand};
+use clap::Args;
 use kv_client::{Client, Transport};
 use layouts::record::SizeClass;
 
@@ -17,25 +17,6 @@ use crate::{
     data,
     harness::{Node, Target},
 };
-
-#[derive(Subcommand, Debug)]
-#[allow(missing_docs)]
-pub enum Scenario {
-    LightWriters(LightWriters),
-    BusyWriters(BusyWriters),
-    LargeInTurn(LargeInTurn),
-}
-
-impl Scenario {
-    /// Runs it.
-    pub fn run(self, transport: Transport) -> Result<()> {
-        match self {
-            Self::LightWriters(it) => it.run(transport),
-            Self::BusyWriters(it) => it.run(transport),
-            Self::LargeInTurn(it) => it.run(transport),
-        }
-    }
-}
 
 /// Fills this percentage of a store with records, under the first keys. Returns how many there are.
 fn fill(target: &Target, size: ByteSize, percentage: u64, value_bytes: usize) -> Result<u64> {

@@ -25,7 +25,7 @@ over!([shm, rdma]: writes_that_wait_for_memory_hold_back_no_other_call);
 
 #[cfg(feature = "tls")]
 mod outside {
-    use farkv_tests::scenarios::calls::FrozenNode;
+    use farkv_tests::scenarios::FrozenNode;
 
     use super::*;
 

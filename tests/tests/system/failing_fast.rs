@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use farkv_tests::{
     harness::{Node, PATIENCE, eventually},
-    scenarios::calls::StoreDown,
+    scenarios::StoreDown,
 };
 use kv_client::{Client, Error, Options, Transport};
 use kv_server::{Config, Server};

@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use farkv_tests::{
     harness::{Node, PATIENCE},
-    scenarios::calls::HotKey,
+    scenarios::HotKey,
 };
 use kv_client::{Call, Error, Replies, Reply, Transport};
 

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use farkv_tests::{
     data,
     harness::{Node, PATIENCE},
-    scenarios::stragglers::{Fleet, SlowClient, StoppedReader, Store},
+    scenarios::{Fleet, SlowClient, StoppedReader, Store},
 };
 use kv_client::Transport;
 

@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use farkv_tests::{
     data,
     harness::{Node, PATIENCE, eventually},
-    scenarios::writers::{BusyWriters, LargeInTurn, LightWriters},
+    scenarios::{BusyWriters, LargeInTurn, LightWriters},
 };
 use kv_client::Transport;
 

@@ -46,7 +46,7 @@ pub fn record<'a>(
     let offset = found.address().0.checked_sub((word.address() + word.class().bytes()).0)?;
     let bytes = batch.data(span).get(usize::try_from(offset).ok()?..)?;
     let mut record = Record::parse(bytes, cx.view.stamp(found.address())?);
-    if planted(Mistake::LeaseWithoutEtcd) {
+    if planted(Mistake::TrustReadAhead) {
         let header = Header::read(bytes)?;
         record = Some(Record {
             header,

@@ -7,7 +7,7 @@ use fabric::{Deadline, control};
 use farkv_tests::{
     data,
     harness::{Cluster, Etcd, Node, PATIENCE, eventually, programs},
-    scenarios::etcd::EtcdLoad,
+    scenarios::EtcdLoad,
 };
 use kv_client::Transport;
 use layouts::control::{MapNews, MapQuery, Opening, encode_frame, take_frame};
