@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// How long a closing client waits for the node to take its goodbye.
-const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
+pub const GOODBYE_LIMIT: Duration = Duration::from_millis(500);
 
 /// How long a full socket is given to take more.
 const DRAIN_LIMIT: Duration = Duration::from_millis(50);

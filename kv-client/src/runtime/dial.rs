@@ -23,6 +23,7 @@ use super::{
     meters::Meters,
     pooled_lane::{LanePool, PooledLane},
     router::{Retry, Router},
+    sessions::Sessions,
     threads::block_on,
 };
 use crate::{
@@ -44,6 +45,7 @@ pub struct Dialler {
     /// It stays up unless the client fails fast.
     pub health: Arc<Health>,
     pub hot_keys: Arc<HotKeys>,
+    pub sessions: Arc<Sessions>,
     /// What the node is to be, if it is one of a cluster, and the map for the next session.
     pub membership: Option<Arc<Mutex<Membership>>>,
 }
@@ -59,6 +61,7 @@ impl Dialler {
             meters: Arc::default(),
             health: Arc::default(),
             hot_keys: Arc::default(),
+            sessions: Arc::default(),
             membership: None,
             options,
         }
@@ -98,7 +101,8 @@ impl Dialler {
     ) -> Result<(Arc<Connection>, PooledLane), Error> {
         loop {
             let began = Instant::now();
-            let connection = self.begin_session(pool, earlier.as_deref(), deadline)?;
+            let connection =
+                self.sessions.add(|| self.begin_session(pool, earlier.as_deref(), deadline))?;
             let error = match self.first_lane(&connection, pool, earlier.as_deref(), deadline) {
                 Ok(lane) => return Ok((connection, lane)),
                 Err(error) => error,

@@ -22,6 +22,7 @@ mod pooled_lane;
 mod reactor;
 mod replacement;
 mod router;
+mod sessions;
 mod steering;
 mod threads;
 

@@ -10,7 +10,7 @@ use membership::{
 use super::{
     Joining, Local, News,
     lookout::Lookout,
-    pass::Pass,
+    pass::{Abandoned, Pass},
     probes,
     publisher::{Publisher, Sighting},
 };
@@ -51,6 +51,7 @@ pub struct Agent {
     followed: Option<Revision>,
     publisher: Publisher,
     pass: Option<Pass>,
+    abandoned: Abandoned,
     next_try: Instant,
 }
 
@@ -73,6 +74,7 @@ impl Agent {
             followed: None,
             publisher: Publisher::new(),
             pass: None,
+            abandoned: Abandoned::default(),
             next_try: Instant::now(),
         }
     }
@@ -109,7 +111,8 @@ impl Agent {
                 }
             };
             if !goes_on {
-                return self.leave();
+                self.step_aside();
+                return self.abandoned.wait(self.joining.life);
             }
         }
     }
@@ -128,15 +131,11 @@ impl Agent {
         map.find(self.own.id).is_some_and(|it| map.node(it).is_up)
     }
 
-    fn leave(&mut self) {
-        self.lease.take().map(|(lease, _)| self.joining.registry.revoke(lease));
-    }
-
     /// Gives the registration up, so that the next map drops the node without waiting for its lease.
     /// If etcd misses the revocation, the lease lapses, since nothing renews it.
     fn step_aside(&mut self) {
-        self.pass = None;
-        self.leave();
+        self.abandoned.add(self.pass.take());
+        self.lease.take().map(|(lease, _)| self.joining.registry.revoke(lease));
     }
 
     fn turn(&mut self, local: &Local, lookout: &mut Lookout) -> Result<(), Error> {
@@ -200,7 +199,7 @@ impl Agent {
             self.seen = Some(Sighting { revision, map, since: Instant::now() });
         }
         let checked = self.seen.as_ref().map_or(Ok(()), |it| it.map.check_store(&self.lineage));
-        checked.inspect_err(|_| self.leave()).map_err(stays_out)
+        checked.inspect_err(|_| self.step_aside()).map_err(stays_out)
     }
 
     /// Tells the node of the map, and records in the store what the map has the node hold.
@@ -335,11 +334,11 @@ impl Agent {
     /// Takes the result of a pass, and starts the next when one is due.
     fn tend_pass(&mut self) {
         let Some(Sighting { map, .. }) = &self.seen else { return };
-        let ended = self.pass.take_if(|it| it.has_ended() || it.map != map.number);
-        if let Some((took, Some(progress))) = ended.map(|it| (it.began.elapsed(), it.finish())) {
-            (self.own.progress, self.next_try) =
-                (Some(progress), Instant::now() + RETRY_PAUSE.max(took));
+        if let Some(ended) = self.pass.take_if(|it| it.has_ended()) {
+            self.next_try = Instant::now() + RETRY_PAUSE.max(ended.began.elapsed());
+            self.own.progress = Some(ended.finish());
         }
+        self.abandoned.add(self.pass.take_if(|it| it.map != map.number));
         let is_due = match &self.own.progress {
             Some((number, progress)) if *number == map.number => {
                 *progress != Progress::Done && self.next_try <= Instant::now()

@@ -3,21 +3,21 @@
 use std::{
     sync::{Arc, Mutex, PoisonError},
     thread::{self, JoinHandle},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use fabric::Deadline;
 use kv_client::Client;
 use membership::{NodeId, Progress};
 
 use super::Joining;
 
-/// Dropping it ends the pass, without waiting.
 pub struct Pass {
     pub map: u64,
     pub began: Instant,
     /// Its client while it has one, and whether it is to end.
     state: Arc<Mutex<(Option<Client>, bool)>>,
-    thread: Option<JoinHandle<Progress>>,
+    thread: JoinHandle<Progress>,
 }
 
 impl Pass {
@@ -41,24 +41,42 @@ impl Pass {
         };
         let thread =
             fabric::fork::spawn(thread::Builder::new().name("farkv-pass".into()), work).ok()?;
-        Some(Self { map, began: Instant::now(), state, thread: Some(thread) })
+        Some(Self { map, began: Instant::now(), state, thread })
     }
 
     pub fn has_ended(&self) -> bool {
-        self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+        self.thread.is_finished()
     }
 
-    /// Its map and its result, if it has one.
-    pub fn finish(mut self) -> Option<(u64, Progress)> {
-        let result = self.thread.take_if(|it| it.is_finished())?.join();
-        Some((self.map, result.unwrap_or_else(|_| Progress::Failed("its thread panicked".into()))))
+    /// Its map and its result. Call it once it has ended.
+    pub fn finish(self) -> (u64, Progress) {
+        let result = self.thread.join();
+        (self.map, result.unwrap_or_else(|_| Progress::Failed("its thread panicked".into())))
     }
-}
 
-impl Drop for Pass {
-    fn drop(&mut self) {
+    /// Has it end soon.
+    fn interrupt(&self) {
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
         state.1 = true;
         state.0.as_ref().inspect(|it| it.interrupt());
+    }
+}
+
+/// The passes that were interrupted, and are still closing their sessions.
+#[derive(Default)]
+pub struct Abandoned(Vec<Pass>);
+
+impl Abandoned {
+    pub fn add(&mut self, pass: Option<Pass>) {
+        self.0.retain(|it| !it.has_ended());
+        self.0.extend(pass.inspect(Pass::interrupt));
+    }
+
+    /// Waits for them, so that the other nodes get their goodbyes before this process exits.
+    pub fn wait(&self, limit: Duration) {
+        let mut deadline = Deadline::after(limit);
+        while !self.0.iter().all(Pass::has_ended) && deadline.remaining().is_some() {
+            deadline.sleep(Duration::from_millis(1));
+        }
     }
 }

@@ -112,6 +112,7 @@ impl Node {
         self.take_back(client, pinned, region);
         let Some(member) = self.members.remove(&client) else { return };
         if !member.said_goodbye {
+            tracing::info!("a session has ended without a goodbye: {}", member.name);
             self.totals.fenced_clients += 1;
             self.segments.losses += u64::from(!member.only_reads);
         }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use kv_client::Transport;
 use serde_json::Value;
 
-use super::{Etcd, Node, Target, eventually, programs};
+use super::{Etcd, Node, Target, eventually, log_level, programs};
 
 /// Nodes that share an etcd.
 #[derive(Debug)]
@@ -64,12 +64,12 @@ impl Cluster {
     pub fn node_flags(&self, listen: &str) -> Vec<String> {
         let (size, lease) =
             (self.node_bytes.to_string(), humantime::format_duration(self.lease).to_string());
-        let transports = format!("{},tcp", self.target.transport);
+        let (transports, log) = (format!("{},tcp", self.target.transport), log_level());
         let flags = [
             "--listen",
             listen,
             "--log",
-            "error",
+            &log,
             "--size",
             &size,
             "--lease",

@@ -34,6 +34,11 @@ pub use release::Release;
 /// How long to wait for what must happen. It is far beyond what a busy emulated guest needs.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
+/// What nodes log. Their output is not captured, so it is only errors unless `FARKV_TEST_LOG` says more.
+fn log_level() -> String {
+    std::env::var("FARKV_TEST_LOG").unwrap_or_else(|_| "error".into())
+}
+
 /// Waits until something holds.
 pub fn eventually(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();

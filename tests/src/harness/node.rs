@@ -8,7 +8,7 @@ use kv_client::{Client, NodeStats, Options, Transport};
 use layouts::control::Opening;
 use rustix::process::Signal;
 
-use super::{PATIENCE, Process, Release, programs};
+use super::{PATIENCE, Process, Release, log_level, programs};
 
 /// Where a node is, and how to reach it.
 #[derive(Args, Clone, Debug)]
@@ -121,7 +121,7 @@ impl Node {
         lease: Duration,
     ) -> Result<Self> {
         let (size, lease) = (bytes.to_string(), humantime::format_duration(lease).to_string());
-        let common = ["--log", "error", "--size", &size, "--lease", &lease];
+        let common = ["--log", &log_level(), "--size", &size, "--lease", &lease];
         let mut flags: Vec<_> = flags.iter().chain(&common).map(|&it| it.to_owned()).collect();
         flags.extend(["--transport".to_owned(), format!("{transport},tcp")]);
         Self::run(programs::kv_server(), flags, transport)

@@ -121,7 +121,7 @@ impl EtcdLoad {
             let mut clients = Vec::new();
             let connect = || target.client_with(|it| it.lanes(1).cache_bytes(0));
             let starting =
-                rig.count(|_| (0..count).try_for_each(|_| Ok(clients.push(connect()?))))?;
+                rig.count(|_| (0..count).try_for_each(|_| connect().map(|it| clients.push(it))))?;
             ensure!(starting.from_clients > 0.0, "the clients' member of etcd counts nothing");
             thread::sleep(*self.rest);
             self.watch(&mut rig, "idle", count)?;
@@ -138,7 +138,10 @@ impl EtcdLoad {
     /// Counts while the map stays as it is.
     fn watch(&self, rig: &mut Rig, phase: &str, clients: usize) -> Result<()> {
         let before = rig.lease_cpu()?;
-        let rates = rig.count(|_| Ok(thread::sleep(*self.window)))?;
+        let rates = rig.count(|_| {
+            thread::sleep(*self.window);
+            Ok(())
+        })?;
         let cpu = (rig.lease_cpu()? - before).div_duration_f64(*self.window);
         let more = format!("; leases take {:.2}% of a core on all nodes together", 100.0 * cpu);
         self.judge(phase, clients, &rates, &more)?;

@@ -12,13 +12,13 @@ use std::{
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Node, PATIENCE, Target},
+    harness::{Node, PATIENCE, Process, Target},
 };
 use kv_client::{AsyncClient, Client, Error, Transport};
 
-use crate::{MIB, scaled, value_of};
+use crate::{MIB, value_of};
 
-over!([shm, tcp, rdma]: a_write_that_waits_in_vain_for_another_clients_memory_is_not_told_full);
+over!([shm, tcp, rdma]: a_write_is_not_told_full_while_a_stopped_client_knows_of_room);
 
 const KEY: &str = "the count in doubt";
 const BRIEF: Duration = Duration::from_secs(1);
@@ -105,24 +105,23 @@ fn over_rdma_no_thread_reads_a_key_until_its_write_in_doubt_has_ended() -> Resul
     Ok(())
 }
 
-fn a_write_that_waits_in_vain_for_another_clients_memory_is_not_told_full(
+/// Fills a node, and stops a worker that alone knows of the room for one more value.
+pub fn hide_room(client: &Client, worker: &mut Process) -> Result<Vec<u8>> {
+    let value = data::sized(32_700);
+    let mut puts = (0..).map(|number| client.put(data::key(number), value(number)));
+    assert_eq!(puts.find_map(Result::err), Some(Error::Full));
+    assert_eq!(worker.ask(&format!("delete {}", data::key(0)))?, "done");
+    worker.stop()?;
+    Ok(value(0))
+}
+
+fn a_write_is_not_told_full_while_a_stopped_client_knows_of_room(
     transport: Transport,
 ) -> Result<()> {
     let node = Node::start(transport, 4 * MIB)?;
-    let (client, value) = (node.target.client()?, data::sized(32_700));
-    let mut puts = (0..).map(|number| client.put(data::key(number), value(number)));
-    assert_eq!(puts.find_map(Result::err), Some(Error::Full));
-
-    // Only this client knows of the room that it has made, until it answers a recall.
-    let mut stopped = node.target.worker(&["obey"])?;
-    assert_eq!(stopped.ask(&format!("delete {}", data::key(0)))?, "done");
-    stopped.stop()?;
-    let hasty = client.with_timeout(scaled(transport, 2, 6) * BRIEF);
-    let error = hasty.put("new", value(0)).unwrap_err();
-    assert!(matches!(&error, Error::NotApplied(why) if why.contains("short of memory")), "{error}");
-
-    stopped.resume()?;
-    client.put("new", value(0))?;
-    assert_eq!(value_of(&client, "new")?, Some(value(0)));
+    let (client, mut stopped) = (node.target.client()?, node.target.worker(&["obey"])?);
+    let value = hide_room(&client, &mut stopped)?;
+    client.put("new", &value)?;
+    assert_eq!(value_of(&client, "new")?, Some(value));
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use fabric::Deadline;
+use fabric::{Deadline, fork::Process};
 use membership::{Location, Map, Registry};
 
 use super::{
@@ -53,6 +53,11 @@ pub struct ClusterClient {
     pub(super) next_version: AtomicU64,
     pub(super) doubts: Doubts,
     pub(super) is_interrupted: AtomicBool,
+    process: Process,
+}
+
+fn no_routes() -> Arc<Routes> {
+    Routes::new(Map::new(0, 1, 1, 0, Map::LEASE))
 }
 
 impl ClusterClient {
@@ -67,9 +72,9 @@ impl ClusterClient {
         let share = options.timeout / location.endpoints() as u32;
         let mut etcd = EtcdReader::new(Registry::new(location, &options.etcd, share)?);
         let this = Arc::new(Self {
-            dialler: Dialler { address: location.to_string(), ..dialler },
+            dialler: Dialler { address: location.to_string(), sessions: Arc::default(), ..dialler },
             transport: OnceLock::new(),
-            current: Routes::new(Map::new(0, 1, 1, 0, Map::LEASE)).into(),
+            current: no_routes().into(),
             adopting: Mutex::default(),
             follower: OnceLock::new(),
             is_used: AtomicBool::new(true),
@@ -79,6 +84,7 @@ impl ClusterClient {
             next_version: random().into(),
             doubts: Doubts::default(),
             is_interrupted: AtomicBool::new(false),
+            process: Process::current(),
         });
         etcd.read(&Arc::downgrade(&this))?;
         _ = this.follower.set(following::start(&this, etcd).map_err(Error::not_applied)?);
@@ -206,5 +212,10 @@ impl ClusterClient {
 impl Drop for ClusterClient {
     fn drop(&mut self) {
         self.wake_follower();
+        if self.process.is_current() {
+            // The clients of its nodes come first, as they give back their segments.
+            *lock(&self.current) = no_routes();
+            self.dialler.sessions.close();
+        }
     }
 }

@@ -12,6 +12,9 @@ use crate::{
     harness::{Cluster, Etcd, Node, PATIENCE, Target, eventually},
 };
 
+/// Makes a call on a key, and returns its error.
+type Attempt<'a> = &'a dyn Fn(&str) -> Option<Error>;
+
 /// A client that fails fast starts without its store, and no call waits while that is absent, frozen or killed
 #[derive(Args, Debug)]
 pub struct StoreDown {
@@ -88,7 +91,7 @@ impl StoreDown {
         // A call that waited would now outlast the run.
         let client = client.with_timeout(30 * PATIENCE);
         let (tasks, runtime) = (AsyncClient::from(client.clone()), super::runtime()?);
-        let calls: [&dyn Fn(&str) -> Option<Error>; 3] =
+        let calls: [Attempt<'_>; 3] =
             [&|key| client.get(key).err(), &|key| client.put(key, "value").err(), &|key| {
                 runtime
                     .block_on(async { tokio::time::timeout(PATIENCE, tasks.get(key)).await })

@@ -19,6 +19,7 @@ mod outside {
     use super::*;
 
     over!([tcp, rdma]: busy_and_idle_sessions_outlast_changes_of_map_and_nobody_is_fenced);
+    over!([tcp]: a_node_that_stops_during_its_pass_says_goodbye_to_the_others);
 }
 
 /// Increments some keys of its own in turn. A write that is lost, repeated or in doubt is an error.
@@ -90,5 +91,24 @@ fn busy_and_idle_sessions_outlast_changes_of_map_and_nobody_is_fenced(
     for (probe, fenced) in probes.iter().zip(fenced_before) {
         eventually("both have said goodbye", || Ok(sessions_and_fenced(probe)? == (1, fenced)))?;
     }
+    Ok(())
+}
+
+fn a_node_that_stops_during_its_pass_says_goodbye_to_the_others(
+    transport: Transport,
+) -> Result<()> {
+    let mut cluster = steady(transport, 2, 2)?;
+    data::put(&cluster.target.client()?, 0..30_000, data::sized(10))?;
+    let probe = cluster.nodes[0].target.client()?;
+    cluster.add(&[])?;
+    eventually("the node has the probe's session, and those of two passes", || {
+        Ok(sessions_and_fenced(&probe)?.0 >= 3)
+    })?;
+    let mut stopped = cluster.nodes.remove(1);
+    stopped.process.signal(Signal::TERM)?;
+    stopped.process.finish()?;
+    cluster.settle()?;
+    eventually("the passes have ended", || Ok(sessions_and_fenced(&probe)?.0 == 1))?;
+    assert_eq!(sessions_and_fenced(&probe)?.1, 0);
     Ok(())
 }

@@ -24,7 +24,9 @@ mod outside {
         // All are given the same list of endpoints.
         let reads = |member| Etcd::requests(etcd.endpoint(member), Some("Range"));
         let before = [reads(0)?, reads(1)?];
-        (0..40).try_for_each(|_| anyhow::Ok(drop(registry(&etcd.endpoints)?.registrations()?)))?;
+        for _ in 0..40 {
+            registry(&etcd.endpoints)?.registrations()?;
+        }
         assert!(reads(0)? > before[0] && reads(1)? > before[1]);
 
         let mut registry = registry(etcd.endpoint(0))?;

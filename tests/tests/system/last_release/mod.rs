@@ -3,17 +3,18 @@
 mod calls;
 mod load;
 
-use std::path::Path;
+use std::{path::Path, time::Duration};
 
 use anyhow::{Context, Result};
 use farkv_tests::harness::{Cluster, Etcd, Node, PATIENCE, Release, programs::output_of};
-use kv_client::Transport;
+use kv_client::{Error, Transport};
 use rustix::process::Signal;
 use serde_json::Value;
 
 use self::{calls::Written, load::Load};
 
 over!(#[ignore = "needs the last release, which `scripts/test release` builds"] [shm, tcp, rdma]:
+    a_write_that_waits_in_vain_for_an_old_clients_memory_is_not_told_full,
     both_clients_share_keys_on_either_node,
     a_region_is_upgraded_and_rolled_back_under_both_clients,
 );
@@ -179,4 +180,22 @@ fn created_by(release: &Release, transport: Transport) -> Result<Cluster> {
     output_of(cluster.etcd.control().args(["del", "--prefix", ""]))?;
     output_of(release.kv(&cluster.target).args(["cluster", "create", "--replicas", "2"]))?;
     Ok(cluster)
+}
+
+/// A released client cannot be suspended, so the node waits for it until its lease ends.
+fn a_write_that_waits_in_vain_for_an_old_clients_memory_is_not_told_full(
+    transport: Transport,
+) -> Result<()> {
+    let node = Node::start(transport, 4 << 20)?;
+    let client = node.target.client()?;
+    let mut stopped = Release::both()?[0].worker(&node.target, &["obey"])?;
+    let value = crate::doubts::hide_room(&client, &mut stopped)?;
+    let hasty = client.with_timeout(Duration::from_secs(crate::scaled(transport, 2, 6)));
+    let error = hasty.put("new", &value).unwrap_err();
+    assert!(matches!(&error, Error::NotApplied(why) if why.contains("short of memory")), "{error}");
+
+    stopped.resume()?;
+    client.put("new", &value)?;
+    assert_eq!(crate::value_of(&client, "new")?, Some(value));
+    Ok(())
 }
