@@ -37,6 +37,11 @@ impl Deadline {
         self.limit.checked_sub(spent).filter(|left| !left.is_zero() && !interrupt::poll(|| now))
     }
 
+    /// The time since it started, which it does now unless it has.
+    pub fn spent(&mut self) -> Duration {
+        self.start.get_or_insert_with(Instant::now).elapsed()
+    }
+
     /// Sleeps for `time`, or until the deadline passes.
     pub fn sleep(&mut self, time: Duration) {
         let mut pause = Self::after(time);

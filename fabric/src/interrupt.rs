@@ -68,15 +68,10 @@ pub fn interruptible<T>(mut should_stop: impl FnMut() -> bool, work: impl FnOnce
     scope.panic.take().map_or(output, |panic| resume_unwind(panic))
 }
 
-/// Like [`interruptible`], but `should_stop` is told whether the enclosing work is interrupted, and
-/// decides when that ends this work too.
-pub fn shielded<T>(mut should_stop: impl FnMut(bool) -> bool, work: impl FnOnce() -> T) -> T {
-    let outer = SCOPE.get();
-    let check = || {
-        let _restore = Restore(SCOPE.replace(outer));
-        should_stop(poll(Instant::now))
-    };
-    interruptible(check, work)
+/// Whether this thread can be interrupted.
+#[inline]
+pub fn is_possible() -> bool {
+    SCOPE.get().is_some()
 }
 
 #[inline]
@@ -126,13 +121,13 @@ pub fn has_happened() -> bool {
 /// As much of a sleep as this thread may take before it consults its deadline again.
 #[inline]
 pub fn slice(sleep: Duration) -> Duration {
-    if SCOPE.get().is_some() { sleep.min(SLICE) } else { sleep }
+    if is_possible() { sleep.min(SLICE) } else { sleep }
 }
 
 /// Runs work that may block where no deadline is consulted, as in another library. If this thread
 /// can be interrupted, the work gets a thread of its own, which is left behind in that case.
 pub fn abandonable<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> io::Result<T> {
-    if SCOPE.get().is_none() {
+    if !is_possible() {
         return Ok(work());
     }
     let is_abandoned = Arc::new(AtomicBool::new(false));

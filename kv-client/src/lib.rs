@@ -55,7 +55,7 @@ pub mod simulation {
     pub use crate::{
         cluster::protocol::{
             Doubts, Listing, ReplicaTransport, Role, compare, find_unchanged, reconcile,
-            run_hurried, run_replicated,
+            run_replicated,
         },
         protocol::{
             cleaner::serve_jobs,

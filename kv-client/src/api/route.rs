@@ -10,7 +10,7 @@ use fabric::{Deadline, control::greet};
 
 use super::cursor::{Cursor, Keys};
 #[cfg(feature = "cluster")]
-use crate::cluster::ClusterClient;
+use crate::cluster::{ClusterClient, ClusterHandle};
 use crate::{
     Call, CheckReport, Client, Error, Options, Stats, Transport,
     protocol::{
@@ -35,7 +35,7 @@ enum Link {
 enum Target {
     Node(Arc<NodeClient>),
     #[cfg(feature = "cluster")]
-    Cluster(Arc<ClusterClient>),
+    Cluster(Arc<ClusterHandle>),
 }
 
 /// The store of a client that fails fast, and has started without it.
@@ -50,7 +50,7 @@ impl Target {
     fn connect(dialler: Dialler) -> Result<Self, Error> {
         #[cfg(feature = "cluster")]
         if let Some(location) = membership::Location::parse(&dialler.address) {
-            return Ok(Self::Cluster(ClusterClient::connect(&location?, dialler)?));
+            return Ok(Self::Cluster(ClusterClient::connect(&location?, dialler)?.into()));
         }
         if dialler.address.starts_with("etcd://") {
             let why = "reaching a cluster needs a build with the feature `cluster`";

@@ -6,4 +6,4 @@
 pub mod protocol;
 mod runtime;
 
-pub use runtime::ClusterClient;
+pub use runtime::{ClusterClient, ClusterHandle};

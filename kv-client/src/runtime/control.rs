@@ -107,6 +107,11 @@ fn receive(connection: &Arc<Connection>, pool: &Arc<LanePool>, messages: Vec<ToC
     for message in messages {
         match message {
             ToClient::Card(card) => connection.router.learn_card(card),
+            // Some nodes suspend a lane by destroying it, which an idle lane must learn before it posts.
+            ToClient::Suspended => {
+                connection.router.revise();
+                connection.session.receive(message);
+            }
             message => connection.session.receive(message),
         }
     }

@@ -8,7 +8,7 @@ use std::{
 
 use fabric::{
     AnyLane, CardOptions, ConnectError, Deadline, Transport,
-    control::{self as wire, HostPort, NODE_PORT, Peer, Stream},
+    control::{self as wire, HostPort, NODE_PORT, OpenError, Peer, Stream},
 };
 use layouts::control::{Membership, Opening, ToClient, ToNode, Welcome};
 use layouts::rdma::CardState;
@@ -83,7 +83,13 @@ impl Dialler {
         opening: &Opening,
         deadline: &mut Deadline,
     ) -> Result<(Peer, (Stream, T)), Error> {
-        reach(&self.address, &self.options, deadline, |node, it| wire::open(node, opening, it))
+        reach(&self.address, &self.options, deadline, |node, it| {
+            let opened = wire::open(node, opening, it);
+            if self.membership.is_some() && matches!(opened, Err(OpenError::NotReady(_))) {
+                self.health.note_busy();
+            }
+            opened
+        })
     }
 
     #[cold]

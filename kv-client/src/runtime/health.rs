@@ -26,6 +26,10 @@ use crate::{Error, state::lock};
 /// How long a node that has been working is suspect before it counts as down.
 pub const GRACE: Duration = Duration::from_millis(100);
 const MENDING_PAUSES: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
+/// Checking a password takes etcd a tenth of a second, which the nodes need for their leases.
+const DENIAL_PAUSES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+/// How long a node is suspect that turns sessions away. A change of map takes less.
+const BUSY_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Default)]
 pub struct Health {
@@ -41,6 +45,8 @@ struct Trouble {
     grace: Duration,
     since: Instant,
     has_warned: bool,
+    /// Whether the node has itself refused the attempt at mending that is under way.
+    is_busy: bool,
 }
 
 impl Trouble {
@@ -60,7 +66,7 @@ impl Health {
     pub fn suspect(&self, why: Error, grace: Duration) -> bool {
         let mut trouble = lock(&self.trouble);
         let since = Instant::now();
-        trouble.get_or_insert(Trouble { why, grace, since, has_warned: false });
+        trouble.get_or_insert(Trouble { why, grace, since, has_warned: false, is_busy: false });
         !self.is_troubled.swap(true, Relaxed)
     }
 
@@ -77,11 +83,12 @@ impl Health {
         }
         let this = self.clone();
         let keep_trying = move || {
-            let mut pauses = MENDING_PAUSES;
+            let (mut pauses, mut denial_pauses) = (MENDING_PAUSES, DENIAL_PAUSES);
             while let Some(result) = owner.upgrade().map(|it| mend(&it)) {
                 let Err(why) = result else { return this.recover() };
+                let is_denied = matches!(why, Error::Denied(_));
                 this.condemn(why);
-                thread::sleep(pauses.next());
+                thread::sleep(if is_denied { denial_pauses.next() } else { pauses.next() });
             }
         };
         if spawn("farkv-mender", keep_trying).is_err() {
@@ -90,9 +97,19 @@ impl Health {
         }
     }
 
+    /// Notes that a node of a cluster has turned a session away, as it does while the map changes.
+    pub fn note_busy(&self) {
+        if let Some(trouble) = lock(&self.trouble).as_mut().filter(|it| !it.grace.is_zero()) {
+            (trouble.is_busy, trouble.grace) = (true, trouble.grace.max(BUSY_GRACE));
+        }
+    }
+
     fn condemn(&self, why: Error) {
         if let Some(trouble) = &mut *lock(&self.trouble) {
-            (trouble.why, trouble.grace) = (why, Duration::ZERO);
+            trouble.why = why;
+            if !std::mem::take(&mut trouble.is_busy) {
+                trouble.grace = Duration::ZERO;
+            }
         }
         self.changed.notify_all();
     }
@@ -144,5 +161,22 @@ impl Health {
                 }
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_that_turns_a_session_away_is_not_yet_down_and_one_that_cannot_be_reached_is() {
+        let (health, why) = (Health::default(), Error::not_applied("no session"));
+        health.suspect(why.clone(), Duration::MAX);
+        health.note_busy();
+        health.condemn(why.clone());
+        assert_eq!(health.outage(), None);
+        health.condemn(why);
+        health.note_busy();
+        assert_eq!(health.outage(), Some(Error::Unavailable("no session".into())));
     }
 }

@@ -23,6 +23,7 @@ use fabric::{Deadline, interrupt};
 use super::{
     backoff::{Contention, Loss},
     reactor::{Backend, Queue, Window},
+    threads::spawn,
 };
 use crate::{
     Call, Error,
@@ -92,8 +93,8 @@ impl HotKeys {
     /// Carries out an increment in its key's line. `attempt` is how long its own attempt took, if it
     /// has made one.
     pub fn combine(
-        &self,
-        client: &impl Backend,
+        self: &Arc<Self>,
+        client: &(impl Backend + Clone),
         call: &Call<'_>,
         mut deadline: Deadline,
         attempt: Option<Duration>,
@@ -120,7 +121,7 @@ impl HotKeys {
                     let window = line.queue.take_from(source, now, |_| false);
                     let impatient = line.impatient.clone();
                     drop(lines);
-                    self.lead(client, key, &window.expect("it has this call"), &impatient);
+                    self.start_window(client.clone(), window.expect("it has this call"), impatient);
                 }
                 _ => {
                     let until_turn = turn.map_or(Duration::MAX, |it| it.1 - now);
@@ -159,20 +160,40 @@ impl HotKeys {
             line.queue.contention = *lock(&self.contention);
             attempt
                 .inspect(|&took| line.queue.back_off(Loss { was_retry: false, took, left }, now));
+        } else if line.queue.cap_pause(left, now) {
+            line.queue.heads().for_each(|it| it.1.woken.notify_one());
         }
         line.queue.add(Some(Holdup::Contention), OwnedCall::new(call), seat.clone(), left, now);
         lines
     }
 
+    /// A thread that can be interrupted runs its caller's check, which may wait for the threads whose
+    /// calls are in the window. Python's runs signal handlers. So such a thread leaves the window to another.
+    fn start_window(
+        self: &Arc<Self>,
+        client: impl Backend + Clone,
+        window: Window,
+        impatient: Arc<AtomicU32>,
+    ) {
+        let (this, window) = (self.clone(), Arc::new(window));
+        let lead = move || this.lead(client, &window, &impatient);
+        if !interrupt::is_possible() || spawn("farkv-line", lead.clone()).is_err() {
+            lead();
+        }
+    }
+
     /// Makes one attempt at a window of a line, and answers those that have ended.
-    fn lead(&self, client: &impl Backend, key: &[u8], window: &Window, impatient: &AtomicU32) {
-        let mut since = None;
-        let should_stop = |is_interrupted| {
-            (is_interrupted || impatient.load(Relaxed) > 0)
+    fn lead(&self, client: impl Backend, window: &Window, impatient: &AtomicU32) {
+        let (key, mut since) = (window.calls[0].call().key, None);
+        let should_stop = || {
+            impatient.load(Relaxed) > 0
                 && since.get_or_insert_with(Instant::now).elapsed() >= INTERRUPTION_GRACE
         };
-        let attempt = || interrupt::shielded(should_stop, || client.attempt_window(window, None));
+        let attempt =
+            || interrupt::interruptible(should_stop, || client.attempt_window(window, None));
         let replies = catch_unwind(AssertUnwindSafe(attempt));
+        // The client is closed by its user's thread, and never by this one.
+        drop(client);
         let outcomes = match &replies {
             Ok(replies) => Vec::from_iter(replies.outcomes().map(|it| match it {
                 // It has changed nothing, and the interruption may be another thread's.

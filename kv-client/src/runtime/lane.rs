@@ -15,7 +15,7 @@ use std::{
 use fabric::{
     AnyLane, Batch, Deadline, Direct, Fitness, HazardPointers, Lane, LaneError, Transport,
 };
-use layouts::Address;
+use layouts::{Address, control::least_patience};
 
 use super::{connection::Connection, replacement::Replacement, router::Retry, threads::block_on};
 use crate::{Error, protocol::engine::SessionLane, state::Session};
@@ -28,6 +28,10 @@ const LAG_SLICES: u32 = 4;
 
 /// How often a call looks whether another lane's timed-out write has completed.
 const TENDING_PAUSE: Duration = Duration::from_millis(1);
+
+/// A call with less time than this does not open a lane itself. If it ran out of time, that would say
+/// nothing of the node, and must not end the session.
+const OPENING_TIME: Duration = Duration::from_secs(2);
 
 /// The lanes of a client that no thread is using.
 pub trait IdleLanes: Send + Sync {
@@ -229,6 +233,15 @@ impl ConnectedLane {
                 self.replacement = Replacement::start(connection.clone());
             }
             Fitness::Best | Fitness::Inferior => {}
+            Fitness::Unfit
+                if self.lane.is_dead()
+                    && may_improve
+                    && deadline.remaining() < Some(OPENING_TIME) =>
+            {
+                if self.await_replacement(deadline) {
+                    return self.change_over(deadline);
+                }
+            }
             Fitness::Unfit => {
                 let mut share = Deadline::after(deadline.remaining().unwrap_or_default() / 2);
                 let resumptions = connection.session.resumptions();
@@ -250,6 +263,17 @@ impl ConnectedLane {
             // Each call comes back here until it is open.
             self.revision = 0;
         }
+    }
+
+    /// Has a lane opened in the background. Says whether that has ended by the deadline.
+    fn await_replacement(&mut self, deadline: &mut Deadline) -> bool {
+        let start = || Replacement::start(self.connection.clone());
+        self.replacement = self.replacement.take().or_else(start);
+        let Some(replacement) = &self.replacement else { return false };
+        while replacement.is_pending() && deadline.remaining().is_some() {
+            deadline.sleep(TENDING_PAUSE);
+        }
+        !replacement.is_pending()
     }
 
     fn set_lane(&mut self, lane: AnyLane) {
@@ -315,10 +339,17 @@ impl SessionLane for ConnectedLane {
     }
 
     #[inline(always)]
-    fn follow_transport(&mut self, deadline: &mut Deadline) {
+    fn follow_transport(&mut self, deadline: &mut Deadline) -> bool {
         if self.is_behind() && !self.connection.session.is_halted() {
             self.change_over(deadline);
+            return !self.lane.is_dead() || self.replacement.is_none();
         }
+        true
+    }
+
+    fn is_slow(&self, deadline: &mut Deadline) -> bool {
+        let patience = least_patience(self.connection.session.lease_micros);
+        deadline.spent() >= Duration::from_micros(patience)
     }
 
     async fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> bool {

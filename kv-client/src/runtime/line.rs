@@ -37,8 +37,12 @@ impl Line {
         self.has_priority.load(Relaxed)
     }
 
-    pub fn join(&self) -> Place<'_> {
-        lock(&self.waiters).push_back((thread::current(), Instant::now()));
+    /// Joins it as a thread that has already waited so long.
+    pub fn join(&self, waited: Duration) -> Place<'_> {
+        let (mut waiters, now) = (lock(&self.waiters), Instant::now());
+        let since = now.checked_sub(waited).unwrap_or(now);
+        let place = waiters.partition_point(|it| it.1 <= since);
+        waiters.insert(place, (thread::current(), since));
         Place(self, thread::current().id())
     }
 

@@ -96,11 +96,13 @@ impl<T: Send + 'static> Pool<T> {
         indexes.find_map(|index| self.try_entry(index).inspect(|_| LAST_ENTRY.set(index)))
     }
 
-    /// An entry that nobody is using, or none by the deadline or once `gives_up`.
+    /// An entry that nobody is using, or none by the deadline or once `gives_up`. The caller has
+    /// `waited` before.
     #[cold]
     pub fn await_idle(
         &self,
         deadline: &mut Deadline,
+        waited: Duration,
         contended: &dyn Fn(),
         gives_up: &dyn Fn() -> bool,
     ) -> Option<Checkout<'_, T>> {
@@ -110,7 +112,7 @@ impl<T: Send + 'static> Pool<T> {
                 None => thread::yield_now(),
             }
         }
-        let (place, mut looks) = (self.line.join(), 0);
+        let (place, mut looks) = (self.line.join(waited), 0);
         while !gives_up() {
             // Nobody announces an idle entry, which would cost every call. So the first in line looks.
             let mut pause = line::PATIENCE;
@@ -219,7 +221,7 @@ mod tests {
         thread::scope(|scope| {
             scope.spawn(|| {
                 let deadline = &mut Deadline::after(Duration::from_secs(120));
-                *pool.await_idle(deadline, &|| {}, &|| false).unwrap() = Some(1);
+                *pool.await_idle(deadline, Duration::ZERO, &|| {}, &|| false).unwrap() = Some(1);
             });
             while !pool.line.has_priority() {
                 thread::yield_now();

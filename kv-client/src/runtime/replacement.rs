@@ -1,4 +1,4 @@
-//! A lane that is opened in the background, to take the place of one that still works. Making a
+//! A lane that is opened in the background, to take the place of another. Making a
 //! queue pair can take longer than a call's whole deadline.
 
 use std::{

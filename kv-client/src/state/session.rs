@@ -44,6 +44,7 @@ pub(crate) struct Control {
     pub is_closing: bool,
     pub map: MapGate,
     suspension: Suspension,
+    is_set_back: bool,
     has_said_goodbye: bool,
     acknowledged: Epoch,
     recalls_answered: u64,
@@ -102,6 +103,7 @@ impl Session {
             is_on_job: false,
             is_closing: false,
             suspension: Suspension::Running,
+            is_set_back: false,
             map: MapGate::new(map),
             has_said_goodbye: false,
             acknowledged: admission.epoch,
@@ -241,6 +243,16 @@ impl Session {
         }
     }
 
+    /// Notes that a call which is already old must start over. The node is told at the next resumption.
+    pub fn note_setback(&self) {
+        self.control().is_set_back = true;
+    }
+
+    /// Whether it is suspended, and cannot ask to resume until some lane has left its section.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.control().suspension == Suspension::Draining
+    }
+
     /// Whether it has ended or is suspended.
     #[inline(always)]
     pub fn is_halted(&self) -> bool {
@@ -293,7 +305,8 @@ impl Session {
             && (has_drained || planted(Mistake::ResumeInCall))
         {
             control.suspension = Suspension::Resuming;
-            control.outbox.push(ToNode::Resume);
+            let is_set_back = replace(&mut control.is_set_back, false);
+            control.outbox.push(ToNode::Resume { is_set_back });
         }
         control.outbox.extend(has_left_map.then_some(ToNode::LeftMap));
         std::mem::take(&mut control.outbox)

@@ -31,8 +31,10 @@ impl Node {
                 member.name.set_process(process_id, &program)
             }
             ToNode::WasRefused if member.may_be_suspended => self.suspend(client),
-            ToNode::Resume if member.suspension.is_some() => self.begin_resumption(client),
-            ToNode::WasRefused | ToNode::Resume => {
+            ToNode::Resume { is_set_back } if member.suspension.is_some() => {
+                self.take_resume(client, is_set_back)
+            }
+            ToNode::WasRefused | ToNode::Resume { .. } => {
                 return Err("it spoke of a suspension out of turn");
             }
             // The suspension takes back all that these are about.

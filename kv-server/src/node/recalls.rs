@@ -8,7 +8,10 @@
 //! - before it evicts, from all of those;
 //! - before it answers "full", from every client, because any may have garbage to report.
 
-use std::{mem::take, time::Duration};
+use std::{
+    mem::{replace, take},
+    time::Duration,
+};
 
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
@@ -158,10 +161,15 @@ impl Node {
             return Some(self.allocator.next_recall - self.now);
         }
         reached("segments were recalled");
-        let writers = self.members.iter().filter(|(_, member)| !member.only_reads);
-        // A suspended client cannot report its garbage, so a census must find that.
-        self.segments.losses += u64::from(writers.clone().any(|(_, it)| it.suspension.is_some()));
-        let writers: Vec<_> = writers.map(|(&client, _)| client).collect();
+        let mut writers = Vec::new();
+        for (&client, member) in self.members.iter_mut().filter(|(_, it)| !it.only_reads) {
+            writers.push(client);
+            // A suspended client cannot report its garbage, so a census must find that. It makes no
+            // more, and a second count would start a second census, and so on for ever.
+            if let Some(suspension) = &mut member.suspension {
+                self.segments.losses += u64::from(!replace(&mut suspension.is_counted, true));
+            }
+        }
         self.allocator.next_recall = self.now + RECALL_PAUSE_PER_CLIENT * writers.len() as u32;
         self.allocator.recalls_started += 1;
         self.allocator.most_given = 0;

@@ -58,7 +58,7 @@ impl Node {
         };
         reached("a client was suspended");
         let (stage, epoch) = (Stage::Ordered { has_answered: false }, self.retirements.epoch);
-        member.suspension = Some(Suspension { stage, began: self.now, epoch });
+        member.suspension = Some(Suspension { stage, began: self.now, epoch, is_counted: false });
         self.stragglers.note(&member.name, Penalty::Suspended);
         if self.now >= self.next_log {
             self.next_log = self.now + LOG_PAUSE;
@@ -90,17 +90,26 @@ impl Node {
     }
 
     /// Takes a client's word that it has let go of everything.
-    pub(super) fn begin_resumption(&mut self, client: ClientId) {
+    pub(super) fn take_resume(&mut self, client: ClientId, is_set_back: bool) {
         let least = self.least_patience();
+        if let Some(Member { suspension: Some(it), patience, .. }) = self.members.get_mut(&client)
+            && is_set_back
+        {
+            reached("a suspension set a call back");
+            patience.learn(it.began, self.now, least, self.lease);
+        }
+        self.begin_resumption(client);
+    }
+
+    fn begin_resumption(&mut self, client: ClientId) {
         let Some(member) = self.members.get_mut(&client).filter(|it| !it.is_leaving) else {
             return;
         };
-        let Some(Suspension { stage, began, .. }) = &mut member.suspension else { return };
+        let Some(Suspension { stage, .. }) = &mut member.suspension else { return };
         match stage {
             Stage::Ordered { has_answered } => *has_answered = true,
             Stage::InForce => {
                 *stage = Stage::Lifting;
-                member.patience.learn(*began, self.now, least, self.lease);
                 self.actions.push(Action::Resume(client));
             }
             Stage::Lifting => {}

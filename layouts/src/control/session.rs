@@ -183,7 +183,10 @@ pub enum ToNode {
     WasRefused,
     /// Answers [`ToClient::Suspended`]: no lane is pinned, holds a segment or works on a job, and none
     /// will until [`ToClient::Resumed`].
-    Resume,
+    Resume {
+        /// Whether suspensions have kept one of its calls from finishing for a long time.
+        is_set_back: bool,
+    },
 }
 
 /// What a node tells a client.

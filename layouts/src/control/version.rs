@@ -18,8 +18,8 @@ impl WireVersion {
     /// That of release 0.1.
     pub const V1: Self = Self(1);
     /// Adds [`Opening::Profile`], [`Opening::Maps`],
-    /// [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the
-    /// messages that take a session from one map to the next.
+    /// [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the messages
+    /// that name a client, suspend it, and take its session from one map to the next.
     pub const V2: Self = Self(2);
     /// The oldest that this build speaks.
     pub const OLDEST: Self = Self::V1;
@@ -85,7 +85,7 @@ impl Message for ToNode {
             | Goodbye
             | Report(_) => WireVersion::V1,
             LeftMap | EnterMap(_) => WireVersion::V2,
-            Identify { .. } | WasRefused | Resume => WireVersion::V2,
+            Identify { .. } | WasRefused | Resume { .. } => WireVersion::V2,
         }
     }
 }

@@ -315,7 +315,7 @@ impl SessionLane for SimulatedLane {
 
     /// Each lane follows the card in its own time, so a session has lanes of both kinds. Once the
     /// faults have stopped, every client has heard of the card's last failure.
-    fn follow_transport(&mut self, _: &mut Deadline) {
+    fn follow_transport(&mut self, _: &mut Deadline) -> bool {
         let Connection { world, plan, link, .. } = &*self.connection;
         if matches!(&self.path, Path::Rdma(it) if it.is_destroyed.get())
             && (world.phase() > Phase::Storm || world.rng().bool())
@@ -331,6 +331,12 @@ impl SessionLane for SimulatedLane {
             reached("a lane went back to the card");
             self.path = path;
         }
+        true
+    }
+
+    /// It is only a hint, so any answer must be safe.
+    fn is_slow(&self, _: &mut Deadline) -> bool {
+        self.connection.world.rng().bool()
     }
 
     async fn tend_other_lanes(&mut self, deadline: &mut Deadline) -> bool {

@@ -18,7 +18,7 @@ use kv_client::{AsyncClient, Client, Error, Transport};
 
 use crate::{MIB, value_of};
 
-over!([shm, tcp, rdma]: a_write_is_not_told_full_while_a_stopped_client_knows_of_room);
+over!([shm, tcp, rdma]: room_that_only_a_stopped_client_knows_of_is_found_and_then_the_store_is_full);
 
 const KEY: &str = "the count in doubt";
 const BRIEF: Duration = Duration::from_secs(1);
@@ -115,13 +115,14 @@ pub fn hide_room(client: &Client, worker: &mut Process) -> Result<Vec<u8>> {
     Ok(value(0))
 }
 
-fn a_write_is_not_told_full_while_a_stopped_client_knows_of_room(
+fn room_that_only_a_stopped_client_knows_of_is_found_and_then_the_store_is_full(
     transport: Transport,
 ) -> Result<()> {
     let node = Node::start(transport, 4 * MIB)?;
     let (client, mut stopped) = (node.target.client()?, node.target.worker(&["obey"])?);
     let value = hide_room(&client, &mut stopped)?;
     client.put("new", &value)?;
+    assert_eq!(client.put("newer", &value), Err(Error::Full));
     assert_eq!(value_of(&client, "new")?, Some(value));
     Ok(())
 }

@@ -20,6 +20,4 @@ pub use doubts::Doubts;
 pub use listing::Listing;
 pub use pass::{Role, compare, reconcile};
 pub use transport::{ReplicaTransport, find_unchanged};
-pub use window::run_hurried;
-#[cfg(feature = "simulation")]
 pub use window::run_replicated;

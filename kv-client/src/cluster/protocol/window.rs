@@ -37,7 +37,7 @@ const TRIES: u32 = 6;
 
 /// Carries out at most [`WINDOW`] calls. Calls on one key take effect in order. After an error none is
 /// put off, and a call that is still pending has changed nothing.
-pub async fn run_hurried(
+pub async fn run_replicated(
     transport: &mut impl ReplicaTransport,
     calls: &[Call<'_>],
     results: &mut [CallResult],
@@ -45,17 +45,6 @@ pub async fn run_hurried(
     hurry: Option<Hurry<'_>>,
 ) -> Result<(), Error> {
     Window { hurry, ..Window::new(Purpose::Call, calls, results, sink) }.run(transport).await
-}
-
-/// Like [`run_hurried`], in no hurry.
-#[cfg(feature = "simulation")]
-pub async fn run_replicated(
-    transport: &mut impl ReplicaTransport,
-    calls: &[Call<'_>],
-    results: &mut [CallResult],
-    sink: Sink<'_, '_>,
-) -> Result<(), Error> {
-    run_hurried(transport, calls, results, sink, None).await
 }
 
 /// Runs a task for each of some keys, `window` at a time, each window within a deadline of its own.

@@ -1,6 +1,8 @@
 //! The client of a cluster: it holds the routes of the latest map, which `following` brings it.
 
 use std::{
+    mem::replace,
+    ops::Deref,
     sync::{
         Arc, Mutex, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
@@ -53,7 +55,6 @@ pub struct ClusterClient {
     pub(super) next_version: AtomicU64,
     pub(super) doubts: Doubts,
     pub(super) is_interrupted: AtomicBool,
-    process: Process,
 }
 
 fn no_routes() -> Arc<Routes> {
@@ -62,7 +63,7 @@ fn no_routes() -> Arc<Routes> {
 
 impl ClusterClient {
     /// Reads the map, and connects to one node. The others are connected to as calls need them.
-    pub fn connect(location: &Location, dialler: Dialler) -> Result<Arc<Self>, Error> {
+    pub fn connect(location: &Location, dialler: Dialler) -> Result<ClusterHandle, Error> {
         let options = &dialler.options;
         if options.transport == Some(fabric::Transport::Shm) {
             return Err(Error::Setting("a cluster is reached over rdma or tcp, not shm".into()));
@@ -84,13 +85,13 @@ impl ClusterClient {
             next_version: random().into(),
             doubts: Doubts::default(),
             is_interrupted: AtomicBool::new(false),
-            process: Process::current(),
         });
+        let handle = ClusterHandle(this.clone(), Process::current());
         etcd.read(&Arc::downgrade(&this))?;
         _ = this.follower.set(following::start(&this, etcd).map_err(Error::not_applied)?);
         let transport = this.with_any(deadline, |it| Ok(it.transport()))?;
         this.transport.get_or_init(|| transport);
-        Ok(this)
+        Ok(handle)
     }
 
     /// Says that a call is stalled, and may need a newer map or a lease.
@@ -191,6 +192,10 @@ impl ClusterClient {
             _ => old.successor(map.clone()),
         };
         leased_until.map(|it| routes.leased_until.fetch_max(it.as_nanos() as u64, Relaxed));
+        // A client that seldom calls would otherwise meet the last outage with each call.
+        if self.dialler.health.is_troubled() && now() < routes.leased_until.load(Relaxed) {
+            self.dialler.health.recover();
+        }
         if Arc::ptr_eq(&routes, &old) {
             return;
         }
@@ -209,13 +214,31 @@ impl ClusterClient {
     }
 }
 
+/// The user's hold on it. Background threads hold it too for moments, and so cannot be left to close it.
+#[derive(Debug)]
+pub struct ClusterHandle(Arc<ClusterClient>, Process);
+
+impl Deref for ClusterHandle {
+    type Target = ClusterClient;
+
+    fn deref(&self) -> &ClusterClient {
+        &self.0
+    }
+}
+
+impl Drop for ClusterHandle {
+    fn drop(&mut self) {
+        if self.1.is_current() {
+            // The clients of its nodes come first, as they give back their segments.
+            let routes = replace(&mut *lock(&self.current), no_routes());
+            drop(routes);
+            self.dialler.sessions.close();
+        }
+    }
+}
+
 impl Drop for ClusterClient {
     fn drop(&mut self) {
         self.wake_follower();
-        if self.process.is_current() {
-            // The clients of its nodes come first, as they give back their segments.
-            *lock(&self.current) = no_routes();
-            self.dialler.sessions.close();
-        }
     }
 }

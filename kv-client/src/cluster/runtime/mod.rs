@@ -7,4 +7,4 @@ mod replica;
 mod routes;
 mod transport;
 
-pub use client::ClusterClient;
+pub use client::{ClusterClient, ClusterHandle};

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use fabric::Deadline;
 use layouts::control::Membership;
 use membership::{Map, NodeInfo};
 
@@ -105,11 +106,11 @@ impl Replica {
     }
 
     /// A lane of a live session, or else why there is none yet.
-    pub fn check_out(self: &Arc<Self>) -> Result<Checkout<'_, PooledLane>, Error> {
+    pub fn check_out(self: &Arc<Self>, call: Deadline) -> Result<Checkout<'_, PooledLane>, Error> {
         if self.dialler.health.is_troubled() {
             return Err(self.dialler.health.outage().unwrap_or_else(|| self.too_late()));
         }
-        match self.client().map(NodeClient::check_out_briefly) {
+        match self.client().map(|it| it.check_out_briefly(call)) {
             Some(None) => return Err(self.too_late()),
             Some(Some(lane)) if lane.as_ref().is_some_and(PooledLane::is_live) => {
                 return Ok(lane);

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Call, Error,
-    cluster::protocol::{Doubts, ReplicaTransport, run_hurried},
+    cluster::protocol::{Doubts, ReplicaTransport, run_replicated},
     protocol::{
         engine::{Stop, Worker},
         op::{CallResult, Holdup, Hurry, Sink},
@@ -60,7 +60,7 @@ impl ClusterClient {
         if transport.is_late() {
             return Err(Error::not_applied("the deadline passed before the call could begin"));
         }
-        block_on(run_hurried(transport, calls, results, sink, hurry))
+        block_on(run_replicated(transport, calls, results, sink, hurry))
             .map_err(|it| self.explain(it))?;
         Ok(results.iter().any(|it| it.outcome.holdup().is_some()).then(|| transport.deadline.get()))
     }
@@ -98,7 +98,7 @@ impl ClusterClient {
             let (mut tries, mut is_hopeless) = (count, self.dialler.options.fails_fast());
             for node in nodes {
                 let replica = transport.replica(node);
-                match (replica.check_out().map(drop), replica.client()) {
+                match (replica.check_out(deadline).map(drop), replica.client()) {
                     (Ok(()), Some(client)) => return work(client),
                     (Err(error @ Error::Unavailable(_)), _) => failure = error,
                     (Err(error @ Error::NotApplied(_)), _) => {
@@ -216,7 +216,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
                 replica.suspect();
             }
         };
-        let mut lane = replica.check_out().inspect_err(|_| suspect_if_late())?;
+        let mut lane = replica.check_out(self.deadline.get()).inspect_err(|_| suspect_if_late())?;
         let worker = &mut lane.as_mut().expect("the lane is live").worker;
         *worker.deadline() = self.deadline.get();
         worker.lane().share_thread(&replica.lags);

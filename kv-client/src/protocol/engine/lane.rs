@@ -7,9 +7,12 @@ pub trait SessionLane: Lane {
     /// Has [`Session::outgoing`](crate::state::Session::outgoing) sent, without waiting.
     fn send_messages(&self);
 
-    /// Moves to another transport, if the session has. Nothing is in flight when this is called.
-    #[inline(always)]
-    fn follow_transport(&mut self, _deadline: &mut Deadline) {}
+    /// Moves to another transport, if the session has. Nothing is in flight when this is called. False
+    /// if the lane is finished, and the deadline has passed before another could be opened.
+    fn follow_transport(&mut self, deadline: &mut Deadline) -> bool;
+
+    /// Whether the work with this deadline has taken longer than the node waits for a late client.
+    fn is_slow(&self, deadline: &mut Deadline) -> bool;
 
     /// Has [`Worker::tend`](super::Worker::tend) run on the session's idle lanes, and waits a moment.
     /// False if the deadline has passed.

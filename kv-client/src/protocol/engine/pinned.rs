@@ -204,6 +204,12 @@ impl<L: SessionLane> Pinned<L> {
     #[cold]
     fn note_failure(&mut self, error: &LaneError, garbage: Garbage) -> FailedBatch {
         self.cx.references.forget();
+        // The node suspends no client of a region that flushes, so the card has refused the batch for
+        // a reason of its own. A CAS of that batch may have won and not be durable (I7).
+        if self.flushes && matches!(error, LaneError::Suspended) {
+            return self
+                .note_failure(&LaneError::Broken("the card refused a verb".into()), garbage);
+        }
         let stop = match error {
             LaneError::TimedOut => {
                 reached("a batch timed out");

@@ -129,13 +129,13 @@ struct Window {
 
 /// Why a machine could not post.
 #[derive(Clone, Copy, Debug)]
-enum Holdup<O> {
+enum Blocker<O> {
     Obstacle(O),
     Shortage(Shortage),
 }
 
 /// A machine that could not post, by its index.
-type Held<M> = (usize, Holdup<<M as Machines>::Obstacle>);
+type Held<M> = (usize, Blocker<<M as Machines>::Obstacle>);
 
 /// A window whose section has ended because it must wait.
 #[derive(Debug)]
@@ -248,10 +248,10 @@ impl Window {
                 Posted::Nothing => {}
                 Posted::Finished => self.active &= !(1 << index),
                 Posted::Blocked(obstacle) => {
-                    _ = blocked.get_or_insert((index, Holdup::Obstacle(obstacle)))
+                    _ = blocked.get_or_insert((index, Blocker::Obstacle(obstacle)))
                 }
                 Posted::Starved(shortage) => {
-                    blocked.get_or_insert((index, Holdup::Shortage(shortage)));
+                    blocked.get_or_insert((index, Blocker::Shortage(shortage)));
                     // The wait will restart the later machines, whose records may be as long as
                     // this one. Reading those now would be wasted.
                     if shortage.bytes > cx.geometry.plain_bytes() {
@@ -288,14 +288,14 @@ impl Window {
     async fn unblock<M: Machines>(
         &mut self,
         machine: usize,
-        holdup: Holdup<M::Obstacle>,
+        holdup: Blocker<M::Obstacle>,
         section: &mut Pinned<impl SessionLane>,
         machines: &mut M,
     ) -> Result<Option<Box<Pause>>, Stop> {
         let cost_before = section.slow_cost();
         let result = match holdup {
-            Holdup::Obstacle(obstacle) => machines.overcome(machine, obstacle, section).await,
-            Holdup::Shortage(shortage) => Err(shortage.into()),
+            Blocker::Obstacle(obstacle) => machines.overcome(machine, obstacle, section).await,
+            Blocker::Shortage(shortage) => Err(shortage.into()),
         };
         machines.charge(machine, section.slow_cost() - cost_before);
         match result {

@@ -21,6 +21,8 @@ use crate::{
     state::{Allocator, Answer, Reports, SendGarbage, Session},
 };
 
+const OWN_STALL: &str = "the client is suspended until the deadline, because another of its threads is stalled in a call";
+
 /// Carries out work on one lane, one piece at a time. Dropping it gives back what it holds.
 #[derive(Debug)]
 pub struct Worker<L: SessionLane> {
@@ -93,7 +95,7 @@ impl<L: SessionLane> Worker<L> {
             if !self.inner.is_settled() {
                 Box::pin(self.settle()).await?;
             }
-            self.inner.lane.follow_transport(&mut self.inner.deadline);
+            self.follow_transport()?;
             // This comes before the pin, which must see all that the session learned as it resumed. A
             // suspension that begins later cannot end before this lane has left its section.
             if self.session().is_halted() {
@@ -102,6 +104,12 @@ impl<L: SessionLane> Worker<L> {
             self.inner.pin();
             Ok(&mut self.inner)
         }
+    }
+
+    #[inline(always)]
+    fn follow_transport(&mut self) -> Result<(), Stop> {
+        let is_usable = self.inner.lane.follow_transport(&mut self.inner.deadline);
+        if is_usable { Ok(()) } else { Err(Stop::TimedOut) }
     }
 
     /// Lets go of all that a suspension has taken back, and waits for the suspension's end.
@@ -116,11 +124,17 @@ impl<L: SessionLane> Worker<L> {
                 reached("a suspension ended a job");
                 return Err(Stop::Suspended);
             }
+            if self.inner.lane.is_slow(&mut self.inner.deadline) {
+                self.session().note_setback();
+            }
             self.hand_over(SendGarbage::IfDue);
             if !self.wait_until(|it| !it.is_halted()).await {
-                return Err(Stop::TimedOut);
+                return Err(match self.session().is_draining() {
+                    true => Error::not_applied(OWN_STALL).into(),
+                    false => Stop::TimedOut,
+                });
             } else if !self.session().is_halted() {
-                self.inner.lane.follow_transport(&mut self.inner.deadline);
+                self.follow_transport()?;
             }
         }
         Ok(())

@@ -7,6 +7,8 @@ use super::outcome::CallResult;
 /// Why a call was put off. A node of a cluster is named by its identity, and a lone node by zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Holdup {
+    /// It needs no memory, and only comes after a call on its key that was put off.
+    Order,
     /// It keeps losing its CAS to other writers of its key.
     Contention,
     /// It is a merged increment, and some of its parts might overflow.
@@ -53,9 +55,10 @@ pub type BeforeWait<'a> = dyn Fn(&[CallResult], &[u8], Holdup) + 'a;
 impl Hurry<'_> {
     /// What its calls do that lack memory on a node.
     pub fn on_shortage(&self, node: u64) -> OnShortage {
-        match self.waits_for == Some(Holdup::Memory(node)) {
-            true => OnShortage::Wait,
-            false => OnShortage::PutOff,
+        match self.waits_for {
+            // A call must not be passed to and fro between the two queues of one node.
+            Some(Holdup::Memory(it) | Holdup::Node(it)) if it == node => OnShortage::Wait,
+            _ => OnShortage::PutOff,
         }
     }
 }

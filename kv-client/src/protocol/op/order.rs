@@ -6,7 +6,10 @@
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::Moment;
 
-use super::outcome::{CallResult, Outcome, Sink};
+use super::{
+    holdup::Holdup,
+    outcome::{CallResult, Outcome, Sink},
+};
 use crate::{
     Call,
     protocol::engine::{WINDOW, indices},
@@ -84,7 +87,8 @@ impl Predecessors {
             && !planted(Mistake::OvertakeWaitingCall)
         {
             reached("a call was put off behind another");
-            return Turn::Answered(Outcome::PutOff(holdup));
+            let is_alike = calls[index].kind.writes_record();
+            return Turn::Answered(Outcome::PutOff(if is_alike { holdup } else { Holdup::Order }));
         }
         let (call, previous) = (&calls[index], self.on_key_of(index, calls));
         let answer =

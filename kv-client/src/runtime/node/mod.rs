@@ -155,7 +155,12 @@ impl NodeClient {
         loop {
             self.dialler.health.await_verdict(&mut deadline)?;
             let is_troubled = || self.dialler.health.is_troubled();
-            match self.pool.await_idle(&mut deadline, &|| self.add_lanes(1), &is_troubled) {
+            match self.pool.await_idle(
+                &mut deadline,
+                Duration::ZERO,
+                &|| self.add_lanes(1),
+                &is_troubled,
+            ) {
                 Some(entry) => return Ok((entry, deadline)),
                 None if deadline.remaining().is_some() => {}
                 None => return Err(self.time_out(deadline.limit())),

@@ -8,10 +8,11 @@ use super::{NodeClient, POLL_PAUSE};
 use crate::runtime::{Checkout, PooledLane};
 
 impl NodeClient {
-    pub fn check_out_briefly(&self) -> Option<Checkout<'_, PooledLane>> {
+    /// A call that comes back keeps its place in the line for lanes, by the age of its deadline.
+    pub fn check_out_briefly(&self, mut call: Deadline) -> Option<Checkout<'_, PooledLane>> {
         let wait = || {
             let deadline = &mut Deadline::after(POLL_PAUSE);
-            self.pool.await_idle(deadline, &|| self.add_lanes(1), &|| false)
+            self.pool.await_idle(deadline, call.spent(), &|| self.add_lanes(1), &|| false)
         };
         self.pool.take_idle().or_else(wait)
     }

@@ -96,6 +96,11 @@ impl<T> Backlog<T> {
         self.pauses.insert(holdup, now + time);
     }
 
+    /// Ends such a pause by some time. Says whether it was longer.
+    pub fn cap_pause(&mut self, holdup: Holdup, latest: Duration) -> bool {
+        self.pauses.get_mut(&holdup).filter(|it| **it > latest).map(|it| *it = latest).is_some()
+    }
+
     /// When a job of this queue may start. None if a running job must first end, or say that it waits.
     pub fn start_time(&self, source: Source) -> Option<Duration> {
         // The last thread is kept for the jobs that have no holdup.

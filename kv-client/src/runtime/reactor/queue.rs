@@ -199,8 +199,9 @@ impl<A> Queue<A> {
                 let (took, left) = (now - window.began, due.saturating_sub(now));
                 self.back_off(Loss { was_retry: is_retry, took, left }, now)
             }
+            Some(due) => _ = self.cap_pause(due.saturating_sub(now), now),
             None if is_retry => self.contention.relax(),
-            _ => {}
+            None => {}
         }
         let mut answered = self.sort_out(window, &mut running, outcomes);
         answered.extend((0..).zip(running).filter_map(|(at, it)| Some((at, it.waiter?.answer))));
@@ -210,6 +211,11 @@ impl<A> Queue<A> {
     /// Delays the calls that contention has put off.
     pub(crate) fn back_off(&mut self, loss: Loss, now: Duration) {
         self.backlog.pause(Holdup::Contention, now, self.contention.pause(loss, now));
+    }
+
+    /// Ends that delay in time for a call that has so long left. Says whether it was longer.
+    pub(crate) fn cap_pause(&mut self, left: Duration, now: Duration) -> bool {
+        self.backlog.cap_pause(Holdup::Contention, now + left.min(LONGEST) / 3)
     }
 
     /// Parks the calls that are put off, and returns the callers of those that have ended.
@@ -223,6 +229,10 @@ impl<A> Queue<A> {
         for (at, (it, outcome)) in running.iter_mut().zip(outcomes).enumerate() {
             match (it.waiter.take_if(|_| !outcome.is_pending()), outcome.holdup()) {
                 (Some(waiter), None) => answered.push((at, waiter.answer)),
+                // The calls of different callers have no order.
+                (Some(waiter), Some(Holdup::Order)) => {
+                    self.park(None, window.calls[at].clone(), waiter)
+                }
                 (Some(waiter), holdup) => self.park(holdup, window.calls[at].clone(), waiter),
                 (None, _) => {}
             }
@@ -268,5 +278,32 @@ mod tests {
             (window.calls.len(), window.timeout.as_secs())
         });
         assert_eq!(windows, [(3, 1), (2, 9)]);
+    }
+
+    #[test]
+    fn a_hasty_call_does_not_sit_out_a_patient_ones_pause() {
+        let (mut queue, ms) = (Queue::new(1), Duration::from_millis);
+        let lose = |queue: &mut Queue<()>, timeout, began, ended| {
+            queue.add(None, OwnedCall::new(&Call::put(b"key", b"")), (), ms(timeout), ms(began));
+            let window = queue.take_window(ms(began), |()| false).unwrap();
+            queue.end_window(&window, [Outcome::PutOff(Holdup::Contention)].iter(), ms(ended));
+        };
+        lose(&mut queue, 9000, 0, 100);
+        assert!(queue.next_start() >= Some(ms(300)));
+        lose(&mut queue, 31, 100, 101);
+        assert_eq!(queue.next_start(), Some(ms(111)));
+    }
+
+    #[test]
+    fn a_read_that_was_behind_a_starved_write_does_not_wait_with_it() {
+        let (mut queue, now) = (Queue::new(1), Duration::ZERO);
+        for call in [Call::put(b"key", b""), Call::get(b"key")] {
+            queue.add(None, OwnedCall::new(&call), (), Duration::from_secs(1), now);
+        }
+        let window = queue.take_window(now, |()| false).unwrap();
+        let outcomes = [Holdup::Memory(0), Holdup::Order].map(Outcome::PutOff);
+        queue.end_window(&window, outcomes.iter(), now);
+        let windows = [(); 2].map(|()| queue.take_window(now, |()| false).unwrap().holdup);
+        assert_eq!(windows, [Some(Holdup::Memory(0)), None]);
     }
 }

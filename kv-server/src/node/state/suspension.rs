@@ -22,11 +22,13 @@ pub struct Suspension {
     pub began: Duration,
     /// The latest retirement that the client has been told of.
     pub epoch: Epoch,
+    /// Whether the garbage that the client cannot report has been counted as lost.
+    pub is_counted: bool,
 }
 
 /// A suspension costs a client its segments and the call in hand. One that is slow and not stopped
 /// might never finish a call, so the node waits twice as long for it after each suspension that it
-/// answered soon.
+/// answered soon, and said that a call was set back.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Patience {
     doublings: u32,

@@ -11,6 +11,7 @@ use membership::{Map, Stage};
 
 use super::{Cluster, member::Member};
 use crate::{
+    calls::run_batch,
     model::Request,
     plan::{ClientPlan, MOST_CLIENTS},
     world::Phase,
@@ -95,12 +96,12 @@ fn judge_map(cluster: &Cluster, map: &Map) -> Verdict {
     is_well.then_some(()).ok_or_else(|| format!("the map is at rest, but unwell: {map:?}"))
 }
 
-async fn ask_all(auditor: &Member, request: Request, may_fail: bool) -> Verdict {
+async fn ask_all(auditor: &Rc<Member>, request: Request, may_fail: bool) -> Verdict {
     let stage = &auditor.cluster.stage;
     let calls: Vec<_> = (0..stage.plan.load.keys)
         .map(|it| (stage.history.borrow().key(it), request.clone()))
         .collect();
-    for outcome in auditor.run_calls(0, &calls).await {
+    for outcome in run_batch(auditor, 0, &calls).await {
         match outcome {
             Outcome::Failed(Error::Unavailable(_)) => {}
             Outcome::Pending | Outcome::Failed(_) if !may_fail => {
@@ -113,7 +114,7 @@ async fn ask_all(auditor: &Member, request: Request, may_fail: bool) -> Verdict 
 }
 
 /// Reads every key, scans, and compares the replicas until the writes of the dead are finished.
-async fn inspect(auditor: &Member) -> Verdict {
+async fn inspect(auditor: &Rc<Member>) -> Verdict {
     ask_all(auditor, Request::Get, false).await?;
     match auditor.scan(0).await {
         Ok(()) | Err(Error::Unavailable(_)) => {}

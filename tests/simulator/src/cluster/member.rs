@@ -159,14 +159,6 @@ impl Member {
         transport
     }
 
-    pub async fn run_calls(&self, lane: usize, calls: &[(Key, Request)]) -> Vec<Outcome> {
-        let caller = Caller { process: self.process, lane: self.place * MOST_LANES + lane };
-        record::batch(&self.cluster.stage, caller, calls, async |calls, results, sink| {
-            simulation::run_replicated(&mut self.transport(lane).await, calls, results, sink).await
-        })
-        .await
-    }
-
     pub async fn scan(&self, lane: usize) -> Result<(), Error> {
         record::scan(&self.cluster.stage, b"", async |found| {
             let mut listing = Listing::default();
@@ -206,7 +198,7 @@ impl Store for Member {
     ) -> Result<(), Error> {
         let mut nodes = self.transport(lane).await;
         nodes.due = nodes.due.min(due);
-        simulation::run_hurried(&mut nodes, calls, results, Sink::new(values), hurry).await
+        simulation::run_replicated(&mut nodes, calls, results, Sink::new(values), hurry).await
     }
 }
 

@@ -29,7 +29,7 @@ impl Ledger {
     pub fn note_message(&mut self, client: ClientId, message: &ToNode, world: &World) {
         match *message {
             ToNode::Large(version, _) => self.large.retain(|&it| it != (client, version)),
-            ToNode::Resume => _ = self.suspended.remove(&client),
+            ToNode::Resume { .. } => _ = self.suspended.remove(&client),
             _ if self.suspended.contains(&client) => {}
             ToNode::Request(it) if !it.blocking => _ = self.spares.insert((client, it.number)),
             ToNode::Request(it) if it.contents.is_moved() => {}
