@@ -91,6 +91,11 @@ impl Follower {
         self.candidates(map).next().is_some()
     }
 
+    /// Whether some node speaks only wire protocol 1.
+    pub fn knows_old_node(&self) -> bool {
+        !self.old.is_empty()
+    }
+
     /// The node to ask now. None at the end of a round: the client reads etcd, and pauses.
     pub fn next<'a>(&mut self, map: &'a Map) -> Option<&'a NodeInfo> {
         self.old.retain(|&it| map.find(it).is_some());

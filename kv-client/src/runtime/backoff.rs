@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::state::random;
 
+#[derive(Debug)]
 pub struct Backoff {
     next: Duration,
     longest: Duration,

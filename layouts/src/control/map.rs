@@ -20,6 +20,7 @@ pub struct MapNews {
     /// Whether etcd has just confirmed the node's map, and that is no older than the client's.
     pub is_confirmed: bool,
     /// The node's map as etcd stores it, if it is newer than the client's.
+    #[serde(with = "serde_bytes")]
     pub record: Option<Vec<u8>>,
     /// A lease on that map, or else on the client's: how long it lasts from when the query was sent.
     pub lease_micros: Option<u64>,

@@ -81,6 +81,12 @@ fn obey(client: &Client) -> Result<()> {
                 Some(entry) => entry.value.escape_ascii().to_string(),
                 None => "absent".to_owned(),
             }),
+            ["hurry", key] => {
+                // Each call has too little time to open a lane.
+                let hasty = client.with_timeout(Duration::from_micros(100));
+                (0..20).for_each(|_| _ = hasty.get(key));
+                client.get(key).map(|_| format!("{} reconnections", client.metrics().reconnections))
+            }
             ["cpu"] => {
                 let used = Duration::try_from(clock_gettime(ClockId::ProcessCPUTime))?;
                 Ok(used.as_micros().to_string())

@@ -17,6 +17,7 @@ use crate::{MIB, metrics::fetch, scaled};
 over!([shm, tcp, rdma]:
     a_writer_goes_round_the_store_while_a_reader_is_stopped,
     a_client_that_seldom_runs_gets_no_error,
+    short_deadlines_after_a_suspension_do_not_end_the_session,
     no_call_fails_in_a_fleet_with_stopped_clients,
 );
 over!([tcp]: the_metrics_name_a_suspended_client);
@@ -35,6 +36,19 @@ fn a_client_that_seldom_runs_gets_no_error(transport: Transport) -> Result<()> {
         scaled(transport, [20, 500], [100, 1500]).map(|it| Duration::from_millis(it).into());
     // Each of these takes whole segments, so it is stopped in the middle of a long transfer.
     SlowClient { store: store(200_000), rounds: 1, runs, rests, least: 0.0 }.run(transport)
+}
+
+fn short_deadlines_after_a_suspension_do_not_end_the_session(transport: Transport) -> Result<()> {
+    let node = Node::start(transport, 4 * MIB)?;
+    let mut sleeper = node.target.worker(&["obey"])?;
+    assert_eq!(sleeper.ask("put key value")?, "done");
+    sleeper.stop()?;
+    data::put(&node.target.client()?, (0..8).cycle().take(280), data::sized(30_000))?;
+    sleeper.tell("hurry key")?;
+    sleeper.resume()?;
+    assert_eq!(sleeper.line()?, "0 reconnections");
+    assert_eq!(node.target.stats()?.fenced_clients, 0);
+    Ok(())
 }
 
 fn no_call_fails_in_a_fleet_with_stopped_clients(transport: Transport) -> Result<()> {

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     Error,
     cluster::protocol::{Doubts, find_unchanged},
-    runtime::{Dialler, NodeClient},
+    runtime::{Backoff, Dialler, NodeClient},
     state::{lock, random},
 };
 
@@ -207,8 +207,9 @@ impl ClusterClient {
         }
         // Closing sessions takes a while, which neither a call nor the lease should wait for.
         _ = crate::runtime::spawn("farkv-closer", move || {
+            let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(50));
             while Arc::strong_count(&old) > 1 {
-                thread::sleep(Duration::from_millis(1));
+                thread::sleep(pauses.next());
             }
         });
     }

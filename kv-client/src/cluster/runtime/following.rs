@@ -24,7 +24,11 @@ use super::{
     etcd::{BackgroundReader, EtcdReader},
     routes::Routes,
 };
-use crate::{Options, runtime::reach, state::random};
+use crate::{
+    Options,
+    runtime::{Backoff, reach},
+    state::random,
+};
 
 /// A client is idle once it has made no call for this many terms of a lease.
 const IDLE_TERMS: u32 = 16;
@@ -42,6 +46,8 @@ struct Following {
     streams: BTreeMap<NodeId, Stream>,
     last_used: Instant,
     round_began: Instant,
+    /// It leaves etcd alone until then, if all the nodes pass maps on.
+    next_read: Instant,
 }
 
 /// Why a client follows the map.
@@ -61,6 +67,7 @@ pub fn start(cluster: &Arc<ClusterClient>, etcd: EtcdReader) -> io::Result<Threa
         streams: BTreeMap::new(),
         last_used: Instant::now(),
         round_began: Instant::now(),
+        next_read: Instant::now(),
     };
     crate::runtime::spawn("farkv-map", move || following.run())
 }
@@ -114,6 +121,7 @@ impl Following {
         if result.is_ok() {
             cluster.note_attempt(None);
             self.streams.retain(|&id, _| id == node.id);
+            self.postpone_read(map);
             self.round_began = Instant::now();
         }
         self.follower.note(node.id, result);
@@ -137,14 +145,16 @@ impl Following {
     /// No node has helped, so it reads etcd, and pauses.
     fn end_round(&mut self, map: &Map, need: Need) {
         let (pause, has_candidates) = (map.renewal_pause(), self.follower.has_candidates(map));
-        // A fleet that falls back on a struggling etcd must leave it to the nodes.
-        self.etcd.read(&self.cluster, |failures| match need {
-            Need::HasLoss => pause * (1 << MOST_DOUBLINGS),
-            Need::InUse if failures > 0 && has_candidates => {
-                pause * (1 << failures.min(MOST_DOUBLINGS))
-            }
-            Need::InUse => Duration::ZERO,
-        });
+        if !has_candidates || self.follower.knows_old_node() || self.next_read <= Instant::now() {
+            self.postpone_read(map);
+            self.etcd.read(&self.cluster, |failures| match need {
+                Need::HasLoss => pause * (1 << MOST_DOUBLINGS),
+                Need::InUse if failures > 0 && has_candidates => {
+                    pause * (1 << failures.min(MOST_DOUBLINGS))
+                }
+                Need::InUse => Duration::ZERO,
+            });
+        }
         thread::sleep(LEAST_ROUND_PAUSE);
         // Where etcd is the only source, a stalled call has it read sooner.
         let is_over =
@@ -155,6 +165,13 @@ impl Following {
             thread::park_timeout(left);
         }
         self.round_began = Instant::now();
+    }
+
+    /// Nodes that stop helping are most often busy, or waiting for etcd. A fleet that fell back on etcd
+    /// at once would keep them waiting, so each client reads seldom, and at a time of its own.
+    fn postpone_read(&mut self, map: &Map) {
+        let longest = map.renewal_pause() * (1 << MOST_DOUBLINGS);
+        self.next_read = Instant::now() + Backoff::new(longest, longest).next();
     }
 }
 

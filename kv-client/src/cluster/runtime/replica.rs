@@ -16,12 +16,12 @@ use membership::{Map, NodeInfo};
 
 use crate::{
     Error,
-    runtime::{Checkout, Dialler, GRACE, NodeClient, PooledLane},
+    runtime::{Backoff, Checkout, Dialler, GRACE, NodeClient, PooledLane},
     state::lock,
 };
 
 /// How long to leave a node alone that could not be reached.
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+const RETRY_PAUSES: Backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(250));
 
 #[derive(Debug)]
 pub struct Replica {
@@ -34,6 +34,7 @@ pub struct Replica {
     client: OnceLock<NodeClient>,
     is_connecting: AtomicBool,
     failure: Mutex<Option<Error>>,
+    pauses: Mutex<Backoff>,
     /// Whether some lane has waited milliseconds for the node, and none has been answered since.
     pub lags: Arc<AtomicBool>,
 }
@@ -57,6 +58,7 @@ impl Replica {
             client,
             is_connecting,
             failure,
+            pauses: RETRY_PAUSES.into(),
             lags,
         })
     }
@@ -68,6 +70,7 @@ impl Replica {
             return false;
         }
         lock(&self.membership).map = map.number;
+        *lock(&self.pauses) = RETRY_PAUSES;
         *lock(&self.cache_bytes) = self.total_cache_bytes / map.nodes.len();
         self.fit_cache();
         true
@@ -150,8 +153,12 @@ impl Replica {
             };
             this.fit_cache();
             lock(&this.failure).clone_from(&result.as_ref().err().cloned());
-            if result.is_err() {
-                thread::sleep(RETRY_PAUSE);
+            match result {
+                Ok(()) => *lock(&this.pauses) = RETRY_PAUSES,
+                Err(_) => {
+                    let pause = lock(&this.pauses).next();
+                    thread::sleep(pause);
+                }
             }
             this.is_connecting.store(false, Ordering::Release);
         };

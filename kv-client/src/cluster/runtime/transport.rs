@@ -3,7 +3,6 @@
 use std::{
     cell::Cell,
     sync::{Arc, atomic::Ordering::Relaxed},
-    thread,
     time::Duration,
 };
 
@@ -27,6 +26,7 @@ use crate::{
 };
 
 const STALL_PAUSES: Backoff = Backoff::new(Duration::from_micros(200), Duration::from_millis(20));
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// Moving a bulk value starts a call's time again, but a call that keeps starting over must end.
 const MOST_RENEWALS: u32 = 8;
 /// While connecting, one more node is tried this often.
@@ -157,7 +157,10 @@ impl ClusterTransport<'_> {
 
     fn sleep(&mut self) {
         self.cluster.hurry();
-        thread::sleep(self.pauses.next().min(self.deadline.get().remaining().unwrap_or_default()));
+        // A failover takes seconds, and a thousand calls that looked often would slow it.
+        let mut deadline = self.deadline.get();
+        let pause = self.pauses.next().max(LONGEST_PAUSE.min(deadline.spent() / 8));
+        deadline.sleep(pause);
         self.routes = self.cluster.routes();
     }
 }

@@ -9,8 +9,7 @@ use std::{
 use kv_client::{
     Call, Error, Version,
     simulation::{
-        self, CallResult, Doubts, Hurry, Listing, Outcome, ReplicaTransport, Sink, Stop,
-        find_unchanged,
+        self, CallResult, Doubts, Hurry, Listing, ReplicaTransport, Sink, Stop, find_unchanged,
     },
 };
 use membership::{Map, NodeId};
@@ -20,9 +19,8 @@ use crate::{
     calls::{Reactor, Store},
     client::Client,
     executor::{MICROSECOND, NEVER, Process, Signal, Time},
-    history::{Caller, Key},
+    history::Caller,
     lane::{LaneWorker, SimulatedLane},
-    model::Request,
     plan::{ClientPlan, MOST_LANES},
     record,
     world::Stage,
