@@ -66,23 +66,15 @@ impl AnyLane {
     }
 
     /// Like [`Lane::run`], but where it can, it leaves the batch in flight for [`Self::resume`].
-    pub fn post(
-        &mut self,
-        batch: &mut Batch,
-        deadline: &mut Deadline,
-    ) -> Poll<Result<(), LaneError>> {
+    pub fn post(&mut self, batch: &mut Batch) -> Poll<Result<(), LaneError>> {
         let posted = match &mut self.0 {
             #[cfg(target_os = "linux")]
-            Kind::Shm(_) => None,
+            Kind::Shm(lane) => lane.run(batch),
             #[cfg(all(feature = "rdma", target_os = "linux"))]
             Kind::Rdma(lane) => lane.post(batch),
-            Kind::Tcp(lane) => Some(lane.post(batch)),
+            Kind::Tcp(lane) => lane.post(batch),
         };
-        match posted {
-            Some(Err(LaneError::TimedOut)) => Poll::Pending,
-            Some(result) => Poll::Ready(result),
-            None => Poll::Ready(self.run_now(batch, deadline)),
-        }
+        if posted == Err(LaneError::TimedOut) { Poll::Pending } else { Poll::Ready(posted) }
     }
 
     /// Waits for the batch that was posted, which must not have been touched since. After

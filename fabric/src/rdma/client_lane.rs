@@ -15,10 +15,11 @@ use super::{
     RdmaConnector, RdmaLane,
     device::CountedLane,
     dialler::Way,
+    node_swaps::NodeSwaps,
     spread,
     stripes::{self, CardLane, LEAST_STRIPE_BYTES},
 };
-use crate::{Areas, Batch, Deadline, Direct, Fitness, LaneError, Verb, tcp::TcpLane};
+use crate::{Areas, Batch, Deadline, Direct, Fitness, LaneError, tcp::TcpLane};
 
 #[derive(Debug)]
 pub struct ClientLane {
@@ -27,7 +28,7 @@ pub struct ClientLane {
     others: Vec<CardLane>,
     /// Whether there may be an equal on which it has no lane.
     may_lack_others: bool,
-    swaps: Option<TcpLane>,
+    swaps: Option<NodeSwaps>,
     areas: Areas,
     must_land: bool,
     /// Weak, since a connector keeps every device open, and one that is removed waits for that.
@@ -49,7 +50,7 @@ impl ClientLane {
             others: Vec::new(),
             may_lack_others: true,
             must_land: connector.flushes || swaps.is_some(),
-            swaps,
+            swaps: swaps.map(NodeSwaps::new),
             areas: connector.areas.clone(),
             connector: Arc::downgrade(connector),
         }
@@ -123,56 +124,29 @@ impl ClientLane {
     }
 
     pub fn resume(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
-        self.main.lane.resume(batch, deadline)
+        match &mut self.swaps {
+            Some(swaps) => swaps.resume(&mut self.main.lane, batch, deadline),
+            None => self.main.lane.resume(batch, deadline),
+        }
     }
 
     #[inline]
     pub fn run(&mut self, batch: &mut Batch, deadline: &mut Deadline) -> Result<(), LaneError> {
         match &mut self.swaps {
-            Some(node) if batch.changes_region() => {
-                run_in_two(&mut self.main.lane, node, batch, deadline)
-            }
-            _ => self.main.lane.run(batch, deadline),
+            Some(swaps) => swaps.run(&mut self.main.lane, batch, deadline),
+            None => self.main.lane.run(batch, deadline),
         }
     }
 
-    /// None if the batch cannot be left in flight.
-    pub fn post(&mut self, batch: &mut Batch) -> Option<Result<(), LaneError>> {
-        (self.swaps.is_none() || !batch.changes_region()).then(|| self.main.lane.post(batch))
+    pub fn post(&mut self, batch: &mut Batch) -> Result<(), LaneError> {
+        match &mut self.swaps {
+            Some(swaps) => swaps.post(&mut self.main.lane, batch),
+            None => self.main.lane.post(batch),
+        }
     }
 
     pub fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {
         self.main.lane.settle(deadline)?;
-        self.swaps.as_mut().map_or(Ok(()), |node| node.settle(deadline))
+        self.swaps.as_mut().map_or(Ok(()), |it| it.settle(deadline))
     }
-}
-
-#[cold]
-fn run_in_two(
-    card: &mut RdmaLane,
-    node: &mut TcpLane,
-    batch: &mut Batch,
-    deadline: &mut Deadline,
-) -> Result<(), LaneError> {
-    let all = batch.verbs().to_vec();
-    let (swaps, rest): (Vec<Verb>, Vec<_>) = all.iter().partition(|it| it.is_swap());
-    let last_write =
-        rest.iter().rfind(|it| matches!(it, Verb::Write { .. })).map(|it| it.target().0);
-    batch.set_verbs(rest);
-    // A WRITE can complete before it is in the node's memory, but a READ after it cannot.
-    last_write.map(|address| batch.read(address, 8));
-    let mut result = card.run(batch, deadline);
-    if result.is_ok() && !swaps.is_empty() {
-        batch.set_verbs(swaps);
-        result = node.run(batch, deadline);
-    }
-    // A batch that was declined may be run again on another lane. After other errors, a lane may
-    // have taken the buffer.
-    if let Ok(()) | Err(LaneError::Declined(_) | LaneError::Suspended) = result {
-        batch.set_verbs(all);
-    }
-    if let Err(LaneError::Suspended) = result {
-        batch.refuse_last_swaps(usize::MAX);
-    }
-    result
 }

@@ -17,6 +17,7 @@ mod host;
 mod keeper;
 mod lane;
 mod loopback;
+mod node_swaps;
 mod numa;
 mod pinned_areas;
 mod ports;

@@ -4,10 +4,7 @@ use std::{
     cell::{Cell, OnceCell},
     future::poll_fn,
     mem::take,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     task::Poll,
     time::{Duration, Instant},
 };
@@ -17,14 +14,17 @@ use fabric::{
 };
 use layouts::{Address, control::least_patience};
 
-use super::{connection::Connection, replacement::Replacement, router::Retry, threads::block_on};
+use super::{
+    connection::Connection,
+    lag::{Lag, Silence},
+    replacement::Replacement,
+    router::Retry,
+    threads::block_on,
+};
 use crate::{Error, protocol::engine::SessionLane, state::Session};
 
 /// How long a lane that shares its thread waits before the others get their turn.
 const SLICE: Duration = Duration::from_millis(2);
-
-/// After this many slices with no answer, its node lags.
-const LAG_SLICES: u32 = 4;
 
 /// How often a call looks whether another lane's timed-out write has completed.
 const TENDING_PAUSE: Duration = Duration::from_millis(1);
@@ -55,9 +55,9 @@ pub struct ConnectedLane {
     pub on_wire: Cell<Option<Duration>>,
     /// Whether it shares its thread with lanes to other nodes, and so suspends where it would wait.
     shares_thread: Cell<bool>,
-    /// Where it then says whether its node lags, and for how many slices it has had no answer.
-    node_lags: OnceCell<Arc<AtomicBool>>,
-    silent_slices: u32,
+    /// Where it then says whether its node lags, and how long it has had no answer.
+    lag: OnceCell<Arc<Lag>>,
+    silence: Silence,
 }
 
 impl ConnectedLane {
@@ -73,15 +73,15 @@ impl ConnectedLane {
             others,
             on_wire: Cell::new(None),
             shares_thread: Cell::new(false),
-            node_lags: OnceCell::new(),
-            silent_slices: 0,
+            lag: OnceCell::new(),
+            silence: Silence::default(),
         }
     }
 
     /// From now on it suspends where it would wait, so that lanes to other nodes get their turn.
     #[cfg(feature = "cluster")]
-    pub fn share_thread(&self, node_lags: &Arc<AtomicBool>) {
-        self.node_lags.get_or_init(|| node_lags.clone());
+    pub fn share_thread(&self, lag: &Arc<Lag>) {
+        self.lag.get_or_init(|| lag.clone());
         self.shares_thread.set(true);
     }
 
@@ -142,23 +142,17 @@ impl ConnectedLane {
         let left = deadline.remaining();
         let slice = &mut Deadline::after(left.unwrap_or_default().min(SLICE));
         let result = self.watch(|lane| wait(lane, slice), Result::is_err);
-        if result.is_ok() || left.is_some() {
-            self.note_slice(result.is_ok());
-        }
-        match (result, self.connection.session.end_reason()) {
+        let poll = match (result, self.connection.session.end_reason()) {
             (Err(LaneError::TimedOut), Some(why)) => Poll::Ready(Err(error_at_end(why))),
             (Err(LaneError::TimedOut), None) if left.is_some() => Poll::Pending,
             (result, _) => Poll::Ready(result),
+        };
+        match (self.lag.get(), &poll) {
+            (Some(lag), Poll::Pending) => self.silence.extend(lag),
+            (Some(lag), Poll::Ready(result)) => self.silence.end(lag, result.is_ok()),
+            (None, _) => {}
         }
-    }
-
-    fn note_slice(&mut self, is_answered: bool) {
-        self.silent_slices = if is_answered { 0 } else { self.silent_slices.saturating_add(1) };
-        if let Some(lags) = self.node_lags.get()
-            && (is_answered && lags.load(Relaxed) || self.silent_slices >= LAG_SLICES)
-        {
-            lags.store(!is_answered, Relaxed);
-        }
+        poll
     }
 
     /// `posted` is whether the batch changes the region, once it is in flight.
@@ -176,10 +170,8 @@ impl ConnectedLane {
             }
             None => {
                 *posted = Some(batch.changes_region());
-                let result = self.watch(
-                    |lane| lane.post(batch, deadline),
-                    |it| matches!(it, Poll::Ready(Err(_))),
-                );
+                let result =
+                    self.watch(|lane| lane.post(batch), |it| matches!(it, Poll::Ready(Err(_))));
                 match result {
                     Poll::Ready(Err(LaneError::Declined(why))) => {
                         Poll::Ready(self.run_on_tcp(why, batch, deadline))

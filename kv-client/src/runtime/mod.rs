@@ -12,6 +12,7 @@ mod control;
 mod dial;
 mod health;
 mod hot_keys;
+mod lag;
 mod lane;
 mod line;
 mod metering;
@@ -39,7 +40,8 @@ pub use self::{
 };
 #[cfg(feature = "cluster")]
 pub use self::{
-    backoff::Backoff, health::GRACE, lane::ConnectedLane, pool::Checkout, pooled_lane::PooledLane,
+    backoff::Backoff, health::GRACE, lag::Lag, lane::ConnectedLane, pool::Checkout,
+    pooled_lane::PooledLane,
 };
 #[cfg(feature = "simulation")]
 pub use self::{backoff::Contention, reactor::Queue};

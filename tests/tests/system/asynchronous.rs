@@ -33,7 +33,8 @@ mod outside {
 
     fn calls_on_other_nodes_keys_do_not_wait_for_a_frozen_node(transport: Transport) -> Result<()> {
         let (time, within) = (Duration::from_millis(500).into(), PATIENCE.into());
-        FrozenNode { replicas: 2, tasks: scaled(transport, 150, 45), time, within }.run(transport)
+        let (replicas, tasks) = scaled(transport, (2, 150), (1, 45));
+        FrozenNode { replicas, tasks, time, within }.run(transport)
     }
 }
 

@@ -16,7 +16,7 @@ use membership::{Map, NodeInfo};
 
 use crate::{
     Error,
-    runtime::{Backoff, Checkout, Dialler, GRACE, NodeClient, PooledLane},
+    runtime::{Backoff, Checkout, Dialler, GRACE, Lag, NodeClient, PooledLane},
     state::lock,
 };
 
@@ -35,8 +35,7 @@ pub struct Replica {
     is_connecting: AtomicBool,
     failure: Mutex<Option<Error>>,
     pauses: Mutex<Backoff>,
-    /// Whether some lane has waited milliseconds for the node, and none has been answered since.
-    pub lags: Arc<AtomicBool>,
+    pub lag: Arc<Lag>,
 }
 
 impl Replica {
@@ -49,7 +48,7 @@ impl Replica {
         dialler.health = Arc::default();
         dialler.options.cache_bytes /= map.nodes.len();
         let cache_bytes = dialler.options.cache_bytes.into();
-        let (client, is_connecting, failure, lags) = Default::default();
+        let (client, is_connecting, failure, lag) = Default::default();
         Arc::new(Self {
             dialler,
             membership,
@@ -59,7 +58,7 @@ impl Replica {
             is_connecting,
             failure,
             pauses: RETRY_PAUSES.into(),
-            lags,
+            lag,
         })
     }
 
@@ -97,7 +96,7 @@ impl Replica {
     /// Whether a call would wait for it. None waits for a node that is known to be down.
     pub fn is_lagging(&self) -> bool {
         let is_connected = self.client().is_some() && !self.is_connecting.load(Ordering::Relaxed);
-        (self.lags.load(Ordering::Relaxed) || !is_connected || self.dialler.health.is_troubled())
+        (self.lag.is_lagging() || !is_connected || self.dialler.health.is_troubled())
             && self.dialler.health.outage().is_none()
     }
 

@@ -222,7 +222,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
         let mut lane = replica.check_out(self.deadline.get()).inspect_err(|_| suspect_if_late())?;
         let worker = &mut lane.as_mut().expect("the lane is live").worker;
         *worker.deadline() = self.deadline.get();
-        worker.lane().share_thread(&replica.lags);
+        worker.lane().share_thread(&replica.lag);
         let result = work(worker).await;
         worker.deadline().start();
         if worker.deadline().outlasts(&self.deadline.get()) && self.renewals.get() < MOST_RENEWALS {
