@@ -93,6 +93,12 @@ impl Error {
         )
     }
 
+    pub(crate) fn behind_other_lane() -> Self {
+        Self::not_applied(
+            "the client is suspended, and another of its threads is stalled in a call",
+        )
+    }
+
     #[cold]
     pub(crate) fn contended() -> Self {
         Self::not_applied("other writers of the key came first until the deadline")

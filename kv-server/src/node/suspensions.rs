@@ -13,7 +13,7 @@ use layouts::{
 
 use super::{
     machine::{Action, Node},
-    state::{Duty, Member, Penalty, Stage, Suspension},
+    state::{Assignment, Duty, Member, Penalty, Stage, Suspension},
 };
 
 /// A message to all wakes every client, and those on one host then wait for its CPUs.
@@ -82,6 +82,8 @@ impl Node {
         *stage = Stage::InForce;
         member.discharge(Duty::Acknowledge);
         member.discharge(Duty::Recall);
+        // What a cleaner has moved out of its victims is counted only when it reports them as cleaned.
+        self.segments.losses += u64::from(matches!(member.job, Some(Assignment::Clean(..))));
         self.take_back(client, pinned, region);
         if has_answered {
             reached("a client answered before its suspension was in force");

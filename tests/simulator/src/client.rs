@@ -136,7 +136,9 @@ impl Client {
             match &result {
                 Err(Stop::Disconnected) => continue,
                 Err(Stop::Suspended) => self.world.fail("a call ended with its suspension"),
-                Err(Stop::TimedOut | Stop::NoMemoryInTime) if self.world.now() < seat.due.get() => {
+                Err(Stop::TimedOut | Stop::NoMemoryInTime | Stop::BehindOtherLane)
+                    if self.world.now() < seat.due.get() =>
+                {
                     self.world.fail("a call circled for a minute and posted nothing, or this process was stopped");
                 }
                 _ => {}

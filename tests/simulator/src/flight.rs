@@ -3,13 +3,13 @@
 //! The one order that is kept is the one that `Lane` promises: a WRITE is complete before any
 //! later verb of its batch begins, and where the region flushes, so is a CAS before a READ.
 
-use std::{mem::take, ops::Range};
+use std::{mem::take, ops::Range, rc::Rc};
 
 use fabric::{Batch, OutOfRange, Verb, hooks::reached};
 use layouts::Address;
 
 use crate::{
-    card::{Path, TcpBatch},
+    card::{Path, QueuePair, TcpBatch},
     executor::{MICROSECOND, Time},
     world::World,
 };
@@ -68,6 +68,9 @@ impl Flight {
     /// Ends it at a suspension. Says whether the outcome of every CAS is known.
     pub fn refuse(&mut self) -> bool {
         self.steps.clear();
+        // A queue pair that was destroyed between the halves of a CAS may have dropped the second.
+        self.is_in_doubt |=
+            self.is_loaded && self.card_pair().is_some_and(|it| it.is_destroyed.get());
         (self.is_loaded, self.is_waiting, self.tcp) = (false, false, None);
         for (_, verb) in self.verbs.iter().enumerate().filter(|it| !self.vouched.contains(&it.0)) {
             let data = &mut self.buffer[verb.target().1.range()];
@@ -238,6 +241,14 @@ impl Flight {
         Ok(())
     }
 
+    /// The queue pair on which the card does its CASes, unless the CPU does them.
+    fn card_pair(&self) -> Option<Rc<QueuePair>> {
+        match &self.path {
+            Path::Rdma(queue_pair) => Some(queue_pair.clone()),
+            _ => self.tcp.as_ref().and_then(|it| it.loopback.clone()),
+        }
+    }
+
     /// All of a CAS on the CPU, and its load on the card. Returns the word that it found.
     fn begin_swap(
         &mut self,
@@ -245,10 +256,7 @@ impl Flight {
         client: u64,
         world: &World,
     ) -> Result<u64, OutOfRange> {
-        let queue_pair = match &self.path {
-            Path::Rdma(queue_pair) => Some(queue_pair.clone()),
-            _ => self.tcp.as_ref().and_then(|it| it.loopback.clone()),
-        };
+        let queue_pair = self.card_pair();
         self.is_loaded = queue_pair.is_some();
         match queue_pair {
             Some(queue_pair) => world.card.load(swap, client, queue_pair, world),

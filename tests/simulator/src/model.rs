@@ -373,9 +373,21 @@ pub fn judge(history: &mut Vec<Operation<Register>>) -> CheckResult {
         return result;
     }
     // The search tries unanswered writes first, in every order, though none need have been applied.
-    let mut answered = history.clone();
-    answered.retain(|it| it.return_time != i64::MAX);
-    if search(&mut answered) == CheckResult::Ok { CheckResult::Ok } else { result }
+    // So it is tried again with none of them, and then with each one or two.
+    let open = Vec::from_iter((0..history.len()).filter(|&it| history[it].return_time == i64::MAX));
+    let pairs =
+        open.iter().flat_map(|&a| open.iter().filter(move |&&b| b >= a).map(move |&b| [a, b]));
+    let passes_with = |kept: [usize; 2]| {
+        let is_kept = |it: &usize| !open.contains(it) || kept.contains(it);
+        let mut part =
+            Vec::from_iter((0..history.len()).filter(is_kept).map(|it| history[it].clone()));
+        search(&mut part) == CheckResult::Ok
+    };
+    if [[usize::MAX; 2]].into_iter().chain(pairs).any(passes_with) {
+        CheckResult::Ok
+    } else {
+        result
+    }
 }
 
 fn search(history: &mut Vec<Operation<Register>>) -> CheckResult {

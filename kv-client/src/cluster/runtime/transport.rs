@@ -236,6 +236,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
         result.map_err(|stop| match (stop, worker.session().end_reason()) {
             (Stop::Failed(error), _) => error,
             (Stop::NoMemoryInTime, _) => Error::no_memory_in_time(),
+            (Stop::BehindOtherLane, _) => Error::behind_other_lane(),
             (_, Some(why)) => {
                 Error::not_applied(format_args!("at {}, {why}", self.routes.map.node(node).address))
             }

@@ -113,8 +113,12 @@ impl<L: SessionLane> Pinned<L> {
     /// segment, and a gap makes the cleaner sweep the whole index.
     pub async fn final_round_trip(&mut self) -> Result<(), Stop> {
         self.slow_cost += Cost::TRIP + self.batch.cost();
-        self.round_trip().await?;
-        Ok(())
+        let result = self.round_trip().await.map(drop).map_err(Stop::from);
+        // Only a window looks at how much of a refused batch has run, and counts its garbage.
+        if result == Err(Stop::Suspended) && self.batch.changes_region() {
+            self.cx.reports.add_uncounted_garbage();
+        }
+        result
     }
 
     /// Copies between the region and the caller's buffers with no batch in between, and calls

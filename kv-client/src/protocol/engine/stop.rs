@@ -11,6 +11,8 @@ pub enum Stop {
     TimedOut,
     /// The deadline passed in a wait for memory, of which the node is short.
     NoMemoryInTime,
+    /// The deadline passed in a suspension, which cannot end while another lane is in a section.
+    BehindOtherLane,
     /// The session has ended. What was not finished can be tried in another.
     Disconnected,
     /// The node has refused the verbs. The engine runs a call again once the session has resumed, so

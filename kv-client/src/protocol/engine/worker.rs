@@ -21,8 +21,6 @@ use crate::{
     state::{Allocator, Answer, Reports, SendGarbage, Session},
 };
 
-const OWN_STALL: &str = "the client is suspended until the deadline, because another of its threads is stalled in a call";
-
 /// Carries out work on one lane, one piece at a time. Dropping it gives back what it holds.
 #[derive(Debug)]
 pub struct Worker<L: SessionLane> {
@@ -130,7 +128,7 @@ impl<L: SessionLane> Worker<L> {
             self.hand_over(SendGarbage::IfDue);
             if !self.wait_until(|it| !it.is_halted()).await {
                 return Err(match self.session().is_draining() {
-                    true => Error::not_applied(OWN_STALL).into(),
+                    true => Stop::BehindOtherLane,
                     false => Stop::TimedOut,
                 });
             } else if !self.session().is_halted() {

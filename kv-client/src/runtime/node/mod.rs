@@ -133,6 +133,7 @@ impl NodeClient {
                     Err(Stop::Failed(error)) => return Err(error),
                     Err(Stop::Disconnected) => deadline = *lane.worker.deadline(),
                     Err(Stop::NoMemoryInTime) => return Err(Error::no_memory_in_time()),
+                    Err(Stop::BehindOtherLane) => return Err(Error::behind_other_lane()),
                     Err(Stop::TimedOut | Stop::Suspended) => return Err(self.time_out(timeout)),
                 }
             }
