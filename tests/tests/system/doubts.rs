@@ -12,7 +12,7 @@ use std::{
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Node, PATIENCE, Process, Target},
+    harness::{Node, PATIENCE, Target},
 };
 use kv_client::{AsyncClient, Client, Error, Transport};
 
@@ -105,14 +105,12 @@ fn over_rdma_no_thread_reads_a_key_until_its_write_in_doubt_has_ended() -> Resul
     Ok(())
 }
 
-/// Fills a node, and stops a worker that alone knows of the room for one more value.
-pub fn hide_room(client: &Client, worker: &mut Process) -> Result<Vec<u8>> {
+/// Fills a node, and returns a value that it has no room for.
+pub fn fill(client: &Client) -> Vec<u8> {
     let value = data::sized(32_700);
     let mut puts = (0..).map(|number| client.put(data::key(number), value(number)));
     assert_eq!(puts.find_map(Result::err), Some(Error::Full));
-    assert_eq!(worker.ask(&format!("delete {}", data::key(0)))?, "done");
-    worker.stop()?;
-    Ok(value(0))
+    value(0)
 }
 
 fn room_that_only_a_stopped_client_knows_of_is_found_and_then_the_store_is_full(
@@ -120,7 +118,9 @@ fn room_that_only_a_stopped_client_knows_of_is_found_and_then_the_store_is_full(
 ) -> Result<()> {
     let node = Node::start(transport, 4 * MIB)?;
     let (client, mut stopped) = (node.target.client()?, node.target.worker(&["obey"])?);
-    let value = hide_room(&client, &mut stopped)?;
+    let value = fill(&client);
+    assert_eq!(stopped.ask(&format!("delete {}", data::key(0)))?, "done");
+    stopped.stop()?;
     client.put("new", &value)?;
     assert_eq!(client.put("newer", &value), Err(Error::Full));
     assert_eq!(value_of(&client, "new")?, Some(value));

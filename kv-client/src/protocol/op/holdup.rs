@@ -16,8 +16,10 @@ pub enum Holdup {
     /// It would have to wait for memory from this node.
     Memory(u64),
     /// This node of a cluster is slow to answer, or cannot be reached.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Node(u64),
     /// It waits for a cluster's map to change, or to be confirmed.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code))]
     Map,
 }
 
