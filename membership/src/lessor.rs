@@ -95,7 +95,8 @@ impl Lessor {
         let is_confirmed = is_current && Some(*began) > asker.told && self.next_reading() > arrived;
         let lease_ends = if is_confirmed {
             asker.told = Some(*began);
-            map.lease().map(|it| it + if planted(Mistake::OverlongLease) { now } else { *began })
+            map.lease()
+                .map(|it| it + if planted(Mistake::OverlongLease) { now + it } else { *began })
         } else if self.outage.is_none() && Some(now) < self.deadline(asker) {
             return None;
         } else {
