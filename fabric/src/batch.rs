@@ -37,6 +37,8 @@ pub enum Verb {
     Read { address: Address, span: Span },
     /// Copies the span into the region.
     Write { address: Address, span: Span },
+    /// Sets the last byte of a word, by a WRITE of that byte alone.
+    Mark { address: Address, byte: u8 },
     /// Sets a word if it is as expected. The span gets the word that was there.
     Cas { address: Address, span: Span, expected: u64, new: u64 },
 }
@@ -48,13 +50,22 @@ impl Verb {
         matches!(self, Self::Cas { .. })
     }
 
-    /// The first byte of the region that it touches, and where its data is.
+    /// Whether it is a WRITE, of a span or of a mark.
+    #[inline]
+    pub fn is_write(&self) -> bool {
+        matches!(self, Self::Write { .. } | Self::Mark { .. })
+    }
+
+    /// The first word of the region that it touches, and where its data is. Of a mark's span, only
+    /// the length means anything.
     #[inline]
     pub fn target(&self) -> (Address, Span) {
-        let (Self::Read { address, span }
-        | Self::Write { address, span }
-        | Self::Cas { address, span, .. }) = *self;
-        (address, span)
+        match *self {
+            Self::Read { address, span }
+            | Self::Write { address, span }
+            | Self::Cas { address, span, .. } => (address, span),
+            Self::Mark { address, .. } => (address, Span { offset: 0, bytes: 8 }),
+        }
     }
 }
 
@@ -65,8 +76,6 @@ pub struct Touch {
     pub address: Address,
     /// What it is set to.
     pub byte: u8,
-    /// Where the buffer holds that.
-    pub(crate) offset: u32,
 }
 
 /// What some work cost at the transport.
@@ -77,7 +86,7 @@ pub struct Cost {
     pub round_trips: u64,
     /// READs, WRITEs and compare-and-swaps.
     pub verbs: u64,
-    /// Bytes read and written, with 8 for each compare-and-swap or touch.
+    /// Bytes read and written, with 8 for each compare-and-swap, mark or touch.
     pub bytes: u64,
 }
 
@@ -139,6 +148,19 @@ pub struct Batch {
     used: u32,
     data_bytes: u32,
     changes_region: bool,
+    appended: Appended,
+    /// Where the buffer holds each byte from 0 to 255, once a card has needed those.
+    every_byte: Option<u32>,
+}
+
+/// The WRITE that [`Batch::append`] added or extended last.
+#[derive(Clone, Copy, Debug, Default)]
+struct Appended {
+    verb: u32,
+    /// Where it ends in the region.
+    end: Address,
+    /// How much of the buffer after its span is kept for it.
+    room: u32,
 }
 
 impl Batch {
@@ -146,6 +168,9 @@ impl Batch {
     pub const MAX_VERBS: usize = 4096;
     /// The most data that a transport has to accept in one batch.
     pub const MAX_BYTES: usize = 6 << 20;
+
+    /// The room that is kept for the appends that follow a second.
+    const APPEND_BYTES: u32 = 12 << 10;
 
     /// Whether to stop adding work. Until then there is room for a largest record and 64 verbs.
     #[inline]
@@ -159,6 +184,7 @@ impl Batch {
         self.verbs.clear();
         self.touches.clear();
         (self.used, self.data_bytes, self.changes_region) = (0, 0, false);
+        (self.appended.end, self.every_byte) = (Address(0), None);
     }
 
     /// Adds a READ.
@@ -178,6 +204,36 @@ impl Batch {
         &mut self.buffer.as_mut_bytes()[span.range()]
     }
 
+    /// Like [`Self::write`], for a multiple of 16 bytes. Appends that follow one another in the region
+    /// share a WRITE, so these bytes may land before verbs that were added earlier.
+    #[inline]
+    pub fn append(&mut self, address: Address, bytes: u32) -> &mut [u8] {
+        let Appended { verb, end, room } = self.appended;
+        self.appended.end = address + bytes;
+        if end != address || room < bytes {
+            // The first keeps no room, so that a single call uses only the start of the buffer.
+            let room = if end == address { Self::APPEND_BYTES.min(63 * bytes) } else { 0 };
+            let span = Span { bytes, ..self.reserve(bytes + room) };
+            (self.appended.verb, self.appended.room) = (self.verbs.len() as u32, room);
+            self.verbs.push(Verb::Write { address, span });
+            (self.data_bytes, self.changes_region) = (self.data_bytes - room, true);
+            return &mut self.buffer.as_mut_bytes()[span.range()];
+        }
+        let Verb::Write { span, .. } = &mut self.verbs[verb as usize] else {
+            unreachable!("an append is a WRITE")
+        };
+        span.bytes += bytes;
+        (self.appended.room, self.data_bytes) = (room - bytes, self.data_bytes + bytes);
+        &mut self.buffer.as_mut_bytes()[span.range().end - bytes as usize..span.range().end]
+    }
+
+    /// Adds a mark.
+    #[inline]
+    pub fn mark(&mut self, address: Address, byte: u8) {
+        self.verbs.push(Verb::Mark { address, byte });
+        (self.data_bytes, self.changes_region) = (self.data_bytes + 8, true);
+    }
+
     /// Adds a compare-and-swap.
     #[inline]
     pub fn cas(&mut self, address: Address, expected: u64, new: u64) -> Span {
@@ -189,9 +245,26 @@ impl Batch {
 
     /// Adds a touch, which does not count as a change to the region.
     pub fn touch(&mut self, (address, byte): (Address, u8)) {
-        let Span { offset, .. } = self.reserve(8);
-        self.buffer.as_mut_bytes()[offset as usize] = byte;
-        self.touches.push(Touch { address, byte, offset });
+        self.touches.push(Touch { address, byte });
+        self.data_bytes += 8;
+    }
+
+    /// For a card, which sends marks and touches from registered memory: an offset in the buffer at
+    /// which each byte from 0 to 255 follows in order, if the batch has either.
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    #[inline]
+    pub(crate) fn every_byte(&mut self) -> u32 {
+        let has_marks = || self.verbs.iter().any(|it| matches!(it, Verb::Mark { .. }));
+        if self.every_byte.is_none()
+            && (!self.touches.is_empty() || self.changes_region && has_marks())
+        {
+            let span = self.reserve(256);
+            (0..=u8::MAX)
+                .zip(&mut self.buffer.as_mut_bytes()[span.range()])
+                .for_each(|it| *it.1 = it.0);
+            (self.data_bytes, self.every_byte) = (self.data_bytes - 256, Some(span.offset));
+        }
+        self.every_byte.unwrap_or(0)
     }
 
     /// The touches.
@@ -225,6 +298,7 @@ impl Batch {
     /// is given each span as a bare address, and would reach whatever memory is there.
     pub fn set_verbs(&mut self, verbs: impl IntoIterator<Item = Verb>) {
         self.verbs.clear();
+        self.appended.end = Address(0);
         for verb in verbs {
             let (_, span) = verb.target();
             let is_cas = matches!(verb, Verb::Cas { .. });

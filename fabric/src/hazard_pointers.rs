@@ -72,12 +72,11 @@ impl HazardPointers {
             match *verb {
                 Verb::Read { .. } => {}
                 Verb::Write { address, span } => add(self.pointer_to_range(address, span.bytes)),
+                Verb::Mark { address, .. } => add(self.pointer_to(address)),
                 Verb::Cas { address, expected, new, .. } => {
-                    for address in [address, Address::in_word(expected), Address::in_word(new)] {
-                        add(self
-                            .geometry
-                            .segment_of(address)
-                            .map(|one| HazardPointer::new(one, one)));
+                    // A mark comes just before, so its pointer serves the expected word too.
+                    for address in [Address::in_word(expected), address, Address::in_word(new)] {
+                        add(self.pointer_to(address));
                     }
                 }
             }
@@ -171,6 +170,11 @@ impl HazardPointers {
     #[inline]
     pub fn region(&self) -> &Region {
         &self.region
+    }
+
+    #[inline(always)]
+    fn pointer_to(&self, address: Address) -> Option<HazardPointer> {
+        self.geometry.segment_of(address).map(|one| HazardPointer::new(one, one))
     }
 
     /// The segments that a range overlaps.

@@ -32,6 +32,24 @@ pub enum Mistake {
     CleanerGivesUp,
     /// The cleaner waits for its next job while a batch that timed out keeps it pinned.
     CleanerSleepsPinned,
+    /// A record is marked after its slot has been swapped.
+    MarkAfterSwap,
+    /// The cleaner swaps a slot and does not mark its record.
+    CleanerDoesNotMark,
+    /// A deleted record is marked as one that no slot names.
+    UnnamedAfterDelete,
+    /// Such a mark is posted though the record's segment has been retired since.
+    UnnamedPastRetirement,
+    /// A word of a page's copy is trusted though its segment has been retired since.
+    TrustCopyPastRetirement,
+    /// An insert passes over a deleted word with its fingerprint in a page's copy.
+    InsertPastDeletedWord,
+    /// A write swaps a guessed word and does not check its key.
+    SwapUncheckedGuess,
+    /// A key counts as absent though the empty slot that it would take is frozen.
+    TrustFrozenVacancy,
+    /// A page's copy keeps frozen words.
+    CopyFrozenPage,
     /// The node reuses a segment without waiting for acknowledgements.
     ReuseUnacknowledged,
     /// A client acknowledges with a timed-out batch still in flight.

@@ -51,7 +51,7 @@ pub use lane::{Direct, Lane, LaneError};
 pub use layouts::{Transport, UnknownTransport};
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};
-pub use memory::{OutOfRange, Region, gather_heap, prefetch, release_heap, trim_heap};
+pub use memory::{OutOfRange, Region, prefer_huge_pages, prefetch, release_heap, trim_heap};
 pub use serving::{Placement, Serving};
 pub use settings::{BadSetting, GidChoice, RdmaSettings, Setting};
 #[doc(hidden)]

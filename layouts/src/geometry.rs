@@ -1,61 +1,13 @@
 //! Where things are in a region: header, hazard pointers, directory, reference bits, segments, then
 //! their table.
 
-use serde::{Deserialize, Serialize};
-
 use crate::{
-    Address, Epoch, SegmentId, Stamp,
+    Address, Epoch, Format, SegmentId, Shape, Stamp,
     control::Contents,
     index::{MAX_BUCKET_SLOTS, Slot, TrieNode},
     record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
     region::{Entry, HAZARD_BYTES, HEADER_BYTES},
 };
-
-/// The choices from which a region's layout follows. Only tests need more than [`Shape::new`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shape {
-    /// The size of the whole region.
-    pub region_bytes: u64,
-    /// Seeds the key hash and the stamps.
-    pub seed: u64,
-    /// A power of two.
-    pub segment_bytes: u32,
-    /// How many `shm` lanes have room for their hazard pointers.
-    pub lanes: u32,
-    /// Buckets in a page.
-    pub buckets: u8,
-    /// Slots in a bucket: an even number.
-    pub bucket_slots: u8,
-    /// How many bits of a slot's fingerprint are used.
-    pub fingerprint_bits: u8,
-    /// The depth of the directory.
-    pub depth_cap: u8,
-    /// Whether keys are evicted to make room, and so the region has reference bits.
-    pub evicts: bool,
-}
-
-impl Shape {
-    /// The smallest region that [`Shape::new`] is meant for.
-    pub const MIN_REGION_BYTES: u64 = 4 << 20;
-
-    /// The shape of a store of this size.
-    pub fn new(region_bytes: u64, seed: u64) -> Self {
-        // At least 256 segments where possible, so that those held open or in reserve cost little.
-        let segment_bytes = (region_bytes / 256).clamp(64 << 10, SizeClass::MAX_BYTES.into());
-        Self {
-            region_bytes,
-            seed,
-            segment_bytes: 1 << segment_bytes.ilog2(),
-            lanes: (region_bytes >> 15).clamp(512, 32768) as u32,
-            buckets: 63,
-            bucket_slots: 16,
-            fingerprint_bits: 12,
-            // Deep enough for a region of nothing but pages, three times what records allow.
-            depth_cap: (region_bytes >> 13).max(2).next_power_of_two().ilog2() as u8,
-            evicts: false,
-        }
-    }
-}
 
 /// A shape that no region can have.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -185,7 +137,19 @@ impl Geometry {
     /// The stamp of whatever is stored at an address in one generation of its segment.
     #[inline]
     pub fn stamp(&self, address: Address, generation: Epoch) -> Stamp {
-        Stamp::new(self.shape.seed, address, generation)
+        Stamp::new(self.shape.seed, address, generation, self.has_marks())
+    }
+
+    /// Whether a record is [marked](crate::record::Mark) before its slot is swapped.
+    #[inline]
+    pub fn has_marks(&self) -> bool {
+        self.shape.format >= Format::V2
+    }
+
+    /// Whether a key's second bucket follows its first, so that one READ gets both.
+    #[inline]
+    pub fn has_adjacent_buckets(&self) -> bool {
+        self.shape.format >= Format::V2
     }
 
     /// The size of a bucket.

@@ -6,6 +6,7 @@
 
 pub mod control;
 mod expiry;
+mod format;
 mod geometry;
 pub mod index;
 pub mod lane;
@@ -13,6 +14,7 @@ pub mod metrics;
 pub mod rdma;
 pub mod record;
 pub mod region;
+mod shape;
 pub mod snapshot;
 mod stamp;
 pub mod tcp;
@@ -21,7 +23,9 @@ mod units;
 pub mod xxh3;
 
 pub use expiry::{Expiries, Moment};
-pub use geometry::{Geometry, GeometryError, Shape};
+pub use format::{Format, UnknownFormat};
+pub use geometry::{Geometry, GeometryError};
+pub use shape::Shape;
 pub use stamp::Stamp;
 pub use transport::{Transport, UnknownTransport};
 pub use units::{Address, ClientId, Epoch, SegmentId, Version};

@@ -1,18 +1,23 @@
 //! Ties stored bytes to the place and the time for which they were written.
 
-use crate::{Address, Epoch};
+use crate::{Address, Epoch, record::Mark};
 
 /// A hash of the store's seed, an address and its segment's generation.
 ///
 /// It is folded into every checksum, so bytes left by an earlier use of a segment, and values
 /// that look like records, never pass for one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stamp(pub(crate) u64);
+pub struct Stamp {
+    pub(crate) bits: u64,
+    /// The bits of a record's first word that hold its mark, and so none of its checksum.
+    pub(crate) mark: u64,
+}
 
 impl Stamp {
     #[inline]
-    pub(crate) fn new(seed: u64, address: Address, generation: Epoch) -> Self {
-        Self(mix(address.0 ^ seed, generation.0))
+    pub(crate) fn new(seed: u64, address: Address, generation: Epoch, has_marks: bool) -> Self {
+        let mark = if has_marks { Mark::BITS } else { 0 };
+        Self { bits: mix(address.0 ^ seed, generation.0), mark }
     }
 }
 

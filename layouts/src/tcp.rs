@@ -8,7 +8,7 @@
 //!
 //! Each verb's data is [`padded`] as in a batch's buffer, so a client sends and receives in place.
 //! A [`Reply::Refused`] is the last, and needs no request.
-//! A touch has its byte in place of a length, and no data.
+//! A touch or a mark has its byte in place of a length, and no data. Only region format 2 has marks.
 
 use std::ops::Range;
 
@@ -23,6 +23,7 @@ const READ: u32 = 1;
 const WRITE: u32 = 2;
 const CAS: u32 = 3;
 const TOUCH: u32 = 4;
+const MARK: u32 = 5;
 
 /// The room that a verb's data takes in a frame.
 #[inline]
@@ -84,6 +85,7 @@ pub enum WireVerb {
     Write { address: Address, bytes: u32 },
     Cas { address: Address, expected: u64, new: u64 },
     Touch { address: Address, byte: u8 },
+    Mark { address: Address, byte: u8 },
 }
 
 impl WireVerb {
@@ -95,6 +97,7 @@ impl WireVerb {
             Self::Write { address, bytes } => (WRITE, bytes, address),
             Self::Cas { address, .. } => (CAS, 8, address),
             Self::Touch { address, byte } => (TOUCH, byte.into(), address),
+            Self::Mark { address, byte } => (MARK, byte.into(), address),
         };
         list.extend_from_slice([join(kind, bytes), address.0.to_le_bytes()].as_flattened());
         if let Self::Cas { expected, new, .. } = self {
@@ -116,6 +119,7 @@ impl WireVerb {
             (WRITE, bytes) => Some(Self::Write { address, bytes }),
             (CAS, 8) => Some(Self::Cas { address, expected: word()?, new: word()? }),
             (TOUCH, byte) => Some(Self::Touch { address, byte: byte.try_into().ok()? }),
+            (MARK, byte) => Some(Self::Mark { address, byte: byte.try_into().ok()? }),
             _ => None,
         }
     }

@@ -14,33 +14,31 @@ pub fn trim_heap() {
 /// Gives the kernel back the whole pages of a table, whose words then read as zero.
 pub fn release_heap(_table: &[AtomicU64]) {
     #[cfg(target_os = "linux")]
-    {
-        // SAFETY: it has no preconditions.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let start = _table.as_ptr().cast::<u8>();
-        let skipped = start.addr().next_multiple_of(page) - start.addr();
-        let bytes = size_of_val(_table).saturating_sub(skipped) / page * page;
-        let first = start.wrapping_add(skipped).cast_mut().cast();
-        // SAFETY: the pages lie within the table, and to its users this is a store of zero to each
-        // word, which a shared reference to atomics allows.
-        unsafe { libc::madvise(first, bytes, libc::MADV_DONTNEED) };
+    // SAFETY: to the table's users this is a store of zero to each word, which a shared reference to
+    // atomics allows.
+    unsafe {
+        advise(_table, libc::MADV_DONTNEED);
     }
 }
 
-/// Moves a table that is in use to huge pages, as far as the kernel has them, and says how many bytes
-/// now are. That takes about a millisecond a page, and all of the table becomes resident.
-pub fn gather_heap<T>(_table: &[T]) -> usize {
+/// Has a table put on huge pages as it is touched, where the kernel allows that.
+pub fn prefer_huge_pages(_table: &[AtomicU64]) {
     #[cfg(target_os = "linux")]
-    {
-        const PAGE: usize = super::linux::HUGE_PAGE_BYTES as usize;
-        let start = _table.as_ptr().cast::<u8>();
-        let skipped = start.addr().next_multiple_of(PAGE) - start.addr();
-        let pages = 0..size_of_val(_table).saturating_sub(skipped) / PAGE;
-        pages
-            .filter(|page| super::linux::collapse(start.wrapping_add(skipped + page * PAGE)))
-            .count()
-            * PAGE
+    // SAFETY: it changes no word.
+    unsafe {
+        advise(_table, libc::MADV_HUGEPAGE);
     }
-    #[cfg(not(target_os = "linux"))]
-    0
+}
+
+/// # Safety
+/// The advice must be sound for the whole pages of the table.
+#[cfg(target_os = "linux")]
+unsafe fn advise(table: &[AtomicU64], advice: libc::c_int) {
+    // SAFETY: it has no preconditions.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let start = table.as_ptr().cast::<u8>();
+    let skipped = start.addr().next_multiple_of(page) - start.addr();
+    let bytes = size_of_val(table).saturating_sub(skipped) / page * page;
+    // SAFETY: the pages lie within the table, and the caller vouches for the advice.
+    unsafe { libc::madvise(start.wrapping_add(skipped).cast_mut().cast(), bytes, advice) };
 }

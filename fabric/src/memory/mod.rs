@@ -23,7 +23,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 #[cfg(target_os = "linux")]
 pub use self::file::{Medium, RegionFile};
-pub use self::heap::{gather_heap, release_heap, trim_heap};
+pub use self::heap::{prefer_huge_pages, release_heap, trim_heap};
 use crate::Verb;
 
 /// A range that a verb cannot act on.
@@ -240,6 +240,11 @@ impl Region {
             match *verb {
                 Verb::Read { address, span } => self.load(address, &mut buffer[span.range()])?,
                 Verb::Write { address, span } => self.store(address, &buffer[span.range()])?,
+                Verb::Mark { address, byte } => {
+                    let last = self.locate(address, 8)?.wrapping_add(7);
+                    // SAFETY: the byte is mapped, and atomics allow others to change it.
+                    unsafe { AtomicU8::from_ptr(last) }.store(byte, Ordering::Release);
+                }
                 Verb::Cas { address, span, expected, new } => {
                     let found = self.cas(address, expected, new)?;
                     buffer[span.range()][..8].copy_from_slice(&found.to_le_bytes());

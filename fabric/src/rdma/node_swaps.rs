@@ -64,7 +64,7 @@ impl NodeSwaps {
             batch.verbs().clone_into(&mut self.verbs);
             batch.set_verbs(self.verbs.iter().copied().filter(|it| !it.is_swap()));
             // A WRITE can complete before it is in the node's memory, but a READ after it cannot.
-            let last_write = self.verbs.iter().rfind(|it| matches!(it, Verb::Write { .. }));
+            let last_write = self.verbs.iter().rfind(|it| it.is_write());
             last_write.map(|it| batch.read(it.target().0, 8));
         }
     }

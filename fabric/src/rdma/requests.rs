@@ -39,8 +39,14 @@ impl Requests {
     }
 
     /// Makes the requests for some verbs and counts them, or returns a verb that is out of bounds.
+    /// `every_byte` is [that](crate::Batch::every_byte) of their batch.
     #[inline]
-    pub fn prepare(&mut self, verbs: &[Verb], buffer: Buffer) -> Result<usize, Verb> {
+    pub fn prepare(
+        &mut self,
+        verbs: &[Verb],
+        buffer: Buffer,
+        every_byte: u32,
+    ) -> Result<usize, Verb> {
         self.count = 0;
         for &verb in verbs {
             let (address, span) = verb.target();
@@ -52,6 +58,7 @@ impl Requests {
                 Verb::Write { .. } => {
                     self.transfer(opcode::IBV_WR_RDMA_WRITE, address, span, buffer)
                 }
+                Verb::Mark { byte, .. } => self.set_byte(address + 7, byte, buffer, every_byte),
                 Verb::Cas { expected: compare_add, new: swap, .. } => {
                     let rdma_t { remote_addr, rkey } = self.locate(address.0);
                     let work = self.push(opcode::IBV_WR_ATOMIC_CMP_AND_SWP, span, buffer);
@@ -64,18 +71,19 @@ impl Requests {
 
     /// Adds the requests for those touches that are in bounds, and counts all.
     #[inline]
-    pub fn add_touches(&mut self, touches: &[Touch], buffer: Buffer) -> usize {
-        for &Touch { address, offset, .. } in touches {
+    pub fn add_touches(&mut self, touches: &[Touch], buffer: Buffer, every_byte: u32) -> usize {
+        for &Touch { address, byte } in touches {
             if self.holds(address, 1) {
-                self.transfer(
-                    opcode::IBV_WR_RDMA_WRITE,
-                    address,
-                    Span { offset, bytes: 1 },
-                    buffer,
-                );
+                self.set_byte(address, byte, buffer, every_byte);
             }
         }
         self.count
+    }
+
+    #[inline]
+    fn set_byte(&mut self, address: Address, byte: u8, buffer: Buffer, every_byte: u32) {
+        let span = Span { offset: every_byte + u32::from(byte), bytes: 1 };
+        self.transfer(opcode::IBV_WR_RDMA_WRITE, address, span, buffer);
     }
 
     /// Makes the requests that copy one range to or from buffers of these sizes, and counts them,
@@ -215,7 +223,7 @@ mod tests {
     fn a_transfer_is_split_at_pieces_and_at_the_largest_message() {
         let (mut requests, mut batch) = (requests(), Batch::default());
         batch.read(Address(16376), 16400);
-        let count = requests.prepare(batch.verbs(), BUFFER).unwrap();
+        let count = requests.prepare(batch.verbs(), BUFFER, 0).unwrap();
         let parts = walk(requests.chain(0..count), |work, data| {
             // SAFETY: these are READs.
             let target = unsafe { work.wr.rdma };
@@ -237,10 +245,10 @@ mod tests {
             (ibv_send_flags::IBV_SEND_INLINE.0, ibv_send_flags::IBV_SEND_SIGNALED.0);
         let flags = |chain| walk(chain, |work, _| work.send_flags);
 
-        assert_eq!(requests.prepare(batch.verbs(), BUFFER), Ok(4));
+        assert_eq!(requests.prepare(batch.verbs(), BUFFER, 0), Ok(4));
         assert_eq!(flags(requests.chain(0..2)), [inline, last]);
         assert_eq!(flags(requests.chain(2..4)), [0, last]);
-        assert_eq!(requests.prepare(batch.verbs(), BUFFER), Ok(4));
+        assert_eq!(requests.prepare(batch.verbs(), BUFFER, 0), Ok(4));
         assert_eq!(flags(requests.chain(0..4)), [inline, 0, 0, last]);
     }
 
@@ -251,7 +259,7 @@ mod tests {
         {
             let mut batch = Batch::default();
             batch.read(Address(address), 16);
-            assert_eq!(requests().prepare(batch.verbs(), BUFFER).is_ok(), accepted, "{address}");
+            assert_eq!(requests().prepare(batch.verbs(), BUFFER, 0).is_ok(), accepted, "{address}");
         }
     }
 }

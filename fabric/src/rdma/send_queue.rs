@@ -101,6 +101,7 @@ impl SendQueue {
     /// Makes the requests of a batch, and counts them.
     #[inline(always)]
     pub fn prepare(&mut self, batch: &mut Batch) -> Result<usize, Incomplete> {
+        let every_byte = batch.every_byte();
         let key = match &self.registered {
             Some(known) if known.buffer_id == batch.buffer_id() && batch.used() <= known.bytes => {
                 known.key
@@ -110,10 +111,10 @@ impl SendQueue {
         };
         let (verbs, buffer) = batch.parts();
         let buffer = Buffer { start: buffer.as_mut_ptr().expose_provenance() as u64, key };
-        self.requests.prepare(verbs, buffer).map_err(|verb| {
+        self.requests.prepare(verbs, buffer, every_byte).map_err(|verb| {
             Incomplete::Invalid(format!("{verb:?} is misaligned or outside the region").into())
         })?;
-        Ok(self.requests.add_touches(batch.touches(), buffer))
+        Ok(self.requests.add_touches(batch.touches(), buffer, every_byte))
     }
 
     /// Carries out the requests that were prepared, and calls `meanwhile` with the first in flight.

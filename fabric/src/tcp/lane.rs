@@ -215,6 +215,10 @@ impl TcpLane {
                 Verb::Write { address, span } => {
                     (WireVerb::Write { address, bytes: span.bytes }, &mut self.writes)
                 }
+                Verb::Mark { address, byte } => {
+                    WireVerb::Mark { address, byte }.encode(&mut self.head);
+                    continue;
+                }
                 Verb::Cas { address, expected, new, .. } => {
                     (WireVerb::Cas { address, expected, new }, &mut self.results)
                 }
@@ -222,7 +226,7 @@ impl TcpLane {
             wire.encode(&mut self.head);
             data.push(verb.target().1);
         }
-        for &Touch { address, byte, .. } in batch.touches() {
+        for &Touch { address, byte } in batch.touches() {
             WireVerb::Touch { address, byte }.encode(&mut self.head);
         }
         let list_bytes = (self.head.len() - HEADER_BYTES) as u32;

@@ -52,6 +52,7 @@ impl Plan {
                 WireVerb::Cas { address, expected, new } => {
                     Verb::Cas { address, span: take(&mut results, 8), expected, new }
                 }
+                WireVerb::Mark { address, byte } => Verb::Mark { address, byte },
                 WireVerb::Touch { address, byte } => {
                     self.touches.push((address, byte));
                     continue;

@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     protocol::cleaner::serve_jobs,
-    state::{Session, lock},
+    state::lock,
 };
 
 /// How soon, and at last how often, it looks whether a section that holds an answer back has ended.
@@ -49,7 +49,7 @@ fn converse(
     let session = &connection.session;
     let (mut input, mut scratch) = (Vec::new(), vec![0; 16 << 10]);
     let (mut look, mut is_all_sent, mut reported) = (None::<Duration>, true, Instant::now());
-    let (mut is_gathered, mut steering) = (false, Steering::new());
+    let mut steering = Steering::new();
     loop {
         let events = if is_all_sent { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
         if connection.stream.wait(events, Some(look.unwrap_or(REPORT_INTERVAL)))? {
@@ -64,7 +64,6 @@ fn converse(
         if is_all_sent && reported.elapsed() >= REPORT_INTERVAL {
             (reported, is_all_sent) = (Instant::now(), !connection.report());
         }
-        is_gathered = is_gathered || gather_cache(session);
         let mut tends = look.is_some();
         while let Some(messages) = take_frame::<Vec<ToClient>>(&mut input, MAX_FRAME_BYTES)? {
             tends |= messages.iter().any(|it| {
@@ -83,18 +82,6 @@ fn converse(
         }
         steering.tick(connection, pool);
         look = session.owes_answer().then(|| look.map_or(FIRST_LOOK, |it| LAST_LOOK.min(it * 2)));
-    }
-}
-
-/// Has the address cache moved to huge pages, if it is time to. This thread must not take so long.
-fn gather_cache(session: &Arc<Session>) -> bool {
-    session.addresses.as_ref().is_some_and(|it| it.is_worth_gathering()) && {
-        let session = session.clone();
-        let gather = move || {
-            let bytes = session.addresses.as_ref().map_or(0, |it| it.gather());
-            tracing::debug!("{bytes} bytes of the address cache are on huge pages");
-        };
-        threads::spawn("farkv-pages", gather).is_ok()
     }
 }
 

@@ -16,6 +16,8 @@ use layouts::{
 use super::{cell::EpochCell, sync::lock};
 
 const DEPTH_SHIFT: u32 = 56;
+/// One leaf, which the entries that it covers share.
+const WHOLE: u64 = 1 << TrieNode::MAX_DEPTH;
 
 /// One size of the table. An entry is a node's depth, and its page if that is known.
 #[derive(Debug)]
@@ -47,12 +49,19 @@ pub struct Directory {
     table: EpochCell<Table>,
     /// Orders what is learned against a purge.
     writing: Mutex<()>,
+    /// How many nodes it knows that it does not know to be split, times [`WHOLE`].
+    leaves: AtomicU64,
 }
 
 impl Directory {
     pub fn new() -> Self {
         let table = Table { depth: 0, entries: Box::new([AtomicU64::new(0)]) };
-        Self { table: EpochCell::new(table), writing: Mutex::new(()) }
+        Self { table: EpochCell::new(table), writing: Mutex::new(()), leaves: WHOLE.into() }
+    }
+
+    /// The fewest pages that the index can have.
+    pub fn pages(&self) -> usize {
+        (self.leaves.load(Relaxed) / WHOLE) as usize
     }
 
     /// The current table. Only that one is purged, so take it again whenever the epoch moves.
@@ -73,16 +82,20 @@ impl Directory {
             table = Arc::new(table.deepened(deepest));
             self.table.store(table.clone());
         }
+        let mut more = 0;
         for &(node, page) in nodes {
             let page = page.filter(|&page| !is_retired(page)).unwrap_or_default();
             let depth = u64::from(node.depth());
             let first = node.first_hash().prefix(table.depth) as usize;
             for entry in &table.entries[first..][..1 << (table.depth - node.depth())] {
-                if entry.load(Relaxed) >> DEPTH_SHIFT <= depth {
+                let known = entry.load(Relaxed) >> DEPTH_SHIFT;
+                if known <= depth {
                     entry.store(page.to_word() | depth << DEPTH_SHIFT, Relaxed);
+                    more += (WHOLE >> table.depth) * ((1 << depth) - (1 << known));
                 }
             }
         }
+        self.leaves.fetch_add(more, Relaxed);
     }
 
     /// Forgets the pages in retired segments.

@@ -1,8 +1,8 @@
 //! What a client remembers: for a whole [`Session`], and in `lane` for one lane. No socket, clock or
 //! thread.
 
-mod address_cache;
 mod allocator;
+mod cache;
 mod cell;
 mod clock;
 mod directory;
@@ -14,9 +14,9 @@ mod suspension;
 mod sync;
 mod unsettled;
 
-pub(crate) use address_cache::{KeyId, SeenSlot};
 pub(crate) use allocator::{Allocator, Answer};
-pub(crate) use lane::{Allocation, Context, Reports, SendGarbage};
+pub(crate) use cache::{KeyId, SeenSlot};
+pub(crate) use lane::{Allocation, Context, Guess, Reports, SendGarbage};
 #[cfg(feature = "cluster")]
 pub use map::MapHold;
 pub use session::Session;

@@ -19,14 +19,14 @@ use layouts::{
 };
 
 use super::{
-    address_cache::{AddressCache, KeyId, SeenSlot},
     allocator::Allocator,
+    cache::{Caches, KeyId, SeenSlot},
     clock::{Clock, Ticks},
     directory::Directory,
     epoch::{EpochSlot, Epochs},
     map::MapGate,
     suspension::Suspension,
-    sync::lock,
+    sync::{lock, random},
     unsettled::UnsettledWrites,
 };
 
@@ -79,7 +79,7 @@ pub struct Session {
     is_halted: AtomicBool,
     end_reason: OnceLock<Box<str>>,
     pub(crate) directory: Directory,
-    pub(crate) addresses: Option<AddressCache>,
+    pub(crate) caches: Option<Caches>,
     pub(crate) unsettled: UnsettledWrites,
     control: Mutex<Control>,
 }
@@ -126,10 +126,11 @@ impl Session {
             is_halted: AtomicBool::new(false),
             end_reason: OnceLock::new(),
             directory: Directory::new(),
-            addresses: match secret {
-                Some(secret) => AddressCache::with_secret(cache_bytes, secret),
-                None => AddressCache::new(cache_bytes),
-            },
+            caches: Caches::new(
+                geometry,
+                cache_bytes,
+                secret.unwrap_or_else(|| [random(), random()]),
+            ),
             unsettled: UnsettledWrites::default(),
             control: Mutex::new(control),
         })
@@ -398,14 +399,14 @@ impl Session {
     /// What the address cache, if there is one, knows a key by. Its entry starts to load.
     #[inline]
     pub(crate) fn identify(&self, key: &[u8]) -> Option<KeyId> {
-        let cache = self.addresses.as_ref()?;
+        let cache = &self.caches.as_ref()?.addresses;
         Some(cache.identify(key)).inspect(|&id| cache.prefetch(id))
     }
 
     /// A key's entry in the address cache, unless a retirement has voided it.
     #[inline]
     pub(crate) fn cached_slot(&self, id: KeyId) -> Option<SeenSlot> {
-        let seen = self.addresses.as_ref()?.get(id)?;
+        let seen = self.caches.as_ref()?.addresses.get(id)?;
         if self.is_unretired(seen) {
             return Some(seen);
         }

@@ -4,7 +4,7 @@ mod network;
 
 use std::{path::PathBuf, time::Duration};
 
-use layouts::{Address, Geometry, Shape};
+use layouts::{Address, Format, Geometry, Shape};
 
 pub use self::network::Atomics;
 pub(crate) use self::network::Network;
@@ -39,6 +39,7 @@ pub enum Durability {
 pub struct Config {
     pub(crate) size: Option<u64>,
     shape: Option<Shape>,
+    pub(crate) format: Option<Format>,
     when_full: Option<WhenFull>,
     durability: Durability,
     pub(crate) region: Option<PathBuf>,
@@ -61,6 +62,7 @@ impl Default for Config {
         Self {
             size: None,
             shape: None,
+            format: None,
             when_full: None,
             durability: Durability::default(),
             region: None,
@@ -93,9 +95,16 @@ impl Config {
 
     /// Keeps the store in this file or devdax device, and opens the one that is there.
     ///
-    /// That one's size and [policy](Self::when_full) stand, and to set others is an error.
+    /// That one's size, [format](Self::format) and [policy](Self::when_full) stand, and to set others is an error.
     pub fn region(mut self, path: impl Into<PathBuf>) -> Self {
         self.region = Some(path.into());
+        self
+    }
+
+    /// Gives a new store this format. The default is 1, the only one that clients of release 0.1 can
+    /// use. Format 2 needs fewer verbs.
+    pub fn format(mut self, format: Format) -> Self {
+        self.format = Some(format);
         self
     }
 
@@ -212,7 +221,9 @@ impl Config {
             return Err(Error::Setting(why));
         }
         let shape = self.shape.unwrap_or_else(|| Shape::new(size, seed));
-        Geometry::new(Shape { evicts: self.evicts().unwrap_or_default(), ..shape })
+        let (evicts, format) =
+            (self.evicts().unwrap_or_default(), self.format.unwrap_or(shape.format));
+        Geometry::new(Shape { evicts, format, ..shape })
             .map_err(|error| Error::Setting(error.to_string()))
     }
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use layouts::{
-    ClientId, Geometry, Moment,
+    ClientId, Format, Geometry, Moment,
     control::{Job, NodeStats, ToClient},
 };
 
@@ -100,6 +100,11 @@ impl Node {
             totals: NodeStats::default(),
             actions: Vec::new(),
         }
+    }
+
+    /// The format of its region.
+    pub fn format(&self) -> Format {
+        self.geometry.shape().format
     }
 
     /// Tells it the time, which it never lets go back. Do so before each round of events.

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use clap::Parser;
 use tracing::level_filters::LevelFilter;
 
-use crate::{Atomics, Config, Durability, Transport, WhenFull};
+use crate::{Atomics, Config, Durability, Format, Transport, WhenFull};
 
 /// A FarKV memory node. It prints one line when it is ready, and stops on SIGTERM or SIGINT.
 #[derive(Parser)]
@@ -61,6 +61,9 @@ pub struct Arguments {
     /// What a write does when there is no room [default: refuse, or the region's]
     #[arg(long, value_name = "POLICY", ignore_case = true)]
     when_full: Option<WhenFull>,
+    /// The region's format: 2 needs fewer verbs, and takes no client of release 0.1 [default: 1, or the region's]
+    #[arg(long, value_name = "NUMBER")]
+    format: Option<Format>,
     /// Keep the store in this file or devdax device, and open the one that is there
     #[arg(long, value_name = "PATH")]
     region: Option<PathBuf>,
@@ -105,6 +108,7 @@ impl Arguments {
         }
         let config = self.size.map_or_else(Config::default, |size| Config::new(size.0));
         let config = given(config, self.when_full, Config::when_full);
+        let config = given(config, self.format, Config::format);
         let config = given(config, self.region, Config::region);
         let config = given(config, self.snapshot, Config::snapshot);
         let config = given(config, self.snapshot_every.map(Into::into), Config::snapshot_every);

@@ -193,18 +193,20 @@ impl EventLoop {
         let most = self.auth.max_clients;
         let crowded = (self.sessions.len() >= most)
             .then(|| format!("it has {most} clients, which is its --max-clients"));
+        let format = self.node.format();
+        let too_old = (connection.stream.version() < format.least_wire()).then(|| {
+            format!(
+                "its region has format {format}, which this client's release cannot use; upgrade \
+                 the client, or move the store to a node with --format 1"
+            )
+        });
         let mismatch = match (membership, self.auth.member) {
             (Some(it), Some(own)) if it.node == own => self.node.check_map(it.map, access).err(),
             (Some(_), _) => Some("it is not the node that the cluster's map has at this address"),
             (None, _) => None,
         };
-        if let Some(why) = self
-            .pause
-            .or(mismatch)
-            .map(str::to_owned)
-            .or(crowded)
-            .filter(|_| connection.via != ListenerKind::Own)
-        {
+        let refusal = too_old.or(self.pause.or(mismatch).map(str::to_owned)).or(crowded);
+        if let Some(why) = refusal.filter(|_| connection.via != ListenerKind::Own) {
             connection.stage = Stage::Answered;
             return control::encode_frame(&Answer::<()>::Err(why), &mut connection.output);
         }

@@ -252,6 +252,14 @@ fn check(
         )
         .into());
     }
+    if config.format.is_some_and(|it| it != geometry.shape().format) {
+        return Err(format!(
+            "it has format {}; leave that setting out, or move the keys to a new region with \
+             `kv dump` and `kv restore`",
+            geometry.shape().format
+        )
+        .into());
+    }
     if status.is_loading && config.snapshot.is_none() {
         return Err(
             "it holds only part of a snapshot; name that again, or remove the region".into()

@@ -26,7 +26,8 @@ impl TrieNode {
         Self(1 << depth | hash.prefix(depth) as u32)
     }
 
-    pub(crate) fn from_number(number: u64) -> Option<Self> {
+    /// The node at a place in the heap.
+    pub fn from_number(number: u64) -> Option<Self> {
         u32::try_from(number).ok().filter(|&number| number != 0).map(Self)
     }
 

@@ -30,13 +30,18 @@ impl KeyHash {
         (self.0 as u16 & ((1 << geometry.shape().fingerprint_bits) - 1)).max(1)
     }
 
-    /// The key's two buckets: different ones, and the same in a page of any depth. They lie in the
-    /// same 4 KiB, so that a CPU or a card translates one address for both.
+    /// The key's two buckets: different ones, and the same in a page of any depth. In format 1 they lie
+    /// in the same 4 KiB, so that a CPU or a card translates one address for both.
     #[inline]
     pub fn buckets(self, geometry: &Geometry) -> [u8; 2] {
         const BITS: u32 = 32 - Slot::FINGERPRINT_BITS as u32;
         let buckets = u32::from(geometry.shape().buckets);
-        let scaled = (self.0 as u32 >> Slot::FINGERPRINT_BITS) * buckets;
+        let fraction = self.0 as u32 >> Slot::FINGERPRINT_BITS;
+        if geometry.has_adjacent_buckets() {
+            let first = ((fraction * (buckets - 1)) >> BITS) as u8;
+            return [first, first + 1];
+        }
+        let scaled = fraction * buckets;
         let first = scaled >> BITS;
         // The page's header takes the place of one bucket.
         let border = if buckets < 33 { buckets } else { 31 };

@@ -11,7 +11,7 @@ pub const HEADER_BYTES: u32 = 16;
 
 /// The header of a page for `node`.
 pub fn header(node: TrieNode, stamp: Stamp) -> [u8; HEADER_BYTES as usize] {
-    (u128::from(mix(stamp.0, node.number())) | u128::from(node.number()) << 64).to_le_bytes()
+    (u128::from(mix(stamp.bits, node.number())) | u128::from(node.number()) << 64).to_le_bytes()
 }
 
 /// The node of the page at the start of `bytes`, if one was written there for this stamp.

@@ -9,16 +9,18 @@
 //! The body is the value, unless the record is [bulk](Size). The checksum's high 48 bits are xxh3
 //! of all that follows it, but for a bulk value's own bytes. Its low 16 bits cover what comes before
 //! the key, so that a head can be checked without its body, and garbage refused without hashing it.
-//! The whole is XORed with the [`Stamp`].
+//! The whole is XORed with the [`Stamp`]. In format 2 its highest byte is the [`Mark`] instead.
 
 mod bulk;
 mod class;
+mod mark;
 mod walk;
 
 pub use self::{
     bulk::{MAX_VALUE_BYTES, Manifest, Size},
     class::SizeClass,
-    walk::{Found, sound_records},
+    mark::Mark,
+    walk::{Found, sound_records, unnamed_room},
 };
 pub use crate::xxh3::Sum;
 use crate::{Geometry, Moment, Stamp, Version, stamp::mix, xxh3};
@@ -43,11 +45,12 @@ pub fn transfer_bytes(more_bytes: usize) -> u32 {
     (HEADER_BYTES + more_bytes).next_multiple_of(8) as u32
 }
 
-/// Makes a copy of a record valid in a new place. A damaged record stays damaged.
+/// Makes a copy of a record valid in a new place, and unmarked. A damaged record stays damaged.
 #[inline]
 pub fn restamp(record: &mut [u8], from: Stamp, to: Stamp) {
     if let Some(checksum) = record.first_chunk_mut::<8>() {
-        *checksum = (u64::from_le_bytes(*checksum) ^ from.0 ^ to.0).to_le_bytes();
+        *checksum =
+            ((u64::from_le_bytes(*checksum) ^ from.bits) & !to.mark ^ to.bits).to_le_bytes();
     }
 }
 
@@ -178,8 +181,14 @@ impl Header {
     /// Whether the header passes its own 16-bit check.
     #[inline(always)]
     pub fn is_sound(&self, stamp: Stamp) -> bool {
-        (self.checksum ^ stamp.0 ^ self.check()) & HEAD_CHECK == 0
+        (self.checksum ^ stamp.bits ^ self.check()) & HEAD_CHECK == 0
             && self.lengths & FLAGS & !(EXPIRES | BULK | OWNED) == 0
+    }
+
+    /// Its mark, if it [is sound](Self::is_sound).
+    #[inline(always)]
+    pub fn mark(&self, stamp: Stamp) -> Mark {
+        Mark::of(self.checksum, stamp)
     }
 
     /// Whether a client could have written a record with these lengths.
@@ -191,12 +200,12 @@ impl Header {
     }
 
     /// Fills `out` with the record, as far as `body` goes: at least to [`Self::covered_end`]. It
-    /// must end with the word in which `body` does.
+    /// must end within 16 bytes after `body` does.
     #[inline(always)]
     pub fn encode(mut self, out: &mut [u8], key: &[u8], body: &[u8], version: Version, at: Stamp) {
         self.version = version.into();
-        let last_word = out.len() - 8;
-        out[last_word..].fill(0);
+        let last_words = out.len() - 16;
+        out[last_words..].fill(0);
         out[8..16].copy_from_slice(&self.version.to_le_bytes());
         out[16..24].copy_from_slice(&self.lengths.to_le_bytes());
         if self.lengths & FLAGS != 0 {
@@ -211,7 +220,7 @@ impl Header {
         out[key_end..][..body.len()].copy_from_slice(body);
         let checksum =
             xxh3::hash(&out[8..self.covered_end()]) & !HEAD_CHECK | self.check() & HEAD_CHECK;
-        out[..8].copy_from_slice(&(checksum ^ at.0).to_le_bytes());
+        out[..8].copy_from_slice(&(checksum & !at.mark ^ at.bits).to_le_bytes());
     }
 
     #[inline]
@@ -253,8 +262,8 @@ impl<'a> Record<'a> {
         let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
         let covered = bytes.get(8..header.covered_end())?;
         let (key, body) = covered[header.key_start() - 8..].split_at(header.key_bytes());
-        let sound = (xxh3::hash(covered) ^ header.checksum ^ stamp.0) & !HEAD_CHECK == 0;
-        sound.then_some(Self { header, key, body })
+        let difference = xxh3::hash(covered) ^ header.checksum ^ stamp.bits;
+        (difference & !(HEAD_CHECK | stamp.mark) == 0).then_some(Self { header, key, body })
     }
 }
 

@@ -1,6 +1,6 @@
 //! Finds the records of a segment by their checksums alone.
 
-use super::{HEADER_BYTES, Header, OPTIONAL_BYTES, Record};
+use super::{HEADER_BYTES, Header, Mark, OPTIONAL_BYTES, Record};
 use crate::{Address, Stamp};
 
 /// What a walk through a segment finds at one offset.
@@ -30,6 +30,14 @@ impl<'a> Found<'a> {
             Some(room) => Record::parse(bytes, stamp).map_or(Self::Gap, |r| Self::Record(r, room)),
         }
     }
+}
+
+/// The room of the record at the start of `bytes`, if its mark says that no slot names it. Its key and
+/// its value then need no check.
+#[inline(always)]
+pub fn unnamed_room(bytes: &[u8], stamp: Stamp) -> Option<u32> {
+    let header = Header::read(bytes).filter(|it| it.mark(stamp) == Mark::Unnamed)?;
+    header.class().filter(|_| header.is_sound(stamp)).map(|it| it.bytes())
 }
 
 /// The offset, header and room of each sound record in a whole segment. `stamp` is given an offset.

@@ -5,8 +5,7 @@
 //! | magic | version | shape | xxh3 | status |
 //! ```
 
-use super::FORMAT_VERSION;
-use crate::{Address, Geometry, GeometryError, Shape, xxh3};
+use crate::{Address, Format, Geometry, GeometryError, Shape, xxh3};
 
 const MAGIC: [u8; 8] = *b"FarKVreg";
 const COVERED_BYTES: usize = 48;
@@ -17,7 +16,7 @@ const COVERED_BYTES: usize = 48;
 pub enum HeaderError {
     #[error("it is not a FarKV region")]
     NotARegion,
-    #[error("it has format {0}, and this build knows format {FORMAT_VERSION}; use a newer one")]
+    #[error("it has format {0}, and this build knows formats up to {newest}; use a newer one", newest = Format::NEWEST)]
     Newer(u32),
     #[error("its header is damaged")]
     Damaged,
@@ -45,7 +44,7 @@ impl Header {
             bytes.as_chunks().0.first_chunk().ok_or(HeaderError::Damaged)?;
         let [_, first, region_bytes, seed, sizes, evicts, sum, _, status @ ..] =
             words.map(u64::from_le_bytes);
-        if first as u32 > FORMAT_VERSION {
+        if first as u32 > Format::NEWEST as u32 {
             return Err(HeaderError::Newer(first as u32));
         }
         (sum == xxh3::hash(&bytes[..COVERED_BYTES])).then_some(()).ok_or(HeaderError::Damaged)?;
@@ -60,6 +59,7 @@ impl Header {
             fingerprint_bits,
             depth_cap,
             evicts: evicts != 0,
+            format: Format::from_number(first as u32).ok_or(HeaderError::Damaged)?,
         })?;
         Ok(Self { geometry, status: Status::from_words(status) })
     }
@@ -69,7 +69,7 @@ impl Header {
 pub(super) fn write(shape: &Shape, write: &mut impl FnMut(Address, &[u8])) {
     let covered = [
         &MAGIC[..],
-        &FORMAT_VERSION.to_le_bytes(),
+        &(shape.format as u32).to_le_bytes(),
         &[shape.buckets, shape.bucket_slots, shape.fingerprint_bits, shape.depth_cap],
         &shape.region_bytes.to_le_bytes(),
         &shape.seed.to_le_bytes(),

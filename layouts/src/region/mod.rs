@@ -15,8 +15,6 @@ use crate::{
     index::{DirectoryWord, TrieNode, page},
 };
 
-/// The version of everything stored in a region.
-pub const FORMAT_VERSION: u32 = 1;
 /// The room for the header.
 pub const HEADER_BYTES: u64 = 4096;
 /// A word of the header: no write has had a version from this up. Zero until a node has served.

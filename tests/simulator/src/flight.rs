@@ -55,7 +55,7 @@ impl Flight {
         (self.path, self.map) = (path, map);
         self.vouched.clear();
         let (verbs, buffer) = batch.parts();
-        let used = verbs.last().map_or(0, |verb| verb.target().1.range().end);
+        let used = verbs.iter().map(|verb| verb.target().1.range().end).max().unwrap_or(0);
         verbs.clone_into(&mut self.verbs);
         buffer[..used].clone_into(&mut self.buffer);
     }
@@ -76,6 +76,7 @@ impl Flight {
             let data = &mut self.buffer[verb.target().1.range()];
             match verb {
                 Verb::Cas { expected, .. } => data.copy_from_slice(&(!expected).to_le_bytes()),
+                Verb::Mark { .. } => {}
                 _ => data.fill(0xa5),
             }
         }
@@ -118,7 +119,7 @@ impl Flight {
                 let rank = floor + rng.u32(1..1 << 16);
                 self.steps.push(Step { rank, verb: number, offset, bytes: 8 });
                 match verb {
-                    Verb::Write { .. } => barrier = rank.max(barrier),
+                    Verb::Write { .. } | Verb::Mark { .. } => barrier = rank.max(barrier),
                     Verb::Cas { .. } if world.region.flushes() => swaps = rank.max(swaps),
                     _ => {}
                 }
@@ -224,6 +225,7 @@ impl Flight {
         match verb {
             Verb::Read { .. } => world.region.read(address, data)?,
             Verb::Write { .. } => world.region.write(address, data)?,
+            Verb::Mark { byte, .. } => world.region.write(address + 7, &[byte])?,
             Verb::Cas { .. } if take(&mut self.is_loaded) => world.card.store_at(address, world),
             Verb::Cas { expected, new, .. } => {
                 let found = self.begin_swap((address, expected, new), client, world)?;

@@ -266,6 +266,8 @@ impl Lane for SimulatedLane {
             only_reads || self.connection.plan.access == Access::Write,
             "a reader posted a change"
         );
+        let has_marks = batch.verbs().iter().any(|it| matches!(it, Verb::Mark { .. }));
+        assert!(!has_marks || self.connection.world.geometry.has_marks(), "format 1 got a mark");
         for touch in batch.touches() {
             let (world, log) = (
                 &self.connection.world,

@@ -152,7 +152,7 @@ impl Plan {
             only_tcp: false,
             is_old: false,
             as_card: rng.u32(..3) == 0,
-            cache_bytes: pick(rng, &[0, 256, 8192, 8192, 8192]),
+            cache_bytes: pick(rng, &[0, 256, 1024, 8192, 8192, 8192]),
             timeout: pick(rng, &[lease / 20, lease / 4, 3 * lease, 3 * lease]),
             lifetime: (rng.u32(..5) == 0).then(|| spread(rng, 1, 20) as u32),
             think: pick(rng, &[1, 1, 10, 100]) * MICROSECOND,
@@ -237,6 +237,7 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
         fingerprint_bits: pick(rng, &[1, 1, 2, 2, 12]),
         depth_cap: pages.next_power_of_two().ilog2() as u8 + pick(rng, &[0, 0, 2, 5]),
         evicts: !is_smallest && rng.u32(..5) == 0,
+        format: Default::default(),
     };
     with_segments(shape, segments)
 }

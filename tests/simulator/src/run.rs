@@ -12,6 +12,7 @@ use fabric::hooks::{
     Mistake,
     control::{PLANTED, REACHED},
 };
+use layouts::{Format, Shape};
 
 use crate::{
     audit, card, cluster,
@@ -47,6 +48,15 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     CleanerRetriesBlindly,
     CleanerGivesUp,
     CleanerSleepsPinned,
+    MarkAfterSwap,
+    CleanerDoesNotMark,
+    UnnamedAfterDelete,
+    UnnamedPastRetirement,
+    TrustCopyPastRetirement,
+    InsertPastDeletedWord,
+    SwapUncheckedGuess,
+    TrustFrozenVacancy,
+    CopyFrozenPage,
     ReuseUnacknowledged,
     AcknowledgeInFlight,
     OvertakeUnsettledWrite,
@@ -101,6 +111,8 @@ pub struct Run {
     pub seed: u64,
     /// Whether it has a cluster, and not one node.
     pub is_cluster: bool,
+    /// The format of every region. With none, the seed picks each node's.
+    pub format: Option<Format>,
     /// A mistake for the client or the node to make.
     pub mistake: Option<Mistake>,
     /// Prints the plan, and every verb, message and result.
@@ -131,10 +143,11 @@ pub struct Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Run { seed, mistake, is_cluster, .. } = self.run;
+        let Run { seed, mistake, is_cluster, format, .. } = self.run;
         writeln!(f, "seed {seed} failed: {}", self.reason)?;
         write!(f, "replay: cargo run --release -p farkv-simulator --features simulation --")?;
         write!(f, " --seeds {seed} --trace{}", if is_cluster { " --cluster" } else { "" })?;
+        format.map_or(Ok(()), |format| write!(f, " --format {format}"))?;
         mistake.map_or(Ok(()), |mistake| write!(f, " --mistake {mistake:?}"))
     }
 }
@@ -151,7 +164,7 @@ impl Run {
     pub fn simulate(self) -> Result<Report, Failure> {
         PLANTED.set(self.mistake);
         REACHED.take();
-        let world = Rc::new(Stage::new(self.seed, self.is_cluster, self.traces));
+        let world = Rc::new(Stage::new(self));
         let verdict = catch_unwind(AssertUnwindSafe(|| play(&world))).unwrap_or_else(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str);
             Err(format!("a panic: {}", text.or(panic.downcast_ref().copied()).unwrap_or("?")))
@@ -168,7 +181,7 @@ fn play(world: &Rc<Stage>) -> Result<Report, String> {
     if world.plan.cluster.is_some() {
         cluster::begin(world);
     } else {
-        let world = World::new(world, world.plan.shape, 0);
+        let world = World::new(world, Shape { format: world.pick_format(), ..world.plan.shape }, 0);
         executor.spawn(world.host.process.get(), restart::start(world.clone()));
         if let Some(plan) = world.plan.card {
             executor.spawn(Process::OUTSIDE, card::flap(world.clone(), plan));

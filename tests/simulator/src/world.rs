@@ -10,15 +10,16 @@ use std::{
 
 use fabric::Region;
 use fastrand::Rng;
-use layouts::{Geometry, Shape};
+use layouts::{Format, Geometry, Shape};
 
 use crate::{
     card::Card,
     executor::{Executor, MICROSECOND, NEVER, Signal, Time},
     history::History,
     host::Host,
-    plan::{Odds, Plan, spread},
+    plan::{Odds, Plan, pick, spread},
     power::Durable,
+    run::Run,
 };
 
 /// Far more than any run needs that makes progress.
@@ -70,6 +71,7 @@ pub struct Stage {
     pub failure: RefCell<Option<String>>,
     phase: Cell<Phase>,
     rng: RefCell<Rng>,
+    format: Option<Format>,
     traces: bool,
 }
 
@@ -117,7 +119,7 @@ impl World {
 }
 
 impl Stage {
-    pub fn new(seed: u64, is_cluster: bool, traces: bool) -> Self {
+    pub fn new(Run { seed, is_cluster, format, traces, .. }: Run) -> Self {
         let mut rng = Rng::with_seed(seed);
         let plan = if is_cluster { Plan::for_cluster(&mut rng) } else { Plan::new(&mut rng) };
         Self {
@@ -131,9 +133,16 @@ impl Stage {
             failure: RefCell::new(None),
             phase: Cell::new(Phase::Setup),
             rng: RefCell::new(rng),
+            format,
             traces,
             plan,
         }
+    }
+
+    /// The format of a new region.
+    pub fn pick_format(&self) -> Format {
+        let picked = pick(&mut self.rng(), &[Format::V1, Format::V2]);
+        self.format.unwrap_or(picked)
     }
 
     pub fn now(&self) -> Time {

@@ -1,6 +1,9 @@
 //! The part of a victim that the cleaner has read, and is working through.
 
-use layouts::{Address, Epoch, Geometry, Stamp, record::Found};
+use layouts::{
+    Address, Epoch, Geometry, Stamp,
+    record::{Found, unnamed_room},
+};
 
 #[derive(Debug)]
 pub struct Chunk {
@@ -29,6 +32,14 @@ impl Chunk {
     #[inline(always)]
     pub fn record_at(&self, offset: u32, left: u32, geometry: &Geometry) -> Found<'_> {
         Found::at(&self.bytes[offset as usize..], left, self.stamp(offset, geometry))
+    }
+
+    /// The room of the record at such an offset, if its mark says that no slot names it.
+    #[inline(always)]
+    pub fn unnamed_at(&self, offset: u32, left: u32, geometry: &Geometry) -> Option<u32> {
+        geometry.has_marks().then_some(())?;
+        let room = unnamed_room(&self.bytes[offset as usize..], self.stamp(offset, geometry))?;
+        (room <= left).then_some(room)
     }
 
     /// Whether the record at an offset has been read since it was written there.

@@ -1,6 +1,6 @@
 //! The background lane: it does the jobs that the node gives a client that writes.
 
-use fabric::hooks::{Mistake, planted};
+use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
     SegmentId, Version,
     control::{Extent, Job, Keep, ToNode},
@@ -9,6 +9,7 @@ use layouts::{
 
 use super::{
     large_values::verify,
+    sweep::sweep,
     victim::{Cleaned, clean},
 };
 use crate::{
@@ -72,19 +73,45 @@ async fn clean_all(
     victims: &[Extent],
     keep: Keep,
 ) -> Result<(), Stop> {
-    let session = worker.session().clone();
+    let mut with_gaps = Vec::new();
     for &victim in victims {
-        let Cleaned { moved_bytes, evicted_keys, .. } = clean(worker, victim, keep).await?;
-        worker.reports().add_cleaned(victim.segment, moved_bytes, evicted_keys);
-        let mut control = session.control();
-        if control.allocator.is_awaited() || session.geometry.shape().evicts {
-            worker.reports().send_cleaned(&mut control.outbox);
+        match clean(worker, victim, keep).await? {
+            cleaned if cleaned.has_gap => with_gaps.push((victim.segment, cleaned)),
+            cleaned => report(worker, victim.segment, cleaned),
         }
-        if control.is_closing {
+        // A sweep reads the whole index, so victims share one, unless a call waits for them.
+        let (is_closing, is_awaited) = {
+            let control = worker.session().control();
+            (control.is_closing, control.allocator.is_awaited())
+        };
+        if is_closing {
             break;
+        } else if is_awaited {
+            sweep_all(worker, &mut with_gaps).await?;
         }
     }
+    sweep_all(worker, &mut with_gaps).await
+}
+
+async fn sweep_all(
+    worker: &mut Worker<impl SessionLane>,
+    victims: &mut Vec<(SegmentId, Cleaned)>,
+) -> Result<(), Stop> {
+    let segments: Vec<_> = victims.iter().map(|it| it.0).collect();
+    let Some((_, first)) = victims.first_mut() else { return Ok(()) };
+    reached("a victim had a gap");
+    first.moved_bytes = first.moved_bytes.saturating_add(sweep(worker, &segments).await?);
+    victims.drain(..).for_each(|(segment, cleaned)| report(worker, segment, cleaned));
     Ok(())
+}
+
+fn report(worker: &mut Worker<impl SessionLane>, victim: SegmentId, cleaned: Cleaned) {
+    let session = worker.session().clone();
+    worker.reports().add_cleaned(victim, cleaned.moved_bytes, cleaned.evicted_keys);
+    let mut control = session.control();
+    if control.allocator.is_awaited() || session.geometry.shape().evicts {
+        worker.reports().send_cleaned(&mut control.outbox);
+    }
 }
 
 async fn verify_all(

@@ -16,7 +16,7 @@ use layouts::{
     Address, Geometry, Moment,
     control::{Contents, Fate, Keep},
     index::{KeyHash, Leaf, Slot},
-    record::{self, Header, Record},
+    record::{self, Header, Mark, Record},
 };
 
 use super::chunk::Chunk;
@@ -29,11 +29,13 @@ use crate::{
         },
         index::{Buckets, Cause, Probe, Probed, rebuild},
     },
-    state::Context,
+    state::{Context, Guess},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
+    /// The record is unmarked, so a copy of its page that names it is very likely right.
+    Guess,
     Look,
     Swap,
     /// Reads the end of a bulk record, which the chunk does not hold.
@@ -93,6 +95,18 @@ impl Relocation {
         }
     }
 
+    /// Takes the slot from the copy of its page, if that has the record's word.
+    fn guess(&mut self, address: Address, cx: &mut Context) {
+        self.step = Step::Look;
+        if self.probe.aim(cx).is_some()
+            && let Guess::Word(slot, word) = cx.guess(self.probe.leaf, self.probe.hash)
+            && word.address() == address
+        {
+            reached("the cleaner took a slot from a copy");
+            (self.slot, self.word, self.step) = (self.probe.slot_address(slot), word, Step::Swap);
+        }
+    }
+
     /// Says whether the record is known to need nothing more.
     fn look(&mut self, address: Address, batch: &Batch, cx: &mut Context) -> Result<bool, Error> {
         Ok(match self.probe.absorb(batch, cx)? {
@@ -108,6 +122,7 @@ impl Relocation {
         (self.slot, self.word) = (self.probe.slot_address(place), word);
         if buckets.need_confirming() || place.is_empty() && buckets.leave_absence_in_doubt() {
             self.probe.confirm();
+            self.step = Step::Look;
             return false;
         }
         self.trust_buckets()
@@ -133,12 +148,16 @@ impl Relocation {
             let Some(copy) = cx.allocate_record(contents, bytes, self.expiry) else {
                 return Posted::Starved(Shortage { contents, bytes });
             };
-            let out = batch.write(copy.address, bytes);
+            let out = batch.append(copy.address, bytes);
             out.copy_from_slice(&chunk.bytes[self.offset as usize..end as usize]);
             record::restamp(out, chunk.stamp(self.offset, &cx.geometry), copy.stamp(&cx.geometry));
             self.copy = Some(copy.address);
         }
-        self.span = batch.cas(self.slot, self.word.0, successor(self.word, self.copy).0);
+        let new = successor(self.word, self.copy);
+        self.span = match planted(Mistake::CleanerDoesNotMark) {
+            true => batch.cas(self.slot, self.word.0, new.0),
+            false => cx.marks.swap(self.slot, [self.word, new], cx.view.epoch(), batch),
+        };
         // A copy starts with no reference bit, which is CLOCK's second chance used up. But a large
         // value is evicted by the age of its whole segments, which this move does not change.
         if self.word.is_large()
@@ -220,6 +239,9 @@ impl Relocations {
         *it = Relocation::BLANK;
         (it.offset, it.bytes, it.probe.hash, it.expiry, it.verdict) =
             (offset, bytes, hash, expiry, verdict);
+        if header.mark(chunk.stamp(offset, geometry)) == Mark::Unmarked {
+            it.step = Step::Guess;
+        }
         self.count += 1;
     }
 
@@ -268,14 +290,20 @@ impl Machines for Relocating<'_> {
 
     async fn begin(&mut self, section: &mut Pinned<impl SessionLane>) -> u64 {
         let all = first(self.all.len());
+        for it in self.all.iter().filter(|it| it.step == Step::Guess && !section.is_mapped()) {
+            section.cx.prefetch_guess(it.probe.hash);
+        }
         section.fast_path(self, all).await
     }
 
     #[inline]
     fn post(&mut self, index: usize, batch: &mut Batch, cx: &mut Context) -> Posted<Leaf> {
         let it = &mut self.all[index];
+        if it.step == Step::Guess {
+            it.guess(self.chunk.start + it.offset, cx);
+        }
         match it.step {
-            Step::Look => {
+            Step::Guess | Step::Look => {
                 it.probe.post(batch, cx);
                 Posted::Verbs
             }
@@ -301,6 +329,7 @@ impl Machines for Relocating<'_> {
             it.step = Step::Swap;
             false
         } else if batch.word(it.span) == it.word.0 {
+            cx.note_word(it.probe.hash, it.slot, successor(it.word, it.copy));
             if it.word.is_live() {
                 it.count(self.chunk, &mut self.totals, cx);
             }

@@ -1,4 +1,4 @@
-//! Empties a victim whose bytes cannot be trusted, by going through the whole index.
+//! Empties victims whose bytes cannot be trusted, by going through the whole index.
 //!
 //! A damaged record is moved as it is, so that its key goes on reading as corrupt.
 
@@ -15,29 +15,32 @@ use crate::protocol::{
     index::{Cause, read_page, rebuild},
 };
 
-/// Returns how many bytes it moved.
-pub async fn sweep(worker: &mut Worker<impl SessionLane>, victim: SegmentId) -> Result<u32, Stop> {
+/// Empties some victims in one pass. Returns how many bytes it moved.
+pub async fn sweep(
+    worker: &mut Worker<impl SessionLane>,
+    victims: &[SegmentId],
+) -> Result<u32, Stop> {
     let (mut cursor, mut moved_bytes) = (Some(KeyHash(0)), 0);
     while let Some(hash) = cursor {
         worker.deadline().renew();
         cursor = worker
             .pinned_with_memory(async |section| {
-                sweep_page(section, hash, victim, &mut moved_bytes).await
+                sweep_page(section, hash, victims, &mut moved_bytes).await
             })
             .await?;
     }
     Ok(moved_bytes)
 }
 
-/// Returns the hash to go on from: the same, unless the page was seen to be free of the victim.
+/// Returns the hash to go on from: the same, unless the page was seen to be free of the victims.
 async fn sweep_page(
     section: &mut Pinned<impl SessionLane>,
     hash: KeyHash,
-    victim: SegmentId,
+    victims: &[SegmentId],
     moved_bytes: &mut u32,
 ) -> Result<Option<KeyHash>, Abort> {
     let (page, geometry) = (read_page(section, hash).await?, section.cx.geometry);
-    let in_victim = |address| geometry.segment_of(address) == Some(victim);
+    let in_victim = |address| geometry.segment_of(address).is_some_and(|it| victims.contains(&it));
     let named: Vec<_> =
         page.slots_where(|it| it.names_record() && in_victim(it.address())).collect();
     if in_victim(page.leaf.page) || named.iter().any(|(_, word)| word.is_frozen()) {
@@ -59,13 +62,14 @@ async fn move_slot(
     word: Slot,
 ) -> Result<u32, Abort> {
     let (geometry, bytes) = (section.cx.geometry, word.class().bytes());
-    let mut copy = None;
+    let (mut copy, mut has_sound_head) = (None, false);
     section.batch.clear();
     let is_worth_keeping = word.is_live() && section.cx.view.can_follow(word);
     if let Some(from) = section.cx.view.stamp(word.address()).filter(|_| is_worth_keeping) {
         let span = section.batch.read(word.address(), bytes);
         section.slow_round_trip().await?;
         let mut record = section.batch.data(span).to_vec();
+        has_sound_head = Header::read(&record).is_some_and(|it| it.is_sound(from));
         // If this client dies, the node keeps its segment up to the last sound record. So a
         // damaged one is followed by a sound one that nothing names.
         let expiry = Record::parse(&record, from).map(|it| it.header.expiry());
@@ -89,7 +93,13 @@ async fn move_slot(
         copy = Some(target.address);
     }
     let slot = geometry.slot_address(leaf.page, position as u32);
-    let found = section.batch.cas(slot, word.0, successor(word, copy).0);
+    let (new, Pinned { batch, cx, .. }) = (successor(word, copy), &mut *section);
+    // A damaged word may name the middle of another record, which a mark would damage too. No reader
+    // trusts a record whose head is not sound.
+    let found = match has_sound_head {
+        true => cx.marks.swap(slot, [word, new], cx.view.epoch(), batch),
+        false => batch.cas(slot, word.0, new.0),
+    };
     section.round_trip().await?;
     let Some(copy) = copy else {
         if word.is_live() && word.is_large() {

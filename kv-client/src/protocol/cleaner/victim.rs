@@ -12,7 +12,6 @@ use layouts::{
 use super::{
     chunk::Chunk,
     relocation::{Relocations, Totals},
-    sweep::sweep,
 };
 use crate::protocol::{
     engine::{SessionLane, Stop, Worker},
@@ -34,21 +33,16 @@ pub struct Cleaned {
     pub has_gap: bool,
 }
 
-/// Sees to it that nothing names anything in a victim.
+/// Sees to it that nothing names any sound record or page in a victim.
 pub async fn clean(
     worker: &mut Worker<impl SessionLane>,
     victim: Extent,
     keep: Keep,
 ) -> Result<Cleaned, Stop> {
-    let mut cleaned = match victim.contents.is_pages() {
-        true => clean_pages(worker, victim).await?,
-        false => clean_records(worker, victim, keep).await?,
-    };
-    if cleaned.has_gap {
-        reached("a victim had a gap");
-        cleaned.moved_bytes += sweep(worker, victim.segment).await?;
+    match victim.contents.is_pages() {
+        true => clean_pages(worker, victim).await,
+        false => clean_records(worker, victim, keep).await,
     }
-    Ok(cleaned)
 }
 
 async fn clean_pages(
@@ -125,6 +119,13 @@ async fn clean_records(
         let (now, mut needed) = (worker.session().clock.now(), None);
         while offset < first + bytes && needed.is_none() {
             while offset < first + bytes && needed.is_none() && !relocations.is_full() {
+                if let Some(room) =
+                    chunk.unnamed_at(offset - first, victim.used - offset, &geometry)
+                {
+                    reached("the cleaner skipped an unnamed record");
+                    offset += room;
+                    continue;
+                }
                 match chunk.record_at(offset - first, victim.used - offset, &geometry) {
                     Found::Record(record, room) => {
                         relocations.add(&chunk, offset - first, (record, room), now, &geometry);

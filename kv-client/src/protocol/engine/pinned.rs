@@ -16,7 +16,6 @@ use fabric::{
 use layouts::{
     Address,
     control::{ToNode, least_patience},
-    record,
 };
 
 use super::{
@@ -61,10 +60,9 @@ pub struct Pinned<L> {
 
 impl<L: SessionLane> Pinned<L> {
     pub(super) fn new(session: Arc<Session>, lane: L, deadline: Deadline) -> Self {
-        let head_slack = if lane.mapping().is_some() { 0 } else { record::OPTIONAL_BYTES };
         Self {
             flushes: session.flushes,
-            cx: Context::new(session, head_slack),
+            cx: Context::new(session, lane.mapping().is_some()),
             batch: Batch::default(),
             deadline,
             lane,

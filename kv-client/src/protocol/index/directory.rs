@@ -3,8 +3,13 @@
 //! The words of one round are read in no order. That is enough: a split is final, so any page
 //! that they yield was current at some moment of the round.
 
-use fabric::{Batch, Verb};
-use layouts::index::{DirectoryWord, KeyHash, Leaf, TrieNode};
+use std::ops::Range;
+
+use fabric::Batch;
+use layouts::{
+    Address,
+    index::{DirectoryWord, KeyHash, Leaf, TrieNode},
+};
 
 use crate::{
     Error,
@@ -14,6 +19,9 @@ use crate::{
 
 /// How many levels one round reads.
 const LEVELS: u8 = 8;
+/// How many neighbours a wide search reads on each level. A cached directory that lacks one page
+/// is likely to lack those beside it.
+const WIDTH: u64 = 32;
 /// The levels that a new session reads at once: 64 KiB, which is all for two million keys.
 const TOP_DEPTH: u8 = 12;
 
@@ -22,23 +30,42 @@ const TOP_DEPTH: u8 = 12;
 pub struct Path {
     /// Where to start: at the root, or at a node that is known to be split.
     depth: u8,
+    is_wide: bool,
     first_verb: u16,
 }
 
 impl Path {
     /// A search that relies on the path having a node at this depth.
     pub const fn below(depth: u8) -> Self {
-        Self { depth: depth.saturating_sub(1), first_verb: 0 }
+        Self { depth: depth.saturating_sub(1), is_wide: false, first_verb: 0 }
     }
 
-    fn nodes(self, hash: KeyHash, cx: &Context) -> impl Iterator<Item = TrieNode> + use<> {
+    /// Likewise, and it also learns the pages near the one that it is for.
+    pub const fn wide_below(depth: u8) -> Self {
+        Self { is_wide: true, ..Self::below(depth) }
+    }
+
+    /// For each level of a round: the node on the path, and the numbers of those that are read with it.
+    fn levels(
+        self,
+        hash: KeyHash,
+        cx: &Context,
+    ) -> impl Iterator<Item = (TrieNode, Range<u64>)> + use<> {
+        let width = if self.is_wide { WIDTH } else { 1 };
         let deepest = cx.geometry.shape().depth_cap.min(self.depth + LEVELS - 1);
-        (self.depth..=deepest).map(move |depth| TrieNode::on_path(hash, depth))
+        (self.depth..=deepest).map(move |depth| {
+            let (node, width) = (TrieNode::on_path(hash, depth), width.min(1 << depth));
+            let first = node.number() / width * width;
+            (node, first..first + width)
+        })
     }
 
     pub fn post(&mut self, hash: KeyHash, batch: &mut Batch, cx: &Context) {
         self.first_verb = batch.verbs().len() as u16;
-        self.nodes(hash, cx).for_each(|node| _ = batch.read(cx.geometry.node_address(node), 8));
+        for (node, Range { start, end }) in self.levels(hash, cx) {
+            let first = Address(cx.geometry.node_address(node).0 - 8 * (node.number() - start));
+            batch.read(first, 8 * (end - start) as u32);
+        }
     }
 
     /// The leaf, or none if it lies deeper and another round is needed.
@@ -48,26 +75,33 @@ impl Path {
         batch: &Batch,
         cx: &mut Context,
     ) -> Result<Option<Leaf>, Error> {
-        let mut parent = DirectoryWord::Inherited;
-        for (node, verb) in self.nodes(hash, cx).zip(&batch.verbs()[self.first_verb.into()..]) {
-            let Verb::Read { span, .. } = *verb else { continue };
-            let word = DirectoryWord::from_word(batch.word(span));
-            if matches!(word, DirectoryWord::Split(_))
+        let verbs = &batch.verbs()[self.first_verb.into()..];
+        let levels: Vec<_> =
+            self.levels(hash, cx).zip(verbs.iter().map(|it| it.target().1)).collect();
+        let word = |node: TrieNode| {
+            let ((_, numbers), span) = levels.iter().find(|it| it.0.1.contains(&node.number()))?;
+            let bytes = batch.data(*span).as_chunks().0[(node.number() - numbers.start) as usize];
+            Some(DirectoryWord::from_word(u64::from_le_bytes(bytes)))
+        };
+        let page = |node: TrieNode| {
+            let parent = node.parent().and_then(word).unwrap_or(DirectoryWord::Inherited);
+            word(node)?.page(node, parent, &cx.geometry)
+        };
+        let nodes = levels.iter().flat_map(|it| it.0.1.clone()).filter_map(TrieNode::from_number);
+        let found: Vec<_> = nodes.filter_map(|node| Some((node, Some(page(node)?)))).collect();
+        let is_split = |node: TrieNode| {
+            matches!(word(node), Some(DirectoryWord::Split(_)))
                 && node.depth() < cx.geometry.shape().depth_cap
-            {
-                (parent, self.depth) = (word, node.depth());
-                continue;
-            }
-            let page = word.page(node, parent, &cx.geometry).ok_or_else(|| {
-                Error::corrupt(format_args!(
-                    "word {} of the directory names no page",
-                    node.number()
-                ))
-            })?;
-            cx.view.learn_directory(&[(node, Some(page))]);
-            return Ok(Some(Leaf { node, page }));
+        };
+        let leaf = levels.iter().map(|it| it.0.0).find(|&it| !is_split(it)).map(|node| {
+            let why = format_args!("word {} of the directory names no page", node.number());
+            page(node).map(|page| Leaf { node, page }).ok_or_else(|| Error::corrupt(why))
+        });
+        if leaf.is_none() {
+            self.depth = levels.last().map_or(0, |it| it.0.0.depth());
         }
-        Ok(None)
+        cx.view.learn_directory(&found);
+        leaf.transpose()
     }
 }
 

@@ -23,6 +23,8 @@ enum Step {
     Start,
     Resolve,
     Buckets,
+    /// Reads all of the page in place of the buckets, for a copy.
+    Page,
     Confirm,
 }
 
@@ -99,7 +101,8 @@ impl Probe {
     /// out to read the directory.
     #[inline(always)]
     pub fn aim(&mut self, cx: &mut Context) -> Option<[Address; 2]> {
-        let unknown = |&depth: &u8| (self.step, self.path) = (Step::Resolve, Path::below(depth));
+        let unknown =
+            |&depth: &u8| (self.step, self.path) = (Step::Resolve, Path::wide_below(depth));
         let leaf = cx.view.leaf(self.hash).inspect_err(unknown).ok()?;
         Some(self.turn_to(leaf, cx))
     }
@@ -111,6 +114,11 @@ impl Probe {
         let addresses = [address(first), address(second)];
         (self.leaf, self.step, self.addresses) = (leaf, Step::Buckets, addresses);
         addresses
+    }
+
+    /// Has a probe that is aimed read the whole page next, and keep a copy.
+    pub fn fetch_page(&mut self) {
+        self.step = Step::Page;
     }
 
     /// Makes the next round ask the directory. Otherwise it reads the buckets again.
@@ -135,20 +143,37 @@ impl Probe {
         if self.step == Step::Start {
             self.aim(cx);
         }
-        if self.step != Step::Buckets {
-            return self.path.post(self.hash, batch, cx);
-        }
-        for (span, address) in self.spans.iter_mut().zip(self.addresses) {
-            *span = batch.read(address, cx.geometry.bucket_bytes());
+        let size = cx.geometry.bucket_bytes();
+        match self.step {
+            Step::Start | Step::Resolve | Step::Confirm => self.path.post(self.hash, batch, cx),
+            Step::Page => self.spans[0] = batch.read(self.leaf.page, cx.geometry.page_bytes()),
+            Step::Buckets if cx.geometry.has_adjacent_buckets() => {
+                let Span { offset, .. } = batch.read(self.addresses[0], 2 * size);
+                self.spans = [offset, offset + size].map(|offset| Span { offset, bytes: size });
+            }
+            Step::Buckets => self.spans = self.addresses.map(|it| batch.read(it, size)),
         }
     }
 
     #[inline]
     pub fn absorb<'a>(&mut self, batch: &'a Batch, cx: &mut Context) -> Result<Probed<'a>, Error> {
-        if self.step != Step::Buckets {
-            return self.absorb_path(batch, cx);
-        }
-        Ok(Probed::Buckets(self.scan([batch.data(self.spans[0]), batch.data(self.spans[1])], cx)))
+        let bytes = match self.step {
+            Step::Start | Step::Resolve | Step::Confirm => return self.absorb_path(batch, cx),
+            Step::Page => self.absorb_page(batch.data(self.spans[0]), cx),
+            Step::Buckets => std::array::from_fn(|bucket| {
+                let bytes = batch.data(self.spans[bucket]);
+                cx.note_bucket(self.leaf, self.addresses[bucket], bytes);
+                bytes
+            }),
+        };
+        Ok(Probed::Buckets(self.scan(bytes, cx)))
+    }
+
+    fn absorb_page<'a>(&mut self, page: &'a [u8], cx: &Context) -> [&'a [u8]; 2] {
+        cx.keep_copy(self.leaf, page);
+        self.step = Step::Buckets;
+        let size = cx.geometry.bucket_bytes() as usize;
+        self.addresses.map(|it| &page[(it.0 - self.leaf.page.0) as usize..][..size])
     }
 
     #[inline(always)]

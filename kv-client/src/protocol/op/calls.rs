@@ -164,7 +164,7 @@ struct Calls<'a, 'b, 'c, M> {
 impl<M: CallMachine> Calls<'_, '_, '_, M> {
     /// Readies an operation for each call. Returns the calls that are to run.
     #[inline(always)]
-    fn prepare(&mut self, section: &Pinned<impl SessionLane>) -> u64 {
+    fn prepare(&mut self, section: &mut Pinned<impl SessionLane>) -> u64 {
         let mut active = 0;
         let all = self.calls.iter().zip(&mut *self.results).zip(&mut *self.machines);
         for (index, ((call, result), machine)) in all.enumerate() {
@@ -176,7 +176,7 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
                 *machine.operation() = Operation::BLANK;
                 continue;
             }
-            machine.operation().reset(call.key, section);
+            machine.operation().reset(call, section);
             active |= u64::from(result.outcome.is_pending()) << index;
         }
         if self.calls.len() > 1 {

@@ -160,7 +160,8 @@ impl Commit {
             let bytes = record::transfer_bytes(record::OPTIONAL_BYTES).min(old.class().bytes());
             self.replaced = batch.read(old.address(), bytes);
         }
-        self.cas = batch.cas(lookup.slot, old.0, new.0);
+        cx.marks.post_unnamed(batch);
+        self.cas = cx.marks.swap(lookup.slot, [old, new], cx.view.epoch(), batch);
         // A renewal moves a large value's record but not its segments. Set the new record's
         // reference bit, or eviction would take the value for unread.
         if old.is_large() && matches!(self.change, Change::Renew) && cx.geometry.shape().evicts {
@@ -212,7 +213,11 @@ impl Commit {
         let expiry = self.change.ttl(call).expiry(|| cx.clock.now());
         let header = Header::new(call.key.len(), body.len(), expiry, size);
         let record = self.allocate(header, hash, version, cx).map_err(Unwritten::Starved)?;
-        let out = batch.write(record.address, header.end().next_multiple_of(8) as u32);
+        let out = match header.end() as u32 {
+            // Up to here a size class is exact to 16 bytes, so a window's records leave no gaps.
+            ..=1024 => batch.append(record.address, self.written.class().bytes()),
+            bytes => batch.write(record.address, bytes.next_multiple_of(8)),
+        };
         header.encode(out, call.key, body, self.version, record.stamp(&cx.geometry));
         Ok(())
     }
@@ -290,6 +295,7 @@ impl Commit {
             cx.note_garbage(old.address(), old.class().bytes());
         }
         let new = self.word_after(old);
+        cx.marks.note_swap(old, new, cx.view.epoch());
         let had_expired = self.replaced != Span::NONE && self.absorb_replaced(old, batch, cx);
         // A record that only a deleted word names stays in `written`, to be counted as garbage.
         if new.is_live()

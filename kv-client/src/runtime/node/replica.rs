@@ -27,9 +27,9 @@ impl NodeClient {
         self.connection().session.control().map.requested()
     }
 
-    /// Has its session's address cache use no more than this.
+    /// Has its session's caches use no more than this.
     pub fn resize_cache(&self, bytes: usize) {
-        self.connection().session.addresses.as_ref().inspect(|it| it.resize(bytes));
+        self.connection().session.caches.as_ref().inspect(|it| it.resize(bytes));
     }
 
     /// Ends the session, and so every wait on its lanes.

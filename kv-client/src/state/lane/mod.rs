@@ -1,7 +1,10 @@
 //! What one lane remembers.
 
+mod cached;
 mod clock;
 mod garbage;
+mod habits;
+mod marks;
 mod references;
 mod reports;
 mod segments;
@@ -14,15 +17,17 @@ use layouts::{
     Address, Geometry, Moment,
     control::{Contents, DeadBytes},
     index::KeyHash,
+    record,
 };
 
-use self::{
-    clock::SectionClock, references::References, reports::Urgency, segments::OpenSegments,
-    view::View,
-};
 pub use self::{
+    cached::Guess,
     reports::{Reports, SendGarbage},
     segments::Allocation,
+};
+use self::{
+    clock::SectionClock, habits::Habits, marks::Marks, references::References, reports::Urgency,
+    segments::OpenSegments, view::View,
 };
 use super::{epoch::EpochSlot, session::Session};
 
@@ -37,6 +42,11 @@ pub struct Context {
     pub segments: OpenSegments,
     pub reports: Reports,
     pub references: References,
+    pub marks: Marks,
+    pub habits: Habits,
+    uses_caches: bool,
+    /// How many lookups have lacked a copy since the lane last fetched a page.
+    misses: u32,
     /// How much to read of a record beyond its header and key, for the fields that it may have
     /// between them. On a mapping more bytes cost a cache line and a second read costs little, so
     /// there it is nothing until a record has had such fields.
@@ -49,7 +59,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(session: Arc<Session>, head_slack: usize) -> Self {
+    pub fn new(session: Arc<Session>, is_mapped: bool) -> Self {
         let slot = session.add_lane();
         Self {
             geometry: session.geometry,
@@ -58,7 +68,11 @@ impl Context {
             segments: OpenSegments::new(session.clone()),
             reports: Reports::new(&session.geometry),
             references: References::new(session.clone()),
-            head_slack,
+            marks: Marks::new(session.clone()),
+            habits: Habits::default(),
+            uses_caches: !is_mapped && session.caches.is_some(),
+            misses: 0,
+            head_slack: if is_mapped { 0 } else { record::OPTIONAL_BYTES },
             finds_deleted_slots: session.is_replica,
             recalls_obeyed: slot.recalls_obeyed(),
             slot,

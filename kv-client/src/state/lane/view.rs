@@ -6,21 +6,13 @@
 
 use std::sync::Arc;
 
-use fabric::{
-    hooks::{Mistake, planted},
-    invariant,
-};
+use fabric::invariant;
 use layouts::{
     Address, Epoch, Stamp,
     index::{KeyHash, Leaf, Slot, TrieNode},
 };
 
-use crate::state::{
-    address_cache::{KeyId, SeenSlot},
-    directory::Table,
-    epoch::EpochSlot,
-    session::Session,
-};
+use crate::state::{directory::Table, epoch::EpochSlot, session::Session};
 
 #[derive(Debug)]
 pub struct View {
@@ -91,6 +83,12 @@ impl View {
         self.table.find(hash).or_else(|_| self.leaf_from_current_table(hash))
     }
 
+    /// Like [`Self::leaf`], but it may lag behind what other lanes have learned.
+    #[inline(always)]
+    pub fn known_leaf(&self, hash: KeyHash) -> Option<Leaf> {
+        self.table.find(hash).ok()
+    }
+
     #[cold]
     fn leaf_from_current_table(&mut self, hash: KeyHash) -> Result<Leaf, u8> {
         self.table = self.session.directory.table();
@@ -102,34 +100,5 @@ impl View {
     pub fn learn_directory(&mut self, nodes: &[(TrieNode, Option<Address>)]) {
         self.session.directory.learn(nodes, |page| self.stamp(page).is_none());
         self.table = self.session.directory.table();
-    }
-
-    /// A key's entry in the address cache, if it can still be trusted.
-    #[inline]
-    pub fn cached_slot(&self, id: Option<KeyId>) -> Option<SeenSlot> {
-        invariant!(self.is_pinned(), "I4: an address is trusted only under a pin");
-        self.session.cached_slot(id?)
-    }
-
-    /// Puts a key's slot and its word in the address cache, or removes the entry if the word shows
-    /// that the slot is of no more use.
-    #[inline(always)]
-    pub fn cache_slot(&self, id: Option<KeyId>, address: Address, word: Slot) {
-        if let Some(id) = id {
-            self.update_cache(id, address, word);
-        }
-    }
-
-    fn update_cache(&self, id: KeyId, address: Address, word: Slot) {
-        let Some(cache) = &self.session.addresses else { return };
-        // The word may have been read before a retirement that the session has heard of since. With
-        // the later epoch, the entry would pass for newer than that retirement.
-        let is_late = planted(Mistake::TagAtCallEnd);
-        let epoch = if is_late { self.session.epochs.current() } else { self.epoch };
-        if word.names_record() && !word.is_frozen() && self.can_follow(word) {
-            cache.insert(id, SeenSlot { address, word, epoch });
-        } else {
-            cache.remove(id);
-        }
     }
 }

@@ -12,6 +12,7 @@ use std::{
 
 use clap::Parser;
 use farkv_simulator::{CLUSTER_MISTAKES, MISTAKES, Mistake, Run};
+use layouts::Format;
 
 /// Runs FarKV's client and node on a simulated fabric, with faults.
 #[derive(Parser)]
@@ -22,6 +23,9 @@ struct Arguments {
     /// Simulate a cluster, and not one node
     #[arg(long)]
     cluster: bool,
+    /// Give every region this format, and not the one that the seed picks
+    #[arg(long)]
+    format: Option<Format>,
     /// How many seeds to run at once
     #[arg(long, default_value = "1")]
     threads: NonZeroUsize,
@@ -53,7 +57,7 @@ fn mistake(name: &str) -> Result<Mistake, String> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, cluster, threads, mistake, keep_going, trace } = Arguments::parse();
+    let Arguments { seeds, cluster, format, threads, mistake, keep_going, trace } = Arguments::parse();
     let (seeds, started) = (Mutex::new(seeds), Instant::now());
     let next_seed = || seeds.lock().ok()?.next();
     let (mut passed, mut failed, mut calls, mut steps) = (0, 0, 0, 0);
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
             let runs = std::iter::from_fn(next_seed).map(|seed| Run {
                 seed,
                 is_cluster: cluster,
+                format,
                 mistake,
                 traces: trace,
             });

@@ -98,7 +98,8 @@ impl Cluster {
         let [seed, skew] = [u64::MAX, self.plan.skew].map(|most| stage.rng().u64(..=most));
         let segments =
             spread(&mut stage.rng(), self.plan.segments.into(), 2 * u64::from(self.plan.segments));
-        let shape = with_segments(layouts::Shape { seed, ..stage.plan.shape }, segments as u32);
+        let shape = layouts::Shape { seed, format: stage.pick_format(), ..stage.plan.shape };
+        let shape = with_segments(shape, segments as u32);
         self.launch(self.new_store(address, Lineage::new), World::new(stage, shape, skew));
     }
 

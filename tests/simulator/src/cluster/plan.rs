@@ -47,6 +47,7 @@ impl Plan {
             fingerprint_bits: pick(rng, &[2, 12, 12]),
             depth_cap: 9,
             evicts,
+            format: Default::default(),
         };
         let mut load = plan::load(rng, &shape);
         load.keys = if is_tight { rng.usize(24..=48) } else { spread(rng, 1, 16) as usize };
@@ -73,7 +74,7 @@ impl Plan {
             as_card: false,
             only_tcp: false,
             is_old: old.hit(rng),
-            cache_bytes: pick(rng, &[0, 2048, 2048, 2048]),
+            cache_bytes: pick(rng, &[0, 2048, 2048, 16_384]),
             timeout: pick(rng, &[lease / 2, 2 * lease, 6 * lease, 6 * lease]),
             lifetime: (rng.u32(..8) == 0).then(|| spread(rng, 1, 20) as u32),
             think: pick(rng, &[1, 10, 40, 100]) * MICROSECOND,

@@ -93,6 +93,7 @@ fn answers(samples: &mut Samples) {
         fingerprint_bits: 12,
         depth_cap: 11,
         evicts: true,
+        format: layouts::Format::V1,
     };
     let admission = Admission {
         shape,

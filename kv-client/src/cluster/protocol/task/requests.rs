@@ -80,6 +80,7 @@ impl Task {
             reference: call.kind.value_use() == ValueUse::Returned,
             // A damaged backup is copied again, but the head's record is the key's value.
             healing: holder > 0 || self.is_healing,
+            cached_slot: call.kind.changes_key(),
             ..Needs::of(Kind::Metadata)
         };
         Request::new(Call::metadata(call.key), Action::Read(needs))

@@ -72,10 +72,14 @@ impl Operation {
 
     /// Goes on from the word that a failed CAS returned.
     fn absorb_loss(&mut self, call: &Call<'_>, found: Slot, cx: &mut Context) -> Option<Outcome> {
-        let Lookup { slot, word: expected, source, .. } = self.lookup;
+        let Lookup { word: expected, source, .. } = self.lookup;
         let is_plain_put = self.commit.change() == Change::Overwrite;
         let mut was_seen = source == Source::Seen || planted(Mistake::DoneFromCachedWord);
         if expected == Slot::EMPTY {
+            if source == Source::Vacant {
+                cx.habits.note_vacancy(true);
+            }
+            self.lookup.has_misguessed = true;
             // Damage has left stray bits in a slot that looks empty. A new page has none.
             if found.is_unused() && !found.is_frozen() {
                 self.step = Step::Rebuild;
@@ -94,10 +98,10 @@ impl Operation {
             }
         }
         // The slot was this key's, so by I1 the word that it holds now is this key's too.
-        cx.view.cache_slot(self.id, slot, found);
+        self.remember(found, cx);
         if !self.lookup.follow(found, cx) {
             reached("a CAS found its slot frozen or dead");
-            self.step = Step::Look;
+            (self.step, self.lookup.has_misguessed) = (Step::Look, true);
             return None;
         }
         // Another plain PUT has won since this call saw the slot. This one counts as having happened

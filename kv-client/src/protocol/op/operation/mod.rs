@@ -7,10 +7,12 @@
 //!      └─> Commit ─> the answer
 //! ```
 //!
-//! With a cached slot, a call that need not read the record goes straight to its CAS. A stale entry
-//! does no harm: the CAS fails, and returns the slot's current word.
+//! With a cached slot, or the empty slot that a page's copy shows for a new key, a call that need not
+//! read the record goes straight to its CAS. A stale word does no harm: the CAS fails, and returns the
+//! slot's current word.
 
 mod loss;
+mod start;
 
 use fabric::{
     Batch, Span,
@@ -37,7 +39,7 @@ use crate::{
         index::{Cause, Finding, Lookup, Needs, Source},
         large::{Destination, Layout, Progress},
     },
-    state::{Context, KeyId, SeenSlot},
+    state::{Context, KeyId},
     types::{Kind, ValueUse},
 };
 
@@ -46,7 +48,7 @@ pub type Stepped = Result<Option<Outcome>, Error>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Step {
-    /// Asks the address cache.
+    /// Asks the caches.
     Start,
     Look,
     /// The CAS that decides the call.
@@ -85,7 +87,7 @@ pub struct Operation {
     pub(super) tries_left: u8,
     pub(crate) lookup: Lookup,
     pub(crate) commit: Commit,
-    /// What the address cache knows the key by, where there is a cache.
+    /// What the address cache knows the key by, if the call uses that cache.
     id: Option<KeyId>,
     pub(super) predecessors: Predecessors,
     /// Of the record that it has described.
@@ -103,6 +105,7 @@ impl Needs {
             reference: kind.value_use() == ValueUse::Returned,
             deleted_slot: kind.creates_key(),
             healing: kind.heals(),
+            cached_slot: kind.changes_key(),
         }
     }
 }
@@ -121,19 +124,19 @@ impl Operation {
 
     /// Readies it for a call, in place: a copy of fresh fields would stall on their stores.
     #[inline(always)]
-    pub(super) fn reset(&mut self, key: &[u8], section: &Pinned<impl SessionLane>) {
+    pub(super) fn reset(&mut self, call: &Call<'_>, section: &mut Pinned<impl SessionLane>) {
         fabric::invariant!(
             self.commit.is_idle(),
             "the last call left a record or a transfer behind"
         );
+        self.lookup = Self::BLANK.lookup;
+        self.lookup.probe.hash = KeyHash::of(call.key, &section.cx.geometry);
+        self.predecessors = Predecessors::NONE;
         // On mapped memory the buckets are as near as any cache.
         (self.step, self.tries_left, self.id) = match section.is_mapped() {
             true => (Step::Look, MAPPED_TRIES, None),
-            false => (Step::Start, TRIES, section.cx.session.identify(key)),
+            false => (Step::Start, TRIES, self.prefetch(call, &mut section.cx)),
         };
-        self.lookup = Self::BLANK.lookup;
-        self.lookup.probe.hash = KeyHash::of(key, &section.cx.geometry);
-        self.predecessors = Predecessors::NONE;
     }
 
     pub(crate) fn restart(&mut self) {
@@ -160,20 +163,17 @@ impl Operation {
         cx: &mut Context,
     ) -> Posted<Obstacle> {
         if self.step == Step::Start {
-            self.step = Step::Look;
-            if let Some(SeenSlot { address, word, .. }) = cx.view.cached_slot(self.id) {
-                self.lookup.start_at(address, word, Source::Cached);
-                // An answer from a cached word could be stale, so only a change is acted on.
-                if let Effect::Change(change) = rules::decide(call, self.current_by_word()) {
-                    self.plan(Step::Commit, change, cx);
-                }
-            }
+            self.start(call, needs, cx);
         }
         match self.step {
             Step::Start | Step::Look => self.lookup.post(call.key, needs, batch, cx),
             Step::Commit | Step::DeleteExpired => {
                 match self.commit.post(call, &self.lookup, batch, cx) {
                     Ok(()) => {}
+                    Err(_) if self.is_unconfirmed_store() => {
+                        self.step = Step::Look;
+                        self.lookup.post(call.key, needs, batch, cx);
+                    }
                     Err(Unwritten::Starved(shortage)) => return Posted::Starved(shortage),
                     Err(Unwritten::Bulk) => return Posted::Blocked(Obstacle::BulkWrite),
                 }
@@ -181,6 +181,7 @@ impl Operation {
                     self.ahead = read_ahead::post(self.lookup.word, batch, cx);
                 }
             }
+            // It needs no mark. A record that a healer cannot match with its key passes for no reader's.
             Step::Heal(_) => {
                 self.step =
                     Step::Heal(batch.cas(self.lookup.slot, self.lookup.word.0, Slot::DEAD.0));
@@ -215,9 +216,19 @@ impl Operation {
         cx: &mut Context,
     ) -> Outcome {
         let (word, outcome) = self.commit.absorb_win(self.lookup.word, batch, cx);
-        cx.view.cache_slot(self.id, self.lookup.slot, word);
+        if self.lookup.source == Source::Vacant {
+            cx.habits.note_vacancy(false);
+        }
+        self.remember(word, cx);
         self.lookup.word = word;
         if self.step == Step::DeleteExpired { rules::if_absent(call) } else { outcome }
+    }
+
+    /// Tells the caches of a word that the key's slot has held in this section.
+    #[inline(always)]
+    fn remember(&self, word: Slot, cx: &Context) {
+        cx.note_word(self.lookup.hash(), self.lookup.slot, word);
+        self.id.inspect(|&id| cx.cache_slot(id, self.lookup.slot, word));
     }
 
     /// Takes the results of its verbs, unless it [has won](Self::has_won).
@@ -252,9 +263,12 @@ impl Operation {
         let Lookup { source, word: before, .. } = self.lookup;
         let finding = self.lookup.absorb(call.key, needs, batch, cx)?;
         let Lookup { slot, word, .. } = self.lookup;
-        let has_learned = source == Source::Candidate && self.lookup.source == Source::Seen;
-        if has_learned || source == Source::Cached && word != before {
-            cx.view.cache_slot(self.id, slot, word);
+        let has_learned = matches!(source, Source::Candidate | Source::Guessed)
+            && self.lookup.source == Source::Seen;
+        if let Some(id) = self.id
+            && (has_learned || source == Source::Cached && word != before)
+        {
+            cx.cache_slot(id, slot, word);
         }
         Ok(finding)
     }
@@ -429,7 +443,8 @@ impl Operation {
                 cx.reports.add_uncounted_garbage();
             }
         }
-        cx.view.cache_slot(self.id, self.lookup.slot, Slot::DEAD);
+        self.id.inspect(|&id| cx.cache_slot(id, self.lookup.slot, Slot::DEAD));
+        self.lookup.has_misguessed = true;
         self.restart();
         rules::if_healed(call).filter(|_| has_removed_record)
     }
@@ -471,7 +486,7 @@ impl Operation {
         self.step == Step::Look
     }
 
-    /// Goes to its lookup, past the address cache.
+    /// Goes to its lookup, past the caches.
     pub(crate) fn look_up(&mut self) {
         self.step = Step::Look;
     }
@@ -479,12 +494,12 @@ impl Operation {
     /// Goes straight to a CAS that expects this word.
     pub(crate) fn commit_at(
         &mut self,
-        seen: SeenSlot,
+        seen: crate::state::SeenSlot,
         change: Change,
         word: NewWord,
         cx: &mut Context,
     ) {
-        self.lookup.start_at(seen.address, seen.word, Source::Seen);
+        self.lookup.start_at(seen.address, seen.word, Source::Seen, cx);
         self.commit.plan(change, word, cx);
         self.step = Step::Commit;
     }

@@ -6,6 +6,10 @@
 //!
 //! - A candidate that has shown another key is never read again.
 //! - Any later word in the key's own slot is the key's too, so the lookup can follow it directly.
+//!
+//! `shortcut` has the ways in which a lookup starts from a cache, and not from the buckets.
+
+mod shortcut;
 
 use fabric::{Batch, Span, hooks::reached};
 use layouts::{
@@ -14,6 +18,7 @@ use layouts::{
     record::{self, Header, Record},
 };
 
+use self::shortcut::Reads;
 use super::probe::{Buckets, Probe, Probed};
 use crate::{Error, state::Context};
 
@@ -31,6 +36,8 @@ pub struct Needs {
     pub deleted_slot: bool,
     /// That a slot whose record is damaged is made dead, where others would report the damage.
     pub healing: bool,
+    /// That the address cache is asked first and learns the key's slot, because the key is to be written.
+    pub cached_slot: bool,
 }
 
 /// How the lookup came by its word.
@@ -40,6 +47,10 @@ pub enum Source {
     Probing,
     /// The word's fingerprint matches, and its record is still to be read.
     Candidate,
+    /// A copy of the page has the word, with the key's fingerprint. It may be stale, or another key's.
+    Guessed,
+    /// A copy of the page has the slot as the empty one that the key would take.
+    Vacant,
     /// The word was the key's in an earlier section, and may be stale.
     Cached,
     /// The word was the key's at some moment of this section.
@@ -83,6 +94,10 @@ pub struct Lookup {
     suspect_word: Slot,
     /// The header of the candidate's record made no sense, so all of the record is read next.
     reads_whole: bool,
+    /// What confirms a word that is guessed or cached.
+    reads: Reads,
+    /// Whether a guess has been wrong. Starting over keeps this, or the same guess could be made for ever.
+    pub has_misguessed: bool,
     slot_span: Span,
     record_span: Span,
 }
@@ -104,6 +119,8 @@ impl Lookup {
             suspect: SlotSet::NONE,
             suspect_word: Slot::EMPTY,
             reads_whole: false,
+            reads: Reads::Both,
+            has_misguessed: false,
             slot_span: Span::NONE,
             record_span: Span::NONE,
         }
@@ -120,14 +137,8 @@ impl Lookup {
         (self.word != Slot::EMPTY || !self.vacancy.is_empty()) && !self.is_frozen
     }
 
-    /// Starts from a word that the key's slot is known to have held.
-    #[inline(always)]
-    pub fn start_at(&mut self, slot: Address, word: Slot, source: Source) {
-        (self.slot, self.word, self.source) = (slot, word, source);
-    }
-
     pub fn start_over(&mut self) {
-        *self = Self::new(self.hash());
+        *self = Self { has_misguessed: self.has_misguessed, ..Self::new(self.hash()) };
     }
 
     /// Takes a later word of the key's slot. If the slot is the key's no longer, or its page is
@@ -146,17 +157,20 @@ impl Lookup {
     pub fn post(&mut self, key: &[u8], needs: Needs, batch: &mut Batch, cx: &mut Context) {
         match self.source {
             Source::Probing => return self.probe.post(batch, cx),
-            // The slot and the record are read together, in no order. That is enough: a record
-            // never changes (I2), so it is the key's value if the slot still holds its word.
-            Source::Cached => self.slot_span = batch.read(self.slot, 8),
+            Source::Guessed | Source::Vacant | Source::Cached => {
+                if self.reads != Reads::Record {
+                    self.slot_span = batch.read(self.slot, 8);
+                }
+                if self.reads == Reads::Slot {
+                    return;
+                }
+            }
             Source::Candidate | Source::Seen => {}
         }
-        if self.word.is_live() || self.source != Source::Cached {
-            let (address, bytes) = self.record(key, needs, cx);
-            self.record_span = batch.read(address, bytes);
-            if needs.reference && cx.references.note_read(self.word) {
-                batch.touch(cx.references.bit(address));
-            }
+        let (address, bytes) = self.record(key, needs, cx);
+        self.record_span = batch.read(address, bytes);
+        if needs.reference && cx.references.note_read(self.word) {
+            batch.touch(cx.references.bit(address));
         }
     }
 
@@ -183,16 +197,11 @@ impl Lookup {
     ) -> Result<Finding<'a>, Error> {
         match self.source {
             Source::Probing => return self.absorb_probe(needs, batch, cx),
-            Source::Cached => {
-                let word = Slot(batch.word(self.slot_span));
-                if word != self.word || !word.is_live() {
-                    return Ok(if self.follow(word, cx) {
-                        Finding::Word
-                    } else {
-                        Finding::Nothing
-                    });
+            Source::Vacant => return Ok(self.confirm_vacancy(batch, cx)),
+            Source::Guessed | Source::Cached => {
+                if let Some(finding) = self.confirm_word(key, batch, cx) {
+                    return Ok(finding);
                 }
-                self.source = Source::Seen;
             }
             Source::Candidate | Source::Seen => {}
         }
@@ -319,15 +328,8 @@ impl Lookup {
         if self.source == Source::Seen {
             return Finding::Damaged;
         }
-        // A damaged copy of this key would not hash to this very slot. So a stored key that does is
-        // another's, and its value need not be checked.
         let stored = Header::read(bytes).and_then(|header| header.key(bytes));
-        let is_anothers = stored.is_some_and(|stored| {
-            let (hash, bucket) =
-                (KeyHash::of(stored, &cx.geometry), self.probe.bucket(self.candidate, cx));
-            stored != key
-                && page::could_own(hash, self.probe.leaf.node, bucket, self.word, &cx.geometry)
-        });
+        let is_anothers = stored.is_some_and(|stored| self.is_anothers(stored, key, cx));
         if stored.is_none() && bytes.len() < self.word.class().bytes() as usize {
             self.reads_whole = true;
             return Finding::Nothing;
@@ -337,6 +339,15 @@ impl Lookup {
             self.suspect_candidate();
         }
         self.pass_over()
+    }
+
+    /// Whether the key in the candidate's record is another's. A damaged copy of this key would not hash
+    /// to this very slot, so the record's value need not be checked.
+    fn is_anothers(&self, stored: &[u8], key: &[u8], cx: &Context) -> bool {
+        let (hash, bucket) =
+            (KeyHash::of(stored, &cx.geometry), self.probe.bucket(self.candidate, cx));
+        stored != key
+            && page::could_own(hash, self.probe.leaf.node, bucket, self.word, &cx.geometry)
     }
 
     #[cold]

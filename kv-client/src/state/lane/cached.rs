@@ -1,0 +1,166 @@
+//! A session's caches, as a lane uses them inside a pinned section.
+
+use fabric::{
+    hooks::{Mistake, planted, reached},
+    invariant,
+};
+use layouts::{
+    Address,
+    index::{KeyHash, Leaf, Slot, SlotSet},
+};
+
+use super::Context;
+use crate::state::cache::{Caches, KeyId, SeenSlot};
+
+/// A page is fetched at this many misses, so a client that makes few calls fetches none.
+const MISSES_TO_FETCH: u8 = 3;
+/// It is fetched again when retirements have voided this many words that were wanted. Their buckets
+/// have then cost as many bytes as the page does.
+const MISSES_TO_REFRESH: u8 = 32;
+/// Where the index is over twice the budget, a lane fetches one page in this many of its misses. That
+/// adds at most a sixth to their bytes.
+const MISSES_PER_FETCH: u32 = 128;
+/// One copy is about as good as another there, so a lane replaces one only in this many.
+const MISSES_PER_REPLACEMENT: u32 = 1024;
+
+/// What the copy of a key's page suggests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Guess {
+    /// This slot alone has had the key's fingerprint, and has held this word. It may be another key's.
+    Word(SlotSet, Slot),
+    /// No slot has had the fingerprint. Whoever has inserted the key since has taken this slot, or found
+    /// it taken (I1).
+    Vacancy(SlotSet),
+    /// Several slots have had it, or the buckets are full.
+    Unclear,
+    /// The one word with the fingerprint names a segment that has been retired.
+    Outdated,
+    NoCopy,
+}
+
+impl Context {
+    /// None on a mapping, where the index is as near as any cache.
+    #[inline(always)]
+    fn caches(&self) -> Option<&Caches> {
+        invariant!(self.view.is_pinned(), "I4: an address is trusted only under a pin");
+        self.session.caches.as_ref().filter(|_| self.uses_caches)
+    }
+
+    /// Starts to load what [`Self::guess`] reads. False if there is no copy.
+    #[inline(always)]
+    pub fn prefetch_guess(&self, hash: KeyHash) -> bool {
+        let (Some(caches), Some(leaf)) = (self.caches(), self.view.known_leaf(hash)) else {
+            return false;
+        };
+        caches.pages.prefetch(leaf, hash.buckets(&self.geometry))
+    }
+
+    #[inline(always)]
+    pub fn guess(&self, leaf: Leaf, hash: KeyHash) -> Guess {
+        let (epochs, buckets) = (&self.session.epochs, hash.buckets(&self.geometry));
+        let Some(copy) = self.caches().and_then(|it| it.pages.buckets(leaf, buckets, epochs))
+        else {
+            return Guess::NoCopy;
+        };
+        let scan = copy.scan(hash.fingerprint(&self.geometry));
+        let is_passed_over = planted(Mistake::InsertPastDeletedWord)
+            && copy.word(scan.matching, epochs).is_some_and(|it| !it.is_live());
+        match scan.matching {
+            slot if slot != slot.any() => Guess::Unclear,
+            slot if !slot.is_empty() && !is_passed_over => {
+                copy.word(slot, epochs).map_or(Guess::Outdated, |word| Guess::Word(slot, word))
+            }
+            _ if scan.empty.is_empty() => Guess::Unclear,
+            _ => Guess::Vacancy(scan.empty.first_in_probe_order()),
+        }
+    }
+
+    /// Counts a lookup that a guess did not serve. Says whether its page has now earned a fetch.
+    pub fn earns_fetch(&mut self, leaf: Leaf, guess: Guess) -> bool {
+        let (needed, Some(caches)) = (
+            match guess {
+                Guess::NoCopy => MISSES_TO_FETCH,
+                Guess::Outdated => MISSES_TO_REFRESH,
+                _ => return false,
+            },
+            self.session.caches.as_ref().filter(|_| self.uses_caches),
+        ) else {
+            return false;
+        };
+        let (placement, pages) = (&caches.pages.placement, self.session.directory.pages());
+        self.misses = self.misses.saturating_add(1);
+        if placement.note_miss(leaf.node) < needed || caches.most_copies() == 0 {
+            return false;
+        }
+        let price = match placement.has_room(leaf.node, caches.share_of_copies(pages)) {
+            true if pages <= 2 * caches.most_copies() => 0,
+            true => MISSES_PER_FETCH,
+            false => MISSES_PER_REPLACEMENT,
+        };
+        // The prices are for real pages. Those of tests are smaller, and cheaper.
+        let is_earned = self.misses >= price * self.geometry.page_slots() / 1008;
+        if is_earned {
+            self.misses = 0;
+            placement.note_fetching(leaf.node);
+        }
+        is_earned
+    }
+
+    /// Keeps a copy of a page that has been read in this section.
+    pub fn keep_copy(&self, leaf: Leaf, bytes: &[u8]) {
+        reached("a page was copied");
+        let (seen, pages) = (self.view.epoch(), self.session.directory.pages());
+        self.caches().inspect(|it| it.keep_copy(leaf, bytes, seen, pages));
+    }
+
+    /// Patches the copy of a page with a bucket that has been read in this section.
+    #[inline]
+    pub fn note_bucket(&self, leaf: Leaf, address: Address, bytes: &[u8]) {
+        let Some(caches) = self.caches() else { return };
+        let words = bytes.as_chunks().0.iter().map(|it| Slot(u64::from_le_bytes(*it)));
+        caches.pages.patch(leaf, address, words, self.view.epoch(), &self.session.epochs);
+    }
+
+    /// Patches the copy of a hash's page with a word that has been seen in this section.
+    #[inline(always)]
+    pub fn note_word(&self, hash: KeyHash, slot: Address, word: Slot) {
+        if let Some(caches) = self.caches()
+            && let Some(leaf) = self.view.known_leaf(hash)
+        {
+            let (seen, epochs) = (self.view.epoch(), &self.session.epochs);
+            caches.pages.patch(leaf, slot, [word].into_iter(), seen, epochs);
+        }
+    }
+
+    /// What the address cache, if it is used, knows a key by. Its entry starts to load.
+    #[inline(always)]
+    pub fn identify(&self, key: &[u8]) -> Option<KeyId> {
+        self.uses_caches.then(|| self.session.identify(key))?
+    }
+
+    /// A key's entry in the address cache, unless it is void or in a page that is known to be replaced.
+    #[inline]
+    pub fn cached_slot(&self, id: KeyId, hash: KeyHash) -> Option<SeenSlot> {
+        self.caches()?;
+        let seen = self.session.cached_slot(id)?;
+        let is_elsewhere = |leaf: Leaf| {
+            seen.address.0.wrapping_sub(leaf.page.0) >= self.geometry.page_bytes().into()
+        };
+        (!self.view.known_leaf(hash).is_some_and(is_elsewhere)).then_some(seen)
+    }
+
+    /// Puts a key's slot and its word in the address cache, or removes the entry if the word shows
+    /// that the slot is of no more use.
+    pub fn cache_slot(&self, id: KeyId, address: Address, word: Slot) {
+        let Some(caches) = self.caches() else { return };
+        // The word may have been read before a retirement that the session has heard of since. With
+        // the later epoch, the entry would pass for newer than that retirement.
+        let is_late = planted(Mistake::TagAtCallEnd);
+        let epoch = if is_late { self.session.epochs.current() } else { self.view.epoch() };
+        if word.names_record() && !word.is_frozen() && self.view.can_follow(word) {
+            caches.keep_address(id, SeenSlot { address, word, epoch });
+        } else {
+            caches.addresses.remove(id);
+        }
+    }
+}
