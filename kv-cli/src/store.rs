@@ -65,7 +65,7 @@ pub fn stats(node: &NodeFlags, json: bool, out: &mut impl Write) -> Result<Statu
     Ok(Status::Done)
 }
 
-fn table(stats: &Stats) -> [(&'static str, String); 14] {
+fn table(stats: &Stats) -> [(&'static str, String); 15] {
     let node = &stats.node;
     let share = |bytes: u64| {
         format!("{} ({:.1}%)", ByteSize(bytes), 100.0 * bytes as f64 / node.region_bytes as f64)
@@ -83,6 +83,7 @@ fn table(stats: &Stats) -> [(&'static str, String); 14] {
     let hit_rate = stats.hit_rate.map_or("no gets yet".to_owned(), |rate| {
         format!("{:.1}% ({} hits, {} misses)", 100.0 * rate, stats.hits, stats.misses)
     });
+    let formats = stats.formats.iter().map(u32::to_string);
     let uptime = stats.uptime_seconds.map(|it| Duration::from_secs(it as u64));
     let or_unknown =
         |text: Option<String>| text.unwrap_or("unknown: a node is too old to say".into());
@@ -105,6 +106,7 @@ fn table(stats: &Stats) -> [(&'static str, String); 14] {
         ("node cpu", format!("{:.3} s", node.cpu_micros as f64 / 1e6)),
         ("hit rate", hit_rate),
         ("policy", format!("{} when full", stats.when_full.name())),
+        ("format", or_unknown(formats.reduce(|all, next| format!("{all}, {next}")))),
         ("uptime", or_unknown(uptime.map(|it| humantime::format_duration(it).to_string()))),
         (
             "version",

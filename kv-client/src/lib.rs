@@ -63,8 +63,8 @@ pub mod simulation {
             index::load_directory,
             inspect::{Audit, Depth, audit_page, scan_page},
             op::{
-                CallResult, Holdup, Hurry, Merged, OnShortage, Outcome, Sink, attempt_calls,
-                run_calls,
+                CallResult, Holdup, Hurry, Merged, OnShortage, Operation, Outcome, Sink,
+                attempt_calls, run_calls,
             },
         },
         runtime::{Contention, Loss, Queue, Window},

@@ -246,6 +246,7 @@ mod tests {
                 fingerprint_bits: rng.u8(..15),
                 depth_cap: rng.u8(..70),
                 evicts: rng.bool(),
+                format: Format::V1,
             })
             .filter(|shape| Geometry::new(*shape).is_ok())
             .count();

@@ -22,6 +22,7 @@ class Node:
         *,
         listen: str = "127.0.0.1:0",
         when_full: Literal["refuse", "evict"] | None = None,
+        format: Literal[1, 2] | None = None,
         transports: Sequence[str] | None = None,
         lease: Time | None = None,
         region: Path | None = None,

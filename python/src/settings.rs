@@ -41,6 +41,8 @@ pub fn config(settings: &Bound<'_, PyDict>) -> PyResult<Config> {
 
     let mut config = settings.take("size", size)?.map_or_else(Config::default, Config::new);
     config = settings.apply(config, "when_full", policy, Config::when_full)?;
+    let format = |it: &Value| plain::<i64>(it)?.to_string().parse().map_err(invalid);
+    config = settings.apply(config, "format", format, Config::format)?;
     config = settings.apply(config, "lease", time, Config::lease)?;
     config = settings.apply(config, "region", file, Config::region)?;
     config = settings.apply(config, "durability", durability, Config::durability)?;

@@ -1,13 +1,13 @@
-//! Times raw READs of a node's region, for `kv doctor`.
+//! Measures a client for the programs and the tests.
 //!
-//! The bytes that are read mean nothing, so an empty store and a read-only token will do. No verb
+//! `kv doctor` has raw READs of the region timed. The bytes that are read mean nothing, so an empty store and a read-only token will do. No verb
 //! changes the region, and each round trip has its own pinned section, so no retirement waits long.
 
 use std::time::{Duration, Instant};
 
 use layouts::SegmentId;
 
-use crate::{Client, Error, runtime::block_on};
+use crate::{Client, Cost, Error, runtime::block_on};
 
 /// Each measurement starts no round trip after this long, once it has the fewest.
 const SPAN: Duration = Duration::from_millis(200);
@@ -19,6 +19,21 @@ const LARGE_READ_BYTES: u32 = 64 << 10;
 const LARGE_READS: u32 = 16;
 
 impl Client {
+    /// What the cleaning jobs of its session have cost at the transport. On `shm` that leaves out lookups.
+    #[doc(hidden)]
+    pub fn cleaning_cost(&self) -> Cost {
+        let cost = self.route.with_connected(|it| it.session().control().cleaning_cost);
+        cost.unwrap_or_default()
+    }
+
+    /// The memory of its session's page copies, and of its address cache.
+    #[doc(hidden)]
+    pub fn cached_bytes(&self) -> [usize; 2] {
+        let bytes =
+            self.route.with_connected(|it| it.session().caches.as_ref().map(|it| it.bytes()));
+        bytes.flatten().unwrap_or_default()
+    }
+
     /// The median time of a READ of one word, and how many were timed.
     #[doc(hidden)]
     pub fn measure_latency(&self) -> Result<(Duration, usize), Error> {

@@ -47,6 +47,9 @@ pub struct Stats {
     /// How long the node has been running. For a cluster, the shortest among its nodes. None if a node
     /// is too old to say.
     pub uptime_seconds: Option<f64>,
+    /// The format of the node's region. For a cluster, each format among its nodes. Empty if a node is too
+    /// old to say.
+    pub formats: Vec<u32>,
     /// Segments, clients and cleaning.
     #[serde(flatten)]
     pub node: NodeStats,
@@ -133,6 +136,7 @@ impl Client {
             hit_rate: (gets > 0.0).then(|| hits as f64 / gets),
             when_full: if evicts { Policy::Evict } else { Policy::Refuse },
             version: releases(&profiles),
+            formats: Vec::from_iter(BTreeSet::from_iter(profiles.iter().map(|it| it.format))),
             uptime_seconds: profiles
                 .iter()
                 .map(|it| it.uptime_micros)

@@ -20,10 +20,7 @@ use super::{
     steering::Steering,
     threads::{self, block_on},
 };
-use crate::{
-    protocol::cleaner::serve_jobs,
-    state::lock,
-};
+use crate::{protocol::cleaner::serve_jobs, state::lock};
 
 /// How soon, and at last how often, it looks whether a section that holds an answer back has ended.
 const FIRST_LOOK: Duration = Duration::from_micros(100);

@@ -27,7 +27,7 @@ pub type LanePool = Pool<PooledLane>;
 #[derive(Debug)]
 pub struct PooledLane {
     pub worker: LaneWorker,
-    operations: Vec<Operation>,
+    pub operations: Vec<Operation>,
     counts: Arc<Counts>,
 }
 

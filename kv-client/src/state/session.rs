@@ -41,6 +41,8 @@ pub(crate) struct Control {
     pub job: Option<Job>,
     /// Whether a lane has taken a job, and not ended it.
     pub is_on_job: bool,
+    /// What the jobs that have ended cost at the transport.
+    pub cleaning_cost: fabric::Cost,
     pub is_closing: bool,
     pub map: MapGate,
     suspension: Suspension,
@@ -101,6 +103,7 @@ impl Session {
             allocator: Allocator::new(&geometry),
             job: None,
             is_on_job: false,
+            cleaning_cost: Default::default(),
             is_closing: false,
             suspension: Suspension::Running,
             is_set_back: false,
@@ -401,17 +404,6 @@ impl Session {
     pub(crate) fn identify(&self, key: &[u8]) -> Option<KeyId> {
         let cache = &self.caches.as_ref()?.addresses;
         Some(cache.identify(key)).inspect(|&id| cache.prefetch(id))
-    }
-
-    /// A key's entry in the address cache, unless a retirement has voided it.
-    #[inline]
-    pub(crate) fn cached_slot(&self, id: KeyId) -> Option<SeenSlot> {
-        let seen = self.caches.as_ref()?.addresses.get(id)?;
-        if self.is_unretired(seen) {
-            return Some(seen);
-        }
-        reached("a retirement voided a cache entry");
-        None
     }
 
     /// Whether neither the slot's segment nor its record's has been retired since the word was seen.

@@ -259,7 +259,11 @@ impl EventLoop {
 
     fn profile(&self) -> Profile {
         let uptime_micros = self.started.0.elapsed().as_micros() as u64;
-        Profile { version: env!("CARGO_PKG_VERSION").to_owned(), uptime_micros }
+        Profile {
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            uptime_micros,
+            format: self.node.format() as u32,
+        }
     }
 
     fn stats(&self) -> NodeStats {

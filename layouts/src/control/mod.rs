@@ -158,6 +158,8 @@ pub struct Profile {
     pub version: String,
     /// How long it has been running, in microseconds.
     pub uptime_micros: u64,
+    /// The number of its region's format.
+    pub format: u32,
 }
 
 /// What a client of a cluster takes a node to be.

@@ -298,7 +298,7 @@ mod tests {
     use crate::{Address, Epoch};
 
     pub fn stamp(offset: u32, generation: u64) -> Stamp {
-        Stamp::new(7, Address(offset.into()), Epoch(generation))
+        Stamp::new(7, Address(offset.into()), Epoch(generation), false)
     }
 
     pub fn encoded(key: &[u8], value: &[u8], expiry: Moment, stamp: Stamp) -> Vec<u8> {
@@ -335,6 +335,29 @@ mod tests {
                 assert!(!is_sound || !header.contains(&(bit / 8)), "bit {bit}");
             }
         }
+    }
+
+    #[test]
+    fn a_mark_leaves_a_record_sound_and_damage_to_it_reads_as_marked() {
+        let [here, there] = [0, 16].map(|at| Stamp::new(7, Address(at), Epoch(1), true));
+        let mut bytes = encoded(b"key", b"8 bytes.", Moment::NEVER, here);
+        let mark = |bytes: &[u8], at| Record::parse(bytes, at).map(|it| it.header.mark(at));
+        assert_eq!(mark(&bytes, here), Some(Mark::Unmarked));
+        for bit in 0..bytes.len() * 8 {
+            let mut damaged = bytes.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert_eq!(mark(&damaged, here), (bit / 8 == 7).then_some(Mark::Marked), "bit {bit}");
+        }
+        bytes[7] = Mark::Unnamed.byte(here);
+        assert_eq!(
+            (mark(&bytes, here), unnamed_room(&bytes, here)),
+            (Some(Mark::Unnamed), Some(32))
+        );
+        restamp(&mut bytes, here, there);
+        assert_eq!(
+            (mark(&bytes, there), unnamed_room(&bytes, there)),
+            (Some(Mark::Unmarked), None)
+        );
     }
 
     #[test]

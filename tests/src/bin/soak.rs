@@ -16,6 +16,9 @@ struct Arguments {
     /// rdma, shm or tcp; those that boot guests always use rdma
     #[arg(long, global = true, default_value = "shm")]
     transport: Transport,
+    /// The format of the nodes' regions [default: 2]
+    #[arg(long, global = true)]
+    format: Option<layouts::Format>,
     #[command(subcommand)]
     scenario: Scenario,
 }
@@ -55,6 +58,7 @@ enum Scenario {
     EtcdLoad(scenarios::EtcdLoad),
     StoreDown(scenarios::StoreDown),
     Fleet(scenarios::Fleet),
+    Verbs(scenarios::Verbs),
     #[command(hide = true)]
     Puppet,
     Fixtures(farkv_tests::fixtures::Fixtures),
@@ -76,7 +80,8 @@ fn main() -> ExitCode {
     )
 }
 
-fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
+fn soak(Arguments { transport, format, scenario }: Arguments) -> Result<()> {
+    format.map(|it| farkv_tests::harness::FORMAT.set(it));
     if !matches!(
         scenario,
         Scenario::Puppet | Scenario::Workloads(scenarios::Workloads { server: Some(_), .. })
@@ -86,6 +91,7 @@ fn soak(Arguments { transport, scenario }: Arguments) -> Result<()> {
     match scenario {
         Scenario::Workloads(it) => it.run(transport),
         Scenario::Guests(it) => it.run(),
+        Scenario::Verbs(it) => it.run(transport),
         Scenario::ServerCpu(it) => it.run(transport),
         Scenario::NodeShare(it) => it.run(transport),
         Scenario::IdleCpu(it) => it.run(transport),

@@ -86,7 +86,8 @@ impl Cluster {
 
     /// Starts a node on loopback, with some flags of its own.
     pub fn add(&mut self, own: &[&str]) -> Result<()> {
-        self.add_as(programs::kv_server(), own)
+        let flags = super::with_format(own.iter().map(|&it| it.to_owned()).collect());
+        self.add_as(programs::kv_server(), &Vec::from_iter(flags.iter().map(String::as_str)))
     }
 
     /// Likewise, with this command for `kv-server`.

@@ -18,11 +18,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use std::sync::OnceLock;
+
 use anyhow::{Result, ensure};
 pub use cluster::Cluster;
 pub use etcd::Etcd;
 pub use guests::{between_guests, in_guest, is_guest};
 pub use host::{Habit, Host};
+use layouts::Format;
 pub use network::Island;
 pub use node::{Node, Target, field};
 pub use process::Process;
@@ -37,6 +40,24 @@ pub const PATIENCE: Duration = Duration::from_secs(120);
 /// What nodes log. Their output is not captured, so it is only errors unless `FARKV_TEST_LOG` says more.
 fn log_level() -> String {
     std::env::var("FARKV_TEST_LOG").unwrap_or_else(|_| "error".into())
+}
+
+/// Set it before any node starts, or it is `FARKV_TEST_FORMAT`, or else 2.
+pub static FORMAT: OnceLock<Format> = OnceLock::new();
+
+/// The format of the nodes whose test names none.
+pub fn format() -> Format {
+    let given =
+        || Some(std::env::var("FARKV_TEST_FORMAT").ok()?.parse().expect("FARKV_TEST_FORMAT"));
+    *FORMAT.get_or_init(|| given().unwrap_or(Format::V2))
+}
+
+/// Adds that format to a node's flags, unless they have one.
+fn with_format(mut flags: Vec<String>) -> Vec<String> {
+    if !flags.iter().any(|it| it == "--format") {
+        flags.extend(["--format".to_owned(), format().to_string()]);
+    }
+    flags
 }
 
 /// Waits until something holds.

@@ -124,7 +124,7 @@ impl Node {
         let common = ["--log", &log_level(), "--size", &size, "--lease", &lease];
         let mut flags: Vec<_> = flags.iter().chain(&common).map(|&it| it.to_owned()).collect();
         flags.extend(["--transport".to_owned(), format!("{transport},tcp")]);
-        Self::run(programs::kv_server(), flags, transport)
+        Self::run(programs::kv_server(), super::with_format(flags), transport)
     }
 
     /// Like [`Node::start`], with more flags.

@@ -14,6 +14,7 @@ mod growth;
 mod restarts;
 mod signals;
 mod stragglers;
+mod verbs;
 mod workloads;
 mod writers;
 
@@ -30,6 +31,7 @@ pub use growth::Grow;
 pub use restarts::{PowerCut, Reopen, Restarts};
 pub use signals::{Signals, judge_round};
 pub use stragglers::{Fleet, SlowClient, StoppedReader, Store};
+pub use verbs::Verbs;
 pub use workloads::{Guests, Workloads};
 pub use writers::{BusyWriters, LargeInTurn, LightWriters};
 

@@ -175,7 +175,7 @@ fn conduct<S: Store>(store: &S, shared: &Shared, handles: &[Handle]) -> Result<R
     }
 
     let cpu_before = store.server_cpu().context("cannot read the server's processor time")?;
-    let own_cpu_before = process_cpu();
+    let (own_cpu_before, cleaning_before) = (process_cpu(), store.cleaning_cost());
     let (measurements, elapsed) = perform(shared, handles, &measured)?;
     let own_cpu = process_cpu() - own_cpu_before;
     // A server that has died must not cost the report that shows it.
@@ -189,6 +189,13 @@ fn conduct<S: Store>(store: &S, shared: &Shared, handles: &[Handle]) -> Result<R
     report.transport = store.transport();
     let cpu = cpu_after.zip(cpu_before).and_then(|(after, before)| after.checked_sub(before));
     report.server_cpu_ms = cpu.map(|cpu| cpu.as_secs_f64() * 1e3);
+    report.cleaning =
+        store.cleaning_cost().zip(cleaning_before).map(|(it, before)| crate::store::Cost {
+            // A new session counts from zero.
+            round_trips: it.round_trips.saturating_sub(before.round_trips),
+            verbs: it.verbs.saturating_sub(before.verbs),
+            bytes: it.bytes.saturating_sub(before.bytes),
+        });
     report.driver_cpu_ms = own_cpu.as_secs_f64() * 1e3;
     let unfinished = measured.work.is_some_and(|work| report.operations < work.end - work.start);
     let out_of_time = (phase == Phase::Load && unfinished).then_some("maxexecutiontime ran out");

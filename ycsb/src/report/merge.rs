@@ -44,6 +44,7 @@ impl Report {
         self.stopped = self.stopped.take().or(other.stopped);
         self.server_cpu_ms =
             self.server_cpu_ms.into_iter().chain(other.server_cpu_ms).reduce(f64::max);
+        other.cleaning.inspect(|&it| *self.cleaning.get_or_insert_default() += it);
         self.driver_cpu_ms += other.driver_cpu_ms;
         for (name, section) in other.sections {
             self.sections.entry(name).or_default().merge(section);

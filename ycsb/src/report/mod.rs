@@ -55,6 +55,9 @@ pub struct Report {
     pub stopped: Option<String>,
     /// The server's own processor time during the phase.
     pub server_cpu_ms: Option<f64>,
+    /// What the client's cleaning jobs cost at the transport, of those that ended during the phase.
+    #[serde(default)]
+    pub cleaning: Option<Cost>,
     /// The processor time of the driver's whole process during the phase. It includes the store's
     /// own threads, such as a cleaner's.
     pub driver_cpu_ms: f64,
@@ -121,6 +124,7 @@ impl Report {
             first_failure: measurements.first_failure.clone().map(|(_, cause)| cause),
             stopped: None,
             server_cpu_ms: None,
+            cleaning: None,
             driver_cpu_ms: 0.0,
             sections: sections.collect(),
         }

@@ -13,6 +13,12 @@ impl Display for Report {
         if let Some(ms) = self.server_cpu_ms {
             writeln!(out, "[OVERALL], ServerCpu(ms), {ms:.3}")?;
         }
+        if let Some(cost) = self.cleaning.filter(|it| it.verbs > 0) {
+            for (measure, total) in [("Verbs", cost.verbs), ("Bytes", cost.bytes)] {
+                let each = total as f64 / self.operations as f64;
+                writeln!(out, "[OVERALL], Cleaning{measure}PerOp, {each:.3}")?;
+            }
+        }
         self.sections.iter().try_for_each(|(name, section)| write(out, &plain(name), section))
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use fabric::RdmaSettings;
 use kv_client::{Client, Replies};
-use kv_server::{Config, Server};
+use kv_server::{Config, Format, Server};
 
 use super::{Call, Cost, Options, Reply, Session, Store};
 use crate::{Plan, note, warn};
@@ -26,7 +26,7 @@ impl FarKv {
             Some(address) => (address.clone(), None),
             None => {
                 let size = options.size.unwrap_or_else(|| node_size(plan));
-                let config = Config::new(size.as_u64()).listen("127.0.0.1:0");
+                let config = Config::new(size.as_u64()).format(Format::V2).listen("127.0.0.1:0");
                 let config = config.rdma(for_own_node(options.rdma.settings())?);
                 let node = Server::start(config.transports(transport.as_slice()))
                     .with_context(|| format!("cannot start a node of {size} (see --size)"))?;
@@ -92,6 +92,10 @@ impl Store for FarKv {
         self.node.is_some()
     }
 
+    fn cleaning_cost(&self) -> Option<Cost> {
+        Some(self.client.cleaning_cost().into())
+    }
+
     fn server_cpu(&self) -> Result<Option<Duration>> {
         Ok(Some(Duration::from_micros(self.client.node_stats()?.cpu_micros)))
     }
@@ -139,7 +143,13 @@ impl Session for Lane<'_> {
 
     #[inline]
     fn cost(&self, index: usize) -> Cost {
-        let kv_client::Cost { round_trips, verbs, bytes, .. } = self.replies.cost(index);
-        Cost { round_trips, verbs, bytes }
+        self.replies.cost(index).into()
+    }
+}
+
+impl From<kv_client::Cost> for Cost {
+    #[inline]
+    fn from(kv_client::Cost { round_trips, verbs, bytes, .. }: kv_client::Cost) -> Self {
+        Self { round_trips, verbs, bytes }
     }
 }

@@ -33,6 +33,11 @@ pub trait Store: Sync {
         true
     }
 
+    /// What the store's client has spent so far on cleaning in the background, if it does any.
+    fn cleaning_cost(&self) -> Option<Cost> {
+        None
+    }
+
     /// The processor time that the store's server has used so far, if it has one.
     fn server_cpu(&self) -> Result<Option<Duration>> {
         Ok(None)

@@ -89,7 +89,7 @@ impl NodeBatch<'_, '_> {
             refusal: None,
         });
         let mut hold = self.hold.take();
-        let sent = transport.with_lane(node, async |worker| {
+        let sent = transport.with_lane(node, async |worker, _| {
             worker.under_map(map, &mut hold, async |it| self.carry_out(it, on_shortage).await).await
         });
         let result = sent.await;

@@ -41,9 +41,14 @@ struct Table {
 }
 
 impl Doubts {
+    #[inline]
+    pub(super) fn has_any(&self) -> bool {
+        self.has_any.load(Ordering::Acquire)
+    }
+
     /// The latest write in doubt on a key.
     pub(super) fn on(&self, key: &[u8]) -> Option<Doubt> {
-        self.has_any.load(Ordering::Acquire).then_some(())?;
+        self.has_any().then_some(())?;
         let table = lock(&self.table);
         table.keys.get(key).copied().or(table.has_overflowed.then_some(table.latest))
     }

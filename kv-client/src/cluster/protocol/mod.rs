@@ -5,6 +5,7 @@
 //!
 //! [`run_replicated`] steps a `task` for each call. A step of a task is a request to each of some
 //! holders, and `batch` carries out one node's requests as a window of the single-node protocol.
+//! A window whose calls need one node each takes the `shortcut` first.
 
 mod batch;
 mod doubts;
@@ -12,6 +13,7 @@ mod flights;
 mod listing;
 mod pass;
 mod replica;
+mod shortcut;
 mod task;
 mod transport;
 mod window;

@@ -38,10 +38,8 @@ impl CasToken {
 
     /// The token that a session's address cache has for a key.
     pub fn cached(key: &[u8], session: &Session) -> Option<Self> {
-        Some(Self {
-            seen: session.cached_slot(session.identify(key)?)?,
-            session: Some(session.number),
-        })
+        let seen = session.caches.as_ref()?.addresses.get(session.identify(key)?)?;
+        Some(Self { seen, session: Some(session.number) }).filter(|it| it.is_valid(session))
     }
 
     /// Whether the slot is the key's own, so that any lookup of the key finds it.

@@ -8,7 +8,10 @@ use membership::{Map, NodeInfo};
 use super::doubts::Doubts;
 use crate::{
     Error,
-    protocol::engine::{SessionLane, Stop, Worker},
+    protocol::{
+        engine::{SessionLane, Stop, Worker},
+        op::Operation,
+    },
 };
 
 /// The nodes of one map, for the time of one call.
@@ -39,12 +42,12 @@ pub trait ReplicaTransport {
     /// A version that no other write has.
     fn new_version(&self) -> Version;
 
-    /// Lends a lane of the session with a node, whatever map that session is under. Unless that is
-    /// hopeless, the error is [`Error::NotApplied`].
+    /// Lends a lane of the session with a node, whatever map that session is under, with the memory that it
+    /// keeps for operations. Unless that is hopeless, the error is [`Error::NotApplied`].
     fn with_lane<T>(
         &self,
         node: u16,
-        work: impl AsyncFnOnce(&mut Worker<Self::Lane>) -> Result<T, Stop>,
+        work: impl AsyncFnOnce(&mut Worker<Self::Lane>, &mut Vec<Operation>) -> Result<T, Stop>,
     ) -> impl Future<Output = Result<T, Error>>;
 
     /// Does some work once on such a lane, if the node serves the session under this very map.
@@ -54,7 +57,7 @@ pub trait ReplicaTransport {
         work: impl AsyncFnOnce(&mut Worker<Self::Lane>) -> Result<T, Stop>,
     ) -> impl Future<Output = Result<T, Error>> {
         let map = self.map().number;
-        self.with_lane(node, async move |it| it.under_map(map, &mut None, work).await)
+        self.with_lane(node, async move |it, _| it.under_map(map, &mut None, work).await)
     }
 
     /// Whether the deadline has passed.

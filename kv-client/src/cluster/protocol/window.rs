@@ -17,13 +17,14 @@ use membership::Map;
 use super::{
     batch::{NodeBatch, Reply},
     flights::Flights,
+    shortcut::{Shortcut, Unconfirmed},
     task::{Purpose, Task, Verdict},
     transport::ReplicaTransport,
 };
 use crate::{
     Call, Error,
     protocol::{
-        engine::{WINDOW, first, indices},
+        engine::{WINDOW, indices},
         op::{CallResult, Holdup, Hurry, OnShortage, Outcome, Predecessors, Sink, Turn},
     },
     state::MapHold,
@@ -44,7 +45,28 @@ pub async fn run_replicated(
     sink: Sink<'_, '_>,
     hurry: Option<Hurry<'_>>,
 ) -> Result<(), Error> {
-    Window { hurry, ..Window::new(Purpose::Call, calls, results, sink) }.run(transport).await
+    let map = transport.map();
+    // A window in a hurry must be able to go on without a node, and only tasks can.
+    let shortcut = hurry.is_none().then(|| Shortcut::plan(calls, &map, transport)).flatten();
+    let mut unconfirmed = Vec::new();
+    if let Some(shortcut) = &shortcut {
+        reached("a window took the shortcut");
+        unconfirmed = shortcut.run((transport, &map), calls, results, sink.values).await;
+        if !results.iter().any(|it| it.outcome.is_pending()) {
+            return Ok(());
+        }
+    }
+    let mut window = Window { hurry, ..Window::new(Purpose::Call, calls, results, sink) };
+    for (index, task) in window.tasks.iter_mut().enumerate() {
+        if shortcut.as_ref().is_some_and(|it| it.has_peeked(index)) {
+            task.forgo_peek();
+        }
+    }
+    for Unconfirmed { call, node, content } in unconfirmed {
+        reached("a shortcut's write waited for a lease");
+        window.tasks[call].take_over_write(content, map.node(node).id, map.number);
+    }
+    Box::pin(window.run(transport)).await
 }
 
 /// Runs a task for each of some keys, `window` at a time, each window within a deadline of its own.
@@ -119,14 +141,16 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
         let mut predecessors = vec![Predecessors::NONE; calls.len()];
         Predecessors::find_by_key(calls, &sink, |index, found| predecessors[index] = found);
         let tasks = calls.iter().map(|call| Task::new(call, purpose)).collect();
+        let pending =
+            (0..).zip(&*results).map(|(index, it)| u64::from(it.outcome.is_pending()) << index);
         Self {
+            active: pending.sum(),
             calls,
             results,
             sink,
             hurry: None,
             tasks,
             predecessors,
-            active: first(calls.len()),
             stalled: 0,
             last_stall: None,
             starved: 0,

@@ -20,9 +20,9 @@ use crate::{
     cluster::protocol::{Doubts, ReplicaTransport, run_replicated},
     protocol::{
         engine::{Stop, Worker},
-        op::{CallResult, Holdup, Hurry, Sink},
+        op::{CallResult, Holdup, Hurry, Operation, Sink},
     },
-    runtime::{Backoff, ConnectedLane, Dialler, GRACE, NodeClient, block_on},
+    runtime::{Backoff, ConnectedLane, Dialler, GRACE, NodeClient, PooledLane, block_on},
 };
 
 const STALL_PAUSES: Backoff = Backoff::new(Duration::from_micros(200), Duration::from_millis(20));
@@ -208,7 +208,7 @@ impl ReplicaTransport for ClusterTransport<'_> {
     async fn with_lane<T>(
         &self,
         node: u16,
-        work: impl AsyncFnOnce(&mut Worker<ConnectedLane>) -> Result<T, Stop>,
+        work: impl AsyncFnOnce(&mut Worker<ConnectedLane>, &mut Vec<Operation>) -> Result<T, Stop>,
     ) -> Result<T, Error> {
         if self.cluster.is_interrupted.load(Relaxed) {
             return Err(Error::not_applied("the client was closed"));
@@ -220,10 +220,10 @@ impl ReplicaTransport for ClusterTransport<'_> {
             }
         };
         let mut lane = replica.check_out(self.deadline.get()).inspect_err(|_| suspect_if_late())?;
-        let worker = &mut lane.as_mut().expect("the lane is live").worker;
+        let PooledLane { worker, operations, .. } = lane.as_mut().expect("the lane is live");
         *worker.deadline() = self.deadline.get();
         worker.lane().share_thread(&replica.lag);
-        let result = work(worker).await;
+        let result = work(worker, operations).await;
         worker.deadline().start();
         if worker.deadline().outlasts(&self.deadline.get()) && self.renewals.get() < MOST_RENEWALS {
             self.renewals.set(self.renewals.get() + 1);

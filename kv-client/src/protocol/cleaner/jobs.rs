@@ -23,7 +23,7 @@ use crate::{
 /// Does jobs until the session ends, or is closing and has none. The deadline bounds each step.
 pub async fn serve_jobs(worker: &mut Worker<impl SessionLane>) {
     let session = worker.session().clone();
-    worker.is_cleaner = true;
+    worker.become_cleaner();
     while !session.has_ended() {
         worker.deadline().renew();
         if worker.settle().await.is_err() {
@@ -60,6 +60,7 @@ async fn work(worker: &mut Worker<impl SessionLane>, job: Job) {
         tracing::warn!("a cleaning job could not be finished: {error}");
     }
     worker.hand_over(SendGarbage::All);
+    worker.count_cleaning();
     let session = worker.session().clone();
     worker.reports().send_cleaned(&mut session.control().outbox);
     session.send(ToNode::JobEnded { stuck: result.is_err() });

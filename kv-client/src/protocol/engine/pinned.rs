@@ -53,6 +53,8 @@ pub struct Pinned<L> {
     late_batch: Option<Garbage>,
     /// All that has been posted outside of windows' own rounds.
     slow_cost: Cost,
+    /// Where a cleaner's lane adds up all of its batches and copies.
+    pub(super) cleaning_cost: Option<Cost>,
     /// Whether this section has moved part of a bulk value.
     has_streamed: bool,
     flushes: bool,
@@ -69,6 +71,7 @@ impl<L: SessionLane> Pinned<L> {
             scratch: Scratch::new(),
             late_batch: None,
             slow_cost: Cost::default(),
+            cleaning_cost: None,
             has_streamed: false,
         }
     }
@@ -137,6 +140,7 @@ impl<L: SessionLane> Pinned<L> {
             return Ok(false);
         };
         self.slow_cost += cost;
+        self.cleaning_cost.iter_mut().for_each(|it| *it += cost);
         result.map(|()| true).map_err(|error| self.note_failure(&error, Garbage::None).stop)
     }
 
@@ -198,6 +202,9 @@ impl<L: SessionLane> Pinned<L> {
             invariant!(self.cx.view.is_pinned(), "I4: verbs are posted only under a pin");
             let garbage =
                 if self.batch.changes_region() { Garbage::Possible } else { Garbage::None };
+            if let Some(cost) = &mut self.cleaning_cost {
+                *cost += Cost::TRIP + self.batch.cost();
+            }
             let result = self.lane.run(&mut self.batch, &mut self.deadline).await;
             result.map_err(|error| self.note_failure(&error, garbage))
         }

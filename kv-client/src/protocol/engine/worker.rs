@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use fabric::{
-    Deadline,
+    Cost, Deadline,
     hooks::{Mistake, planted, reached},
     invariant,
 };
@@ -28,8 +28,6 @@ pub struct Worker<L: SessionLane> {
     pub(super) inner: Pinned<L>,
     /// The keys of the writes in a batch that has timed out.
     unsettled_keys: Vec<KeyHash>,
-    /// Whether it does the node's jobs. A suspension takes the job back, and so ends the work in hand.
-    pub(crate) is_cleaner: bool,
     /// Keeps the session under the map of the work in hand, or of a batch that has timed out (R3).
     #[cfg(feature = "cluster")]
     pub(super) map_hold: Option<crate::state::MapHold>,
@@ -41,7 +39,6 @@ impl<L: SessionLane> Worker<L> {
         Self {
             inner: Pinned::new(session, lane, deadline),
             unsettled_keys: Vec::new(),
-            is_cleaner: false,
             #[cfg(feature = "cluster")]
             map_hold: None,
         }
@@ -63,6 +60,22 @@ impl<L: SessionLane> Worker<L> {
     #[inline]
     pub fn deadline(&mut self) -> &mut Deadline {
         &mut self.inner.deadline
+    }
+
+    /// Makes it the worker that does the node's jobs.
+    pub(crate) fn become_cleaner(&mut self) {
+        self.inner.cleaning_cost = Some(Cost::default());
+    }
+
+    /// Adds what a cleaner has posted since the last call to its session's total.
+    pub(crate) fn count_cleaning(&mut self) {
+        let cost = self.inner.cleaning_cost.as_mut().map(std::mem::take).unwrap_or_default();
+        self.session().control().cleaning_cost += cost;
+    }
+
+    /// A suspension takes a cleaner's job back, and so ends the work in hand.
+    fn is_cleaner(&self) -> bool {
+        self.inner.cleaning_cost.is_some()
     }
 
     /// What it has yet to tell the node.
@@ -116,9 +129,9 @@ impl<L: SessionLane> Worker<L> {
         while self.session().is_halted() {
             if self.session().has_ended() {
                 return Err(Stop::Disconnected);
-            } else if self.is_cleaner && planted(Mistake::KeepJobAfterSuspension) {
+            } else if self.is_cleaner() && planted(Mistake::KeepJobAfterSuspension) {
                 self.session().control().is_on_job = false;
-            } else if self.is_cleaner {
+            } else if self.is_cleaner() {
                 reached("a suspension ended a job");
                 return Err(Stop::Suspended);
             }

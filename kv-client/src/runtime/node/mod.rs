@@ -101,6 +101,10 @@ impl NodeClient {
         self.connection().router.served()
     }
 
+    pub fn session(&self) -> Arc<crate::state::Session> {
+        self.connection().session.clone()
+    }
+
     fn connection(&self) -> Arc<Connection> {
         lock(&self.current).clone()
     }

@@ -24,7 +24,7 @@ use self::{addresses::AddressCache, pages::PageCopies};
 use super::sync::lock;
 
 /// The address cache keeps at least one part in this many of the budget.
-const LEAST_PART: usize = 64;
+const LEAST_PART: usize = 128;
 
 #[derive(Debug)]
 pub struct Caches {
@@ -66,10 +66,11 @@ impl Caches {
         self.pages.placement.frames_in(budget - budget / LEAST_PART)
     }
 
-    /// How many copies are kept of an index with so many pages: all, or else the fewer the larger it is.
+    /// How many copies are kept of an index with so many pages: all that fit while those are nearly
+    /// all, and beyond that the fewer the larger it is.
     pub fn share_of_copies(&self, pages: usize) -> usize {
         let most = self.most_copies();
-        most.saturating_mul(most).div_ceil(pages.max(most).max(1))
+        most.min(most.saturating_mul(most + most / 8).div_ceil(pages.max(1)))
     }
 
     /// Keeps a copy of a page of such an index, which a section pinned at `seen` has read.

@@ -138,15 +138,32 @@ impl Context {
         self.uses_caches.then(|| self.session.identify(key))?
     }
 
-    /// A key's entry in the address cache, unless it is void or in a page that is known to be replaced.
+    /// The slot of a key that the address cache knows, with the latest word that it is known to have held.
+    /// None if that is void, or in a page that is known to have been replaced.
+    ///
+    /// `copied` is what the page's copy has for the key. The copy also learns of the cleaner's moves, and by
+    /// I1 any record that the key's slot has named is the key's.
     #[inline]
-    pub fn cached_slot(&self, id: KeyId, hash: KeyHash) -> Option<SeenSlot> {
-        self.caches()?;
-        let seen = self.session.cached_slot(id)?;
+    pub fn cached_slot(
+        &self,
+        id: KeyId,
+        hash: KeyHash,
+        copied: Option<(Address, Slot)>,
+    ) -> Option<(Address, Slot)> {
+        let mut seen = self.caches()?.addresses.get(id)?;
+        let copied = copied.filter(|it| it.0 == seen.address);
+        if copied.is_some() {
+            seen.word = Slot::EMPTY;
+        }
         let is_elsewhere = |leaf: Leaf| {
             seen.address.0.wrapping_sub(leaf.page.0) >= self.geometry.page_bytes().into()
         };
-        (!self.view.known_leaf(hash).is_some_and(is_elsewhere)).then_some(seen)
+        if !self.session.is_unretired(seen) || self.view.known_leaf(hash).is_some_and(is_elsewhere)
+        {
+            reached("a cache entry was void");
+            return None;
+        }
+        copied.or(Some((seen.address, seen.word)))
     }
 
     /// Puts a key's slot and its word in the address cache, or removes the entry if the word shows

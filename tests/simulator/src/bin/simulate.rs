@@ -57,7 +57,8 @@ fn mistake(name: &str) -> Result<Mistake, String> {
 }
 
 fn main() -> ExitCode {
-    let Arguments { seeds, cluster, format, threads, mistake, keep_going, trace } = Arguments::parse();
+    let Arguments { seeds, cluster, format, threads, mistake, keep_going, trace } =
+        Arguments::parse();
     let (seeds, started) = (Mutex::new(seeds), Instant::now());
     let next_seed = || seeds.lock().ok()?.next();
     let (mut passed, mut failed, mut calls, mut steps) = (0, 0, 0, 0);

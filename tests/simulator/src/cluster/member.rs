@@ -247,11 +247,14 @@ impl ReplicaTransport for Nodes<'_> {
     async fn with_lane<T>(
         &self,
         node: u16,
-        work: impl AsyncFnOnce(&mut LaneWorker) -> Result<T, Stop>,
+        work: impl AsyncFnOnce(
+            &mut LaneWorker,
+            &mut Vec<kv_client::simulation::Operation>,
+        ) -> Result<T, Stop>,
     ) -> Result<T, Error> {
         let work = async |worker: &mut LaneWorker| {
             worker.lane().map.set(Some(self.view.map.number));
-            work(worker).await
+            work(worker, &mut Vec::new()).await
         };
         self.view.clients[usize::from(node)].attempt(self.lane, self.due, work).await.map_err(
             |stop| match stop {

@@ -242,7 +242,7 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
     challenge.set_not_ready("why");
     samples.raw("challenge.more", &challenge.more);
     samples.frame("hello.profile", Hello { opening: Opening::Profile, proof: None });
-    let profile = Profile { version: "1.2.3".into(), uptime_micros: 300 };
+    let profile = Profile { version: "1.2.3".into(), uptime_micros: 300, format: 2 };
     samples.frame("answer.profile", Answer::Ok(profile));
     let request = rdma::Request { from: ENDPOINT, to: PORT, limits: LIMITS, traffic_class: 106 };
     let class = rdma::LinkClass { partition: Some(0x123), service_level: 5 };

@@ -159,6 +159,17 @@ impl Task {
         }
     }
 
+    /// Has it go to every holder, since a read of the backups has not settled its call.
+    pub fn forgo_peek(&mut self) {
+        self.may_peek = false;
+    }
+
+    /// Has it go on from a write of its call's that this head has taken, under the map with this number.
+    pub fn take_over_write(&mut self, content: (Version, Moment), head: NodeId, map: u64) {
+        self.version = content.0;
+        self.own = Some(OwnWrite { content: Some(content), head: Some(head), map });
+    }
+
     /// Whether it may have changed the key.
     pub fn has_written(&self) -> bool {
         self.own.is_some() || self.is_healing

@@ -10,7 +10,7 @@ use crate::{
         index::{Needs, Source},
         op::rules::{self, Change, Effect},
     },
-    state::{Context, KeyId, SeenSlot},
+    state::{Context, Guess, KeyId},
 };
 
 impl Operation {
@@ -26,13 +26,12 @@ impl Operation {
     #[inline(always)]
     pub(super) fn start(&mut self, call: &Call<'_>, needs: Needs, cx: &mut Context) {
         self.step = Step::Look;
-        if !(needs.cached_slot && self.start_at_cached_slot(call.key, cx)) {
-            let guess = self.lookup.guess(cx);
-            let is_served = guess.is_some_and(|it| self.lookup.start_from(it, needs, cx))
-                || !needs.cached_slot && self.start_at_cached_slot(call.key, cx);
-            if !is_served && guess.is_some_and(|it| cx.earns_fetch(self.lookup.probe.leaf, it)) {
-                self.lookup.probe.fetch_page();
-            }
+        let guess = self.lookup.guess(cx);
+        let is_served = needs.cached_slot && self.start_at_cached_slot(call.key, guess, cx)
+            || guess.is_some_and(|it| self.lookup.start_from(it, needs, cx))
+            || !needs.cached_slot && self.start_at_cached_slot(call.key, guess, cx);
+        if !is_served && guess.is_some_and(|it| cx.earns_fetch(self.lookup.probe.leaf, it)) {
+            self.lookup.probe.fetch_page();
         }
         // An answer from a remembered word could be stale, so only a change is acted on.
         if matches!(self.lookup.source, Source::Cached | Source::Vacant)
@@ -43,13 +42,16 @@ impl Operation {
     }
 
     #[inline]
-    fn start_at_cached_slot(&mut self, key: &[u8], cx: &Context) -> bool {
-        self.id = self.id.or_else(|| cx.identify(key));
-        let seen = self.id.and_then(|id| cx.cached_slot(id, self.lookup.hash()));
-        let start = |&SeenSlot { address, word, .. }: &SeenSlot| {
-            self.lookup.start_at(address, word, Source::Cached, cx);
+    fn start_at_cached_slot(&mut self, key: &[u8], guess: Option<Guess>, cx: &Context) -> bool {
+        let copied = match guess {
+            Some(Guess::Word(slot, word)) => Some((self.lookup.probe.slot_address(slot), word)),
+            _ => None,
         };
-        seen.inspect(start).is_some()
+        self.id = self.id.or_else(|| cx.identify(key));
+        let cached = self.id.and_then(|id| cx.cached_slot(id, self.lookup.hash(), copied));
+        cached
+            .inspect(|&(slot, word)| self.lookup.start_at(slot, word, Source::Cached, cx))
+            .is_some()
     }
 
     /// Whether it stores its value because a cache shows the key as absent. If the key is there after
