@@ -59,10 +59,22 @@ pub fn all() -> Vec<Case> {
     cases
 }
 
+/// This program is also built against releases that have only format 1. A method of `Config`'s own
+/// takes precedence over this one.
+#[allow(dead_code)]
+trait OneFormat: Sized {
+    fn format(self, _: u32) -> Self {
+        self
+    }
+}
+
+impl OneFormat for Config {}
+
 pub fn run_all() -> Result<()> {
     let keys = Vec::from_iter((0..KEYS).map(|number| format!("user{number:012}").into_bytes()));
     for cases in all().chunk_by(|one, next| one.value_bytes == next.value_bytes) {
         let config = Config::new(NODE_BYTES).shape(Shape::new(NODE_BYTES, SEED)).lease(PATIENCE);
+        let config = config.format("2".parse()?);
         let node = Server::start(config.listen("127.0.0.1:0").transports(&[Transport::Shm]))?;
         let value = vec![7; cases[0].value_bytes];
         for cases in cases.chunk_by(|one, next| one.lane == next.lane) {
