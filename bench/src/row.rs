@@ -6,6 +6,10 @@ use clap::ValueEnum;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Row {
+    /// The round trips and verbs of new clients, on each region format
+    Counts,
+    /// Workloads A, B and C on tcp, cold, shared and warm, against Valkey and memcached
+    Tcp,
     /// GET on shm, against the floor, papaya, DashMap and LMDB
     Get,
     /// PUT on shm in a steady state, against DashMap and LMDB
@@ -14,8 +18,6 @@ pub enum Row {
     Unix,
     /// Two client processes, against two floor loops
     Scaling,
-    /// Workloads A, B and C on tcp, against Valkey and memcached
-    Tcp,
     /// GET and PUT against a bare loop, and round trips; in a guest if there is no device
     Rdma,
     /// The client's own time on a lane that completes at once

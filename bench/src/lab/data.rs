@@ -29,8 +29,8 @@ impl Data {
         (bytes * 100 / percent_full).next_multiple_of(2 << 20)
     }
 
-    /// The flag for an address cache that is half full with these keys.
+    /// The flag for caches that hold the index, and an address for each of these keys.
     pub fn warm_cache(self) -> String {
-        format!("--cache {}", self.records * 64)
+        format!("--cache {}", self.records * 96)
     }
 }

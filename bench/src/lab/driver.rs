@@ -100,8 +100,7 @@ impl Driver {
 
     /// Does some work on every key once.
     pub fn once_each(self, work: &str) -> Result<Self> {
-        let line = line(&Case::new(work, "sequential", 64));
-        self.perform(&format!("{line} -p operationcount={}", self.data.records))?;
+        self.perform(&Self::counted(&Case::new(work, "sequential", 64), self.data.records))?;
         Ok(self)
     }
 
@@ -119,6 +118,11 @@ impl Driver {
     /// The line for a run of the usual length, with no warm-up.
     pub fn timed(&self, case: &Case) -> String {
         format!("{} -p maxexecutiontime={}", line(case), self.run_time.as_secs_f64())
+    }
+
+    /// The line for a run of so many operations, with no warm-up.
+    pub fn counted(case: &Case, operations: u64) -> String {
+        format!("{} -p operationcount={operations}", line(case))
     }
 
     /// The line for the usual run.
@@ -148,7 +152,12 @@ impl Driver {
 
     /// Has several drivers do a case at once. The run is their sum, but for its mean length.
     pub fn together(drivers: &[&Self], case: &Case) -> Result<Run> {
-        drivers.iter().try_for_each(|driver| driver.send(&driver.usual(case)))?;
+        Self::each_does(drivers, &drivers[0].usual(case))
+    }
+
+    /// Likewise for a line.
+    pub fn each_does(drivers: &[&Self], line: &str) -> Result<Run> {
+        drivers.iter().try_for_each(|driver| driver.send(line))?;
         let mut sum = Run::new();
         for driver in drivers {
             for (name, figure) in counts(&driver.receive()?) {
@@ -218,7 +227,16 @@ fn counts(report: &Report) -> Run {
     ]);
     run.extend(report.server_cpu_ms.map(|ms| ("server_cpu_seconds".into(), ms / 1e3)));
     let costs = report.sections.values().filter_map(|section| section.cost);
-    let round_trips = costs.map(|cost| cost.round_trips).reduce(u64::saturating_add);
-    run.extend(round_trips.map(|count| ("round_trips".into(), count as f64)));
+    for cost in costs {
+        *run.entry("round_trips".into()).or_default() += cost.round_trips as f64;
+        *run.entry("verbs".into()).or_default() += cost.verbs as f64;
+        *run.entry("bytes".into()).or_default() += cost.bytes as f64;
+    }
+    if let Some(cost) = report.cleaning.filter(|it| it.verbs > 0) {
+        run.extend([
+            ("cleaning_verbs".into(), cost.verbs as f64),
+            ("cleaning_bytes".into(), cost.bytes as f64),
+        ]);
+    }
     run
 }

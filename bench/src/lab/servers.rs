@@ -35,7 +35,12 @@ pub struct Server {
 impl Lab<'_> {
     /// A FarKV node. `flags` are more of `kv-server`'s.
     pub fn node(&self, bytes: u64, flags: &str) -> Result<Rc<Server>> {
-        let flags = format!("--listen 127.0.0.1:0 --log warn --format 2 --size {bytes} {flags}");
+        self.node_of_format(2, bytes, flags)
+    }
+
+    pub fn node_of_format(&self, format: u32, bytes: u64, flags: &str) -> Result<Rc<Server>> {
+        let flags =
+            format!("--listen 127.0.0.1:0 --log warn --format {format} --size {bytes} {flags}");
         let mut command = Command::new(sibling("kv-server")?);
         let mut process =
             Process::start(command.args(flags.split_whitespace()).stdout(Stdio::piped()))?;

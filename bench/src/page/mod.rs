@@ -34,10 +34,10 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
         page.text +=
             "**Some rows come from `--quick`, a smoke test. Their figures mean little.**\n\n";
     }
+    // The cold and shared figures lead.
+    results.range(..=Row::Tcp).try_for_each(|(&row, raw)| page.row(row, raw))?;
     page.text += &targets::section(&results);
-    for (&row, raw) in &results {
-        page.row(row, raw)?;
-    }
+    results.range(Row::Get..).try_for_each(|(&row, raw)| page.row(row, raw))?;
     page.node_cpu(&results)?;
     page.text += include_str!("method.md");
     page.text += &conditions(&results);

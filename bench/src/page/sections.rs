@@ -8,7 +8,7 @@ use super::{
     table::{Column, Table, cases, each, figures, label},
 };
 use crate::{
-    raw::{Case, Raw, Results},
+    raw::{Case, Raw, Results, Run},
     row::Row,
     rows::{cluster, instructions, large, names::*},
 };
@@ -68,20 +68,25 @@ impl Page {
                 ));
                 self.table(raw, RATE, &each(&[FARKV, TWO_PROCESSES, FLOOR, TWO_FLOORS], rate));
             }
+            Row::Counts => self.counts(raw),
             Row::Tcp => {
                 self.say(heading(
                     "Workloads A, B and C on `tcp`",
-                    "All are on loopback. The warm client has read every key. The cold one is a new \
-                     process for each run, with no warm-up.",
+                    "All are on loopback. The cold client is a new process for each run, with the default \
+                     cache and no warm-up. The other has written every key, and has a cache for all.",
                 ));
-                self.compare(row, raw, &[FARKV, COLD, VALKEY, MEMCACHED], rate)?;
-                self.table(raw, "round trips", &each(&[FARKV, COLD], round_trips));
+                self.compare(row, raw, &[COLD, FARKV, VALKEY, MEMCACHED], rate)?;
+                self.say(format!(
+                    "Below, {SHARERS} new processes share the keys, and the machine's cores."
+                ));
+                self.table(raw, RATE, &each(&SHARED, rate));
+                self.table(raw, "round trips", &each(&[COLD, SHARED[0], FARKV], round_trips));
             }
             Row::Rdma => self.rdma(raw),
             Row::Lane => {
                 self.say(heading(
                     "The client's own time",
-                    "The \"instant lane\" is `shm` driven as a card's lane is: with the address cache, \
+                    "The \"instant lane\" is `shm` driven as a card's lane is: with the caches, \
                      and every verb in a batch. The times include the driver's and the memory \
                      accesses that a card would do, so they are an upper bound.",
                 ));
@@ -172,6 +177,33 @@ impl Page {
         Ok(())
     }
 
+    fn counts(&mut self, raw: &Raw) {
+        self.say(format!(
+            "## What a new client's call costs\n\nThese are counts, so they hold for any card. Each client has \
+             just connected, has the default cache, and makes its calls 32 at a time. The first three rows have \
+             {} records, and the second and third a quarter as many calls. The others have a tenth of the records. \
+             \"Shared\" is {SHARERS} processes on zipfian keys. The last row is one client's uniform overwrites \
+             of a half-full store whose log has wrapped. Each figure is from one run.",
+            thousands(raw.records)
+        ));
+        fn with_cleaning(run: &Run, name: &str) -> Option<f64> {
+            let cleaning = count(run, &format!("cleaning_{name}")).unwrap_or(0.0);
+            Some((count(run, name)? + cleaning) / count(run, "operations")?)
+        }
+        let [one, two] = FORMATS;
+        let (verbs, bytes): (Metric, Metric) =
+            (|run| with_cleaning(run, "verbs"), |run| with_cleaning(run, "bytes"));
+        let columns = [
+            ("round trips", two, round_trips as Metric),
+            ("verbs", two, verbs),
+            ("bytes", two, bytes),
+            ("format 1: round trips", one, round_trips),
+            ("verbs", one, verbs),
+            ("bytes", one, bytes),
+        ];
+        self.table(raw, "for each call", &columns);
+    }
+
     fn driver_cost(&mut self, raw: &Raw) {
         let headings = ["", "`null`, nanoseconds", "FarKV ÷ floor, with that time taken from both"];
         let mut table = Table::new(headings);
@@ -194,8 +226,8 @@ impl Page {
             false => ("`rdma`", "The client and the node use one card of one host."),
         };
         self.say(format!(
-            "## {name}\n\n{} records. {place} The bare loop posts a cached GET's two READs, or a \
-             cached PUT's WRITE and compare-and-swap, at uniform addresses whatever the line says, and \
+            "## {name}\n\n{} records. {place} The bare loop posts a cached GET's READ, or a \
+             cached PUT's WRITE, marks and compare-and-swap, at uniform addresses whatever the line says, and \
              looks at no result. It goes through `fabric`'s lane and not raw verbs, so the lane's own \
              cost is on both sides of the ratio. FarKV's figures include the driver.",
             thousands(raw.records)
@@ -295,11 +327,11 @@ impl Page {
     fn cluster(&mut self, raw: &Raw) -> Result<()> {
         self.say(format!(
             "## Replicas\n\nThree nodes on `tcp`, {} records and warm caches, beside one node that is in no \
-             cluster. All the nodes and the client share this machine's cores, so these show the cost of a \
+             cluster and one that is a whole cluster. All the nodes and the client share this machine's cores, so these show the cost of a \
              replica and not the gain from more machines.",
             thousands(raw.records)
         ));
-        let subjects = [&[ONE_NODE][..], &REPLICAS].concat();
+        let subjects = [&[ONE_NODE, ONE_MEMBER][..], &REPLICAS].concat();
         self.compare(Row::Cluster, raw, &subjects, rate)?;
         self.table(raw, "round trips", &each(&subjects, round_trips));
 

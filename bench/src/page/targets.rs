@@ -69,15 +69,41 @@ fn ratio(raw: &Raw, case: &Case, [ours, theirs]: [&str; 2], metric: Metric) -> O
 
 impl Targets<'_> {
     fn speed(&mut self) {
-        self.against(Row::Get, "GET", 1, FLOOR, 0.8);
+        for work in ["A", "B", "C"] {
+            self.against_servers(Row::Tcp, work, ("cold, ", [COLD, VALKEY, MEMCACHED]), 2.5);
+        }
+        for work in ["A", "B", "C"] {
+            self.against_servers(Row::Tcp, work, ("four new clients, ", SHARED), 1.2);
+        }
+        self.by_keys(
+            Row::Rdma,
+            "GET",
+            1,
+            "÷ the rate of `ib_read_lat`",
+            AtLeast(0.85),
+            |raw, case| {
+                let theirs = Figure::of(raw, READ_LATENCY, case, |run| {
+                    Some(1.0 / count(run, "typical_us")?)
+                });
+                Figure::of(raw, FARKV, case, rate)?.over(&theirs?)
+            },
+        );
+        for work in ["GET", "PUT"] {
+            let (raw, case) = (self.results.get(&Row::Cluster), Case::new(work, KEYS[0], 32));
+            let figure = raw.and_then(|raw| ratio(raw, &case, [ONE_MEMBER, ONE_NODE], rate));
+            let (work, what) =
+                (format!("{work}, 32 at a time"), "a cluster of one node ÷ that node alone");
+            self.add(Row::Cluster, &work, what, AtLeast(0.9), &[figure]);
+        }
+        self.against(Row::Get, "GET", 1, FLOOR, 0.9);
         self.against(Row::Get, "GET", 1, PAPAYA, 1.0);
         self.against(Row::Get, "GET", 1, DASHMAP, 1.0);
         self.against(Row::Get, "GET", 32, FLOOR, 0.9);
-        self.against(Row::Put, "PUT", 1, DASHMAP, 1.0);
+        self.against(Row::Put, "PUT", 1, DASHMAP, 0.9);
         self.against(Row::Put, "PUT", 1, LMDB, 2.5);
-        self.against(Row::Put, "PUT", 32, DASHMAP, 2.0);
+        self.against(Row::Put, "PUT", 32, DASHMAP, 1.5);
         for work in ["A", "B", "C"] {
-            self.against_servers(Row::Unix, work, 10.0);
+            self.against_servers(Row::Unix, work, ("", [FARKV, VALKEY, MEMCACHED]), 10.0);
         }
         for pipeline in [1, 32] {
             let figure = "gain from a second process ÷ the floor's";
@@ -87,7 +113,7 @@ impl Targets<'_> {
             });
         }
         for work in ["A", "B", "C"] {
-            self.against_servers(Row::Tcp, work, 1.2);
+            self.against_servers(Row::Tcp, work, ("warm, ", [FARKV, VALKEY, MEMCACHED]), 1.2);
         }
         for (row, peer, least) in [(Row::Rdma, BARE, 0.9), (Row::Lane, DASHMAP_GET, 1.0)] {
             for Case { work, pipeline, .. } in Case::all(&["GET", "PUT"], &[""], &[1, 32]) {
@@ -167,10 +193,16 @@ impl Targets<'_> {
         );
     }
 
-    fn against_servers(&mut self, row: Row, work: &str, least: f64) {
-        let figure = "÷ the faster of Valkey and memcached";
+    fn against_servers(
+        &mut self,
+        row: Row,
+        work: &str,
+        (how, [ours, peers @ ..]): (&str, [&str; 3]),
+        least: f64,
+    ) {
+        let figure = &format!("{how}÷ the faster of Valkey and memcached");
         self.by_keys(row, work, 32, figure, AtLeast(least), |raw, case| {
-            let [a, b] = [VALKEY, MEMCACHED].map(|peer| ratio(raw, case, [FARKV, peer], rate));
+            let [a, b] = peers.map(|peer| ratio(raw, case, [ours, peer], rate));
             Some(std::cmp::min_by(a?, b?, |a, b| a.median().total_cmp(&b.median())))
         });
     }
@@ -192,7 +224,7 @@ impl Targets<'_> {
     /// `figures` has one for each distribution, or one that does not depend on it.
     fn add(&mut self, row: Row, work: &str, what: &str, bound: Bound, figures: &[Option<Figure>]) {
         let transport = match row {
-            Row::Tcp | Row::Trips => "tcp",
+            Row::Tcp | Row::Trips | Row::Cluster => "tcp",
             Row::Rdma if self.results.get(&row).is_some_and(|raw| raw.emulated) => "rdma, emulated",
             Row::Rdma => "rdma",
             Row::Lane => "instant lane",

@@ -61,16 +61,17 @@ impl Etcd {
         &self,
         lab: &Lab,
         name: &str,
-        replicas: u8,
+        [nodes, replicas]: [u8; 2],
         bytes: u64,
     ) -> Result<(String, Vec<Rc<Server>>)> {
         let location = Location::new(&self.endpoint, name)?;
         let mut registry = Registry::new(&location, &Default::default(), PATIENCE)?;
         until("etcd is up", || registry.create(replicas).is_ok())?;
         let flags = format!("--transport tcp --etcd {} --cluster {name}", self.endpoint);
-        let nodes = (0..3).map(|_| lab.node(bytes, &flags)).collect::<Result<_>>()?;
+        let count = usize::from(nodes);
+        let nodes = (0..count).map(|_| lab.node(bytes, &flags)).collect::<Result<_>>()?;
         until("the cluster settles", || {
-            registry.map().is_ok_and(|(_, it)| it.nodes.len() == 3 && it.is_settled())
+            registry.map().is_ok_and(|(_, it)| it.nodes.len() == count && it.is_settled())
         })?;
         Ok((location.to_string(), nodes))
     }
@@ -80,25 +81,32 @@ pub fn measure(lab: &Lab, raw: &mut Raw) -> Result<()> {
     let (etcd, data) = (Etcd::start()?, lab.data.part(20));
     // Each node's share of the cache must hold every key.
     let (flags, bytes) =
-        (format!("--transport tcp --cache {}", data.records * 3 * 64), data.node_bytes(25));
+        (format!("--transport tcp --cache {}", data.records * 3 * 96), data.node_bytes(25));
     raw.records = data.records;
     {
-        let single =
-            lab.client(&lab.node(bytes, "--transport tcp")?, &flags, data)?.loaded()?.warmed()?;
+        let single = lab
+            .client(&lab.node(bytes, "--transport tcp")?, &flags, data)?
+            .loaded()?
+            .once_each("PUT")?;
         let mut clusters = Vec::new();
-        for replicas in 1..=3 {
-            let (address, nodes) = etcd.cluster(lab, &format!("of-{replicas}"), replicas, bytes)?;
+        for (number, size) in [[1, 1], [3, 1], [3, 2], [3, 3]].into_iter().enumerate() {
+            let (address, nodes) = etcd.cluster(lab, &format!("number-{number}"), size, bytes)?;
             // Reads would not warm the caches of the heads.
             let client = lab.cluster_client(&address, &flags, data)?.loaded()?.once_each("PUT")?;
             clusters.push((client, nodes));
         }
         let mut subjects: Vec<(_, &dyn Subject)> = vec![(ONE_NODE, &single)];
-        subjects.extend(REPLICAS.into_iter().zip(clusters.iter().map(|it| &it.0 as &dyn Subject)));
+        subjects.extend(
+            [ONE_MEMBER]
+                .into_iter()
+                .chain(REPLICAS)
+                .zip(clusters.iter().map(|it| &it.0 as &dyn Subject)),
+        );
         lab.alternate(raw, &Case::all(&["GET", "PUT"], &["uniform"], &[1, 32]), &subjects)?;
     }
     for round in 0..if lab.arguments.quick { 1 } else { ROUNDS } {
         lab.check()?;
-        let (address, nodes) = etcd.cluster(lab, &format!("failing-{round}"), 2, bytes)?;
+        let (address, nodes) = etcd.cluster(lab, &format!("failing-{round}"), [3, 2], bytes)?;
         for (tick, operations) in (0..).zip(fail_over(&address, nodes)?) {
             let counts = run([("operations", operations as f64), ("seconds", TICK.as_secs_f64())]);
             raw.add(FAILOVER, &Case::new("A", "uniform", 32).at(tick), counts);

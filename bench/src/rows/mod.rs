@@ -1,6 +1,7 @@
 //! The rows of the benchmark. Each starts its own stores, and is stored in a file of its own.
 
 pub mod cluster;
+mod counts;
 mod curves;
 pub mod instructions;
 pub mod large;
@@ -18,6 +19,7 @@ use crate::{lab::Lab, machine, row::Row};
 /// Measures a row, and replaces its stored results.
 pub fn measure(row: Row, lab: &Lab) -> Result<()> {
     let measure = match row {
+        Row::Counts => counts::measure,
         Row::Get => speed::get,
         Row::Put => speed::put,
         Row::Unix => speed::unix,

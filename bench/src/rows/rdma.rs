@@ -51,18 +51,23 @@ pub fn measure(lab: &Lab, raw: &mut Raw) -> Result<()> {
     let (bytes, flags) = (data.node_bytes(25).max(32 << 20), "--transport rdma --lease 1h");
     let node = lab.node(bytes, flags)?;
     let farkv = lab.client(&node, &format!("--transport rdma {}", data.warm_cache()), data)?;
-    let farkv = farkv.loaded()?.warmed()?;
+    let farkv = farkv.loaded()?.once_each("PUT")?;
     // It writes anywhere, so it has a node of its own.
     let bare_node = lab.node(bytes, flags)?;
     let bare = BareLoop::new(&bare_node, data, lab.run_time)?;
-    for work in ["GET", "PUT"] {
-        let cases = Case::all(&[work], &KEYS, &[1, 32]);
-        lab.alternate(raw, &cases, &[(FARKV, &farkv), (BARE, &bare)])?;
+    let read_latency = |_: &Case| perftest("ib_read_lat", &device.name, data.record_bytes());
+    let subjects: [(_, &dyn Subject); 3] =
+        [(FARKV, &farkv), (BARE, &bare), (READ_LATENCY, &read_latency)];
+    for (work, pipeline, count) in [("GET", 1, 3), ("GET", 32, 2), ("PUT", 1, 2), ("PUT", 32, 2)] {
+        lab.alternate(raw, &Case::all(&[work], &KEYS, &[pipeline]), &subjects[..count])?;
     }
 
     let tools = ["ib_read_lat", "ib_atomic_lat"].map(|tool| Case::new(tool, "", 1));
-    let perftest = |case: &Case| perftest(&case.work, &device.name, data.record_bytes());
-    lab.alternate(raw, &tools, &[(PERFTEST, &perftest)])?;
+    lab.alternate(
+        raw,
+        &tools,
+        &[(PERFTEST, &|case: &Case| perftest(&case.work, &device.name, data.record_bytes()))],
+    )?;
     trips::measure(lab, raw, &node, Transport::Rdma)?;
 
     let node = lab.node(if device.is_emulated { 256 << 20 } else { 1 << 30 }, flags)?;
@@ -122,10 +127,12 @@ impl BareLoop {
                     let place = if reads { number } else { operations % records };
                     let record = Address(first_record + place * u64::from(bytes));
                     if reads {
-                        batch.read(slot, 8);
                         batch.read(record, bytes);
                     } else {
-                        batch.write(record, bytes);
+                        batch.append(record, bytes);
+                        for old in [number, rng.u64(..records)] {
+                            batch.mark(Address(first_record + old * u64::from(bytes)), 1);
+                        }
                         batch.cas(slot, 0, 0);
                     }
                     operations += 1;

@@ -1,10 +1,12 @@
 //! The rows that compare throughput with the peers'.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 
 use super::{curves::note_fullness, names::*};
 use crate::{
-    lab::{Driver, Lab},
+    lab::{Driver, Lab, Server, Subject},
     raw::{Case, Raw},
 };
 
@@ -61,18 +63,22 @@ pub fn tcp(lab: &Lab, raw: &mut Raw) -> Result<()> {
     let [valkey, memcached] = servers(lab, "tcp")?;
     let flags = format!("--transport tcp {}", lab.data.warm_cache());
     let node = || anyhow::Ok(lab.shm(lab.data, 50)?.server().clone());
-    let warm = lab.client(&node()?, &flags, lab.data)?.warmed()?;
+    let warm = lab.client(&node()?, &flags, lab.data)?.once_each("PUT")?;
     // On a node of its own, or its writes would spoil the warm cache.
     let cold_node = node()?;
-    let cold = |case: &Case| {
-        let client = lab.client(&cold_node, &flags, lab.data)?;
-        Ok(client.count(&client.timed(case))?.0)
+    let new_clients = |server: &Rc<Server>, flags, count, case: &Case| {
+        let clients: Vec<_> =
+            (0..count).map(|_| lab.client(server, flags, lab.data)).collect::<Result<_>>()?;
+        Driver::each_does(&Vec::from_iter(&clients), &clients[0].timed(case))
     };
-    lab.alternate(
-        raw,
-        &workloads(),
-        &[(FARKV, &warm), (COLD, &cold), (VALKEY, &valkey), (MEMCACHED, &memcached)],
-    )
+    let cold = |case: &Case| new_clients(&cold_node, "--transport tcp", 1, case);
+    let shared = [(&cold_node, "--transport tcp"), (valkey.server(), ""), (memcached.server(), "")];
+    let shared =
+        shared.map(|(server, flags)| move |case: &Case| new_clients(server, flags, SHARERS, case));
+    let mut subjects: Vec<(_, &dyn Subject)> =
+        vec![(COLD, &cold), (FARKV, &warm), (VALKEY, &valkey), (MEMCACHED, &memcached)];
+    subjects.extend(SHARED.into_iter().zip(shared.iter().map(|it| it as &dyn Subject)));
+    lab.alternate(raw, &workloads(), &subjects)
 }
 
 pub fn scaling(lab: &Lab, raw: &mut Raw) -> Result<()> {
@@ -100,7 +106,7 @@ pub fn lane(lab: &Lab, raw: &mut Raw) -> Result<()> {
     // In so roomy a node the cleaner moves few records, so the cache stays good.
     let node = lab.shm(lab.data, 25)?.server().clone();
     let flags = format!("--transport shm --as-card {}", lab.data.warm_cache());
-    let farkv = lab.client(&node, &flags, lab.data)?.warmed()?;
+    let farkv = lab.client(&node, &flags, lab.data)?.once_each("PUT")?;
     let dashmap = lab.embedded("dashmap", lab.data)?;
     let get = |case: &Case| Ok(dashmap.count(&dashmap.usual(&case.doing("GET")))?.0);
     for work in ["GET", "PUT"] {

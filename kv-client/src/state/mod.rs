@@ -15,7 +15,9 @@ mod sync;
 mod unsettled;
 
 pub(crate) use allocator::{Allocator, Answer};
-pub(crate) use cache::{KeyId, SeenSlot};
+pub(crate) use cache::KeyId;
+#[cfg(feature = "cluster")]
+pub(crate) use cache::SeenSlot;
 pub(crate) use lane::{Allocation, Context, Guess, Reports, SendGarbage};
 #[cfg(feature = "cluster")]
 pub use map::MapHold;

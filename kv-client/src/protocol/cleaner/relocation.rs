@@ -15,7 +15,7 @@ use fabric::{
 use layouts::{
     Address, Geometry, Moment,
     control::{Contents, Fate, Keep},
-    index::{KeyHash, Leaf, Slot},
+    index::{KeyHash, Leaf, Slot, SlotSet},
     record::{self, Header, Mark, Record},
 };
 
@@ -99,7 +99,8 @@ impl Relocation {
     fn guess(&mut self, address: Address, cx: &mut Context) {
         self.step = Step::Look;
         if self.probe.aim(cx).is_some()
-            && let Guess::Word(slot, word) = cx.guess(self.probe.leaf, self.probe.hash)
+            && let Guess::Word(slot, word) =
+                cx.guess(self.probe.leaf, self.probe.hash, SlotSet::NONE)
             && word.address() == address
         {
             reached("the cleaner took a slot from a copy");

@@ -31,6 +31,8 @@ pub struct Caches {
     pub addresses: AddressCache,
     pub pages: PageCopies,
     budget: AtomicUsize,
+    /// What the copies have or are expected to take. The address cache does not grow into that.
+    reserved: AtomicUsize,
     /// Held while the address cache changes its size.
     resizing: Mutex<()>,
 }
@@ -43,6 +45,7 @@ impl Caches {
             addresses: AddressCache::new(bytes, secret)?,
             pages: PageCopies::new(geometry, bytes - bytes / LEAST_PART)?,
             budget: bytes.into(),
+            reserved: 0.into(),
             resizing: Mutex::default(),
         })
     }
@@ -57,7 +60,7 @@ impl Caches {
     pub fn resize(&self, bytes: usize) {
         self.budget.store(bytes, Relaxed);
         self.pages.shrink(self.most_copies());
-        self.fit_addresses();
+        self.fit_addresses(0);
     }
 
     /// How many copies the budget has room for.
@@ -78,7 +81,7 @@ impl Caches {
         let share = self.share_of_copies(pages);
         self.pages.shrink(share);
         self.pages.insert(leaf, bytes, seen, share);
-        self.fit_addresses();
+        self.fit_addresses(share.min(pages));
     }
 
     #[inline]
@@ -93,11 +96,13 @@ impl Caches {
 
     #[inline]
     fn address_limit(&self) -> usize {
-        self.budget.load(Relaxed).saturating_sub(self.pages.placement.bytes())
+        self.budget.load(Relaxed).saturating_sub(self.reserved.load(Relaxed))
     }
 
-    fn fit_addresses(&self) {
-        let _resizing = lock(&self.resizing);
+    /// Shrinks the address cache to leave room for the copies that there are, and for at least so many.
+    fn fit_addresses(&self, copies: usize) {
+        let (_resizing, placement) = (lock(&self.resizing), &self.pages.placement);
+        self.reserved.store(placement.bytes().max(placement.bytes_of(copies)), Relaxed);
         self.addresses.shrink(self.address_limit());
     }
 }

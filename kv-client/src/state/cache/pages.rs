@@ -77,8 +77,8 @@ impl PageCopies {
     pub fn prefetch(&self, leaf: Leaf, buckets: [u8; 2]) -> bool {
         let Some(frame) = self.frame(leaf) else { return false };
         frame.prefetch_header();
-        for bucket in buckets.map(|it| self.bucket(frame.slots, it)) {
-            [bucket.first(), bucket.last()].into_iter().flatten().for_each(fabric::prefetch);
+        for bucket in buckets {
+            self.bucket(frame.slots, bucket).iter().step_by(8).for_each(fabric::prefetch);
         }
         true
     }
@@ -117,6 +117,28 @@ impl PageCopies {
         })
     }
 
+    /// The word that the copy has for one slot, if that names a record and no retirement has voided it.
+    #[inline(always)]
+    pub fn word_at(&self, leaf: Leaf, slot: Address, epochs: &Epochs) -> Option<Slot> {
+        let (frame, mut copied) = (self.frame(leaf)?, 0);
+        let slot = self.slots_from(frame, leaf, slot)?.first()?;
+        let label = frame.read(|_| copied = slot.load(Relaxed))?;
+        (Slot(copied).names_record() && self.is_of(label, leaf, epochs)).then_some(())?;
+        self.codec.decode(copied, label.epoch, epochs)
+    }
+
+    /// The slots of a frame from the one that has this address in the page, if any has.
+    #[inline(always)]
+    fn slots_from<'a>(
+        &self,
+        frame: Frame<'a>,
+        leaf: Leaf,
+        first: Address,
+    ) -> Option<&'a [AtomicU64]> {
+        let position = first.0.wrapping_sub(self.geometry.slot_address(leaf.page, 0).0) / 8;
+        frame.slots.get(usize::try_from(position).ok()?..)
+    }
+
     /// Keeps a page that was read in a section pinned at `seen`, in one of the first `share` frames.
     pub fn insert(&self, leaf: Leaf, bytes: &[u8], seen: Epoch, share: usize) {
         let words = || page::slots(bytes, &self.geometry);
@@ -149,11 +171,7 @@ impl PageCopies {
         epochs: &Epochs,
     ) {
         let Some(frame) = self.frame(leaf) else { return };
-        let position = first.0.wrapping_sub(self.geometry.slot_address(leaf.page, 0).0) / 8;
-        let Some(slots) = usize::try_from(position).ok().and_then(|it| frame.slots.get(it..))
-        else {
-            return;
-        };
+        let Some(slots) = self.slots_from(frame, leaf, first) else { return };
         let mut locked = None;
         for (slot, word) in slots.iter().zip(words) {
             if self.codec.word(slot.load(Relaxed)) == word && !word.is_frozen() {

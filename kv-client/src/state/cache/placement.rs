@@ -71,7 +71,11 @@ impl Placement {
     /// The memory that the copies use.
     #[inline]
     pub fn bytes(&self) -> usize {
-        self.touched.load(Relaxed) * self.frame_bytes
+        self.bytes_of(self.touched.load(Relaxed))
+    }
+
+    pub fn bytes_of(&self, frames: usize) -> usize {
+        frames * self.frame_bytes
     }
 
     #[inline(always)]

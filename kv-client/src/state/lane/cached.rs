@@ -26,16 +26,27 @@ const MISSES_PER_REPLACEMENT: u32 = 1024;
 /// What the copy of a key's page suggests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Guess {
-    /// This slot alone has had the key's fingerprint, and has held this word. It may be another key's.
+    /// This slot has had the key's fingerprint, and has held this word. It may be another key's.
     Word(SlotSet, Slot),
+    /// Likewise, but other slots have had the fingerprint too.
+    OneOfSeveral(SlotSet, Slot),
     /// No slot has had the fingerprint. Whoever has inserted the key since has taken this slot, or found
     /// it taken (I1).
     Vacancy(SlotSet),
-    /// Several slots have had it, or the buckets are full.
-    Unclear,
-    /// The one word with the fingerprint names a segment that has been retired.
+    /// The buckets are full.
+    Full,
+    /// The word with the fingerprint names a segment that has been retired.
     Outdated,
     NoCopy,
+}
+
+/// A key's slot, and the latest word that it is known to have held.
+#[derive(Clone, Copy, Debug)]
+pub struct CachedSlot {
+    pub address: Address,
+    pub word: Slot,
+    /// Whether the word is from the copy of its page, so that the entry needs no later one.
+    pub is_copied: bool,
 }
 
 impl Context {
@@ -55,36 +66,34 @@ impl Context {
         caches.pages.prefetch(leaf, hash.buckets(&self.geometry))
     }
 
+    /// `others` are slots that are known to be other keys'.
     #[inline(always)]
-    pub fn guess(&self, leaf: Leaf, hash: KeyHash) -> Guess {
+    pub fn guess(&self, leaf: Leaf, hash: KeyHash, others: SlotSet) -> Guess {
         let (epochs, buckets) = (&self.session.epochs, hash.buckets(&self.geometry));
         let Some(copy) = self.caches().and_then(|it| it.pages.buckets(leaf, buckets, epochs))
         else {
             return Guess::NoCopy;
         };
         let scan = copy.scan(hash.fingerprint(&self.geometry));
-        let is_passed_over = planted(Mistake::InsertPastDeletedWord)
-            && copy.word(scan.matching, epochs).is_some_and(|it| !it.is_live());
-        match scan.matching {
-            slot if slot != slot.any() => Guess::Unclear,
-            slot if !slot.is_empty() && !is_passed_over => {
-                copy.word(slot, epochs).map_or(Guess::Outdated, |word| Guess::Word(slot, word))
-            }
-            _ if scan.empty.is_empty() => Guess::Unclear,
-            _ => Guess::Vacancy(scan.empty.first_in_probe_order()),
+        let matching = scan.matching.without(others);
+        let (slot, word) = (matching.any(), || copy.word(matching.any(), epochs));
+        let is_passed_over =
+            planted(Mistake::InsertPastDeletedWord) && word().is_some_and(|it| !it.is_live());
+        if matching.is_empty() || is_passed_over {
+            let vacancy = scan.empty.first_in_probe_order();
+            return if vacancy.is_empty() { Guess::Full } else { Guess::Vacancy(vacancy) };
+        }
+        match word() {
+            Some(word) if slot == matching => Guess::Word(slot, word),
+            Some(word) => Guess::OneOfSeveral(slot, word),
+            None => Guess::Outdated,
         }
     }
 
     /// Counts a lookup that a guess did not serve. Says whether its page has now earned a fetch.
     pub fn earns_fetch(&mut self, leaf: Leaf, guess: Guess) -> bool {
-        let (needed, Some(caches)) = (
-            match guess {
-                Guess::NoCopy => MISSES_TO_FETCH,
-                Guess::Outdated => MISSES_TO_REFRESH,
-                _ => return false,
-            },
-            self.session.caches.as_ref().filter(|_| self.uses_caches),
-        ) else {
+        let needed = if guess == Guess::NoCopy { MISSES_TO_FETCH } else { MISSES_TO_REFRESH };
+        let Some(caches) = self.session.caches.as_ref().filter(|_| self.uses_caches) else {
             return false;
         };
         let (placement, pages) = (&caches.pages.placement, self.session.directory.pages());
@@ -138,32 +147,22 @@ impl Context {
         self.uses_caches.then(|| self.session.identify(key))?
     }
 
-    /// The slot of a key that the address cache knows, with the latest word that it is known to have held.
-    /// None if that is void, or in a page that is known to have been replaced.
-    ///
-    /// `copied` is what the page's copy has for the key. The copy also learns of the cleaner's moves, and by
-    /// I1 any record that the key's slot has named is the key's.
-    #[inline]
-    pub fn cached_slot(
-        &self,
-        id: KeyId,
-        hash: KeyHash,
-        copied: Option<(Address, Slot)>,
-    ) -> Option<(Address, Slot)> {
-        let mut seen = self.caches()?.addresses.get(id)?;
-        let copied = copied.filter(|it| it.0 == seen.address);
-        if copied.is_some() {
-            seen.word = Slot::EMPTY;
-        }
-        let is_elsewhere = |leaf: Leaf| {
-            seen.address.0.wrapping_sub(leaf.page.0) >= self.geometry.page_bytes().into()
-        };
-        if !self.session.is_unretired(seen) || self.view.known_leaf(hash).is_some_and(is_elsewhere)
-        {
+    /// What the address cache has for a key, unless that is void or in a page that has been replaced.
+    #[inline(always)]
+    pub fn cached_slot(&self, id: KeyId, hash: KeyHash) -> Option<CachedSlot> {
+        let (caches, leaf) = (self.caches()?, self.view.known_leaf(hash));
+        let SeenSlot { address, word, epoch } = caches.addresses.get(id)?;
+        // The copy also learns of the cleaner's moves, and by I1 any word of the key's slot is the key's.
+        let copied = leaf.and_then(|it| caches.pages.word_at(it, address, &self.session.epochs));
+        let own =
+            SeenSlot { address, word: if copied.is_some() { Slot::EMPTY } else { word }, epoch };
+        let is_elsewhere =
+            |leaf: Leaf| address.0.wrapping_sub(leaf.page.0) >= self.geometry.page_bytes().into();
+        if !self.session.is_unretired(own) || leaf.is_some_and(is_elsewhere) {
             reached("a cache entry was void");
             return None;
         }
-        copied.or(Some((seen.address, seen.word)))
+        Some(CachedSlot { address, word: copied.unwrap_or(word), is_copied: copied.is_some() })
     }
 
     /// Puts a key's slot and its word in the address cache, or removes the entry if the word shows

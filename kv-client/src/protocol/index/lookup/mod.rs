@@ -199,7 +199,7 @@ impl Lookup {
             Source::Probing => return self.absorb_probe(needs, batch, cx),
             Source::Vacant => return Ok(self.confirm_vacancy(batch, cx)),
             Source::Guessed | Source::Cached => {
-                if let Some(finding) = self.confirm_word(key, batch, cx) {
+                if let Some(finding) = self.confirm_word(key, needs, batch, cx) {
                     return Ok(finding);
                 }
             }

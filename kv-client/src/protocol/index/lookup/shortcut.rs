@@ -46,15 +46,15 @@ impl Lookup {
     #[inline(always)]
     pub fn guess(&mut self, cx: &mut Context) -> Option<Guess> {
         self.probe.aim(cx).filter(|_| !self.has_misguessed)?;
-        Some(cx.guess(self.probe.leaf, self.hash()))
+        Some(cx.guess(self.probe.leaf, self.hash(), self.others))
     }
 
-    /// Starts from a guess, if that is likely to save anything. Says whether the guess was clear.
+    /// Starts from a guess if that is likely to save anything, and otherwise from the buckets or the page.
     #[inline(always)]
-    pub fn start_from(&mut self, guess: Guess, needs: Needs, cx: &mut Context) -> bool {
+    pub fn start_from(&mut self, guess: Guess, needs: Needs, cx: &mut Context) {
         match guess {
             // Without the buckets, a deleted word cannot show that no other slot has the key.
-            Guess::Word(slot, word)
+            Guess::Word(slot, word) | Guess::OneOfSeveral(slot, word)
                 if word.is_live() || needs.deleted_slot || cx.finds_deleted_slots =>
             {
                 let is_trusted = planted(Mistake::SwapUncheckedGuess) && needs.cached_slot;
@@ -70,17 +70,11 @@ impl Lookup {
                 self.vacancy = slot;
                 self.start_at(self.probe.slot_address(slot), Slot::EMPTY, Source::Vacant, cx);
             }
-            Guess::Word(..) | Guess::Vacancy(_) => {}
-            Guess::Unclear | Guess::Outdated | Guess::NoCopy => return false,
+            Guess::Outdated | Guess::NoCopy if cx.earns_fetch(self.probe.leaf, guess) => {
+                self.probe.fetch_page()
+            }
+            _ => {}
         }
-        true
-    }
-
-    /// Gives up a guess. The buckets are read next.
-    #[cold]
-    pub fn misguess(&mut self) {
-        self.has_misguessed = true;
-        self.start_over();
     }
 
     pub(super) fn confirm_vacancy(&mut self, batch: &Batch, cx: &mut Context) -> Finding<'static> {
@@ -92,7 +86,8 @@ impl Lookup {
             return Finding::Absent;
         }
         reached("a guessed vacancy was taken");
-        self.misguess();
+        self.has_misguessed = true;
+        self.start_over();
         Finding::Nothing
     }
 
@@ -101,6 +96,7 @@ impl Lookup {
     pub(super) fn confirm_word(
         &mut self,
         key: &[u8],
+        needs: Needs,
         batch: &Batch,
         cx: &mut Context,
     ) -> Option<Finding<'static>> {
@@ -111,7 +107,7 @@ impl Lookup {
                 (head.key(bytes)? == key).then(|| head.mark(stamp))
             });
             if mark.is_none() && self.source == Source::Guessed {
-                return Some(self.rule_out_guess(key, bytes, cx));
+                return Some(self.rule_out_guess(key, needs, bytes, cx));
             }
             self.source = Source::Cached;
             if self.reads == Reads::Record {
@@ -142,14 +138,25 @@ impl Lookup {
         Some(Finding::Nothing)
     }
 
+    /// Goes on to the copy's next word with the fingerprint, or else to the buckets.
     #[cold]
-    fn rule_out_guess(&mut self, key: &[u8], bytes: &[u8], cx: &Context) -> Finding<'static> {
+    fn rule_out_guess(
+        &mut self,
+        key: &[u8],
+        needs: Needs,
+        bytes: &[u8],
+        cx: &mut Context,
+    ) -> Finding<'static> {
         reached("a guess did not show its key");
         let stored = Header::read(bytes).and_then(|header| header.key(bytes));
-        if stored.is_some_and(|stored| self.is_anothers(stored, key, cx)) {
-            self.others = self.candidate;
-        }
         (self.source, self.has_misguessed) = (Source::Probing, true);
+        if stored.is_some_and(|stored| self.is_anothers(stored, key, cx)) {
+            self.others = self.others.with(self.candidate);
+            let next = cx.guess(self.probe.leaf, self.hash(), self.others);
+            if let Guess::Word(..) | Guess::OneOfSeveral(..) = next {
+                self.start_from(next, needs, cx);
+            }
+        }
         Finding::Nothing
     }
 }

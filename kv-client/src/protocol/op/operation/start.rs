@@ -26,12 +26,14 @@ impl Operation {
     #[inline(always)]
     pub(super) fn start(&mut self, call: &Call<'_>, needs: Needs, cx: &mut Context) {
         self.step = Step::Look;
-        let guess = self.lookup.guess(cx);
-        let is_served = needs.cached_slot && self.start_at_cached_slot(call.key, guess, cx)
-            || guess.is_some_and(|it| self.lookup.start_from(it, needs, cx))
-            || !needs.cached_slot && self.start_at_cached_slot(call.key, guess, cx);
-        if !is_served && guess.is_some_and(|it| cx.earns_fetch(self.lookup.probe.leaf, it)) {
-            self.lookup.probe.fetch_page();
+        if !(needs.cached_slot && self.start_at_cached_slot(call.key, cx)) {
+            let guess = self.lookup.guess(cx);
+            let is_clear = matches!(guess, Some(Guess::Word(..) | Guess::Vacancy(_)));
+            if (is_clear || needs.cached_slot || !self.start_at_cached_slot(call.key, cx))
+                && let Some(guess) = guess
+            {
+                self.lookup.start_from(guess, needs, cx);
+            }
         }
         // An answer from a remembered word could be stale, so only a change is acted on.
         if matches!(self.lookup.source, Source::Cached | Source::Vacant)
@@ -42,16 +44,15 @@ impl Operation {
     }
 
     #[inline]
-    fn start_at_cached_slot(&mut self, key: &[u8], guess: Option<Guess>, cx: &Context) -> bool {
-        let copied = match guess {
-            Some(Guess::Word(slot, word)) => Some((self.lookup.probe.slot_address(slot), word)),
-            _ => None,
-        };
+    fn start_at_cached_slot(&mut self, key: &[u8], cx: &Context) -> bool {
         self.id = self.id.or_else(|| cx.identify(key));
-        let cached = self.id.and_then(|id| cx.cached_slot(id, self.lookup.hash(), copied));
-        cached
-            .inspect(|&(slot, word)| self.lookup.start_at(slot, word, Source::Cached, cx))
-            .is_some()
+        let Some(cached) = self.id.and_then(|id| cx.cached_slot(id, self.lookup.hash())) else {
+            return false;
+        };
+        self.lookup.start_at(cached.address, cached.word, Source::Cached, cx);
+        // A cluster takes its tokens from the entries alone.
+        self.id.take_if(|_| cached.is_copied && !cx.session.is_replica);
+        true
     }
 
     /// Whether it stores its value because a cache shows the key as absent. If the key is there after
