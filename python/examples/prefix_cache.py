@@ -77,7 +77,7 @@ def main() -> None:
         if not (total := sum(map(len, requests))):
             raise ValueError("the trace has no blocks")
         with (
-            farkv.Node(arguments.size, when_full="evict") as node,
+            farkv.Node(arguments.size, format=2, when_full="evict") as node,
             farkv.Client(node.address, transport=arguments.transport) as client,
         ):
             hits, most = replay(client, requests, arguments.block_bytes)

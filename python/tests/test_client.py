@@ -114,6 +114,7 @@ def test_bad_arguments_name_their_cause(node, client):
         (lambda: farkv.Client("no host"), farkv.NotAppliedError, "HOST:PORT"),
         (lambda: farkv.Node("much"), ValueError, "much"),
         (lambda: farkv.Node(1), ValueError, "4 MiB"),
+        (lambda: farkv.Node("4MiB", format=3), ValueError, "1 or 2"),
         (lambda: farkv.Node("4MiB", when_full="drop"), ValueError, "drop"),
         (lambda: farkv.Node("4MiB", listen="127.0.0.1:port"), farkv.NodeError, "HOST:PORT"),
         (lambda: farkv.Node("4MiB", listen=node.address), farkv.NodeError, node.address),
@@ -126,7 +127,9 @@ def test_bad_arguments_name_their_cause(node, client):
 def test_a_full_store_refuses_and_a_cache_evicts(transport):
     def fill(when_full):
         with (
-            farkv.Node("4MiB", when_full=when_full, transports=[transport], lease=3600) as node,
+            farkv.Node(
+                "4MiB", format=2, when_full=when_full, transports=[transport], lease=3600
+            ) as node,
             farkv.Client(node.address, timeout=120) as client,
         ):
             client.batch(Call.put(str(number), bytes(30_000)) for number in range(200))

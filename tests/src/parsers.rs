@@ -93,7 +93,7 @@ pub fn tcp(bytes: &[u8]) -> bool {
     let list = list.get(..request.list_bytes as usize).filter(|_| TcpPlan::admits(request));
     let Some(results) = list.and_then(|it| plan.read(request, it)) else { return false };
     assert!(results.end < 16 << 20 && results.start >= request.data().end + tcp::HEADER_BYTES);
-    for verb in &plan.verbs {
+    for verb in plan.verbs.iter().filter(|it| !matches!(it, Verb::Mark { .. })) {
         let (span, within) = (
             verb.target().1.range(),
             if let Verb::Write { .. } = verb { request.data() } else { results.clone() },
@@ -109,6 +109,7 @@ fn tcp_samples() -> Vec<Vec<u8>> {
     WireVerb::Write { address, bytes: 24 }.encode(&mut list);
     WireVerb::Cas { address, expected: 1, new: 2 }.encode(&mut list);
     WireVerb::Touch { address, byte: 1 }.encode(&mut list);
+    WireVerb::Mark { address, byte: 1 }.encode(&mut list);
     vec![[&Request { list_bytes: list.len() as u32, data_bytes: 32 }.encode(), &list[..]].concat()]
 }
 

@@ -292,8 +292,9 @@ fn every_workload_passes_verification_against_a_node_in_another_process() {
             assert!(output.out.contains(&format!("[OVERALL], Transport, {transport}\n")));
             assert_eq!(output.figure("[VERIFY], Return=OK"), output.figure("[READ], Operations"));
             assert!(output.figure("[OVERALL], ServerCpu(ms)") >= 0.0);
-            assert!(output.figure("[READ], RoundTripsPerOp") >= 1.0);
-            assert!(output.figure("[READ], BytesPerOp") > 1040.0);
+            // A read that another in its batch answers costs nothing.
+            assert!(output.figure("[READ], RoundTripsPerOp") > 0.5);
+            assert!(output.figure("[READ], BytesPerOp") > 520.0);
         }
     }
 }

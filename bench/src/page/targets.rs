@@ -276,7 +276,7 @@ mod tests {
         }
         let page = section(&[(Row::Tcp, raw)].into());
         let lines =
-            page.lines().filter(|line| line.starts_with("| tcp") && line.contains("faster"));
+            page.lines().filter(|line| line.starts_with("| tcp") && line.contains("warm, ÷"));
         let ends: Vec<_> = lines.map(|line| line.split_once("≥ 1.2 ").unwrap().1).collect();
         let expected = [
             "| 1.20 | 1.50 | yes |",

@@ -56,6 +56,25 @@ pub fn every_size_and_alignment_is_copied_exactly(transport: Transport) {
     }
 }
 
+pub fn a_mark_changes_one_byte_and_adjacent_appends_are_one_verb(transport: Transport) {
+    let node = Node::start(transport);
+    let (mut lane, mut batch) = (node.admit().lane(), Batch::default());
+    for number in 0..3 {
+        batch.append(segment(1) + 16 * number, 16).fill(1 + number as u8);
+        batch.cas(segment(2) + 8 * number, 0, 1);
+    }
+    // The first append keeps no room for others.
+    assert_eq!(batch.cost().verbs, 2 + 3);
+    run(&mut lane, &mut batch).unwrap();
+    for byte in [0xf0, 0, 0xff] {
+        batch.clear();
+        batch.mark(segment(1) + 16, byte);
+        run(&mut lane, &mut batch).unwrap();
+        let words = [8, 16, 24, 32].map(|at| node.word(segment(1) + at).to_le_bytes());
+        assert_eq!(words, [[1; 8], [2, 2, 2, 2, 2, 2, 2, byte], [2; 8], [3; 8]]);
+    }
+}
+
 pub fn the_largest_batches_are_carried_out(transport: Transport) {
     let node = Node::start(transport);
     let (mut lane, mut batch) = (node.admit().lane(), Batch::default());
@@ -90,7 +109,8 @@ pub fn the_largest_batches_are_carried_out(transport: Transport) {
 pub fn a_verb_out_of_range_is_refused_and_changes_nothing(transport: Transport) {
     let node = Node::start(transport);
     let client = node.admit();
-    let faults: [fn(&mut Batch); 6] = [
+    let faults: [fn(&mut Batch); 7] = [
+        |batch| batch.mark(Address(REGION_BYTES), 1),
         |batch| _ = batch.read(Address(REGION_BYTES), 8),
         |batch| _ = batch.read(Address(u64::MAX - 7), 16),
         |batch| batch.write(Address(REGION_BYTES - 8), 16).fill(1),
@@ -369,7 +389,8 @@ pub fn a_reader_changes_nothing_whatever_it_claims(transport: Transport) {
 
     let mut with_the_writers_keys = reader.clone();
     with_the_writers_keys.welcome.offers = writer.welcome.offers.clone();
-    let changes: [fn(&mut Batch); 3] = [
+    let changes: [fn(&mut Batch); 4] = [
+        |batch| batch.mark(segment(1), 1),
         |batch| batch.write(segment(1), 8).fill(1),
         |batch| _ = batch.cas(segment(1), 7, 1),
         |batch| batch.touch((segment(1), 1)),

@@ -17,6 +17,7 @@ macro_rules! conform {
             $module, $transport:
             verbs_act_on_the_region_in_order,
             every_size_and_alignment_is_copied_exactly,
+            a_mark_changes_one_byte_and_adjacent_appends_are_one_verb,
             the_largest_batches_are_carried_out,
             a_verb_out_of_range_is_refused_and_changes_nothing,
             racing_swaps_lose_no_update,

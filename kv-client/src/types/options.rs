@@ -87,9 +87,9 @@ impl Options {
         self
     }
 
-    /// Bounds the address cache, which takes 32 bytes a key and saves round trips on `rdma` and
-    /// `tcp`. The default is 64 MiB, and a cluster's nodes share it. Zero turns it off. Each key
-    /// touches up to 4 KiB of it, and once most has been touched it moves to huge pages.
+    /// Bounds the caches that save round trips on `rdma` and `tcp`: copies of the index, at about 13
+    /// bytes for each key of the store, and 32 bytes for each key that the client writes. The default
+    /// is 64 MiB, and a cluster's nodes share it. Zero turns them off. Memory is taken as they fill.
     pub fn cache_bytes(mut self, bytes: usize) -> Self {
         self.cache_bytes = bytes;
         self

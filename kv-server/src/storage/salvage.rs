@@ -10,7 +10,7 @@ use layouts::{
     Address, Epoch, Geometry, Moment, SegmentId, Stamp,
     control::Contents,
     index::{DirectoryWord, KeyHash, Leaf, Slot, TrieNode, page},
-    record::{Header, Manifest, Record, Sum},
+    record::{Header, Manifest, Mark, Record, Sum},
     region::{Entry, Owner, Use},
 };
 
@@ -200,6 +200,12 @@ impl Salvage<'_> {
             let (entry, size) = (&mut self.table[id.index()], self.geometry.segment_bytes());
             entry.usage = Use::Whole(Owner { version: header.owner(), hash, is_settled: true });
             (entry.used, entry.dead) = (size, size);
+        }
+        // A mark may have been saved without its swap, and a cleaner would drop an unnamed record.
+        if self.geometry.has_marks() {
+            let mut first = self.read(word.address(), 8);
+            first[7] = Mark::Unmarked.byte(self.stamp(word.address()));
+            self.write(word.address(), &first);
         }
         Some(())
     }

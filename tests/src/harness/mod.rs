@@ -14,11 +14,11 @@ mod record;
 mod release;
 
 use std::{
+    path::Path,
+    sync::OnceLock,
     thread,
     time::{Duration, Instant},
 };
-
-use std::sync::OnceLock;
 
 use anyhow::{Result, ensure};
 pub use cluster::Cluster;
@@ -52,9 +52,10 @@ pub fn format() -> Format {
     *FORMAT.get_or_init(|| given().unwrap_or(Format::V2))
 }
 
-/// Adds that format to a node's flags, unless they have one.
+/// Adds that format to a node's flags, unless they have one, or name a region that has.
 fn with_format(mut flags: Vec<String>) -> Vec<String> {
-    if !flags.iter().any(|it| it == "--format") {
+    let is_there = |it: &[String]| it[0] == "--region" && Path::new(&it[1]).is_file();
+    if !flags.iter().any(|it| it == "--format") && !flags.windows(2).any(is_there) {
         flags.extend(["--format".to_owned(), format().to_string()]);
     }
     flags

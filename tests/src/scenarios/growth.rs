@@ -23,7 +23,7 @@ const STEPS: u64 = 10;
 const STEP_KEYS: u64 = 1000;
 /// A record, its share of the index, and room for the pages that splitting leaves behind.
 const NODE_BYTES_PER_KEY: u64 = 80;
-/// What a client may use besides its address cache: directory, lanes, cleaner, and this scenario.
+/// What a client may use besides its caches: directory, lanes, cleaner, and this scenario.
 const ALLOWANCE: ByteSize = ByteSize::mib(8);
 /// How far round trips may be above those at the first step.
 const FLAT: f64 = 1.05;
@@ -39,7 +39,7 @@ pub struct Grow {
     /// Clients that read meanwhile
     #[arg(long, default_value_t = 2)]
     pub readers: u64,
-    /// Each client's address cache
+    /// Each client's `cache_bytes`
     #[arg(long, default_value = "16MiB")]
     pub cache: ByteSize,
     /// Do not measure memory, as where this process does other work too
@@ -99,7 +99,8 @@ impl Grow {
                 "{to} keys: {put:.3} round trips an insert, {get:.3} an uncached get \
                  ({new:.3} in a new client's first {samples})"
             );
-            let (first_put, first_get) = *at_first.get_or_insert((put, get));
+            // An insert takes two round trips once the index has outgrown the client's copies.
+            let (first_put, first_get) = *at_first.get_or_insert((put.max(2.0), get));
             ensure!(put <= first_put * FLAT && get <= first_get * FLAT, "round trips have grown");
             ensure!(to < self.keys || put <= LAST_INSERT, "inserts take too many round trips");
             if !self.no_memory {

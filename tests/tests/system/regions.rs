@@ -6,7 +6,7 @@ use anyhow::Result;
 use farkv_tests::{
     data,
     fixtures::reboot,
-    harness::{Node, eventually, programs},
+    harness::{self, Node, eventually, programs},
 };
 use kv_client::Transport;
 use rustix::process::Signal;
@@ -133,6 +133,36 @@ fn any_mix_of_old_and_new_blocks_is_audited_into_a_sound_store_and_its_losses_ar
     Ok(())
 }
 
+/// The log is saved with the marks of a later write, and the index without its swaps.
+#[test]
+fn a_mark_that_was_saved_without_its_swap_loses_no_key() -> Result<()> {
+    let folder = tempdir_in(DISK)?;
+    let path = folder.path().join("region");
+    let flags = ["--format", "2", "--region", &path.to_string_lossy()];
+    let mut node = Node::flagged(&flags, Transport::Shm, 4 * MIB)?;
+    let client = node.target.client()?;
+    data::put(&client, 0..100, data::sized(100))?;
+    let mut mixed = fs::read(&path)?;
+    data::put(&client, 0..100, data::sized(200))?;
+    node.process.kill()?;
+    let (later, mut changed) = (fs::read(&path)?, 0);
+    for number in 0..100 {
+        let record = [data::key(number).into_bytes(), data::sized(100)(number)].concat();
+        let key = mixed.windows(record.len()).position(|it| it == record).unwrap();
+        let mark = key - layouts::record::HEADER_BYTES + 7;
+        changed += u32::from(std::mem::replace(&mut mixed[mark], later[mark]) != later[mark]);
+    }
+    assert_eq!(changed, 100);
+    fs::write(&path, mixed)?;
+    reboot(&path)?;
+    node.start_again()?;
+    assert_eq!(node.origin()?, "audited");
+    data::delete(&client, data::fill(&client, 100, data::sized(1000))?)?;
+    data::fill(&client, 100_000, data::sized(1000))?;
+    data::verify(&client, 0..100, data::sized(100))?;
+    node.target.check()
+}
+
 #[test]
 fn a_copy_that_was_taken_while_the_node_ran_is_audited_and_one_taken_after_its_death_is_not()
 -> Result<()> {
@@ -171,6 +201,9 @@ fn what_cannot_be_opened_is_refused_with_its_cause_and_left_as_it_was() -> Resul
     node.process.kill()?;
     refused(&path, &["--size", "8MiB"], "its size is 4.0 MiB");
     refused(&path, &["--when-full", "evict"], "made to refuse");
+    let other_format = (3 - harness::format() as u32).to_string();
+    refused(&path, &["--format", &other_format], "move the keys to a new region");
+    refused(&path, &["--format", "3"], "format is 1 or 2");
     refused(&path, &["--durability", "flush"], "needs a devdax device");
 
     let sound = fs::read(&path)?;
@@ -178,7 +211,7 @@ fn what_cannot_be_opened_is_refused_with_its_cause_and_left_as_it_was() -> Resul
     for (bytes, words) in [
         (b"some notes\n".to_vec(), "not a FarKV region"),
         (vec![0; 4 << 20], "not a FarKV region"),
-        (changed(8), "it has format 3"),
+        ([&sound[..8], &[9], &sound[9..]].concat(), "it has format 9"),
         (changed(24), "header is damaged"),
         (sound[..3 << 20].to_vec(), "cut short"),
     ] {

@@ -1,13 +1,16 @@
 //! The scenarios of `soak`, small.
 
-use std::time::Duration;
+use std::{process::Command, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use farkv_tests::scenarios::{Churn, Flood, Grow, HitRate, Overwrite, Refill, Signals, Workloads};
+use farkv_tests::{
+    harness::programs,
+    scenarios::{Churn, Flood, Grow, HitRate, Overwrite, Refill, Signals, Workloads},
+};
 use kv_client::Transport;
 
-use crate::scaled;
+use crate::{Ended, scaled};
 
 over!([shm, tcp, rdma]:
     workloads_pass_with_every_value_checked,
@@ -20,6 +23,26 @@ over!([shm, tcp, rdma]:
 );
 
 over!([shm, tcp]: a_cache_hits_about_as_often_as_lru);
+
+over!([tcp, rdma]: a_new_client_needs_few_verbs_on_either_format);
+
+fn a_new_client_needs_few_verbs_on_either_format(transport: Transport) -> Result<()> {
+    for format in ["1", "2"] {
+        let mut soak = Command::new(programs::soak_path());
+        soak.args([
+            "--transport",
+            transport.name(),
+            "--format",
+            format,
+            "verbs",
+            "--cache",
+            "8MiB",
+        ]);
+        let ended = Ended::of(soak.args(["--records", scaled(transport, "400000", "8000")]));
+        assert!(ended.status == Some(0), "{}{}", ended.text(), ended.errors);
+    }
+    Ok(())
+}
 
 fn workloads_pass_with_every_value_checked(transport: Transport) -> Result<()> {
     Workloads { records: scaled(transport, 1000, 200), server: None }.run(transport)

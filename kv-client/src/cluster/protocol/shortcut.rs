@@ -74,7 +74,7 @@ impl Shortcut {
     }
 
     /// Gives the calls that it settles their results. Any other is pending afterwards, and has changed
-    /// nothing unless it is returned.
+    /// nothing unless it is returned. The error is what a node left some of them pending for.
     #[inline]
     pub async fn run(
         &self,
@@ -82,15 +82,15 @@ impl Shortcut {
         calls: &[Call<'_>],
         results: &mut [CallResult],
         values: &mut Vec<u8>,
-    ) -> Vec<Unconfirmed> {
+    ) -> (Vec<Unconfirmed>, Option<Error>) {
         let (start, nodes, mut expiries) =
             (values.len(), &self.nodes[..calls.len()], [Moment::NEVER; WINDOW]);
-        if nodes.iter().all(|&it| it == nodes[0]) {
+        let error = if nodes.iter().all(|&it| it == nodes[0]) {
             on_node(transport, (self.nodes[0], map.number), calls, results, values, &mut expiries)
-                .await;
+                .await
         } else {
-            Box::pin(self.on_nodes((transport, map), calls, results, values, &mut expiries)).await;
-        }
+            Box::pin(self.on_nodes((transport, map), calls, results, values, &mut expiries)).await
+        };
         let mut unsettled = 0;
         for (index, result) in results.iter().enumerate() {
             match result.outcome {
@@ -112,7 +112,7 @@ impl Shortcut {
             results[call].outcome = Outcome::Pending;
             Some(Unconfirmed { call, node: nodes[call], content: (version, expiries[call]) })
         };
-        indices(if has_lapsed { self.writes } else { 0 }).filter_map(unconfirmed).collect()
+        (indices(if has_lapsed { self.writes } else { 0 }).filter_map(unconfirmed).collect(), error)
     }
 
     /// Whether a call has read a backup, and so must go to every holder if it is still pending.
@@ -127,8 +127,8 @@ impl Shortcut {
         results: &mut [CallResult],
         values: &mut Vec<u8>,
         expiries: &mut [Moment; WINDOW],
-    ) {
-        let (mut flights, mut left) = (Flights::new(), first(calls.len()));
+    ) -> Option<Error> {
+        let (mut flights, mut left, mut last_error) = (Flights::new(), first(calls.len()), None);
         while let Some(node) = indices(left).next().map(|it| self.nodes[it]) {
             let own: u64 = indices(left).map(|it| u64::from(self.nodes[it] == node) << it).sum();
             left &= !own;
@@ -137,7 +137,7 @@ impl Shortcut {
                 let (mut results, mut values) =
                     (vec![CallResult::PENDING; calls.len()], Vec::new());
                 let mut expiries = [Moment::NEVER; WINDOW];
-                on_node(
+                let error = on_node(
                     transport,
                     (node, map.number),
                     &calls,
@@ -146,10 +146,12 @@ impl Shortcut {
                     &mut expiries,
                 )
                 .await;
-                (own, results, values, expiries)
+                (own, results, values, expiries, error)
             });
         }
-        for (own, own_results, mut own_values, own_expiries) in flights.land(|_| false).await {
+        for (own, own_results, mut own_values, own_expiries, error) in flights.land(|_| false).await
+        {
+            last_error = error.or(last_error);
             let start = values.len();
             match start {
                 0 if own_values.len() > values.capacity() => *values = take(&mut own_values),
@@ -165,6 +167,7 @@ impl Shortcut {
                 results[index].cost += cost;
             }
         }
+        last_error
     }
 }
 
@@ -181,7 +184,7 @@ async fn on_node(
     results: &mut [CallResult],
     values: &mut Vec<u8>,
     expiries: &mut [Moment; WINDOW],
-) {
+) -> Option<Error> {
     let ran = transport.with_lane(node, async |worker, operations| {
         let work = async |worker: &mut _| {
             operations.resize_with(calls.len().max(operations.len()), || Operation::BLANK);
@@ -204,5 +207,5 @@ async fn on_node(
             false => worker.under_map(map, &mut None, work).await,
         }
     });
-    _ = ran.await;
+    ran.await.err()
 }

@@ -48,10 +48,10 @@ pub async fn run_replicated(
     let map = transport.map();
     // A window in a hurry must be able to go on without a node, and only tasks can.
     let shortcut = hurry.is_none().then(|| Shortcut::plan(calls, &map, transport)).flatten();
-    let mut unconfirmed = Vec::new();
+    let (mut unconfirmed, mut error) = (Vec::new(), None);
     if let Some(shortcut) = &shortcut {
         reached("a window took the shortcut");
-        unconfirmed = shortcut.run((transport, &map), calls, results, sink.values).await;
+        (unconfirmed, error) = shortcut.run((transport, &map), calls, results, sink.values).await;
         if !results.iter().any(|it| it.outcome.is_pending()) {
             return Ok(());
         }
@@ -65,6 +65,10 @@ pub async fn run_replicated(
     for Unconfirmed { call, node, content } in unconfirmed {
         reached("a shortcut's write waited for a lease");
         window.tasks[call].take_over_write(content, map.node(node).id, map.number);
+    }
+    if shortcut.is_some() && transport.is_late() {
+        window.last_stall = error.map(|it| (Holdup::Map, it));
+        return Err(window.give_up(transport));
     }
     Box::pin(window.run(transport)).await
 }

@@ -66,7 +66,8 @@ impl Frames {
         frame.state = self.fillings.fetch_add(1, Relaxed) << 1;
     }
 
-    /// Empties some frames, and gives their memory back. Nobody may fill one of them meanwhile.
+    /// Empties the last frames that are in use, and gives their memory back. Nobody may fill one of them,
+    /// or a later one, meanwhile.
     pub fn release(&self, numbers: std::ops::Range<usize>) {
         for number in numbers.clone() {
             loop {
@@ -76,8 +77,9 @@ impl Frames {
                 }
             }
         }
-        let words = &self.words[numbers.start * self.frame_words..numbers.end * self.frame_words];
-        fabric::release_heap(words);
+        // What earlier steps left of a page goes too.
+        let end = self.words.len().min(numbers.end * self.frame_words + (64 << 10) / 8);
+        fabric::release_heap(&self.words[numbers.start * self.frame_words..end]);
     }
 }
 

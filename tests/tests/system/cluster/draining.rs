@@ -1,4 +1,4 @@
-//! Undoing a drain.
+//! Draining nodes, and undoing that.
 
 use std::process::Stdio;
 
@@ -15,7 +15,7 @@ use crate::Ended;
 mod outside {
     use super::*;
 
-    over!([tcp, rdma]: a_drain_is_undone_while_it_runs_and_after_it_has_ended);
+    over!([tcp, rdma]: a_drain_is_undone_while_it_runs_and_after_it_has_ended, nodes_change_format_one_at_a_time);
 }
 
 fn a_drain_is_undone_while_it_runs_and_after_it_has_ended(transport: Transport) -> Result<()> {
@@ -49,4 +49,27 @@ fn a_drain_is_undone_while_it_runs_and_after_it_has_ended(transport: Transport) 
     assert_eq!(cluster.settle()?["state"], "healthy");
     assert!(registry.map()?.1.placements == shares);
     data::verify(&client, 0..50, data::sized(10)).map(drop)
+}
+
+fn nodes_change_format_one_at_a_time(transport: Transport) -> Result<()> {
+    let mut cluster = Cluster::create(Etcd::start()?, transport, 2, PATIENCE)?;
+    (0..2).try_for_each(|_| cluster.add(&["--format", "1"]))?;
+    cluster.settle()?;
+    let client = cluster.target.client()?;
+    let value = |round| move |it| data::value(it, round, if it < 2 { 300_000 } else { 100 });
+    data::put(&client, 0..50, value(0))?;
+    for round in 0..2 {
+        cluster.add(&["--format", "2"])?;
+        cluster.settle()?;
+        cluster.drain(0)?.process.kill()?;
+        cluster.settle()?;
+        data::verify(&client, 0..50, value(round))?;
+        data::put(&cluster.target.client()?, 0..50, value(round + 1))?;
+        data::verify(&client, 0..50, value(round + 1))?;
+        cluster.target.check()?;
+    }
+    // The client reads one replica, with one READ.
+    let reader = cluster.target.client()?;
+    data::verify(&reader, 2..50, value(2))?;
+    eventually("a read is one verb", || Ok(data::verify(&reader, 2..50, value(2))?.verbs == 48))
 }

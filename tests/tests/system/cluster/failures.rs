@@ -168,8 +168,10 @@ fn without_etcd_calls_go_on_until_a_node_fails(transport: Transport) -> Result<(
     let verbs = |value| data::verify(&client, 0..50, data::sized(value)).map(|it| it.verbs);
     put(10)?;
     (0..4).try_for_each(|it| client.put([it], vec![0; 200_000]).map(drop))?;
+    verbs(10)?;
+    let leased = verbs(10)?;
     cluster.etcd.members[0].stop()?;
-    eventually("reads consult both replicas", || Ok(verbs(10)? >= 4 * 50))?;
+    eventually("reads consult both replicas", || Ok(verbs(10)? >= 2 * leased))?;
     put(20)?;
     verbs(20)?;
     let newcomer = cluster.target.client_with(|it| it.timeout(Duration::from_millis(200)));

@@ -48,7 +48,7 @@ fn relayed(node: &Node, newest: u8) -> Result<Target> {
 
 fn each_end_settles_on_a_version_that_the_other_speaks(transport: Transport) -> Result<()> {
     for newest in [1, 99] {
-        let node = Node::start(transport, 4 * MIB)?;
+        let node = Node::flagged(&["--format", "1"], transport, 4 * MIB)?;
         let relayed = relayed(&node, newest)?;
         data::put(&relayed.client()?, 0..100, data::sized(2000))?;
         data::verify(&node.target.client()?, 0..100, data::sized(2000))?;
@@ -59,7 +59,7 @@ fn each_end_settles_on_a_version_that_the_other_speaks(transport: Transport) -> 
 
 #[test]
 fn the_figures_that_protocol_1_lacks_are_absent_and_the_rest_are_right() -> Result<()> {
-    let node = Node::evicting(Transport::Tcp, 4 * MIB)?;
+    let node = Node::flagged(&["--format", "1", "--when-full", "evict"], Transport::Tcp, 4 * MIB)?;
     let old = relayed(&node, 1)?;
     old.client()?.put("key", "value")?;
     let stats = old.client()?.stats()?;

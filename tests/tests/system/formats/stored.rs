@@ -10,7 +10,7 @@ use kv_client::Transport;
 
 use crate::MIB;
 
-over!([shm, tcp, rdma]: each_region_opens_and_takes_writes, each_snapshot_loads);
+over!([shm, tcp, rdma]: each_region_opens_and_takes_writes, each_snapshot_loads, a_snapshot_moves_a_store_between_formats);
 
 fn each_region_opens_and_takes_writes(transport: Transport) -> Result<()> {
     for folder in folders()? {
@@ -39,6 +39,23 @@ fn each_snapshot_loads(transport: Transport) -> Result<()> {
         unpack(&folder.join("snapshot.gz"), &path)?;
         programs::output_of(node.target.kv().arg("restore").arg(path))?;
         verify(&node.target.client()?)?;
+    }
+    Ok(())
+}
+
+fn a_snapshot_moves_a_store_between_formats(transport: Transport) -> Result<()> {
+    let work = tempfile::tempdir()?;
+    let path = work.path().join("snapshot");
+    unpack(&folders()?[0].join("snapshot.gz"), &path)?;
+    for format in ["2", "1", "2"] {
+        let flags = ["--format", format, "--snapshot", &path.to_string_lossy()];
+        let mut node = Node::flagged(&flags, transport, 8 * MIB)?;
+        verify(&node.target.client()?)?;
+        let stats = programs::output_of(node.target.kv().arg("stats"))?;
+        assert!(stats.lines().any(|it| it.split_whitespace().eq(["format", format])), "{stats}");
+        node.target.check()?;
+        node.process.signal(rustix::process::Signal::TERM)?;
+        node.process.finish()?;
     }
     Ok(())
 }

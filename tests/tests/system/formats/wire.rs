@@ -17,6 +17,18 @@ const TICKET: Ticket = Ticket { client: ClientId(300), secret: *b"0123456789abcd
 const LIMITS: Limits = Limits { mtu_bytes: 4096, message_bytes: 1 << 30, reads_in_flight: 16 };
 const PORT: PortAddress = PortAddress { network: Network::RoceV2, gid: *b"fedcba9876543210" };
 const ENDPOINT: Endpoint = Endpoint { address: PORT, queue_pair: 17, first_packet: 1000 };
+const SHAPE: Shape = Shape {
+    region_bytes: 4 << 20,
+    seed: 99,
+    segment_bytes: 1 << 16,
+    lanes: 512,
+    buckets: 63,
+    bucket_slots: 16,
+    fingerprint_bits: 12,
+    depth_cap: 11,
+    evicts: true,
+    format: layouts::Format::V1,
+};
 
 #[derive(Default)]
 struct Samples(BTreeMap<String, String>);
@@ -83,20 +95,8 @@ fn answers(samples: &mut Samples) {
         },
         has_atomics: true,
     };
-    let shape = Shape {
-        region_bytes: 4 << 20,
-        seed: 99,
-        segment_bytes: 1 << 16,
-        lanes: 512,
-        buckets: 63,
-        bucket_slots: 16,
-        fingerprint_bits: 12,
-        depth_cap: 11,
-        evicts: true,
-        format: layouts::Format::V1,
-    };
     let admission = Admission {
-        shape,
+        shape: SHAPE,
         epoch: Epoch(4),
         generations: vec![Epoch(0), Epoch(3)],
         now: Moment(1 << 50),
@@ -282,11 +282,17 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
     );
     samples.frame("to-node.was-refused", vec![ToNode::WasRefused]);
     samples.frame("to-node.resume", vec![ToNode::Resume { is_set_back: true }]);
+    let mut list = Vec::new();
+    WireVerb::Mark { address: Address(4096), byte: 7 }.encode(&mut list);
+    samples.raw("tcp.mark", &list);
+    samples.frame("shape.format-2", Shape { format: layouts::Format::V2, ..SHAPE });
     let golden = [
+        ("tcp.mark", "05000000070000000010000000000000"),
+        ("shape.format-2", "0f000000808080026380800480043f100c0b03"),
         ("hello.maps", "020000000700"),
         ("maps.query", "0300000007ac02"),
         ("maps.news", "08000000010102080901ac02"),
-        ("answer.profile", "090000000005312e322e33ac02"),
+        ("answer.profile", "0a0000000005312e322e33ac0202"),
         ("challenge.more", "0103776879"),
         ("hello.profile", "020000000600"),
         (

@@ -23,6 +23,7 @@ over!(#[ignore = "needs the last release, which `scripts/test release` builds"] 
 );
 over!(#[ignore = "needs the last release, which `scripts/test release` builds"] [tcp]:
     a_snapshot_is_upgraded_and_rolled_back,
+    format_2_refuses_the_last_release_by_name,
     todays_kv_reports_what_an_older_node_can_tell,
     the_last_release_keeps_its_rules_in_a_cache_that_serves_without_etcd,
 );
@@ -92,6 +93,21 @@ fn a_snapshot_is_upgraded_and_rolled_back(transport: Transport) -> Result<()> {
         assert_eq!(node.origin()?, "snapshot");
         written.verify().with_context(|| format!("on {release:?}"))?;
     }
+    Ok(())
+}
+
+fn format_2_refuses_the_last_release_by_name(transport: Transport) -> Result<()> {
+    let ([last, today], folder) = (&Release::both()?, tempfile::tempdir()?);
+    let region = folder.path().join("region");
+    let mut node = start(today, transport, &["--format", "2", "--region", text(&region)])?;
+    node.target.client()?.put("key", "value")?;
+    crate::Ended::of(last.kv(&node.target).args(["get", "key"])).failed_with("upgrade the client");
+    node.process.signal(Signal::TERM)?;
+    node.process.finish()?;
+    let flags = ["--listen", "127.0.0.1:0", "--region", text(&region)];
+    crate::Ended::of(last.kv_server().args(flags)).failed_with("it has format 2");
+    node.start_again()?;
+    assert!(node.target.client()?.contains("key")?);
     Ok(())
 }
 
@@ -186,7 +202,7 @@ fn created_by(release: &Release, transport: Transport) -> Result<Cluster> {
 fn a_write_that_waits_in_vain_for_an_old_clients_memory_is_not_told_full(
     transport: Transport,
 ) -> Result<()> {
-    let node = Node::start(transport, 4 << 20)?;
+    let node = Node::flagged(&["--format", "1"], transport, 4 << 20)?;
     let client = node.target.client()?;
     let mut stopped = Release::both()?[0].worker(&node.target, &["obey"])?;
     let value = crate::doubts::fill(&client);
