@@ -52,11 +52,15 @@ pub fn format() -> Format {
     *FORMAT.get_or_init(|| given().unwrap_or(Format::V2))
 }
 
-/// Adds that format to a node's flags, unless they have one, or name a region that has.
+/// Adds that format to a node's flags, unless they have one or name a region that has. Format 1 is the
+/// default, and release 0.1 has no such flag, so that is left out.
 fn with_format(mut flags: Vec<String>) -> Vec<String> {
     let is_there = |it: &[String]| it[0] == "--region" && Path::new(&it[1]).is_file();
     if !flags.iter().any(|it| it == "--format") && !flags.windows(2).any(is_there) {
         flags.extend(["--format".to_owned(), format().to_string()]);
+    }
+    if let Some(at) = flags.windows(2).position(|it| it == ["--format", "1"]) {
+        flags.drain(at..at + 2);
     }
     flags
 }

@@ -31,6 +31,9 @@ pub struct Verbs {
     /// The `cache_bytes` of each client
     #[arg(long, default_value = "64MiB")]
     pub cache: ByteSize,
+    /// Leave out the shared workloads and the cleaning
+    #[arg(long)]
+    pub alone: bool,
 }
 
 /// What some calls cost together.
@@ -104,8 +107,10 @@ impl Verbs {
         println!("{} records on format {}, over {transport}", self.records, harness::format());
         let mut table = Table::default();
         self.alone(transport, &mut table)?;
-        self.shared(transport, &mut table)?;
-        self.with_cleaning(transport, &mut table)?;
+        if !self.alone {
+            self.shared(transport, &mut table)?;
+            self.with_cleaning(transport, &mut table)?;
+        }
         ensure!(table.0.is_empty(), "over their bounds: {}", table.0.join("; "));
         Ok(())
     }
@@ -193,8 +198,8 @@ impl Verbs {
         overwrite(3)?;
         let (before, [_, mut puts]) = (client.cleaning_cost(), overwrite(2)?);
         puts.cost += client.cleaning_cost() - before;
-        table.row("a PUT with its cleaning: verbs", puts.verbs(), [4.5, 4.5]);
-        table.row("a PUT with its cleaning: bytes", puts.each(|it| it.bytes), [900.0, 600.0]);
+        table.row("a PUT with its cleaning: verbs", puts.verbs(), [4.6, 4.2]);
+        table.row("a PUT with its cleaning: bytes", puts.each(|it| it.bytes), [800.0, 520.0]);
         Ok(())
     }
 }

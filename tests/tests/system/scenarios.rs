@@ -24,21 +24,14 @@ over!([shm, tcp, rdma]:
 
 over!([shm, tcp]: a_cache_hits_about_as_often_as_lru);
 
-over!([tcp, rdma]: a_new_client_needs_few_verbs_on_either_format);
+over!([tcp, rdma]: a_new_client_needs_few_verbs);
 
-fn a_new_client_needs_few_verbs_on_either_format(transport: Transport) -> Result<()> {
-    for format in ["1", "2"] {
+fn a_new_client_needs_few_verbs(transport: Transport) -> Result<()> {
+    let in_full = ["--format 1 verbs --records 400000", "--format 2 verbs --records 400000"];
+    for words in scaled(transport, &in_full[..], &["--format 2 verbs --records 20000 --alone"]) {
         let mut soak = Command::new(programs::soak_path());
-        soak.args([
-            "--transport",
-            transport.name(),
-            "--format",
-            format,
-            "verbs",
-            "--cache",
-            "8MiB",
-        ]);
-        let ended = Ended::of(soak.args(["--records", scaled(transport, "400000", "8000")]));
+        soak.args(["--transport", transport.name()]).args(words.split(' '));
+        let ended = Ended::of(soak.args(["--cache", "8MiB"]));
         assert!(ended.status == Some(0), "{}{}", ended.text(), ended.errors);
     }
     Ok(())

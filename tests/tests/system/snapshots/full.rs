@@ -200,7 +200,9 @@ mod last_release {
     fn a_full_store_that_it_saved_is_loaded() -> Result<()> {
         let ([last, _], folder) = (Release::both()?, tempfile::tempdir()?);
         let sizes: Sizes = |it| mixed(it, 2.0 * MIB as f64);
-        let mut node = with_snapshot(&folder.path().join("snapshot"), Transport::Tcp, 256 * MIB)?;
+        let path = folder.path().join("snapshot");
+        let flags = ["--format", "1", "--snapshot", &path.to_string_lossy()];
+        let mut node = Node::flagged(&flags, Transport::Tcp, 256 * MIB)?;
         node.process.kill()?;
         node.start_again_as(last.kv_server())?;
         let stored = fill(&node.target.client()?, 0, sizes)?;
