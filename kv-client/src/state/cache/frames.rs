@@ -173,7 +173,9 @@ mod tests {
         let fill = |number| {
             let label = Label { page: Address(number), epoch: Epoch(number) };
             let store = |all: &[AtomicU64]| all.iter().for_each(|it| it.store(number, Relaxed));
-            frames.get(0).lock().map(|mut it| frames.refill(&mut it, label, store));
+            if let Some(mut frame) = frames.get(0).lock() {
+                frames.refill(&mut frame, label, store);
+            }
         };
         let read = || {
             let mut words = Vec::new();

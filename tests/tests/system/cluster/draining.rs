@@ -61,7 +61,9 @@ fn nodes_change_format_one_at_a_time(transport: Transport) -> Result<()> {
     for round in 0..2 {
         cluster.add(&["--format", "2"])?;
         cluster.settle()?;
-        cluster.drain(0)?.process.kill()?;
+        let mut old = cluster.drain(0)?;
+        old.process.signal(rustix::process::Signal::TERM)?;
+        old.process.finish()?;
         cluster.settle()?;
         data::verify(&client, 0..50, value(round))?;
         data::put(&cluster.target.client()?, 0..50, value(round + 1))?;
