@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     os::fd::OwnedFd,
     path::PathBuf,
     time::Duration,
@@ -55,8 +55,7 @@ impl Peer {
             return Ok(vec![literal]);
         }
         let name = name.to_owned();
-        let look_up =
-            move || fork::postponed_briefly(|| name.to_socket_addrs().map(Vec::from_iter));
+        let look_up = move || fork::socket_addresses(name);
         let late = || Err(io::Error::other("its name was not resolved in time"));
         deadline.run_on_thread("farkv-resolver", look_up)?.unwrap_or_else(late)
     }

@@ -9,6 +9,7 @@
 //! The handlers allocate nothing: an allocator's own handler may already hold its locks.
 
 mod descriptor;
+mod network;
 mod section;
 
 use std::{
@@ -20,6 +21,9 @@ use std::{
 };
 
 pub use descriptor::CloseOnFork;
+pub use network::socket_addresses;
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+pub(crate) use network::{interface_index, interfaces};
 pub use section::{postponed, postponed_briefly, spawn};
 
 use self::{descriptor::Descriptors, section::Stopped};

@@ -1,6 +1,6 @@
 //! Finds the ports of this host that could carry a lane, and says why the others cannot.
 
-use std::{ffi::CString, net::Ipv6Addr, sync::Arc};
+use std::{net::Ipv6Addr, sync::Arc};
 
 use layouts::rdma::{Limits, LinkClass, Network, PortAddress};
 use rdma_sys::{
@@ -14,7 +14,7 @@ use super::{
     devices::Devices,
     verbs::{Manager, Path, host_addresses},
 };
-use crate::{GidChoice, RdmaSettings};
+use crate::{GidChoice, RdmaSettings, fork::interface_index};
 
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GLOBAL_HEADER_REQUIRED: u8 = 1;
@@ -154,12 +154,6 @@ fn from_table(
             && interface.is_none_or(|index| index == Some(entry.ndev_ifindex))
     };
     table.iter().filter(is_wanted).filter_map(|entry| gid(port, entry)).collect()
-}
-
-fn interface_index(name: &str) -> Option<u32> {
-    let name = CString::new(name).ok()?;
-    // SAFETY: it only reads the name.
-    Some(unsafe { libc::if_nametoindex(name.as_ptr()) }).filter(|&index| index != 0)
 }
 
 /// Those of a port's GIDs that may be used, of which there is at least one.

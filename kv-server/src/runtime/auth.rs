@@ -1,8 +1,11 @@
 //! Authentication: the node's tokens and its TLS identity, and which access a client's proof gives.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 
-use fabric::control::{Identity, Token};
+use fabric::{
+    control::{Identity, Token},
+    fork,
+};
 use layouts::control::Access;
 
 use super::listeners::ListenerKind;
@@ -38,10 +41,8 @@ impl Auth {
                 "a token for reading is also one for writing; make another".into(),
             ));
         }
-        let addresses = network.listen_address()?.for_resolver().to_socket_addrs();
-        let addresses = Vec::from_iter(
-            addresses.map_err(|cause| Error::Listen { address: network.listen.clone(), cause })?,
-        );
+        let addresses = fork::socket_addresses(network.listen_address()?.for_resolver())
+            .map_err(|cause| Error::Listen { address: network.listen.clone(), cause })?;
         if tokens.is_empty()
             && !network.is_insecure
             && addresses.iter().any(|it| !it.ip().to_canonical().is_loopback())

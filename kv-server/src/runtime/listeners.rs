@@ -76,7 +76,7 @@ impl Listeners {
         address: impl ToSocketAddrs,
         registry: &Registry,
     ) -> io::Result<SocketAddr> {
-        let addresses = Vec::from_iter(fork::postponed_briefly(|| address.to_socket_addrs())?);
+        let addresses = fork::socket_addresses(address)?;
         let listener = CloseOnFork::open(|| TcpListener::bind(&*addresses))?;
         let bound = listener.local_addr()?;
         prepare(&*listener, registry)?;

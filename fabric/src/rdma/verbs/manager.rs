@@ -290,7 +290,7 @@ fn parameters(queue_pair: &QueuePair, data: &[u8]) -> rdma_conn_param {
 /// The addresses of this network namespace, or of one interface, that another host could reach.
 /// IPv4 ones are mapped.
 pub fn host_addresses(interface: Option<&str>) -> Vec<Ipv6Addr> {
-    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    let all = fork::interfaces().into_iter();
     let mapped = |ip| match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
