@@ -2,13 +2,14 @@
 
 use std::{future::ready, task::Poll};
 
-use layouts::Address;
-
 #[cfg(all(feature = "rdma", target_os = "linux"))]
-use crate::rdma::ClientLane;
+use crate::rdma::{ClientLane, Stripes};
 #[cfg(target_os = "linux")]
 use crate::shm::ShmLane;
-use crate::{Batch, Deadline, Direct, HazardPointers, Lane, LaneError, Transport, tcp::TcpLane};
+use crate::{
+    Batch, Deadline, Direct, HazardPointers, Lane, LaneError, Transport, Watcher,
+    tcp::{Streaming, TcpLane},
+};
 
 /// A lane over any transport. Its [`Lane`] calls block, and return futures that are ready.
 ///
@@ -26,7 +27,63 @@ pub(crate) enum Kind {
     Tcp(TcpLane),
 }
 
+/// A [`Direct`] that is under way. Dropping it gives the copy up. It must not be leaked, or a card
+/// would go on using the buffers.
+#[derive(Debug)]
+pub struct Copying<'a, 'b, 'c>(CopyKind<'a, 'b, 'c>);
+
+#[derive(Debug)]
+enum CopyKind<'a, 'b, 'c> {
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    Rdma(Stripes<'a, 'b, 'c>),
+    #[cfg(target_os = "linux")]
+    Shm(&'a mut ShmLane, &'a mut Direct<'b, 'c>),
+    Tcp(Streaming<'a, 'b, 'c>),
+}
+
+impl Copying<'_, '_, '_> {
+    /// Goes on until it has ended. After [`LaneError::TimedOut`] it can go on again.
+    pub fn advance(
+        &mut self,
+        watcher: &mut Watcher<'_>,
+        deadline: &mut Deadline,
+    ) -> Result<(), LaneError> {
+        match &mut self.0 {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            CopyKind::Rdma(it) => it.advance(watcher, deadline),
+            #[cfg(target_os = "linux")]
+            CopyKind::Shm(lane, direct) => lane.run_direct(direct, watcher),
+            CopyKind::Tcp(it) => it.advance(watcher, deadline),
+        }
+    }
+
+    /// Gives up one that is late, and says what has become of its lane.
+    pub fn give_up(self) -> LaneError {
+        #[cfg(all(feature = "rdma", target_os = "linux"))]
+        if let CopyKind::Rdma(mut it) = self.0 {
+            return it.give_up();
+        }
+        LaneError::TimedOut
+    }
+}
+
 impl AnyLane {
+    /// Readies a copy, if the lane can reach its buffers. See [`Lane::run_direct`].
+    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(unused_variables))]
+    pub fn begin_copy<'a, 'b, 'c>(
+        &'a mut self,
+        direct: &'a mut Direct<'b, 'c>,
+        deadline: &mut Deadline,
+    ) -> Option<Copying<'a, 'b, 'c>> {
+        Some(Copying(match &mut self.0 {
+            #[cfg(all(feature = "rdma", target_os = "linux"))]
+            Kind::Rdma(lane) => CopyKind::Rdma(lane.begin_copy(direct, deadline)?),
+            #[cfg(target_os = "linux")]
+            Kind::Shm(lane) => CopyKind::Shm(lane, direct),
+            Kind::Tcp(lane) => CopyKind::Tcp(Streaming::new(lane, direct)?),
+        }))
+    }
+
     /// Whether it has failed because its card could not reach the node's.
     pub fn has_lost_path(&self) -> bool {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
@@ -120,28 +177,15 @@ impl Lane for AnyLane {
         ready(self.run_now(batch, deadline))
     }
 
-    #[cfg_attr(not(all(feature = "rdma", target_os = "linux")), expect(unused_variables))]
-    fn run_direct(
-        &mut self,
-        address: Address,
-        direct: Direct<'_, '_>,
-        meanwhile: &mut dyn FnMut(),
-        deadline: &mut Deadline,
-    ) -> Option<Result<(), LaneError>> {
-        match &mut self.0 {
-            #[cfg(target_os = "linux")]
-            Kind::Shm(lane) => {
-                // What is done meanwhile then finds the bytes in the CPU's cache.
-                let is_write = matches!(direct, Direct::Write(_));
-                (!is_write).then(&mut *meanwhile);
-                let result = lane.run_direct(address, direct);
-                is_write.then(meanwhile);
-                Some(result)
-            }
-            #[cfg(all(feature = "rdma", target_os = "linux"))]
-            Kind::Rdma(lane) => lane.run_direct(address, direct, meanwhile, deadline),
-            Kind::Tcp(_) => None,
-        }
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    #[inline(always)]
+    fn has_registered_memory(&self) -> bool {
+        matches!(&self.0, Kind::Rdma(lane) if lane.areas.additions() > 0)
+    }
+
+    #[cfg(all(feature = "rdma", target_os = "linux"))]
+    fn is_registered(&self, buffer: &[u8]) -> bool {
+        matches!(&self.0, Kind::Rdma(lane) if lane.areas.holding(buffer).is_some())
     }
 
     fn settle(&mut self, deadline: &mut Deadline) -> impl Future<Output = Result<(), LaneError>> {

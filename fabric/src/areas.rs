@@ -30,6 +30,14 @@ unsafe impl Send for Area {}
 // SAFETY: a shared `Area` gives access to neither.
 unsafe impl Sync for Area {}
 
+#[cfg(all(feature = "rdma", target_os = "linux"))]
+impl Area {
+    pub(crate) fn holds(&self, bytes: &[u8]) -> bool {
+        let offset = bytes.as_ptr().addr().checked_sub(self.bytes.addr().get());
+        offset.is_some_and(|it| it + bytes.len() <= self.bytes.len())
+    }
+}
+
 impl Drop for Area {
     fn drop(&mut self) {
         #[cfg(all(feature = "rdma", target_os = "linux"))]
@@ -81,7 +89,7 @@ impl Areas {
     pub(crate) fn holding(&self, bytes: &[u8]) -> Option<Arc<Area>> {
         let first = bytes.as_ptr().addr();
         let area = lock(&self.all).range(..=first).rev().find_map(|(_, area)| area.upgrade())?;
-        (first + bytes.len() <= area.bytes.addr().get() + area.bytes.len()).then_some(area)
+        area.holds(bytes).then_some(area)
     }
 }
 

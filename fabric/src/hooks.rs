@@ -72,6 +72,20 @@ pub enum Mistake {
     FreeLargeOnNewExpiry,
     /// The node has a large value looked up while its writer's last batch may still land.
     VerifyLargeTooSoon,
+    /// A write names its blocks and leaves their owner table as it was.
+    LeaveBlocksUnowned,
+    /// A client reports dead blocks after it has acknowledged later retirements.
+    ReportDeadBlocksLate,
+    /// After a failed CAS, a cleaner takes a value's blocks as unnamed.
+    CleanerGivesBlocksUp,
+    /// The node reuses dead blocks without a retirement.
+    ReuseBlocksUnretired,
+    /// The node frees a block on the word of a job that has lost it.
+    TrustOutdatedVerdict,
+    /// The node leaves its blocks lent to a client that has gone.
+    LeakBlocksOfGoneClient,
+    /// The node has no block looked up after a loss of hints.
+    LeakBlocksOfLostReports,
     /// Where writes are flushed, a CAS goes in one batch with the record that it names.
     SwapBeforeFlush,
     /// Where writes are flushed, no READ follows a CAS.

@@ -1,28 +1,6 @@
 //! What the protocol needs of a transport.
 
-use layouts::Address;
-
-use crate::{Batch, Deadline, HazardPointers};
-
-/// A copy between one range of the region and the caller's own buffers, which may have any length.
-#[derive(Debug)]
-pub enum Direct<'a, 'b> {
-    /// Fills these in order.
-    Read(&'a mut [&'b mut [u8]]),
-    /// Stores these in order.
-    Write(&'a [&'b [u8]]),
-}
-
-impl Direct<'_, '_> {
-    /// The buffers, in order.
-    pub fn buffers(&self) -> impl Iterator<Item = &[u8]> {
-        let (read, written) = match self {
-            Self::Read(buffers) => (&**buffers, &[][..]),
-            Self::Write(buffers) => (&[][..], *buffers),
-        };
-        read.iter().map(|it| &**it).chain(written.iter().copied())
-    }
-}
+use crate::{Batch, Deadline, Direct, HazardPointers, Watcher};
 
 /// One queue pair, socket or mapping, with at most one batch in flight.
 ///
@@ -58,18 +36,28 @@ pub trait Lane {
         deadline: &mut Deadline,
     ) -> impl Future<Output = Result<(), LaneError>>;
 
-    /// Carries out a copy with no batch in between, and calls `meanwhile` once, while that is under
-    /// way. None, with nothing done, if the lane cannot reach those buffers.
+    /// Whether some memory of the caller's is registered with the lane's card.
+    #[inline]
+    fn has_registered_memory(&self) -> bool {
+        false
+    }
+
+    /// Whether this buffer is.
+    fn is_registered(&self, _buffer: &[u8]) -> bool {
+        false
+    }
+
+    /// Carries out a copy with no batch in between. What it writes lands before any later batch's changes.
+    /// None, with nothing done, if the lane cannot reach those buffers.
     ///
-    /// Nothing touches the buffers once this has returned, so a copy that is late ends the lane.
+    /// Nothing touches the buffers once this has ended, so on a card a copy that is late ends the lane.
     fn run_direct(
         &mut self,
-        _address: Address,
-        _direct: Direct<'_, '_>,
-        _meanwhile: &mut dyn FnMut(),
+        _direct: &mut Direct<'_, '_>,
+        _watcher: &mut Watcher<'_>,
         _deadline: &mut Deadline,
-    ) -> Option<Result<(), LaneError>> {
-        None
+    ) -> impl Future<Output = Option<Result<(), LaneError>>> {
+        std::future::ready(None)
     }
 
     /// Waits for the end of the batch that timed out, if there is one, and discards its results.

@@ -15,6 +15,7 @@ mod deadline;
 #[cfg(target_os = "linux")]
 mod death_mark;
 mod diagnosis;
+mod direct;
 pub mod fork;
 pub mod handover;
 mod hazard_pointers;
@@ -34,7 +35,7 @@ mod tcp;
 mod tickets;
 mod wait;
 
-pub use any_lane::AnyLane;
+pub use any_lane::{AnyLane, Copying};
 pub use areas::{Areas, Registered};
 pub use batch::{Batch, Cost, Span, Touch, Verb};
 pub use connector::{CardOptions, CardSurvey, ConnectError, Connector, Fitness};
@@ -43,11 +44,12 @@ pub use deadline::Deadline;
 #[cfg(target_os = "linux")]
 pub use death_mark::DeathMark;
 pub use diagnosis::{Finding, Verdict, diagnose, rdma_devices};
+pub use direct::{Buffers, Direct, Piece, Watcher};
 pub use hazard_pointers::HazardPointers;
 pub use host::{FenceEvent, Host, HostError, TroubleProbe};
 #[doc(hidden)]
 pub use invariant::CHECKS_INVARIANTS;
-pub use lane::{Direct, Lane, LaneError};
+pub use lane::{Lane, LaneError};
 pub use layouts::{Transport, UnknownTransport};
 #[cfg(target_os = "linux")]
 pub use memory::{Medium, RegionFile};

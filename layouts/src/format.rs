@@ -11,7 +11,7 @@ pub enum Format {
     /// That of release 0.1, whose clients can use no other.
     #[default]
     V1 = 1,
-    /// A GET takes one READ, because a record is marked before it is replaced.
+    /// A GET takes one READ, because a record is marked before it is replaced. Large values are in blocks.
     V2 = 2,
 }
 

@@ -6,6 +6,7 @@ use crate::{
     control::Contents,
     index::{MAX_BUCKET_SLOTS, Slot, TrieNode},
     record::{MAX_KEY_BYTES, MAX_VALUE_BYTES, SizeClass},
+    references::BYTES_PER_REFERENCE,
     region::{Entry, HAZARD_BYTES, HEADER_BYTES},
 };
 
@@ -28,9 +29,6 @@ pub struct Geometry {
 impl Geometry {
     /// Cleaning needs a few segments to work with.
     const MIN_SEGMENTS: u64 = 12;
-    /// The log has one reference bit for this many bytes: a byte that says that a record there was
-    /// read.
-    const BYTES_PER_REFERENCE_BIT: u32 = 64;
 
     /// Checks a shape, which may have come from a peer.
     pub fn new(shape: Shape) -> Result<Self, GeometryError> {
@@ -46,7 +44,7 @@ impl Geometry {
 
         let directory = HEADER_BYTES + u64::from(shape.lanes) * HAZARD_BYTES;
         let reference_bits = directory + (16 << shape.depth_cap);
-        let bit_bytes = shape.region_bytes / u64::from(Self::BYTES_PER_REFERENCE_BIT) + 8;
+        let bit_bytes = shape.region_bytes / u64::from(BYTES_PER_REFERENCE) + 8;
         let log =
             (reference_bits + if shape.evicts { bit_bytes } else { 0 }).next_multiple_of(4096);
         let each = u64::from(shape.segment_bytes) + Entry::BYTES as u64;
@@ -95,17 +93,23 @@ impl Geometry {
         self.segment_bytes().min(128 << 10)
     }
 
+    /// From this size on, a value of registered memory goes to its card with no copy. Only the segments of
+    /// tests are small enough to lower it.
+    #[inline]
+    pub fn least_direct_bytes(&self) -> u32 {
+        (self.segment_bytes() / 4).min(4096)
+    }
+
     /// The most whole segments that one value has.
     pub fn most_whole_segments(&self) -> u32 {
         (self.segments / 4 * 3).min((MAX_VALUE_BYTES >> self.segment_shift) as u32)
     }
 
-    /// In a store that evicts: the reference bit of a record in the log, and the byte that it holds
-    /// once the record has been read. What an earlier generation left there means nothing.
+    /// In a store that evicts: the reference byte of an address in the log.
     #[inline]
-    pub fn reference_bit(&self, record: Address, generation: Epoch) -> (Address, u8) {
-        let number = record.0.saturating_sub(self.log.0) / u64::from(Self::BYTES_PER_REFERENCE_BIT);
-        (Address(self.reference_bits.0 + number), (generation.0 % 255) as u8 + 1)
+    pub fn reference_address(&self, address: Address) -> Address {
+        let number = address.0.saturating_sub(self.log.0) / u64::from(BYTES_PER_REFERENCE);
+        Address(self.reference_bits.0 + number)
     }
 
     /// The first byte of a segment.

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod blocks;
 pub mod control;
 mod expiry;
 mod format;
@@ -13,6 +14,7 @@ pub mod lane;
 pub mod metrics;
 pub mod rdma;
 pub mod record;
+pub mod references;
 pub mod region;
 mod shape;
 pub mod snapshot;
@@ -22,6 +24,7 @@ mod transport;
 mod units;
 pub mod xxh3;
 
+pub use blocks::{BlockSet, Run};
 pub use expiry::{Expiries, Moment};
 pub use format::{Format, UnknownFormat};
 pub use geometry::{Geometry, GeometryError};

@@ -9,6 +9,14 @@
 //! Each verb's data is [`padded`] as in a batch's buffer, so a client sends and receives in place.
 //! A [`Reply::Refused`] is the last, and needs no request.
 //! A touch or a mark has its byte in place of a length, and no data. Only region format 2 has marks.
+//!
+//! A **stream** is a request of only READs or only WRITEs, of any bytes. Its data has no padding and goes
+//! straight between the socket and the region, so its status comes last. Wire protocol 1 has none.
+//!
+//! ```text
+//! request  | list bytes u32 | all ones u32 | list of verbs | the data of each WRITE |
+//! reply    | the result of each READ | status u32 | zero u32 |
+//! ```
 
 use std::ops::Range;
 
@@ -51,6 +59,20 @@ pub struct Request {
 }
 
 impl Request {
+    /// The most data that one stream moves.
+    pub const MAX_STREAM_BYTES: u64 = 32 << 20;
+
+    /// The header of a stream.
+    pub fn stream(list_bytes: u32) -> Self {
+        Self { list_bytes, data_bytes: u32::MAX }
+    }
+
+    /// Whether it is one.
+    #[inline]
+    pub fn is_stream(self) -> bool {
+        self.data_bytes == u32::MAX
+    }
+
     /// Its bytes.
     #[inline]
     pub fn encode(self) -> [u8; HEADER_BYTES] {

@@ -5,7 +5,10 @@
 
 use std::{fmt, hash::Hasher};
 
-use twox_hash::XxHash3_64;
+use twox_hash::{
+    XxHash3_64,
+    xxhash3_64::{DEFAULT_SECRET_LENGTH, RawHasher, SecretBuffer},
+};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// The longest input for `xxhash-rust`. XXH3 changes its algorithm after 128 and after 240 bytes.
@@ -41,8 +44,14 @@ pub fn hash_with_seed(bytes: &[u8], seed: u64) -> u64 {
 }
 
 /// The [`hash`] of a large value, whose bytes come a stretch at a time.
-#[derive(Clone, Default)]
-pub struct Sum(XxHash3_64);
+#[derive(Clone)]
+pub struct Sum(RawHasher<&'static [u8; DEFAULT_SECRET_LENGTH]>);
+
+impl Default for Sum {
+    fn default() -> Self {
+        Self(RawHasher::new(SecretBuffer::default()))
+    }
+}
 
 impl Sum {
     /// Takes the next stretch.

@@ -17,7 +17,7 @@ use layouts::control::{
 use serde::{Serialize, de::DeserializeOwned};
 
 #[cfg(target_os = "linux")]
-pub(crate) use self::stream::closed;
+pub(crate) use self::stream::{NO_SIGNAL, closed, nothing_yet};
 pub use self::{
     host_port::{BadAddress, HostPort, NODE_PORT},
     inputs::{read_lines, read_text, text_variable, variable},

@@ -27,9 +27,9 @@ use crate::{
 
 /// Apple has no such flag; there the signal is turned off when the socket is made.
 #[cfg(target_vendor = "apple")]
-const NO_SIGNAL: SendFlags = SendFlags::empty();
+pub(crate) const NO_SIGNAL: SendFlags = SendFlags::empty();
 #[cfg(not(target_vendor = "apple"))]
-const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
+pub(crate) const NO_SIGNAL: SendFlags = SendFlags::NOSIGNAL;
 
 /// One thread may receive while another sends.
 #[derive(Debug)]
@@ -197,7 +197,7 @@ pub(crate) fn closed() -> io::Error {
     io::Error::new(ErrorKind::UnexpectedEof, "the peer closed the connection")
 }
 
-pub(super) fn nothing_yet(error: io::Error) -> io::Result<usize> {
+pub(crate) fn nothing_yet(error: io::Error) -> io::Result<usize> {
     match error.kind() {
         ErrorKind::WouldBlock | ErrorKind::Interrupted => Ok(0),
         _ => Err(error),

@@ -320,7 +320,7 @@ impl Region {
     }
 
     #[inline(always)]
-    fn holds(&self, address: Address, bytes: u64) -> bool {
+    pub(crate) fn holds(&self, address: Address, bytes: u64) -> bool {
         address.0.checked_add(bytes).is_some_and(|end| end <= self.bytes)
     }
 

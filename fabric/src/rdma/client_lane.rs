@@ -9,15 +9,13 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use layouts::Address;
-
 use super::{
     RdmaConnector, RdmaLane,
     device::CountedLane,
     dialler::Way,
     node_swaps::NodeSwaps,
     spread,
-    stripes::{self, CardLane, LEAST_STRIPE_BYTES},
+    stripes::{CardLane, LEAST_STRIPE_BYTES, Stripes},
 };
 use crate::{Areas, Batch, Deadline, Direct, Fitness, LaneError, tcp::TcpLane};
 
@@ -29,7 +27,7 @@ pub struct ClientLane {
     /// Whether there may be an equal on which it has no lane.
     may_lack_others: bool,
     swaps: Option<NodeSwaps>,
-    areas: Areas,
+    pub areas: Areas,
     must_land: bool,
     /// Weak, since a connector keeps every device open, and one that is removed waits for that.
     connector: Weak<RdmaConnector>,
@@ -87,27 +85,17 @@ impl ClientLane {
         self.lanes().any(|it| it.way.device().context().is_gone())
     }
 
-    pub fn run_direct(
-        &mut self,
-        address: Address,
-        direct: Direct<'_, '_>,
-        meanwhile: &mut dyn FnMut(),
+    pub fn begin_copy<'a, 'b, 'c>(
+        &'a mut self,
+        direct: &'a mut Direct<'b, 'c>,
         deadline: &mut Deadline,
-    ) -> Option<Result<(), LaneError>> {
+    ) -> Option<Stripes<'a, 'b, 'c>> {
         self.areas.holding(direct.buffers().next()?)?;
-        let bytes: usize = direct.buffers().map(<[u8]>::len).sum();
-        if bytes >= 2 * LEAST_STRIPE_BYTES && std::mem::take(&mut self.may_lack_others) {
+        if direct.bytes() >= 2 * LEAST_STRIPE_BYTES && std::mem::take(&mut self.may_lack_others) {
             self.open_others(deadline);
         }
         let lanes = iter::once(&mut self.main).chain(&mut self.others);
-        let copy = (address, direct);
-        let result = stripes::copy(lanes, copy, &self.areas, self.must_land, meanwhile, deadline)?;
-        if result.is_err() {
-            // A queue pair that could not be destroyed might yet write to the caller's buffers.
-            let devices = self.lanes().map(|it| it.way.device());
-            devices.filter(|it| it.domain.has_stray_pair()).for_each(|it| it.pinned.unpin_all(it));
-        }
-        Some(result)
+        Stripes::new(lanes, direct, &self.areas, self.must_land)
     }
 
     #[cold]

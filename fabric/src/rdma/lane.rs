@@ -6,14 +6,11 @@
 
 use std::{fmt, mem, sync::Arc, time::Duration};
 
-use layouts::{
-    Address,
-    rdma::{Endpoint, PortAddress, RemoteRegion, Rendezvous},
-};
+use layouts::rdma::{Endpoint, PortAddress, RemoteRegion, Rendezvous};
 
 use super::{
     Error,
-    requests::{Buffer, Requests},
+    requests::Requests,
     send_queue::{Incomplete, SendQueue},
     verbs::{CompletionQueue, Domain, Manager, Path, QueuePair, Rights},
 };
@@ -92,13 +89,6 @@ impl UnconnectedLane {
             ends: (from, to),
         })
     }
-}
-
-/// A copy whose requests a lane has prepared.
-#[derive(Clone, Copy, Debug)]
-pub struct DirectCopy {
-    requests: usize,
-    writes: bool,
 }
 
 /// A lane over RDMA.
@@ -193,42 +183,15 @@ impl RdmaLane {
         Ok(())
     }
 
-    /// See [`Requests::prepare_direct`]. None also if the lane cannot take a copy now.
-    pub(super) fn prepare_direct(
-        &mut self,
-        writes: bool,
-        address: Address,
-        buffers: &[(Buffer, u32)],
-        scratch: Option<Buffer>,
-    ) -> Option<DirectCopy> {
-        let queue = self.queue.as_mut().ok().filter(|_| self.timed_out.is_none())?;
-        let requests = queue.requests.prepare_direct(writes, address, buffers, scratch)?;
-        Some(DirectCopy { requests, writes })
+    /// Its send queue, for a copy, unless it is finished or has a batch in flight.
+    pub(super) fn lend_queue(&mut self) -> Option<SendQueue> {
+        (self.queue.is_ok() && self.timed_out.is_none()).then_some(())?;
+        mem::replace(&mut self.queue, Err(Box::default())).ok()
     }
 
-    /// Carries out the copy that was last prepared, and calls `meanwhile` while it is in flight. A copy
-    /// that is late finishes the lane.
-    ///
-    /// # Safety
-    /// Its buffers must be left to the card until this returns.
-    pub(super) unsafe fn run_direct(
-        &mut self,
-        DirectCopy { requests, writes }: DirectCopy,
-        meanwhile: impl FnOnce(),
-        deadline: &mut Deadline,
-    ) -> Result<(), LaneError> {
-        // Taken out, so that even a panic destroys the queue pair before the buffers are let go.
-        let queue = mem::replace(&mut self.queue, Err("a copy was cut short".into()));
-        let mut queue = queue.map_err(LaneError::Refused)?;
-        // SAFETY: the caller's promise, and after an error the send queue is gone.
-        let outcome = unsafe { queue.post(requests, meanwhile, deadline) };
+    /// Nothing may be in flight on it.
+    pub(super) fn take_queue_back(&mut self, queue: SendQueue) {
         self.queue = Ok(queue);
-        outcome.map_err(|cause| {
-            self.finish(
-                if let Incomplete::Late = cause { Incomplete::failed(cause) } else { cause },
-                writes,
-            )
-        })
     }
 
     /// Whether it is finished, or the node has destroyed its end.
@@ -258,7 +221,7 @@ impl RdmaLane {
 
     /// Destroys the queue pair, after which the card leaves every buffer alone.
     #[cold]
-    fn finish(&mut self, cause: Incomplete, changes_region: bool) -> LaneError {
+    pub(super) fn finish(&mut self, cause: Incomplete, changes_region: bool) -> LaneError {
         let why: Box<str> =
             format!("the RDMA lane from {} to {} failed: {cause}", self.ends.0, self.ends.1).into();
         (self.queue, self.has_lost_path) = (Err(why.clone()), matches!(cause, Incomplete::Lost(_)));

@@ -39,4 +39,5 @@ pub(crate) use host::RdmaHost;
 pub(crate) use lane::RdmaLane;
 pub(crate) use numa::NearCard;
 pub(crate) use pinned_areas::Pins;
+pub(crate) use stripes::Stripes;
 pub(crate) use verbs::release_inherited_mappings;

@@ -22,7 +22,8 @@ impl Default for Pins {
 }
 
 impl Pins {
-    fn on(&self, device: &Device) -> Option<Arc<Registration>> {
+    /// The registration by which a card reaches the area, if there is one.
+    pub(super) fn on(&self, device: &Device) -> Option<Arc<Registration>> {
         lock(&self.made).iter().find(|it| it.is_in(&device.domain)).cloned()
     }
 
@@ -75,10 +76,5 @@ impl Areas {
     pub(super) fn pin(&self, device: &Device, only: Option<&[u8]>) -> Result<(), Error> {
         let areas = only.map_or_else(|| self.all(), |it| Vec::from_iter(self.holding(it)));
         Vec::from_iter(areas.iter().map(|area| pin(area, device))).into_iter().collect()
-    }
-
-    /// The registration by which a card reaches some bytes, if there is one.
-    pub(super) fn registration(&self, device: &Device, bytes: &[u8]) -> Option<Arc<Registration>> {
-        self.holding(bytes)?.pins.on(device)
     }
 }

@@ -86,27 +86,33 @@ impl Requests {
         self.transfer(opcode::IBV_WR_RDMA_WRITE, address, span, buffer);
     }
 
-    /// Makes the requests that copy one range to or from buffers of these sizes, and counts them,
-    /// unless it is out of bounds. With a `scratch` buffer, a READ into that follows.
-    pub fn prepare_direct(
+    /// Forgets the prepared requests.
+    pub fn clear(&mut self) {
+        self.count = 0;
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Adds those that copy one range to or from a buffer, unless it is out of bounds.
+    pub fn add_direct(
         &mut self,
         writes: bool,
-        mut address: Address,
-        buffers: &[(Buffer, u32)],
-        scratch: Option<Buffer>,
-    ) -> Option<usize> {
+        address: Address,
+        buffer: Buffer,
+        bytes: u32,
+    ) -> Option<()> {
         let opcode = if writes { opcode::IBV_WR_RDMA_WRITE } else { opcode::IBV_WR_RDMA_READ };
-        self.count = 0;
-        for &(buffer, bytes) in buffers {
-            self.holds(address, bytes).then_some(())?;
-            self.transfer(opcode, address, Span { offset: 0, bytes }, buffer);
-            address = address + bytes;
-        }
-        if let Some(scratch) = scratch {
-            let span = Span { offset: 0, bytes: 8 };
-            self.transfer(opcode::IBV_WR_RDMA_READ, PROBE_ADDRESS, span, scratch);
-        }
-        Some(self.count)
+        let span = Span { offset: 0, bytes };
+        self.holds(address, bytes).then(|| self.transfer(opcode, address, span, buffer))
+    }
+
+    /// Adds a READ, which completes only when the WRITEs before it have landed.
+    pub fn add_landing(&mut self, scratch: Buffer) {
+        let span = Span { offset: 0, bytes: 8 };
+        self.transfer(opcode::IBV_WR_RDMA_READ, PROBE_ADDRESS, span, scratch);
     }
 
     /// The bytes that the prepared requests move.

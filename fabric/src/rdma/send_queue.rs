@@ -93,9 +93,9 @@ impl SendQueue {
         batch: &mut Batch,
         deadline: &mut Deadline,
     ) -> Result<(), Incomplete> {
-        let count = self.prepare(batch)?;
+        self.unposted = 0..self.prepare(batch)?;
         // SAFETY: every span lies in the buffer, which the caller keeps as said above.
-        unsafe { self.post(count, || {}, deadline) }
+        unsafe { if self.post_chain()? { self.complete(deadline) } else { Ok(()) } }
     }
 
     /// Makes the requests of a batch, and counts them.
@@ -117,38 +117,29 @@ impl SendQueue {
         Ok(self.requests.add_touches(batch.touches(), buffer, every_byte))
     }
 
-    /// Carries out the requests that were prepared, and calls `meanwhile` with the first in flight.
+    /// Gives the card some of the prepared requests, for which it must have room.
     ///
     /// # Safety
-    /// Their memory must be left alone until this or `wait` succeeds, or the send queue is dropped.
+    /// Their memory must be left alone until `wait` has succeeded for them, or the send queue is dropped.
     #[inline(always)]
-    pub unsafe fn post(
-        &mut self,
-        count: usize,
-        meanwhile: impl FnOnce(),
-        deadline: &mut Deadline,
-    ) -> Result<(), Incomplete> {
-        self.unposted = 0..count;
+    pub unsafe fn post_range(&mut self, range: Range<usize>) -> Result<(), Incomplete> {
+        self.silence.set(Duration::ZERO);
+        let chain = self.requests.chain(range);
         // SAFETY: the caller's promise.
-        let is_in_flight = unsafe { self.post_chain() }?;
-        meanwhile();
-        // SAFETY: likewise.
-        if is_in_flight { unsafe { self.complete(deadline) } } else { Ok(()) }
+        unsafe { self.queue_pair.post(chain) }.map_err(Incomplete::failed)
     }
 
     /// Gives the card as many more requests as it has room for. Says whether there were any.
     ///
     /// # Safety
-    /// As for [`Self::post`].
+    /// As for [`Self::post_range`].
     #[inline(always)]
     pub unsafe fn post_chain(&mut self) -> Result<bool, Incomplete> {
         let Range { start, end } = self.unposted;
         if start < end {
             self.unposted.start = end.min(start + self.depth);
-            self.silence.set(Duration::ZERO);
-            let chain = self.requests.chain(start..self.unposted.start);
             // SAFETY: the caller's promise.
-            unsafe { self.queue_pair.post(chain) }.map_err(Incomplete::failed)?;
+            unsafe { self.post_range(start..self.unposted.start) }?;
         }
         Ok(start < end)
     }
@@ -156,7 +147,7 @@ impl SendQueue {
     /// Waits for the chain in flight, and carries out the rest.
     ///
     /// # Safety
-    /// As for [`Self::post`].
+    /// As for [`Self::post_range`].
     #[inline(always)]
     pub unsafe fn complete(&mut self, deadline: &mut Deadline) -> Result<(), Incomplete> {
         loop {

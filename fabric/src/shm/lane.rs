@@ -9,7 +9,7 @@ use std::{
 };
 
 use layouts::{
-    Address, Geometry,
+    Geometry,
     control::{Access, Answer, Opening, Ticket, Welcome, WireError},
     lane::{LaneRequest, ShmRequest},
 };
@@ -17,13 +17,16 @@ use rustix::event::PollFlags;
 
 use super::socket;
 use crate::{
-    Batch, ConnectError, Deadline, Direct, HazardPointers, LaneError, OutOfRange, Region, Span,
-    Verb,
+    Batch, Buffers, ConnectError, Deadline, Direct, HazardPointers, LaneError, OutOfRange, Piece,
+    Region, Span, Verb, Watcher,
     control::{self, OpenError, Peer, Place, time_left},
     fork::{self, CloseOnFork, Process},
     tickets::lock,
     wait,
 };
+
+/// A copy is shown to its watcher this much at a time, while that is in the CPU's nearest caches.
+const PIECE_BYTES: usize = 16 << 10;
 
 /// This process's mappings, by their node's socket and access. A new one would fault on every page again.
 /// They are weak, so that they do not keep a dead node's memory.
@@ -198,35 +201,36 @@ impl ShmLane {
 
     pub(crate) fn run_direct(
         &mut self,
-        mut address: Address,
-        direct: Direct<'_, '_>,
+        direct: &mut Direct<'_, '_>,
+        watcher: &mut Watcher<'_>,
     ) -> Result<(), LaneError> {
-        let (first, mut began) = (address, false);
-        let mut next = |bytes: usize| {
-            address.0 += bytes as u64;
-            Address(address.0 - bytes as u64)
-        };
-        let bytes = direct.buffers().map(<[u8]>::len).sum::<usize>() as u32;
-        let span = Span { offset: 0, bytes };
-        let outcome = match direct {
-            Direct::Read(buffers) => {
-                let outcome =
-                    buffers.iter_mut().try_for_each(|it| self.region().read(next(it.len()), it));
-                self.region().flush(&[Verb::Read { address: first, span }]);
-                outcome
+        if direct.writes() {
+            self.check_writable()?;
+        }
+        let (region, mut began, mut outcome) = (self.region(), false, Ok(()));
+        for Piece { address, buffer, range } in direct.pieces(PIECE_BYTES) {
+            let span = Span { offset: 0, bytes: range.len() as u32 };
+            let verb = [Verb::Write { address, span }];
+            outcome = match &mut direct.buffers {
+                Buffers::Read(all) => region.read(address, &mut all[buffer][range.clone()]),
+                Buffers::Write(all) => {
+                    self.hazards.publish(&verb);
+                    if self.hazards.is_revoked() {
+                        break;
+                    }
+                    began = true;
+                    region.write(address, &all[buffer][range.clone()])
+                }
+            };
+            if outcome.is_err() {
+                break;
             }
-            Direct::Write(buffers) => {
-                self.check_writable()?;
-                let whole = [Verb::Write { address: first, span }];
-                self.hazards.publish(&whole);
-                began = !self.hazards.is_revoked();
-                let mut buffers = buffers.iter().filter(|_| began);
-                let outcome = buffers.try_for_each(|it| self.region().write(next(it.len()), it));
-                self.region().flush(&whole);
-                self.hazards.clear();
-                outcome
-            }
-        };
+            region.flush(&verb);
+            watcher(&direct.buffer(buffer)[range]);
+        }
+        if direct.writes() {
+            self.hazards.clear();
+        }
         match outcome {
             Ok(()) if !self.hazards.is_revoked() => Ok(()),
             _ => Err(self.end(began, outcome.err())),

@@ -22,14 +22,14 @@ use crate::{
 };
 
 /// The most separate stretches of memory in one system call.
-const SLICES: usize = 128;
+pub(super) const SLICES: usize = 128;
 /// How much of a late reply is thrown away at a time.
 const DISCARD_BYTES: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct TcpLane {
-    stream: Stream,
-    spinner: Spinner,
+    pub(super) stream: Stream,
+    pub(super) spinner: Spinner,
     state: State,
     changes_region: bool,
     /// The request is these bytes, then the `writes` of the batch's buffer.
@@ -42,6 +42,8 @@ pub(crate) struct TcpLane {
     results: IoRanges,
     /// The header of a reply that says that the batch was carried out.
     expected: Reply,
+    /// How much of the data of a stream that was given up has yet to come, before that header.
+    stream_left: usize,
 }
 
 #[derive(Debug)]
@@ -111,6 +113,7 @@ impl TcpLane {
             header_received: 0,
             results: IoRanges::default(),
             expected: Reply::Done(0),
+            stream_left: 0,
         })
     }
 
@@ -189,7 +192,28 @@ impl TcpLane {
         }
     }
 
-    fn note(&mut self, outcome: Result<(), LaneError>) -> Result<(), LaneError> {
+    pub(super) fn is_idle(&self) -> bool {
+        matches!(self.state, State::Idle)
+    }
+
+    /// Takes over a stream that has timed out, of which `unsent` is still to go and `data_left` and the
+    /// rest of `status` to come.
+    pub(super) fn adopt_stream(
+        &mut self,
+        writes: bool,
+        unsent: Vec<u8>,
+        data_left: usize,
+        status: &[u8],
+    ) {
+        self.writes.clear();
+        self.results.clear();
+        self.header[..status.len()].copy_from_slice(status);
+        (self.head, self.head_sent, self.header_received) = (unsent, 0, status.len());
+        (self.changes_region, self.stream_left) = (writes, data_left);
+        (self.expected, self.state) = (Reply::Done(0), State::TimedOut);
+    }
+
+    pub(super) fn note(&mut self, outcome: Result<(), LaneError>) -> Result<(), LaneError> {
         self.state = match &outcome {
             Ok(()) | Err(LaneError::Suspended) => State::Idle,
             Err(LaneError::TimedOut) => State::TimedOut,
@@ -282,20 +306,19 @@ impl TcpLane {
                 return Err(LaneError::TimedOut);
             }
             if self.header_received == HEADER_BYTES {
-                match Reply::decode(self.header) {
-                    Some(Reply::Refused(why)) => {
-                        return Err(LaneError::Refused(why.to_string().into()));
-                    }
-                    Some(Reply::Suspended) => return Err(LaneError::Suspended),
-                    Some(done) if done == self.expected => {}
-                    _ => return Err(failed(io::Error::other("a reply is malformed"))),
-                }
+                judge(self.header, self.expected, changes_region)?;
             }
         }
         Ok(())
     }
 
     fn receive_some(&mut self, buffer: Option<&mut [u8]>) -> io::Result<usize> {
+        if self.stream_left > 0 {
+            let mut waste = vec![0; self.stream_left.min(DISCARD_BYTES)];
+            let received = self.stream.receive(&mut [IoSliceMut::new(&mut waste)])?;
+            self.stream_left -= received;
+            return Ok(received);
+        }
         let header = &mut self.header[self.header_received..];
         let header_bytes = header.len();
         let received = if let Some(mut rest) = buffer {
@@ -318,14 +341,29 @@ impl TcpLane {
     }
 }
 
+/// What the header of a reply comes to.
+#[inline]
+pub(super) fn judge(
+    header: [u8; HEADER_BYTES],
+    expected: Reply,
+    changes_region: bool,
+) -> Result<(), LaneError> {
+    match Reply::decode(header) {
+        Some(Reply::Refused(why)) => Err(LaneError::Refused(why.to_string().into())),
+        Some(Reply::Suspended) => Err(LaneError::Suspended),
+        Some(done) if done == expected => Ok(()),
+        _ => Err(LaneError::midway(changes_region, lost(io::Error::other("a reply is malformed")))),
+    }
+}
+
 /// Puts as many items as fit into `slots`, and counts them.
-fn fill<T>(slots: &mut [T], items: impl Iterator<Item = T>) -> usize {
+pub(super) fn fill<T>(slots: &mut [T], items: impl Iterator<Item = T>) -> usize {
     slots.iter_mut().zip(items).fold(0, |count, (slot, item)| {
         *slot = item;
         count + 1
     })
 }
 
-fn lost(error: io::Error) -> String {
+pub(super) fn lost(error: io::Error) -> String {
     format!("the tcp lane to the node was lost: {error}")
 }

@@ -5,7 +5,10 @@ mod lane;
 mod request;
 mod responder;
 mod spinner;
+mod splice;
+mod streaming;
 
 pub(crate) use host::TcpHost;
 pub(crate) use lane::TcpLane;
 pub use request::Plan;
+pub(crate) use streaming::Streaming;

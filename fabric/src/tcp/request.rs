@@ -1,6 +1,6 @@
 //! Checks a request of a `tcp` lane, and lays out its reply.
 
-use std::ops::Range;
+use std::{collections::VecDeque, ops::Range};
 
 use layouts::{
     Address,
@@ -68,5 +68,50 @@ impl Plan {
 
     pub(super) fn only_reads(&self) -> bool {
         self.touches.is_empty() && self.verbs.iter().all(|it| matches!(it, Verb::Read { .. }))
+    }
+}
+
+/// What a stream asks for.
+#[derive(Debug, Default)]
+pub(super) struct StreamPlan {
+    pub writes: bool,
+    /// Their addresses are not yet checked.
+    pub extents: VecDeque<(Address, u32)>,
+}
+
+impl StreamPlan {
+    pub fn admits(request: Request) -> bool {
+        request.is_stream() && request.list_bytes as usize <= MAX_LIST_BYTES
+    }
+
+    /// Takes its list, unless that is malformed.
+    pub fn read(mut list: &[u8]) -> Option<Self> {
+        let mut this = Self::default();
+        while !list.is_empty() {
+            let (writes, extent) = match WireVerb::take(&mut list)? {
+                WireVerb::Read { address, bytes: bytes @ 1.. } => (false, (address, bytes)),
+                WireVerb::Write { address, bytes: bytes @ 1.. } => (true, (address, bytes)),
+                _ => return None,
+            };
+            (this.extents.is_empty() || writes == this.writes).then_some(())?;
+            this.writes = writes;
+            this.extents.push_back(extent);
+        }
+        (this.bytes() <= Request::MAX_STREAM_BYTES).then_some(this)
+    }
+
+    /// How much is still to be moved.
+    pub fn bytes(&self) -> u64 {
+        self.extents.iter().map(|it| u64::from(it.1)).sum()
+    }
+
+    /// Takes so many bytes off its front, and tells `each` of their extents.
+    pub fn advance(&mut self, mut bytes: usize, mut each: impl FnMut(Address, u32)) {
+        while let Some((address, left)) = self.extents.front_mut().filter(|_| bytes > 0) {
+            let step = bytes.min(*left as usize) as u32;
+            each(*address, step);
+            (*address, *left, bytes) = (*address + step, *left - step, bytes - step as usize);
+            self.extents.pop_front_if(|it| it.1 == 0);
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    ops::Range,
     panic::resume_unwind,
     sync::Arc,
     thread,
@@ -9,7 +10,7 @@ use std::{
 };
 
 use futures_channel::oneshot;
-use layouts::Version;
+use layouts::{Version, record::LEAST_BLOCKS_BYTES};
 
 use crate::{
     Call, Client, Conditional, Entry, Error, Metadata, Options, Replies, Scan,
@@ -21,7 +22,7 @@ use crate::{
 /// A value up to this size is written on the task's own thread, where that needs no waiting.
 const AT_ONCE_BYTES: usize = 16 << 10;
 /// A value up to this size shares a window with the calls of other tasks.
-const SHARED_BYTES: usize = 128 << 10;
+const SHARED_BYTES: usize = LEAST_BLOCKS_BYTES - 1;
 
 /// A [`Client`] whose calls are `Send` futures, for tokio or any other executor.
 ///
@@ -153,6 +154,21 @@ impl AsyncClient {
         self.run_calls(&[Call::get(key.as_ref())], work).await
     }
 
+    /// Like [`Client::get_range`].
+    pub async fn get_range(
+        &self,
+        key: impl AsRef<[u8]>,
+        range: Range<usize>,
+    ) -> Result<Option<Entry>, Error> {
+        let (outcome, value) = self.answer(Call::get_range(key.as_ref(), range)).await?;
+        Ok(outcome.read().map(|version| Entry { value, version }))
+    }
+
+    /// Like [`Client::touch`].
+    pub async fn touch(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        Ok(self.plain(Call::touch(key.as_ref())).await?.is_found())
+    }
+
     /// Like [`Client::contains`].
     pub async fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
         Ok(self.plain(Call::contains(key.as_ref())).await?.is_found())
@@ -190,6 +206,16 @@ impl AsyncClient {
         value: impl AsRef<[u8]>,
     ) -> Result<Conditional, Error> {
         let call = Call::put_if_absent(key.as_ref(), value.as_ref());
+        Ok(self.plain(call).await?.conditional(Outcome::written))
+    }
+
+    /// Like [`Client::put_or_touch`].
+    pub async fn put_or_touch(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+    ) -> Result<Conditional, Error> {
+        let call = Call::put_or_touch(key.as_ref(), value.as_ref());
         Ok(self.plain(call).await?.conditional(Outcome::written))
     }
 
@@ -273,7 +299,8 @@ impl AsyncClient {
     }
 
     async fn answer(&self, call: Call<'_>) -> Answer {
-        if call.value.len() > SHARED_BYTES {
+        // Even a short range may need all of a long value checked.
+        if call.value.len() > SHARED_BYTES || matches!(call.kind, Kind::GetRange(..)) {
             return self.alone(call).await;
         }
         let shared =

@@ -1,6 +1,7 @@
 //! The handle, and the calls on keys.
 
 use std::{
+    ops::Range,
     slice,
     time::{Duration, Instant},
 };
@@ -79,7 +80,7 @@ impl Client {
     }
 
     /// Takes memory of the caller's, such as a `Vec<u8>`, and pins it for the card. On `rdma`, a
-    /// value of 128 KiB or more is then got into any part of it, and put from any, with no copy.
+    /// value of 4 KiB or more is then got into any part of it, and put from any, with no copy.
     ///
     /// It stays registered when the client connects again. Other transports need no registering.
     /// Going over the memlock limit gives [`Error::NotApplied`] if the client may use only `rdma`.
@@ -127,6 +128,32 @@ impl Client {
         Ok(self.single(call, Sink { values: &mut Vec::new(), buffers })?.filled())
     }
 
+    /// Like [`Client::get`], for the bytes that the value has within a range.
+    ///
+    /// On format 2, only the chunks of 64 KiB that hold those are moved and checked. On format 1 up to
+    /// the whole value is.
+    pub fn get_range(
+        &self,
+        key: impl AsRef<[u8]>,
+        range: Range<usize>,
+    ) -> Result<Option<Entry>, Error> {
+        let mut value = Vec::new();
+        let outcome = self.single(Call::get_range(key.as_ref(), range), Sink::new(&mut value))?;
+        Ok(outcome.read().map(|version| Entry { value, version }))
+    }
+
+    /// Like [`Client::get_range`], for as many bytes from `start` on as `buffers` hold. Returns how many
+    /// there were.
+    pub fn get_range_into(
+        &self,
+        key: impl AsRef<[u8]>,
+        start: usize,
+        buffers: &mut [&mut [u8]],
+    ) -> Result<Option<(usize, Version)>, Error> {
+        let call = Call::get_range_into(key.as_ref(), start, 0..buffers.len());
+        Ok(self.single(call, Sink { values: &mut Vec::new(), buffers })?.filled())
+    }
+
     /// A key's version, length and time to live. It reads no value. Round trips: 1 or 2.
     pub fn metadata(&self, key: impl AsRef<[u8]>) -> Result<Option<Metadata>, Error> {
         Ok(self.plain(Call::metadata(key.as_ref()))?.metadata())
@@ -135,6 +162,12 @@ impl Client {
     /// Whether a key is present. It reads no value. Round trips: 1 or 2.
     pub fn contains(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
         Ok(self.plain(Call::contains(key.as_ref()))?.is_found())
+    }
+
+    /// Like [`Client::contains`], and a store that evicts then keeps the key while at least a tenth of its
+    /// size is written.
+    pub fn touch(&self, key: impl AsRef<[u8]>) -> Result<bool, Error> {
+        Ok(self.plain(Call::touch(key.as_ref()))?.is_found())
     }
 
     /// Stores a value. Round trips: 1 or 3, and 2 for a new key.
@@ -166,6 +199,16 @@ impl Client {
         value: impl AsRef<[u8]>,
     ) -> Result<Conditional, Error> {
         let call = Call::put_if_absent(key.as_ref(), value.as_ref());
+        Ok(self.plain(call)?.conditional(Outcome::written))
+    }
+
+    /// Like [`Client::put_if_absent`], and a key that is present is [touched](Client::touch).
+    pub fn put_or_touch(
+        &self,
+        key: impl AsRef<[u8]>,
+        value: impl AsRef<[u8]>,
+    ) -> Result<Conditional, Error> {
+        let call = Call::put_or_touch(key.as_ref(), value.as_ref());
         Ok(self.plain(call)?.conditional(Outcome::written))
     }
 

@@ -3,16 +3,17 @@
 use std::{
     cell::{Cell, OnceCell},
     future::poll_fn,
-    mem::take,
+    mem::{replace, take},
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
     task::Poll,
     time::{Duration, Instant},
 };
 
 use fabric::{
-    AnyLane, Batch, Deadline, Direct, Fitness, HazardPointers, Lane, LaneError, Transport,
+    AnyLane, Batch, Copying, Deadline, Direct, Fitness, HazardPointers, Lane, LaneError, Transport,
+    Watcher,
 };
-use layouts::{Address, control::least_patience};
+use layouts::control::least_patience;
 
 use super::{
     connection::Connection,
@@ -25,6 +26,9 @@ use crate::{Error, protocol::engine::SessionLane, state::Session};
 
 /// How long a lane that shares its thread waits before the others get their turn.
 const SLICE: Duration = Duration::from_millis(2);
+
+/// The same for a copy, which stalls once its socket's buffer is full.
+const COPY_TURN: Duration = Duration::from_micros(100);
 
 /// How often a call looks whether another lane's timed-out write has completed.
 const TENDING_PAUSE: Duration = Duration::from_millis(1);
@@ -111,14 +115,19 @@ impl ConnectedLane {
     ) -> T {
         let began = self.on_wire.get().map(|_| Instant::now());
         let result = work(&mut self.lane);
+        self.note_use(began, is_failure(&result));
+        result
+    }
+
+    #[inline(always)]
+    fn note_use(&mut self, began: Option<Instant>, has_failed: bool) {
         self.was_used.set(true);
         if let (Some(sum), Some(began)) = (self.on_wire.get(), began) {
             self.on_wire.set(Some(sum + began.elapsed()));
         }
-        if is_failure(&result) {
+        if has_failed {
             self.note_failure();
         }
-        result
     }
 
     #[cold]
@@ -273,6 +282,37 @@ impl ConnectedLane {
     }
 }
 
+/// Goes on with a copy in turns, so that the copies to other nodes go on too.
+async fn share_copy(
+    copying: &mut Copying<'_, '_, '_>,
+    watcher: &mut Watcher<'_>,
+    deadline: &mut Deadline,
+    (session, lag, silence): (&Session, &Lag, &mut Silence),
+) -> Result<(), LaneError> {
+    // The first turn only posts.
+    let (mut turn, mut quiet_since) = (Duration::ZERO, Instant::now());
+    poll_fn(|_| {
+        let (left, mut has_moved) = (deadline.remaining(), false);
+        let watcher = &mut |bytes: &[u8]| {
+            has_moved = true;
+            watcher(bytes);
+        };
+        let result = copying.advance(watcher, &mut Deadline::after(replace(&mut turn, COPY_TURN)));
+        if result != Err(LaneError::TimedOut) || left.is_none() || session.has_ended() {
+            silence.end(lag, result.is_ok());
+            return Poll::Ready(result);
+        } else if has_moved {
+            silence.end(lag, true);
+            quiet_since = Instant::now();
+        } else if quiet_since.elapsed() >= SLICE {
+            silence.extend(lag);
+            quiet_since = Instant::now();
+        }
+        Poll::Pending
+    })
+    .await
+}
+
 impl Lane for ConnectedLane {
     #[inline(always)]
     fn mapping(&self) -> Option<&HazardPointers> {
@@ -297,17 +337,39 @@ impl Lane for ConnectedLane {
         })
     }
 
-    fn run_direct(
+    #[inline(always)]
+    fn has_registered_memory(&self) -> bool {
+        self.lane.has_registered_memory()
+    }
+
+    fn is_registered(&self, buffer: &[u8]) -> bool {
+        self.lane.is_registered(buffer)
+    }
+
+    async fn run_direct(
         &mut self,
-        address: Address,
-        direct: Direct<'_, '_>,
-        meanwhile: &mut dyn FnMut(),
+        direct: &mut Direct<'_, '_>,
+        watcher: &mut Watcher<'_>,
         deadline: &mut Deadline,
     ) -> Option<Result<(), LaneError>> {
-        self.watch(
-            |lane| lane.run_direct(address, direct, meanwhile, deadline),
-            |it| matches!(it, Some(Err(_))),
-        )
+        let began = self.on_wire.get().map(|_| Instant::now());
+        let mut copying = self.lane.begin_copy(direct, deadline)?;
+        let result = match self.lag.get().filter(|_| self.shares_thread.get()) {
+            None => copying.advance(watcher, deadline),
+            Some(lag) => {
+                let waiting = (&*self.connection.session, &**lag, &mut self.silence);
+                share_copy(&mut copying, watcher, deadline, waiting).await
+            }
+        };
+        let result = match result {
+            Err(LaneError::TimedOut) => Err(copying.give_up()),
+            result => {
+                drop(copying);
+                result
+            }
+        };
+        self.note_use(began, result.is_err());
+        Some(result)
     }
 
     async fn settle(&mut self, deadline: &mut Deadline) -> Result<(), LaneError> {

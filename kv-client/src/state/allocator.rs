@@ -14,6 +14,8 @@ use layouts::{
     record,
 };
 
+use super::blocks::BlockPool;
+
 /// The node's answer to a request that a lane waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answer<T = Grant> {
@@ -32,6 +34,7 @@ struct OpenRequest {
 
 #[derive(Debug)]
 pub struct Allocator {
+    pub blocks: BlockPool,
     requests: Vec<OpenRequest>,
     /// The requests for a large value's whole segments that lanes wait for, by number.
     whole_requests: Vec<(u64, Answer<WholeGrant>)>,
@@ -52,6 +55,7 @@ impl Allocator {
         let evicts = geometry.shape().evicts;
         let segments_per_spare = if evicts { 160 } else { 40 };
         Self {
+            blocks: BlockPool::new(geometry),
             requests: Vec::new(),
             whole_requests: Vec::new(),
             spares: Vec::new(),
@@ -86,17 +90,33 @@ impl Allocator {
             }
             Contents::MovedRecords | Contents::MovedPages => return false,
         };
-        let coming = self.requests.iter().filter(|it| !it.is_awaited).map(|it| it.request.contents);
-        let in_hand = self.spares.iter().map(|grant| grant.extent.contents);
-        let have = in_hand.chain(coming).filter(|&it| it == contents).count();
-        if wanted == 0 || have > wanted / 3 {
+        if wanted == 0 || self.spares_of(contents) > wanted / 3 {
             return false;
         }
+        self.top_up(contents, wanted, bytes, outbox)
+    }
+
+    /// How many are in hand or on their way.
+    fn spares_of(&self, contents: Contents) -> usize {
+        let coming = self.requests.iter().filter(|it| !it.is_awaited).map(|it| it.request.contents);
+        let in_hand = self.spares.iter().map(|grant| grant.extent.contents);
+        in_hand.chain(coming).filter(|&it| it == contents).count()
+    }
+
+    /// Asks for spares with this much room, until there are so many. Says whether it did.
+    pub fn top_up(
+        &mut self,
+        contents: Contents,
+        wanted: usize,
+        bytes: u32,
+        outbox: &mut Vec<ToNode>,
+    ) -> bool {
+        let have = self.spares_of(contents);
         for _ in have..wanted {
             let number = self.next_number();
             self.send(SegmentRequest { number, contents, bytes, blocking: false }, outbox);
         }
-        true
+        have < wanted
     }
 
     fn next_number(&mut self) -> u64 {
@@ -133,7 +153,9 @@ impl Allocator {
 
     /// Whether any lane waits for memory.
     pub fn is_awaited(&self) -> bool {
-        !self.whole_requests.is_empty() || self.requests.iter().any(|it| it.is_awaited)
+        !self.whole_requests.is_empty()
+            || self.blocks.is_awaited()
+            || self.requests.iter().any(|it| it.is_awaited)
     }
 
     /// Whether the lane that waits for a request has its answer, or a spare that will do.
@@ -196,6 +218,7 @@ impl Allocator {
 
     pub fn return_spares(&mut self, outbox: &mut Vec<ToNode>) {
         self.spares_wanted = 0;
+        self.blocks.return_spares(outbox);
         outbox.extend(self.spares.drain(..).map(|it| return_segment(it, Expiries::default())));
     }
 
@@ -206,7 +229,8 @@ impl Allocator {
         self.requests.retain(|it| {
             planted(Mistake::KeepGrantAfterSuspension) && matches!(it.answer, Answer::Granted(_))
         });
-        // Whole segments stay their writer's.
+        // Blocks and whole segments stay their writer's.
+        self.blocks.forget_requests();
         self.whole_requests.retain(|it| it.1 != Answer::NotYet);
     }
 

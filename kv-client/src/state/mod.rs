@@ -2,6 +2,7 @@
 //! thread.
 
 mod allocator;
+mod blocks;
 mod cache;
 mod cell;
 mod clock;
@@ -15,10 +16,11 @@ mod sync;
 mod unsettled;
 
 pub(crate) use allocator::{Allocator, Answer};
+pub(crate) use blocks::BlockList;
 pub(crate) use cache::KeyId;
 #[cfg(feature = "cluster")]
 pub(crate) use cache::SeenSlot;
-pub(crate) use lane::{Allocation, Context, Guess, Reports, SendGarbage};
+pub(crate) use lane::{Allocation, Context, Guess, Reports, SendGarbage, Uses};
 #[cfg(feature = "cluster")]
 pub use map::MapHold;
 pub use session::Session;

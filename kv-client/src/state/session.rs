@@ -7,15 +7,16 @@ use std::{
     mem::replace,
     sync::{
         Arc, Mutex, OnceLock, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering, fence},
+        atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering, fence},
     },
 };
 
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
-    Address, Epoch, Geometry, GeometryError, SegmentId,
+    Address, Epoch, Geometry, GeometryError, Run, SegmentId,
     control::{Access, Admission, Extent, Job, ToClient, ToNode},
     index::Slot,
+    references::Tick,
 };
 
 use super::{
@@ -70,6 +71,8 @@ pub struct Session {
     /// Whether the node has a newer map of its cluster than the last that the session entered.
     pub(crate) is_outdated: AtomicBool,
     pub(crate) epochs: Epochs,
+    /// The last that the node has told of. It is no tick until then.
+    tick: AtomicU8,
     /// How often the node has recalled its segments.
     recalls: AtomicU64,
     /// How many messages have come from the node.
@@ -123,6 +126,7 @@ impl Session {
             number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             is_outdated: AtomicBool::new(false),
             epochs: Epochs::new(admission.epoch, (0..geometry.segments() as usize).map(generation)),
+            tick: AtomicU8::new(Tick::CYCLE),
             recalls: AtomicU64::new(0),
             messages: AtomicU64::new(0),
             resumptions: AtomicU64::new(0),
@@ -148,6 +152,7 @@ impl Session {
         let makes_sense = match message {
             ToClient::Ping(now) => {
                 self.clock.correct(now);
+                allocator.blocks.return_if_idle(outbox);
                 outbox.push(ToNode::Pong);
                 true
             }
@@ -169,6 +174,15 @@ impl Session {
                 let exist = segments.all(|it| it.0 < self.geometry.segments());
                 allocator.receive_whole(request, grant.filter(|_| exist), outbox);
                 exist
+            }
+            ToClient::Blocks { request, runs } => {
+                let exist = self.are_possible(&runs);
+                allocator.blocks.receive(request, if exist { runs } else { Vec::new() });
+                exist
+            }
+            ToClient::Tick(Tick(tick)) => {
+                self.tick.store(tick, Ordering::Relaxed);
+                true
             }
             ToClient::Recall => {
                 allocator.return_spares(outbox);
@@ -205,6 +219,11 @@ impl Session {
             ToClient::Job(_) if *has_said_goodbye => true,
             ToClient::Job(Job::Clean(victims, _))
                 if !victims.iter().all(|it| self.is_possible(it)) =>
+            {
+                false
+            }
+            ToClient::Job(Job::VerifyBlocks(runs, _) | Job::Evacuate(runs))
+                if !self.are_possible(&runs) =>
             {
                 false
             }
@@ -271,6 +290,16 @@ impl Session {
     /// How many messages have come from the node.
     pub(crate) fn messages(&self) -> u64 {
         self.messages.load(Ordering::Relaxed)
+    }
+
+    /// The time of a store that evicts, unless its node speaks wire 1.
+    #[inline]
+    pub(crate) fn tick(&self) -> Option<Tick> {
+        Some(Tick(self.tick.load(Ordering::Relaxed))).filter(|it| it.0 < Tick::CYCLE)
+    }
+
+    fn are_possible(&self, runs: &[Run]) -> bool {
+        self.geometry.has_blocks() && runs.iter().all(|&it| self.geometry.is_possible_run(it))
     }
 
     fn is_possible(&self, extent: &Extent) -> bool {

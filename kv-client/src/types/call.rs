@@ -10,7 +10,16 @@ use super::ttl::Ttl;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Buffers(u32, u32);
 
+/// No value is that long, and no batch has so many buffers.
+fn saturated(number: usize) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
+}
+
 impl Buffers {
+    fn new(range: Range<usize>) -> Self {
+        Self(saturated(range.start), saturated(range.end))
+    }
+
     pub(crate) fn range(self) -> Range<usize> {
         self.0 as usize..self.1 as usize
     }
@@ -26,12 +35,18 @@ pub(crate) enum Kind {
     /// Answers a bulk value as `Contains` would, so that it holds up no other call of its window.
     GetPlain,
     GetInto(Buffers),
+    /// The bytes of the value between two offsets.
+    GetRange(u32, u32),
+    /// Those from an offset on, for as long as the buffers have room.
+    GetRangeInto(u32, Buffers),
     Contains,
+    Touch,
     Metadata,
     Delete,
     DeleteVersion(Version),
     Put,
     PutIfAbsent,
+    PutOrTouch,
     CompareAndSwap(Version),
     Increment {
         by: i64,
@@ -49,12 +64,22 @@ pub(crate) enum Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ValueUse {
     None,
-    /// It gives the value to its caller, which counts as a use of the key in a store that evicts.
+    /// It gives the value, or a part of it, to its caller.
     Returned,
     /// It decides by the value, unless that is bulk.
     Examined,
     /// It writes the value again.
     Copied,
+}
+
+/// What a call counts as, in a store that evicts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    None,
+    /// The key is kept for another turn.
+    Read,
+    /// It is also kept for the next writes, however many other keys have been read.
+    Touch,
 }
 
 /// What must be known of a call before its key has been read. `protocol::op::rules` has the rest.
@@ -67,7 +92,7 @@ impl Kind {
     /// Whether it stores something in a key that is absent.
     #[inline]
     pub(crate) fn creates_key(self) -> bool {
-        matches!(self, Self::Put | Self::PutIfAbsent | Self::Increment { .. })
+        matches!(self, Self::Put | Self::PutIfAbsent | Self::PutOrTouch | Self::Increment { .. })
     }
 
     #[inline]
@@ -94,9 +119,12 @@ impl Kind {
     pub(crate) fn value_use(self) -> ValueUse {
         match self {
             Self::Get | Self::GetPlain | Self::GetInto(_) => ValueUse::Returned,
+            Self::GetRange(..) | Self::GetRangeInto(..) => ValueUse::Returned,
             Self::Increment { .. } => ValueUse::Examined,
             Self::Expire => ValueUse::Copied,
             Self::Contains
+            | Self::Touch
+            | Self::PutOrTouch
             | Self::Metadata
             | Self::Delete
             | Self::DeleteVersion(_)
@@ -106,15 +134,40 @@ impl Kind {
         }
     }
 
+    #[inline(always)]
+    pub(crate) fn usage(self) -> Usage {
+        match self {
+            Self::Touch | Self::PutOrTouch => Usage::Touch,
+            _ if self.value_use() == ValueUse::Returned => Usage::Read,
+            _ => Usage::None,
+        }
+    }
+
+    /// The buffers that it fills.
+    #[inline]
+    pub(crate) fn buffers(self) -> Option<Buffers> {
+        if let Self::GetInto(own) | Self::GetRangeInto(_, own) = self { Some(own) } else { None }
+    }
+
+    /// The same call, with these in their place.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn with_buffers(mut self, buffers: Range<usize>) -> Self {
+        if let Self::GetInto(own) | Self::GetRangeInto(_, own) = &mut self {
+            *own = Buffers::new(buffers);
+        }
+        self
+    }
+
     /// Its label in the metrics.
     #[inline(always)]
     pub(crate) fn label(self) -> Operation {
         match self {
             Self::Get | Self::GetPlain | Self::GetInto(_) => Operation::Get,
-            Self::Contains => Operation::Contains,
+            Self::GetRange(..) | Self::GetRangeInto(..) => Operation::Get,
+            Self::Contains | Self::Touch => Operation::Contains,
             Self::Metadata => Operation::Metadata,
             Self::Put => Operation::Put,
-            Self::PutIfAbsent => Operation::PutIfAbsent,
+            Self::PutIfAbsent | Self::PutOrTouch => Operation::PutIfAbsent,
             Self::CompareAndSwap(_) => Operation::CompareAndSwap,
             Self::Delete | Self::DeleteVersion(_) => Operation::Delete,
             Self::Increment { .. } => Operation::Increment,
@@ -176,14 +229,29 @@ impl<'a> Call<'a> {
     /// [`Client::batch_into`](crate::Client::batch_into). Replies `Filled` or `Missing`.
     #[inline]
     pub fn get_into(key: &'a [u8], buffers: Range<usize>) -> Self {
-        let [start, end] = [buffers.start, buffers.end].map(|it| it.try_into().unwrap_or(u32::MAX));
-        Self::new(Kind::GetInto(Buffers(start, end)), key, &[])
+        Self::new(Kind::GetInto(Buffers::new(buffers)), key, &[])
+    }
+
+    /// Replies `Value` or `Missing`.
+    pub fn get_range(key: &'a [u8], range: Range<usize>) -> Self {
+        Self::new(Kind::GetRange(saturated(range.start), saturated(range.end)), key, &[])
+    }
+
+    /// Like [`Call::get_into`], for the value's bytes from `start` on, and no more than the buffers hold.
+    pub fn get_range_into(key: &'a [u8], start: usize, buffers: Range<usize>) -> Self {
+        Self::new(Kind::GetRangeInto(saturated(start), Buffers::new(buffers)), key, &[])
     }
 
     /// Replies `Present` or `Missing`.
     #[inline]
     pub fn contains(key: &'a [u8]) -> Self {
         Self::new(Kind::Contains, key, &[])
+    }
+
+    /// Replies `Present` or `Missing`.
+    #[inline]
+    pub fn touch(key: &'a [u8]) -> Self {
+        Self::new(Kind::Touch, key, &[])
     }
 
     /// Replies `Described` or `Missing`.
@@ -202,6 +270,12 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn put_if_absent(key: &'a [u8], value: &'a [u8]) -> Self {
         Self::new(Kind::PutIfAbsent, key, value)
+    }
+
+    /// Replies `Written` or `Rejected`.
+    #[inline]
+    pub fn put_or_touch(key: &'a [u8], value: &'a [u8]) -> Self {
+        Self::new(Kind::PutOrTouch, key, value)
     }
 
     /// Replies `Written` or `Rejected`.

@@ -7,7 +7,7 @@ mod metadata;
 mod options;
 mod ttl;
 
-pub(crate) use call::{Buffers, Kind, Value, ValueUse};
+pub(crate) use call::{Buffers, Kind, Usage, Value, ValueUse};
 pub use call::{Call, OwnedCall};
 pub use damage::Damage;
 pub use error::Error;

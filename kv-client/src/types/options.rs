@@ -61,7 +61,7 @@ impl Options {
     }
 
     /// The deadline of connecting and of each call. In a batch it starts again after each 64 calls,
-    /// and after each value of 128 KiB or more. Keep it above the node's lease, for which a stalled
+    /// and after each large value. Keep it above the node's lease, for which a stalled
     /// client can hold memory back.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;

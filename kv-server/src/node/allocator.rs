@@ -12,14 +12,14 @@
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::{
     ClientId, SegmentId,
-    control::{Contents, Grant, SegmentRequest, ToClient, WholeGrant},
+    control::{BlockRequest, BlockSource, Contents, Grant, SegmentRequest, ToClient, WholeGrant},
     index::KeyHash,
     record,
 };
 
 use super::{
     machine::{Action, Node},
-    state::{Activity, LEFT_BY_WHOLE, Obstacle, Queue, SEGMENTS_PER_CLEANER, Waiting},
+    state::{Activity, LEFT_BY_WHOLE, Obstacle, Queue, SEGMENTS_PER_CLEANER, Waiting, Want},
 };
 
 /// The most segments and large values that one client may hold or wait for.
@@ -27,17 +27,12 @@ const MOST_PER_CLIENT: usize = 2048;
 
 impl Node {
     /// Queues a request, or refuses it if the client holds or awaits too many segments.
-    pub(super) fn enqueue(
-        &mut self,
-        client: ClientId,
-        request: SegmentRequest,
-        whole: Option<(u64, usize)>,
-    ) {
+    pub(super) fn enqueue(&mut self, client: ClientId, request: SegmentRequest, want: Want) {
         let member = &self.members[&client];
         let large_writes = self.large.writers().filter(|&it| it == client).count();
         let is_urgent = match request.contents.is_moved() {
             true => member.job.is_some(),
-            false => whole.is_none() && large_writes > 0,
+            false => want == Want::Room && (large_writes > 0 || self.blocks.has_lent_to(client)),
         };
         let queue = match (request.blocking, is_urgent) {
             (false, _) => Queue::Spares,
@@ -47,7 +42,7 @@ impl Node {
         let (activity, recalls_before) =
             (self.activity(client, request.contents), self.allocator.recalls_started);
         let waiting =
-            Waiting { client, request, whole, queue, activity, recalls_before, could_fit: None };
+            Waiting { client, request, want, queue, activity, recalls_before, could_fit: None };
         match member.open.len() + large_writes + self.allocator.requests_of(client) {
             ..MOST_PER_CLIENT => self.allocator.push(waiting),
             _ => self.refuse(&waiting),
@@ -65,7 +60,19 @@ impl Node {
         self.allocator.next_version += 1;
         self.large.announce(version, hash, client);
         let request = SegmentRequest { number, contents: Contents::Records, bytes, blocking: true };
-        self.enqueue(client, request, Some((version, segments as usize)));
+        self.enqueue(client, request, Want::Whole { version, segments: segments as usize });
+    }
+
+    pub(super) fn enqueue_blocks(&mut self, client: ClientId, request: BlockRequest) {
+        let BlockRequest { number, least, most, source } = request;
+        let blocking = matches!(source, BlockSource::Any | BlockSource::EmptySegments);
+        let (contents, bytes) = (Contents::Records, self.geometry.segment_bytes());
+        let segments = [least, most].map(|it| self.segments_for(it.into()));
+        self.enqueue(
+            client,
+            SegmentRequest { number, contents, bytes, blocking },
+            Want::Blocks { request, segments },
+        );
     }
 
     /// Grants the requests that can be granted, and refuses the other requests for spares.
@@ -94,24 +101,26 @@ impl Node {
         while let Some(mut waiting) = self.allocator.remove(Queue::Spares, 0) {
             // A client asks for a spare just before it returns the segment that it has filled.
             waiting.activity = self.activity(waiting.client, waiting.request.contents);
-            match self.find_spare(&waiting) {
-                Some(id) => self.grant(&waiting, id),
-                None => self.refuse(&waiting),
-            }
+            let served = match waiting.want {
+                Want::Blocks { request, .. } => self.lend(&waiting, request).ok(),
+                _ => self.find_spare(&waiting).map(|id| self.grant(&waiting, id)),
+            };
+            served.unwrap_or_else(|| self.refuse(&waiting));
         }
     }
 
     /// Answers a request that a call waits for, unless something is in its way.
     fn serve(&mut self, waiting: &Waiting) -> Result<(), Obstacle> {
-        let Some((version, count)) = waiting.whole else {
-            return self.find_room(waiting).map(|id| self.grant(waiting, id));
+        let served = match waiting.want {
+            Want::Room => self.find_room(waiting).map(|id| self.grant(waiting, id)),
+            Want::Blocks { request, .. } => self.lend(waiting, request),
+            Want::Whole { version, segments } => self.grant_whole(waiting, version, segments),
         };
-        if self.segments.free_count() >= self.policy.reserve + count + LEFT_BY_WHOLE {
-            self.grant_whole(waiting, version, count);
-        } else if self.could_never_fit(count) {
-            self.refuse(waiting);
-        } else {
-            return Err(Obstacle::Starved);
+        match waiting.want.segments() {
+            Some([least, _]) if served.is_err() && self.could_never_fit(least) => {
+                self.refuse(waiting)
+            }
+            _ => served?,
         }
         Ok(())
     }
@@ -184,6 +193,7 @@ impl Node {
         self.members.entry(client).and_modify(|member| _ = member.open.insert(id));
         let first_version = self.allocator.next_version;
         if request.contents == Contents::Records {
+            self.blocks.openings_since_loan = self.blocks.openings_since_loan.saturating_add(1);
             self.allocator.next_version += u64::from(size / record::MIN_BYTES);
         }
         let grant = Some(Grant { extent: self.segments.extent(id), first_version });
@@ -191,22 +201,32 @@ impl Node {
             .push(Action::Send(client, ToClient::Answer { request: request.number, grant }));
     }
 
-    fn grant_whole(&mut self, waiting: &Waiting, version: u64, count: usize) {
+    fn grant_whole(
+        &mut self,
+        waiting: &Waiting,
+        version: u64,
+        count: usize,
+    ) -> Result<(), Obstacle> {
+        if self.segments.free_count() < self.policy.reserve + count + LEFT_BY_WHOLE {
+            return Err(Obstacle::Starved);
+        }
         self.allocator.most_given = self.geometry.segment_bytes();
         self.policy.pace.add(count as u64 * u64::from(self.geometry.segment_bytes()));
         let segments = self.large.grant(version, count, &mut self.segments);
         let grant = Some(WholeGrant { version: version.into(), segments });
         let answer = ToClient::WholeAnswer { request: waiting.request.number, grant };
         self.actions.push(Action::Send(waiting.client, answer));
+        Ok(())
     }
 
-    pub(super) fn refuse(&mut self, &Waiting { client, request, whole, .. }: &Waiting) {
-        let answer = match whole {
-            Some((version, _)) => {
+    pub(super) fn refuse(&mut self, &Waiting { client, request, want, .. }: &Waiting) {
+        let answer = match want {
+            Want::Room => ToClient::Answer { request: request.number, grant: None },
+            Want::Whole { version, .. } => {
                 self.large.remove(version);
                 ToClient::WholeAnswer { request: request.number, grant: None }
             }
-            None => ToClient::Answer { request: request.number, grant: None },
+            Want::Blocks { .. } => ToClient::Blocks { request: request.number, runs: Vec::new() },
         };
         self.actions.push(Action::Send(client, answer));
     }

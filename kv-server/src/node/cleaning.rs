@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use fabric::hooks::{Mistake, planted, reached};
+use fabric::hooks::reached;
 use layouts::{
     ClientId, SegmentId,
     control::{Contents, Job, Keep},
@@ -11,13 +11,12 @@ use layouts::{
 use super::{
     machine::{Node, Violation},
     state::{
-        Assignment, Eviction, JobEnd, Member, Need, SEGMENTS_PER_CLEANER, State, Urgency, Waiting,
-        Yield,
+        Assignment, JobEnd, Member, Need, SEGMENTS_PER_CLEANER, State, Urgency, Waiting, Yield,
     },
 };
 
 /// The most segments that one job evicts from, or merges.
-const MOST_EVICTED: usize = 16;
+pub(super) const MOST_EVICTED: usize = 16;
 
 impl Node {
     pub(super) fn jobs(&self) -> impl Iterator<Item = &Assignment> {
@@ -25,13 +24,20 @@ impl Node {
     }
 
     /// How many segments are free, or will be when the jobs and retirements under way have ended.
-    fn free_or_coming(&self) -> usize {
+    pub(super) fn empty_or_coming(&self) -> usize {
         let in_jobs = self.jobs().map(|job| match job {
             Assignment::Clean(victims, _) => victims.len(),
-            Assignment::Verify(_, Keep::All) | Assignment::Census => 0,
+            Assignment::Verify(_, Keep::All) | Assignment::Blocks { .. } | Assignment::Census => 0,
             Assignment::Verify(versions, _) => self.large.segments_of(versions),
         });
-        self.segments.free_count() + self.retirements.under_way() + in_jobs.sum::<usize>()
+        let coming =
+            self.retirements.under_way() + self.blocks.being_drained() + in_jobs.sum::<usize>();
+        self.segments.free_count() + coming
+    }
+
+    /// The same with the holes between used blocks, of which evacuation can make free segments.
+    fn free_or_coming(&self) -> usize {
+        self.empty_or_coming() + self.loose_segments()
     }
 
     /// How many more segments the node needs for the requests that wait, and for those that it
@@ -75,17 +81,22 @@ impl Node {
         let lacking = self.shortfall().saturating_sub(self.reclaimable());
         let urgency =
             if self.allocator.is_starved { Urgency::WriterWaits } else { Urgency::Background };
+        // After a restart every block is doubted, and a writer that waits cannot wait for them all.
         self.assign_suspects(client)
+            || urgency == Urgency::Background && self.assign_doubted_blocks(client)
             || lacking > 0 && self.assign_merge(client, lacking)
             || self.assign_victims(client, Need::Spare(spare))
+            || self.assign_evacuation(client, false)
             || lacking > 0 && self.assign_eviction(client, lacking, urgency)
             || is_short
-                && (self.assign_suspects_in_shortage(client) || self.assign_census_if_due(client))
+                && (self.assign_suspects_in_shortage(client)
+                    || self.assign_doubted_blocks_in_shortage(client, false)
+                    || self.assign_census_if_due(client))
     }
 
     /// Gives some client what work there is, though nobody asks for memory: it may have expired.
     pub(super) fn offer_expiry_work(&mut self) {
-        self.has_expiry_work |= self.large.has_suspects();
+        self.has_expiry_work |= self.large.has_suspects() || self.blocks.has_suspects();
         if self.has_expiry_work && self.cleaners.is_empty() {
             let present = self.members.iter().filter(|(_, it)| it.is_present() && !it.only_reads);
             if let Some((&client, _)) = present.min_by_key(|(_, member)| member.open.is_empty()) {
@@ -98,7 +109,9 @@ impl Node {
     pub(super) fn assign_last_resort(&mut self, waiting: &Waiting) -> bool {
         let &Waiting { client, request, could_fit, .. } = waiting;
         self.assign_suspects_in_shortage(client)
+            || self.assign_evacuation(client, true)
             || self.assign_eviction(client, 1, Urgency::WriterWaits)
+            || self.assign_doubted_blocks_in_shortage(client, true)
             || self.assign_census(client)
             || could_fit != Some(false)
                 && self.assign_victims(client, Need::LastResort(request.bytes))
@@ -128,39 +141,12 @@ impl Node {
         self.assign_clean(client, victims, Keep::All)
     }
 
-    /// Has a client evict what is oldest: segments of records, or large values.
-    fn assign_eviction(&mut self, client: ClientId, count: usize, urgency: Urgency) -> bool {
-        if self.policy.least_spare.is_none() {
-            return false;
-        }
-        if !planted(Mistake::EvictBeforeRecall) {
-            self.recall_idle(usize::MAX);
-        }
-        let seals = self.segments.seals;
-        let Some(eviction) = self.policy.next_eviction(urgency, seals) else { return false };
-        let most = count.min(MOST_EVICTED);
-        let mut victims =
-            self.policy.choose_to_evict(&self.segments, most, eviction, urgency, self.now);
-        if let Eviction::Random(random) = eviction {
-            reached("victims were taken at random");
-            let is_large = self.assign_random_large(client, random)
-                || victims.is_empty() && self.assign_large_eviction(client, 1, 0.0, Keep::Read);
-            self.policy.note_draws(if is_large { 1 } else { victims.len() });
-            if is_large {
-                return true;
-            }
-        } else {
-            let rival = victims.first().map_or(0.0, |it| it.0);
-            if self.assign_large_eviction(client, count, rival, eviction.keep()) {
-                return true;
-            }
-            let rival = self.large.oldest(seals).map_or(0.0, |it| it.0).min(rival);
-            victims.retain(|it| it.0 >= rival);
-        }
-        self.assign_clean(client, victims.iter().map(|it| it.1).collect(), eviction.keep())
-    }
-
-    fn assign_clean(&mut self, client: ClientId, victims: Vec<SegmentId>, keep: Keep) -> bool {
+    pub(super) fn assign_clean(
+        &mut self,
+        client: ClientId,
+        victims: Vec<SegmentId>,
+        keep: Keep,
+    ) -> bool {
         if victims.is_empty() {
             return false;
         }
@@ -170,13 +156,12 @@ impl Node {
         true
     }
 
-    pub(super) fn note_cleaned(
+    /// Takes a victim off a client's job, and returns what that job keeps.
+    pub(super) fn finish_victim(
         &mut self,
         client: ClientId,
         segment: SegmentId,
-        moved_bytes: u32,
-        evicted_keys: u32,
-    ) -> Result<(), Violation> {
+    ) -> Result<Keep, Violation> {
         let Some(&mut Assignment::Clean(ref mut victims, keep)) = self.job_of(client) else {
             return Err("it cleaned without a job");
         };
@@ -184,11 +169,22 @@ impl Node {
         victims.remove(place.ok_or("it cleaned a segment that was not its victim")?);
         // The table is to say which victim is under way.
         victims.first().copied().inspect(|&next| self.segments.note_change(next));
+        Ok(keep)
+    }
+
+    pub(super) fn note_cleaned(
+        &mut self,
+        client: ClientId,
+        segment: SegmentId,
+        moved_bytes: u32,
+        evicted_keys: u32,
+    ) -> Result<(), Violation> {
+        let keep = self.finish_victim(client, segment)?;
         self.segments.set_state(segment, State::Retired);
         self.retirements.cleaned.push(segment);
         if keep != Keep::All {
             let is_fair = moved_bytes <= self.segments[segment].used / 8 * 7;
-            self.policy.note_yield(if is_fair { Yield::Fair } else { Yield::Poor });
+            self.policy.note_yield(if is_fair { Yield::Fair } else { Yield::Copied }, keep);
         }
         self.totals.evicted_keys += u64::from(evicted_keys);
         self.totals.cleaned_segments += 1;
@@ -210,6 +206,9 @@ impl Node {
             }
             Assignment::Verify(versions, keep) => {
                 return self.end_verify(&versions, keep, end, rest);
+            }
+            Assignment::Blocks { keep, verdict, .. } => {
+                return self.end_block_job(client, keep, verdict, end);
             }
         };
         if let Some(&current) = victims.first() {

@@ -6,7 +6,7 @@ use layouts::{ClientId, Expiries, SegmentId, control::ToNode};
 
 use super::{
     machine::{Node, Violation},
-    state::{Duty, JobEnd},
+    state::{Duty, JobEnd, Want},
 };
 
 /// The node wakes no more often than this for what expires.
@@ -42,6 +42,9 @@ impl Node {
             | ToNode::Acknowledge(_)
             | ToNode::Request(_)
             | ToNode::RequestWhole { .. }
+            | ToNode::RequestBlocks(_)
+            | ToNode::Verified(_)
+            | ToNode::Spared(_)
             | ToNode::Return { .. }
             | ToNode::Cleaned { .. }
             | ToNode::Census { .. }
@@ -67,15 +70,26 @@ impl Node {
                 return Err("it wants more than a segment");
             }
             ToNode::Request(request) => {
-                self.enqueue(client, request, None);
+                self.enqueue(client, request, Want::Room);
                 self.job_candidates.push_back(client);
             }
             ToNode::RequestWhole { number, segments, hash } => {
-                let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments);
+                let is_possible = (1..=self.geometry.most_whole_segments()).contains(&segments)
+                    && !self.geometry.has_blocks();
                 is_possible.then_some(()).ok_or("it wants an impossible value")?;
                 self.enqueue_whole(client, number, segments, hash);
                 self.job_candidates.push_back(client);
             }
+            ToNode::RequestBlocks(request) => {
+                let is_possible =
+                    (1..=request.most).contains(&request.least) && self.geometry.has_blocks();
+                is_possible.then_some(()).ok_or("it wants impossible blocks")?;
+                self.enqueue_blocks(client, request);
+                self.job_candidates.push_back(client);
+            }
+            ToNode::Blocks(runs, fate) => self.note_blocks(client, &runs, fate)?,
+            ToNode::Verified(verdict) => self.note_verdict(client, &verdict)?,
+            ToNode::Spared(segment) => self.note_spared(client, segment)?,
             ToNode::Large(version, fate) => self.note_fate(client, version.into(), fate),
             ToNode::Return { segment, used, expiries } => {
                 self.take_return(client, segment, used, expiries)?;
@@ -137,6 +151,12 @@ impl Node {
         self.now = self.due.min(self.now + elapsed);
         self.has_expiry_work |= self.segments.pass_time(self.time);
         self.large.pass_time(self.time);
+        self.blocks.pass_time(
+            self.time,
+            (self.lease / 8).min(5 * EXPIRY_PAUSE),
+            &mut self.segments,
+        );
+        self.announce_tick();
         self.policy.follow_pace(self.now);
         self.retire();
         self.review_holdings();
@@ -145,7 +165,8 @@ impl Node {
         self.offer_expiry_work();
         let turn = self.recall_for_writers();
         let shortage = turn.into_iter().chain(self.relieve_shortage()).min();
-        let expiry = self.time.until(self.segments.next_expiry().min(self.large.next_expiry()));
+        let expiry = self.large.next_expiry().min(self.blocks.next_expiry());
+        let expiry = self.time.until(self.segments.next_expiry().min(expiry));
         let expiry = expiry.max(EXPIRY_PAUSE.min(self.lease / 16));
         let sleep = self.enforce_leases().min(shortage.unwrap_or(Duration::MAX)).min(expiry);
         let sleep = sleep.min(self.enforce_map()).min(self.suspend_late_clients());

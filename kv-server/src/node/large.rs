@@ -15,7 +15,7 @@ use layouts::{
 
 use super::{
     machine::Node,
-    state::{Age, Assignment, JobEnd, State, Value, Yield},
+    state::{Age, Assignment, Claim, Eviction, JobEnd, State, Value, Yield},
 };
 
 /// The most values of one job.
@@ -40,15 +40,15 @@ impl Node {
             }
         }
         if value.writer.take().is_some() {
-            self.segments.seals += value.segments.len() as u64;
+            let bytes = value.segments.len() as u64 * u64::from(self.geometry.segment_bytes());
+            let sealed_at = self.segments.clock.advance(bytes);
             let owner = Owner { version: version.into(), hash: value.hash, is_settled: true };
             for &id in &value.segments {
                 self.segments.set_state(id, State::Whole(owner));
-                self.segments[id].sealed_at = self.segments.seals;
+                self.segments[id].sealed_at = sealed_at;
             }
             self.large.unsettled.remove(&version);
-            self.large
-                .set_age(version, Some(Age { sealed_at: self.segments.seals, was_kept: false }));
+            self.large.set_age(version, Some(Age { sealed_at, was_kept: false }));
         }
     }
 
@@ -57,16 +57,18 @@ impl Node {
             self.segments.set_state(segment, State::Retired);
             self.retirements.cleaned.push(segment);
         }
-        if let Some(Assignment::Verify(versions, Keep::Read | Keep::Nothing)) = self.job_of(client)
+        if let Some(&mut Assignment::Verify(ref versions, keep)) = self.job_of(client)
+            && keep != Keep::All
             && versions.contains(&version)
         {
             self.totals.evicted_keys += 1;
-            self.policy.note_yield(Yield::Fair);
+            self.policy.note_yield(Yield::Fair, keep);
         }
     }
 
     /// For a client whose last batch has ended: only the index can tell what its writes came to.
     pub(super) fn doubt_writes_of(&mut self, client: ClientId) {
+        self.doubt_blocks_of(client);
         self.forget_ungranted_values_of(client);
         for version in self.values_of(client) {
             self.note_fate(client, version, Fate::Unknown);
@@ -113,12 +115,12 @@ impl Node {
         &mut self,
         client: ClientId,
         segments: usize,
-        rival: f32,
-        keep: Keep,
+        rival: Claim,
+        Eviction { order, keep }: Eviction,
     ) -> bool {
         let mut versions = Vec::new();
         while let Some((_, version)) =
-            self.large.oldest(self.segments.seals).filter(|it| it.0 >= rival)
+            self.large.oldest(&self.segments.clock, order).filter(|it| it.0 >= rival)
             && self.large.segments_of(&versions) < segments
             && versions.len() < MOST_VALUES
             && self.large.rests_until <= self.now
@@ -127,21 +129,6 @@ impl Node {
             versions.push(version);
         }
         self.assign_verify(client, versions, keep)
-    }
-
-    /// Has a client evict the value, if any, in the segment that a random number picks.
-    pub(super) fn assign_random_large(&mut self, client: ClientId, random: u64) -> bool {
-        let (large, mut place) = (&self.large, random as usize % self.segments.all().len());
-        let all =
-            large.by_age.iter().flatten().map(|(_, version)| (*version, &large.values[version]));
-        let picked = all
-            .filter(|it| it.1.age.may_be_drawn(&self.segments))
-            .find(|it| place.checked_sub(it.1.segments.len()).map(|rest| place = rest).is_none());
-        let Some((version, _)) = picked.filter(|_| large.rests_until <= self.now) else {
-            return false;
-        };
-        self.large.set_age(version, None);
-        self.assign_verify(client, vec![version], Keep::Read)
     }
 
     fn assign_verify(&mut self, client: ClientId, versions: Vec<u64>, keep: Keep) -> bool {
@@ -165,9 +152,9 @@ impl Node {
                 self.large.suspect.insert(version);
             }
             if keep != Keep::All {
-                let anew = Age { sealed_at: self.segments.seals, was_kept: true };
+                let anew = Age { sealed_at: self.segments.clock.advance(0), was_kept: true };
                 self.large.set_age(version, Some(if is_finished { anew } else { age }));
-                self.policy.note_yield(Yield::Poor);
+                self.policy.note_yield(Yield::Spared, keep);
             }
         }
     }

@@ -8,11 +8,12 @@ use std::{
 use layouts::{
     ClientId, Format, Geometry, Moment,
     control::{Job, NodeStats, ToClient},
+    references::Tick,
 };
 
 use super::state::{
-    Allocator, Assignment, Census, LargeValues, Maps, Member, Policy, Retirements, Segments,
-    StalledClient, Stragglers,
+    Allocator, Assignment, Blocks, Census, LargeValues, Maps, Member, Policy, Retirements,
+    Segments, StalledClient, Stragglers,
 };
 
 /// What a client did that no correct client does.
@@ -60,6 +61,9 @@ pub struct Node {
     pub(super) cleaners: BTreeSet<ClientId>,
     pub(super) segments: Segments,
     pub(super) large: LargeValues,
+    pub(super) blocks: Blocks,
+    /// The last that clients were told of.
+    pub(super) tick: Tick,
     /// Something has expired since a client was last found nothing to do.
     pub(super) has_expiry_work: bool,
     pub(super) allocator: Allocator,
@@ -93,6 +97,8 @@ impl Node {
             cleaners: BTreeSet::new(),
             segments: Segments::new(&geometry),
             large: LargeValues::default(),
+            blocks: Blocks::new(geometry),
+            tick: Tick::default(),
             has_expiry_work: false,
             allocator: Allocator::new(first_version),
             retirements: Retirements::default(),

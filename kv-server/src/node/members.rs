@@ -33,6 +33,9 @@ impl Node {
                 ..Member::default()
             },
         );
+        if self.geometry.shape().evicts {
+            self.actions.push(Action::Send(client, ToClient::Tick(self.tick)));
+        }
         let generations = self.segments.all().iter().map(|segment| segment.generation).collect();
         let (shape, epoch) = (*self.geometry.shape(), self.retirements.epoch);
         let (now, lease_micros) = (self.time, self.lease.as_micros() as u64);

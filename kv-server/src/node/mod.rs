@@ -8,9 +8,11 @@
 //! of one job. `events` is the place to start reading.
 
 mod allocator;
+mod blocks;
 mod census;
 mod cleaning;
 mod events;
+mod eviction;
 mod large;
 mod machine;
 mod maps;

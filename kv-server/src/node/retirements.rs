@@ -1,4 +1,4 @@
-//! Frees cleaned segments once nobody can hold an address in them.
+//! Frees cleaned segments and dead blocks once nobody can hold an address in them.
 //!
 //! One retirement is announced at a time. What is cleaned meanwhile makes up the next.
 
@@ -15,7 +15,16 @@ use super::{machine::Node, state::Duty};
 impl Node {
     pub(super) fn retire(&mut self) {
         self.free_acknowledged();
-        if self.retirements.announced.is_empty() && !self.retirements.cleaned.is_empty() {
+        for lot in self
+            .blocks
+            .dead
+            .extract_if(.., |_| planted(Mistake::ReuseBlocksUnretired))
+            .collect::<Vec<_>>()
+        {
+            self.blocks.release(lot, &mut self.segments);
+        }
+        let has_any = !self.retirements.cleaned.is_empty() || !self.blocks.dead.is_empty();
+        if has_any && !self.retirements.is_announced() {
             self.announce();
             self.free_acknowledged();
         }
@@ -27,6 +36,7 @@ impl Node {
         segments.iter().for_each(|&id| self.segments[id].generation = epoch);
         let pages = segments.iter().any(|&id| self.segments[id].contents.is_pages());
         self.retirements.announced.clone_from(&segments);
+        self.retirements.announced_blocks = take(&mut self.blocks.dead);
         self.ask_everyone(Duty::Acknowledge, &ToClient::Retired { epoch, segments, pages });
         if planted(Mistake::ReuseUnacknowledged) {
             self.members.values_mut().for_each(|member| member.discharge(Duty::Acknowledge));
@@ -35,8 +45,16 @@ impl Node {
 
     fn free_acknowledged(&mut self) {
         let mut acknowledged = take(&mut self.retirements.pinned);
-        if !self.retirements.announced.is_empty() && !self.anyone_owes(Duty::Acknowledge) {
+        let mut blocks = take(&mut self.retirements.pinned_blocks);
+        if self.retirements.is_announced() && !self.anyone_owes(Duty::Acknowledge) {
             acknowledged.append(&mut self.retirements.announced);
+            blocks.append(&mut self.retirements.announced_blocks);
+        }
+        for lot in blocks {
+            match self.segments[lot.0].pins {
+                0 => self.blocks.release(lot, &mut self.segments),
+                _ => self.retirements.pinned_blocks.push(lot),
+            }
         }
         for id in acknowledged {
             if self.segments[id].pins == 0 {

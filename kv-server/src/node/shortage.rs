@@ -12,7 +12,7 @@ use layouts::{ClientId, control::Contents};
 
 use super::{
     machine::Node,
-    state::{LEFT_BY_WHOLE, Queue, Standing, Waiting},
+    state::{LEFT_BY_WHOLE, Queue, Standing, Waiting, Want},
 };
 
 impl Node {
@@ -20,11 +20,14 @@ impl Node {
     /// If not, nothing is cleaned for it: that could take minutes, with every other writer waiting.
     pub(super) fn weigh_large_value(&mut self) {
         let Some(waiting) = self.allocator.next_in_turn() else { return };
-        let Some((_, count)) = waiting.whole.filter(|_| !self.geometry.shape().evicts) else {
+        let Some([count, _]) = waiting.want.segments().filter(|_| !self.geometry.shape().evicts)
+        else {
             return;
         };
         let needed = self.policy.reserve + count + LEFT_BY_WHOLE;
-        let could_fit = needed + self.segments.least_for(|_| true) <= self.segments.all().len();
+        let in_blocks = self.blocks.used / u64::from(self.geometry.blocks_per_segment());
+        let could_fit = needed + in_blocks as usize + self.segments.least_for(|_| true)
+            <= self.segments.all().len();
         waiting.could_fit = Some(could_fit);
     }
 
@@ -45,11 +48,15 @@ impl Node {
             tried.retain(|it| self.is_from_cleaner(it));
         }
         let Some(first) = tried.first() else { return self.recall_from_all() };
-        if self.cleaners.is_empty()
-            && (tried.iter().any(|it| self.assign_last_resort(it))
-                || self.will_have_more_to_evict())
-        {
-            return None;
+        if self.cleaners.is_empty() {
+            if tried.iter().any(|it| self.assign_last_resort(it))
+                || self.will_be_evictable(self.large.writers())
+            {
+                return None;
+            } else if self.will_be_evictable(self.blocks.borrowers()) {
+                // A writer reports its blocks only along with other messages.
+                return self.recall_from_all();
+            }
         }
         // A large write that fails frees its segments, so those in turn are refused after the urgent.
         let is_first = |it: &Waiting| (it.client, it.request) == (first.client, first.request);
@@ -67,8 +74,8 @@ impl Node {
     /// Takes the request whose turn it is, and those just behind it that need no less of the same.
     fn take_hopeless(&mut self, first: &Waiting) -> Vec<Waiting> {
         let needs_no_less = |it: &&Waiting| {
-            first.whole.is_none()
-                && it.whole.is_none()
+            first.want == Want::Room
+                && it.want == Want::Room
                 && it.request.contents == first.request.contents
                 && it.request.bytes >= first.request.bytes
                 && self.allocator.has_tried_recall(it)
@@ -77,11 +84,11 @@ impl Node {
         (0..=behind.count()).filter_map(|_| self.allocator.remove(Queue::InTurn, 0)).collect()
     }
 
-    /// Whether a large value is being written by a client that does not wait for room to finish it.
-    fn will_have_more_to_evict(&self) -> bool {
+    /// Whether one of these writers of large values does not wait for room to finish them.
+    fn will_be_evictable(&self, mut writers: impl Iterator<Item = ClientId>) -> bool {
         let waits = |id| self.allocator.queue(Queue::Urgent).iter().any(|it| it.client == id);
         self.geometry.shape().evicts
-            && self.large.writers().any(|id| self.members.contains_key(&id) && !waits(id))
+            && writers.any(|id| self.members.contains_key(&id) && !waits(id))
     }
 
     /// Whether a retirement, recall, fence or job may yet free memory. The job of a cleaner that itself
@@ -91,6 +98,8 @@ impl Node {
         let is_blocked =
             |id: ClientId| urgent.iter().any(|it| it.client == id && self.is_from_cleaner(it));
         self.retirements.under_way() > 0
+            || self.retirements.is_announced()
+            || !self.blocks.dead.is_empty()
             || !self.allocator.recalling.is_empty()
             || self.segments.holdings.count_of(Standing::Idle, &Contents::ALL) > 0
             || self.cleaners.iter().any(|&id| !is_blocked(id))

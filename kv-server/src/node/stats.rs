@@ -40,8 +40,14 @@ impl Node {
             all.filter(|it| it.state != State::Retired).map(|it| u64::from(it.used)).sum();
         let is_whole = |&id: &SegmentId| matches!(self.segments[id].state, State::Whole(_));
         let whole = self.large.segments().filter(is_whole).count() as u64;
-        stats.large_bytes = whole * stats.segment_bytes;
-        let busy = whole + stats.open_segments + stats.cleaning_segments + stats.retired_segments;
+        let block_bytes =
+            (self.blocks.lent + self.blocks.used) * u64::from(self.geometry.block_bytes());
+        stats.large_bytes = whole * stats.segment_bytes + block_bytes;
+        stats.used_bytes += block_bytes;
+        let retired_blocks =
+            self.retirements.announced_blocks.iter().chain(&self.retirements.pinned_blocks);
+        let large = whole + self.blocks.accounted_for(retired_blocks) as u64;
+        let busy = large + stats.open_segments + stats.cleaning_segments + stats.retired_segments;
         stats.lost_segments = stats.segments.abs_diff(stats.free_segments + sealed + busy);
         stats
     }

@@ -87,7 +87,7 @@ impl Node {
         pinned: Vec<SegmentId>,
     ) -> Result<Self, DamagedTable> {
         let mut node = Self::from_header(region, geometry, lease, least_version);
-        let mut earlier = Member::gone();
+        let (mut earlier, mut divided) = (Member::gone(), Vec::new());
         for (id, entry) in (0..).map(SegmentId).zip(entries(region, geometry)) {
             let mut entry = entry?;
             node.retirements.epoch = node.retirements.epoch.max(entry.generation);
@@ -96,6 +96,7 @@ impl Node {
                 Use::Open => _ = earlier.open.insert(id),
                 Use::Retired => node.retirements.cleaned.push(id),
                 Use::Whole(owner) => node.large.recover(id, owner, entry.sealed_at),
+                Use::Blocks { is_settled } => divided.push((id, is_settled)),
                 Use::Free | Use::Sealed => {}
             }
             node.segments.recover(id, entry, node.time);
@@ -105,6 +106,9 @@ impl Node {
             node.segments.losses += 1;
         }
         node.large.suspect_all();
+        for (id, is_settled) in divided {
+            node.blocks.recover(id, is_settled, &mut node.segments);
+        }
         node.members.insert(ClientId::EARLIER, earlier);
         node.fence_progressed(FenceEvent::Fenced { client: ClientId::EARLIER, pinned }, region);
         Ok(node)

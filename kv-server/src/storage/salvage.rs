@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, HashSet};
 
 use fabric::Region;
 use layouts::{
-    Address, Epoch, Geometry, Moment, SegmentId, Stamp,
+    Address, BlockSet, Epoch, Geometry, Moment, Run, SegmentId, Stamp,
     control::Contents,
     index::{DirectoryWord, KeyHash, Leaf, Slot, TrieNode, page},
-    record::{Header, Manifest, Mark, Record, Sum},
+    record::{Header, Manifest, Mark, Record, Stored, Summing},
     region::{Entry, Owner, Use},
 };
 
@@ -35,6 +35,8 @@ struct Salvage<'a> {
     now: Moment,
     /// Until the end, `dead` counts the live bytes.
     table: Vec<Entry>,
+    /// The blocks that sound values have.
+    blocks: BTreeMap<SegmentId, BlockSet>,
     audit: Audit,
 }
 
@@ -45,10 +47,18 @@ struct Found {
     hash: KeyHash,
     header: Header,
     whole: Vec<SegmentId>,
+    runs: Vec<Run>,
 }
 
 pub fn salvage(region: &Region, geometry: Geometry, now: Moment) -> Result<Audit, &'static str> {
-    let mut this = Salvage { region, geometry, now, table: Vec::new(), audit: Audit::default() };
+    let mut this = Salvage {
+        region,
+        geometry,
+        now,
+        table: Vec::new(),
+        blocks: BTreeMap::new(),
+        audit: Audit::default(),
+    };
     for id in (0..geometry.segments()).map(SegmentId) {
         let bytes = this.read(geometry.entry_address(id), Entry::BYTES as u32);
         this.table
@@ -166,36 +176,59 @@ impl Salvage<'_> {
         geometry.segment_holding(word.address(), word.class().bytes())?;
         let bytes = self.read(word.address(), word.class().bytes());
         let Record { header, key, body } = Record::parse(&bytes, self.stamp(word.address()))?;
-        let (hash, mut whole) = (KeyHash::of(key, geometry), Vec::new());
+        let hash = KeyHash::of(key, geometry);
         (page::could_own(hash, leaf.node, page::bucket_of(position, geometry), word, geometry)
             && header.class() == Some(word.class())
+            && header.is_large() == word.is_large()
             && header.is_possible(geometry))
         .then_some(())?;
-        if let Some(size) = header.size() {
-            let manifest = Manifest::parse(body, key.len(), size, geometry)?;
-            let [mut front, mut rest] = [Sum::default(), Sum::default()];
-            front.add(&bytes[header.covered_end()..header.end()]);
-            size.shares(&manifest.segments, *geometry)
-                .for_each(|(at, it)| rest.add(&self.read(at, it)));
-            ((front.finish(), rest.finish()) == (manifest.front_sum, manifest.rest_sum))
-                .then_some(())?;
-            whole = manifest.segments;
+        if header.size().is_some() {
+            let Stored { spread, sums, .. } =
+                Stored::parse(&header, body, word.address(), geometry)?;
+            let (mut summing, mut found) = (Summing::default(), Vec::new());
+            for (address, bytes) in spread.extents(0..spread.bytes()) {
+                summing.add(&self.read(address, bytes), &spread, &mut found);
+            }
+            (found == sums).then_some(())?;
         }
-        (word.is_large() != whole.is_empty())
-            .then(|| (key.to_vec(), Found { position, word, hash, header, whole }))
+        let manifest = header.size().and_then(|it| Manifest::parse(body, key.len(), it, geometry));
+        let whole = manifest.map(|it| it.segments).unwrap_or_default();
+        let runs = header.head(body, geometry).map(|it| it.runs).unwrap_or_default();
+        Some((key.to_vec(), Found { position, word, hash, header, whole, runs }))
+    }
+
+    /// Whether a value can have a run, beside the record that is in the segment `own`.
+    fn is_unclaimed(&self, run: Run, own: Option<SegmentId>) -> bool {
+        let (id, set) = self.geometry.locate(run);
+        let is_free = self.table[id.index()].usage == Use::Free && Some(id) != own;
+        self.blocks.get(&id).map_or(is_free, |&it| (it & set).is_empty())
+    }
+
+    /// The owner table may not have been saved with the blocks.
+    fn claim_run(&mut self, run: Run, hash: KeyHash) {
+        let ((id, set), (owners, _)) = (self.geometry.locate(run), self.geometry.owners_of(run));
+        let claimed = self.blocks.entry(id).or_default();
+        (*claimed, self.table[id.index()].usage) =
+            (*claimed | set, Use::Blocks { is_settled: true });
+        self.write(owners, &hash.0.to_le_bytes().repeat(run.count as usize));
     }
 
     /// Claims a record's room, unless something else has.
-    fn keep(&mut self, &Found { word, hash, header, ref whole, .. }: &Found) -> Option<()> {
+    fn keep(
+        &mut self,
+        &Found { word, hash, header, ref whole, ref runs, .. }: &Found,
+    ) -> Option<()> {
         let (own, now) = (self.geometry.segment_of(word.address()), self.now);
         whole
             .iter()
             .all(|&it| self.table[it.index()].usage == Use::Free && Some(it) != own)
             .then_some(())?;
+        runs.iter().all(|&it| self.is_unclaimed(it, own)).then_some(())?;
         let entry = self.claim(word.address(), word.class().bytes(), Contents::MovedRecords)?;
         if header.expiry() != Moment::NEVER {
             entry.expiries.add(header.expiry(), word.class().bytes(), now);
         }
+        runs.iter().for_each(|&it| self.claim_run(it, hash));
         for id in whole {
             let (entry, size) = (&mut self.table[id.index()], self.geometry.segment_bytes());
             entry.usage = Use::Whole(Owner { version: header.owner(), hash, is_settled: true });

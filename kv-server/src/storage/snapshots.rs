@@ -4,6 +4,7 @@
 //! in its order would pack a full store worse than it was, and not fit.
 
 mod bins;
+mod blocks;
 mod index;
 mod inspect;
 mod layout;

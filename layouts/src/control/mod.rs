@@ -234,7 +234,7 @@ pub struct NodeStats {
     pub lost_segments: u64,
     /// Bytes written to segments not yet cleaned, as far as clients have reported them.
     pub used_bytes: u64,
-    /// Those of them in the whole segments of large values.
+    /// Those of them in the blocks or whole segments of large values.
     pub large_bytes: u64,
     /// Connected clients.
     pub clients: u64,

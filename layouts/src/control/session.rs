@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Epoch, Expiries, Moment, SegmentId, Version, index::KeyHash, metrics::Metrics, rdma::CardState,
+    Epoch, Expiries, Moment, Run, SegmentId, Version, index::KeyHash, metrics::Metrics,
+    rdma::CardState, references::Tick,
 };
 
 /// How long a node waits for a client before it may suspend it, given the lease. Both are in microseconds.
@@ -102,6 +103,63 @@ pub enum Fate {
     Unknown,
 }
 
+/// Which blocks a request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BlockSource {
+    /// Any. A call waits for them.
+    Any,
+    /// Those of empty segments, for a value whose head cannot list more runs. A call waits for them.
+    EmptySegments,
+    /// Any, ahead of need. The request is refused at once when memory is short.
+    Spare,
+    /// Those between blocks in use, for a [`Job::Evacuate`]. The request is answered at once.
+    Holes,
+}
+
+/// A request for blocks. Each gets one [`ToClient::Blocks`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockRequest {
+    /// Chosen by the client, and repeated in the answer.
+    pub number: u64,
+    /// The fewest that will do.
+    pub least: u32,
+    /// The most that it can use.
+    pub most: u32,
+    /// Which.
+    pub source: BlockSource,
+}
+
+/// What has become of some blocks. A client says one of the first four of each block that it is lent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum BlockFate {
+    /// No slot has named them, and no verb of the client's can still reach them.
+    Unused,
+    /// A slot has named their value, with this expiry.
+    Written(Moment),
+    /// Likewise, and they hold what a [`Job::Evacuate`] has moved.
+    Moved(Moment),
+    /// Their write has ended, and only the index can tell how.
+    InDoubt,
+    /// Their value has been given this expiry.
+    Renewed(Moment),
+    /// The client has swapped away the slot that named them. It says so before it acknowledges any
+    /// later retirement.
+    Dead,
+}
+
+/// What a job has found out about its blocks.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BlockVerdict {
+    /// Those that no slot names.
+    pub unnamed: Vec<Run>,
+    /// For each segment, when the first of the others expires.
+    pub expiries: Vec<(SegmentId, Moment)>,
+    /// How many values it has evicted.
+    pub evicted_keys: u32,
+    /// How many it has kept because they are in use.
+    pub kept_keys: u32,
+}
+
 /// Which keys a job leaves in the store, of those that have not expired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Keep {
@@ -111,6 +169,8 @@ pub enum Keep {
     Read,
     /// None, because everything is being read and a writer waits.
     Nothing,
+    /// Like [`Self::Read`], but a victim that is nearly all read may be [spared](ToNode::Spared).
+    ReadInPlace,
 }
 
 /// A hint that bytes of a segment are no longer needed.
@@ -138,6 +198,10 @@ pub enum Job {
         /// The most pages to read.
         pages: u32,
     },
+    /// Look up the values in these blocks, and answer with [`ToNode::Verified`].
+    VerifyBlocks(Vec<Run>, Keep),
+    /// The same, and move what is in use to blocks of other segments.
+    Evacuate(Vec<Run>),
 }
 
 /// What a client tells its node.
@@ -187,6 +251,14 @@ pub enum ToNode {
         /// Whether suspensions have kept one of its calls from finishing for a long time.
         is_set_back: bool,
     },
+    /// Asks for blocks.
+    RequestBlocks(BlockRequest),
+    /// Says what has become of some blocks.
+    Blocks(Vec<Run>, BlockFate),
+    /// The result of a job on blocks.
+    Verified(BlockVerdict),
+    /// This victim stays as it is, and its records count as unread.
+    Spared(SegmentId),
 }
 
 /// What a node tells a client.
@@ -196,7 +268,7 @@ pub enum ToClient {
     /// The time. To be answered within the lease.
     Ping(Moment),
     /// These segments now have the generation `epoch`; `pages` if any held pages. To be
-    /// acknowledged within the lease.
+    /// acknowledged within the lease. Blocks that are retired with them are not listed.
     Retired { epoch: Epoch, segments: Vec<SegmentId>, pages: bool },
     /// A segment for the request with this number, or none.
     Answer { request: u64, grant: Option<Grant> },
@@ -217,4 +289,9 @@ pub enum ToClient {
     Suspended,
     /// The node takes the client's verbs again. These segments were retired meanwhile, up to `epoch`.
     Resumed { epoch: Epoch, generations: Vec<(SegmentId, Epoch)> },
+    /// Lends blocks for the request with this number. None is a refusal. They stay the client's
+    /// through a suspension.
+    Blocks { request: u64, runs: Vec<Run> },
+    /// The time of a store that evicts.
+    Tick(Tick),
 }

@@ -7,7 +7,7 @@ use std::{fmt, ops::RangeInclusive};
 
 use serde::Serialize;
 
-use super::{Opening, ToClient, ToNode, WireError, encode_frame};
+use super::{Keep, Opening, ToClient, ToNode, WireError, encode_frame};
 use crate::lane::LaneRequest;
 
 /// A version of the wire protocol. The [`Greeting`]s settle one for each connection.
@@ -19,7 +19,7 @@ impl WireVersion {
     pub const V1: Self = Self(1);
     /// Adds [`Opening::Profile`], [`Opening::Maps`],
     /// [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the messages
-    /// that name a client, suspend it, and take its session from one map to the next.
+    /// that name a client, suspend it, take its session from one map to the next, and deal with blocks.
     pub const V2: Self = Self(2);
     /// The oldest that this build speaks.
     pub const OLDEST: Self = Self::V1;
@@ -86,6 +86,7 @@ impl Message for ToNode {
             | Report(_) => WireVersion::V1,
             LeftMap | EnterMap(_) => WireVersion::V2,
             Identify { .. } | WasRefused | Resume { .. } => WireVersion::V2,
+            RequestBlocks(_) | Blocks(..) | Verified(_) | Spared(_) => WireVersion::V2,
         }
     }
 }
@@ -94,6 +95,10 @@ impl Message for ToClient {
     fn since(&self) -> WireVersion {
         use ToClient::*;
         match self {
+            Job(super::Job::VerifyBlocks(..) | super::Job::Evacuate(_))
+            | Job(super::Job::Clean(_, Keep::ReadInPlace))
+            | Blocks { .. }
+            | Tick(_) => WireVersion::V2,
             Ping(_)
             | Retired { .. }
             | Answer { .. }

@@ -89,13 +89,13 @@ impl Slot {
         self.0 & BLIND != 0
     }
 
-    /// Whether its value has whole segments, which the node must be told of when it dies.
+    /// Whether its value has blocks or whole segments, which the node must be told of when it dies.
     #[inline]
     pub fn is_large(self) -> bool {
         self.0 & LARGE != 0
     }
 
-    /// This word for a value that has whole segments, or does not.
+    /// This word for a value that has those, or does not.
     #[inline]
     pub fn large(self, is_large: bool) -> Self {
         Self(self.0 | if is_large { LARGE } else { 0 })

@@ -7,12 +7,16 @@
 //!
 //! The value's **front** is in the record, and the rest fills whole segments, so a large value
 //! wastes no room. The part of the body before the front is the **manifest**.
+//!
+//! That is format 1. In format 2 the count of segments is all ones, and the body is a [head](super::Head).
 
-use super::{HEADER_BYTES, OPTIONAL_BYTES};
+use super::{Division, HEADER_BYTES, OPTIONAL_BYTES};
 use crate::{Address, Geometry, SegmentId};
 
 /// The longest value of any store.
 pub const MAX_VALUE_BYTES: usize = 512 << 20;
+/// In format 2, every value of this size or more is kept in blocks.
+pub const LEAST_BLOCKS_BYTES: usize = 64 << 10;
 const SUMS_BYTES: usize = 16;
 
 /// How a bulk value is divided.
@@ -20,19 +24,26 @@ const SUMS_BYTES: usize = 16;
 pub struct Size {
     /// Its length.
     pub value_bytes: u32,
-    /// How many whole segments it has. With any, the value is **large**.
+    /// How many whole segments it has, unless it [is in blocks](Self::is_in_blocks).
     pub segments: u32,
 }
 
 impl Size {
+    const IN_BLOCKS: u32 = u32::MAX;
+
     /// None if the value goes in a plain record. It must be within [`Self::limit`].
     #[inline]
     pub fn of(key_bytes: usize, value_bytes: usize, geometry: &Geometry) -> Option<Self> {
         // Every record leaves room for an expiry, which it may be given later.
-        if HEADER_BYTES + 8 + key_bytes + value_bytes <= geometry.plain_bytes() as usize {
+        if HEADER_BYTES + 8 + key_bytes + value_bytes <= geometry.plain_bytes() as usize
+            && (value_bytes < LEAST_BLOCKS_BYTES || !geometry.has_blocks())
+        {
             return None;
         }
         let value_bytes = value_bytes as u32;
+        if geometry.has_blocks() {
+            return Some(Self { value_bytes, segments: Self::IN_BLOCKS });
+        }
         let fewest = Self { value_bytes, segments: value_bytes / geometry.segment_bytes() };
         let record =
             HEADER_BYTES + OPTIONAL_BYTES + key_bytes + fewest.body_bytes(key_bytes, geometry);
@@ -43,14 +54,33 @@ impl Size {
     /// The longest value that a store takes with such a key: 512 MiB, or three quarters of it.
     pub fn limit(key_bytes: usize, geometry: &Geometry) -> usize {
         let segment_bytes = geometry.segment_bytes() as usize;
+        let most = geometry.most_whole_segments() as usize * segment_bytes;
+        if geometry.has_blocks() {
+            return most.min(Division::limit(key_bytes, geometry));
+        }
         let before_list =
             (HEADER_BYTES + OPTIONAL_BYTES + key_bytes).next_multiple_of(8) + SUMS_BYTES;
         let listed = segment_bytes.saturating_sub(before_list) / 4;
-        listed.min(geometry.most_whole_segments() as usize) * segment_bytes
+        most.min(listed * segment_bytes)
+    }
+
+    /// Whether the value is in blocks, and its record is a head.
+    #[inline]
+    pub fn is_in_blocks(self) -> bool {
+        self.segments == Self::IN_BLOCKS
+    }
+
+    /// Whether the value has memory outside its record: blocks, or whole segments.
+    #[inline]
+    pub fn is_large(self) -> bool {
+        self.segments > 0
     }
 
     /// How many bytes of a bulk record with such a key always hold its manifest: whole words.
     pub fn most_covered_bytes(key_bytes: usize, geometry: &Geometry) -> u32 {
+        if geometry.has_blocks() {
+            return geometry.segment_bytes();
+        }
         let most = Self { value_bytes: 0, segments: geometry.most_whole_segments() };
         (HEADER_BYTES + OPTIONAL_BYTES + key_bytes + most.manifest_bytes(key_bytes)) as u32
     }
@@ -126,7 +156,8 @@ impl Manifest {
         let list = list.as_chunks().0.get(..size.segments as usize)?;
         let segments: Vec<_> = list.iter().map(|it| SegmentId(u32::from_le_bytes(*it))).collect();
         let value_bytes = size.value_bytes as usize;
-        let is_possible = value_bytes <= Size::limit(key_bytes, geometry)
+        let is_possible = !size.is_in_blocks()
+            && value_bytes <= Size::limit(key_bytes, geometry)
             && Size::of(key_bytes, value_bytes, geometry) == Some(size)
             && segments.iter().all(|segment| segment.0 < geometry.segments());
         let (front_sum, rest_sum) = (u64::from_le_bytes(*front_sum), u64::from_le_bytes(*rest_sum));

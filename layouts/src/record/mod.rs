@@ -13,13 +13,17 @@
 
 mod bulk;
 mod class;
+mod head;
 mod mark;
+mod spread;
 mod walk;
 
 pub use self::{
-    bulk::{MAX_VALUE_BYTES, Manifest, Size},
+    bulk::{LEAST_BLOCKS_BYTES, MAX_VALUE_BYTES, Manifest, Size},
     class::SizeClass,
+    head::{Division, Head},
     mark::Mark,
+    spread::{Spread, Stored, Summing},
     walk::{Found, sound_records, unnamed_room},
 };
 pub use crate::xxh3::Sum;
@@ -131,6 +135,19 @@ impl Header {
         (self.lengths & BULK != 0).then(|| Size::from_word(self.size))
     }
 
+    /// Whether its value has memory outside the record.
+    #[inline]
+    pub fn is_large(&self) -> bool {
+        self.size().is_some_and(Size::is_large)
+    }
+
+    /// What the body says, if the record is a head that a client could have written.
+    pub fn head<'a>(&self, body: &'a [u8], geometry: &Geometry) -> Option<Head<'a>> {
+        self.size().filter(|it| it.is_in_blocks() && self.is_possible(geometry))?;
+        let division = Division::of(self.key_bytes(), self.value_bytes(), geometry);
+        Head::parse(body, division, self.value_bytes(), geometry)
+    }
+
     /// The length of the value.
     #[inline]
     pub fn value_bytes(&self) -> usize {
@@ -157,7 +174,8 @@ impl Header {
     #[inline]
     pub fn covered_end(&self) -> usize {
         let manifest_bytes = |size: Size| size.manifest_bytes(self.key_bytes());
-        self.key_end() + self.size().map_or(self.body_bytes(), manifest_bytes)
+        self.key_end()
+            + self.size().filter(|it| !it.is_in_blocks()).map_or(self.body_bytes(), manifest_bytes)
     }
 
     /// Where the body ends.
@@ -196,13 +214,22 @@ impl Header {
         let (key, value) = (self.key_bytes(), self.value_bytes());
         value <= Size::limit(key, geometry).max(geometry.segment_bytes() as usize)
             && Size::of(key, value, geometry) == self.size()
-            && self.size().is_none_or(|size| size.body_bytes(key, geometry) == self.body_bytes())
+            && self.size().is_none_or(|size| {
+                size.is_in_blocks() || size.body_bytes(key, geometry) == self.body_bytes()
+            })
     }
 
     /// Fills `out` with the record, as far as `body` goes: at least to [`Self::covered_end`]. It
     /// must end within 16 bytes after `body` does.
     #[inline(always)]
-    pub fn encode(mut self, out: &mut [u8], key: &[u8], body: &[u8], version: Version, at: Stamp) {
+    pub fn encode(self, out: &mut [u8], key: &[u8], body: &[u8], version: Version, at: Stamp) {
+        let header = self.lay_out(out, key, body, version);
+        header.seal(out, xxh3::hash(&out[8..header.covered_end()]), at);
+    }
+
+    /// Like [`Self::encode`], but for the checksum, and `body` may end anywhere.
+    #[inline(always)]
+    pub fn lay_out(mut self, out: &mut [u8], key: &[u8], body: &[u8], version: Version) -> Self {
         self.version = version.into();
         let last_words = out.len() - 16;
         out[last_words..].fill(0);
@@ -218,9 +245,28 @@ impl Header {
         let (key_start, key_end) = (self.key_start(), self.key_end());
         out[key_start..key_end].copy_from_slice(key);
         out[key_end..][..body.len()].copy_from_slice(body);
-        let checksum =
-            xxh3::hash(&out[8..self.covered_end()]) & !HEAD_CHECK | self.check() & HEAD_CHECK;
+        self
+    }
+
+    /// Gives a record that was laid out its checksum. `sum` is of all that follows its first word.
+    #[inline(always)]
+    pub fn seal(&self, out: &mut [u8], sum: u64, at: Stamp) {
+        let checksum = sum & !HEAD_CHECK | self.check() & HEAD_CHECK;
         out[..8].copy_from_slice(&(checksum & !at.mark ^ at.bits).to_le_bytes());
+    }
+
+    /// Whether a record that was read was sealed with this sum.
+    #[inline(always)]
+    pub fn has_sum(&self, sum: u64, at: Stamp) -> bool {
+        (sum ^ self.checksum ^ at.bits) & !(HEAD_CHECK | at.mark) == 0
+    }
+
+    /// The record as far as `body` goes, without its checksum.
+    pub fn front(self, key: &[u8], body: &[u8], version: Version) -> (Self, Vec<u8>) {
+        let mut out = vec![0; (self.key_end() + body.len()).next_multiple_of(8)];
+        let header = self.lay_out(&mut out, key, body, version);
+        out.truncate(self.key_end() + body.len());
+        (header, out)
     }
 
     #[inline]
@@ -262,8 +308,7 @@ impl<'a> Record<'a> {
         let header = Header::read(bytes).filter(|header| header.is_sound(stamp))?;
         let covered = bytes.get(8..header.covered_end())?;
         let (key, body) = covered[header.key_start() - 8..].split_at(header.key_bytes());
-        let difference = xxh3::hash(covered) ^ header.checksum ^ stamp.bits;
-        (difference & !(HEAD_CHECK | stamp.mark) == 0).then_some(Self { header, key, body })
+        header.has_sum(xxh3::hash(covered), stamp).then_some(Self { header, key, body })
     }
 }
 

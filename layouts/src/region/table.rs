@@ -41,6 +41,11 @@ pub enum Use {
     Retired,
     /// It holds part of a large value.
     Whole(Owner),
+    /// It is divided into blocks. Only its owner table and the index can tell which are in use.
+    Blocks {
+        /// Whether every write to them is known to have ended.
+        is_settled: bool,
+    },
 }
 
 /// One segment's entry.
@@ -56,7 +61,7 @@ pub struct Entry {
     pub used: u32,
     /// Whether a cleaner has begun on it.
     pub is_interrupted: bool,
-    /// How many seals came before its last.
+    /// The store's age when it was last written to.
     pub sealed_at: u64,
     /// How many bytes are known to be dead.
     pub dead: u32,
@@ -97,6 +102,7 @@ impl Entry {
                 (words[4], words[5]) = (version.into(), hash.0);
                 4 + u8::from(is_settled)
             }
+            Use::Blocks { is_settled } => 6 + u8::from(is_settled),
         };
         let flags = u32::from_le_bytes([usage, self.contents as u8, self.is_interrupted.into(), 0]);
         let join = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
@@ -137,6 +143,7 @@ impl Entry {
             2 => Use::Sealed,
             3 => Use::Retired,
             4 | 5 => Use::Whole(owner(bytes[0] == 5)),
+            6 | 7 if geometry.has_blocks() => Use::Blocks { is_settled: bytes[0] == 7 },
             _ => return None,
         };
         let (contents, used) = (*Contents::ALL.get(usize::from(bytes[1]))?, half(1));
@@ -159,11 +166,12 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Shape;
+    use crate::{Format, Shape};
 
     #[test]
     fn every_use_comes_back() {
-        let geometry = Geometry::new(Shape::new(1 << 30, 1)).unwrap();
+        let geometry =
+            Geometry::new(Shape { format: Format::V2, ..Shape::new(1 << 30, 1) }).unwrap();
         let owner = |is_settled| Owner { version: 7.into(), hash: KeyHash(8), is_settled };
         for usage in [
             Use::Free,
@@ -172,6 +180,8 @@ mod tests {
             Use::Retired,
             Use::Whole(owner(false)),
             Use::Whole(owner(true)),
+            Use::Blocks { is_settled: false },
+            Use::Blocks { is_settled: true },
         ] {
             let entry = Entry {
                 usage,

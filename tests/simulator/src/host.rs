@@ -129,7 +129,9 @@ impl Host {
 
     /// Starts a control connection.
     pub fn connect(&self, plan: &ClientPlan, map: Option<u64>, world: &World) -> Rc<Link> {
-        let link = Rc::new(Link { is_old: plan.is_old || self.is_old.get(), ..Link::default() });
+        // Wire 1 cannot use format 2.
+        let is_old = (plan.is_old || self.is_old.get()) && !world.geometry.has_blocks();
+        let link = Rc::new(Link { is_old, ..Link::default() });
         self.links.borrow_mut().push(link.clone());
         self.all_links.borrow_mut().push(Rc::downgrade(&link));
         link.send_up(Upward::Open(plan.access, map), world);

@@ -251,6 +251,15 @@ impl Lane for SimulatedLane {
             .map(|(hazards, _)| hazards)
     }
 
+    /// It copies nothing directly, but such values then take the same steps.
+    fn has_registered_memory(&self) -> bool {
+        self.hazards.is_none() && self.connection.plan.cache_bytes == 1024
+    }
+
+    fn is_registered(&self, _: &[u8]) -> bool {
+        true
+    }
+
     async fn pause(&self) {
         let world = &self.connection.world;
         self.connection.pause(world.delay(MICROSECOND, world.plan.faults.stall_after_batch)).await;

@@ -7,7 +7,7 @@ use kv_client::{
     Error,
     simulation::{Outcome, Stop},
 };
-use layouts::control::Access;
+use layouts::{Format, Geometry, Shape, control::Access, record::Size};
 
 use crate::{
     audit,
@@ -179,7 +179,10 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
     let (mut width, mut style) = (rng.usize(..=load.longest_value), rng.u32(..32));
     if load.large.hit(&mut rng) {
         let segment = world.plan.shape.segment_bytes as usize;
-        (width, style) = (rng.usize(segment - 40..=3 * segment), 1);
+        // In such small segments, a long key leaves a head little room.
+        let geometry = Geometry::new(Shape { format: Format::V2, ..world.plan.shape });
+        let limit = Size::limit(key.name.len(), &geometry.expect("a plan's shape is possible"));
+        (width, style) = (rng.usize(segment - 40..=3 * segment).min(limit), 1);
     }
     let value = || {
         let digits = format!("{serial}00");

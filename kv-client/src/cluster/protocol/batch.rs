@@ -5,7 +5,7 @@ use std::{mem::take, rc::Rc, sync::atomic::Ordering::Relaxed};
 use fabric::{Cost, hooks::reached};
 use layouts::{
     control::Contents,
-    record::{HEADER_BYTES, OPTIONAL_BYTES},
+    record::{Division, HEADER_BYTES, OPTIONAL_BYTES, Size},
 };
 
 use super::{
@@ -158,13 +158,19 @@ impl NodeBatch<'_, '_> {
         on_shortage: OnShortage,
     ) -> Result<(), Stop> {
         let session = worker.session();
-        let (mut sum, mut largest) = (0, 0);
+        let (geometry, mut sum, mut largest, mut blocks) = (session.geometry, 0, 0, Vec::new());
         for (request, reply) in self.requests.iter().zip(&mut self.replies) {
             reply.may_write = session.may_write;
             let Some(write) = request.upcoming_write else { continue };
             reply.refusal = check_limits(&write, session).err();
             if reply.refusal.is_none() && write.kind.writes_record() {
-                let bytes = most_record_bytes(&write);
+                let (key_bytes, mut body_bytes) = (write.key.len(), write.value.len());
+                if Size::of(key_bytes, body_bytes, &geometry).is_some_and(Size::is_in_blocks) {
+                    let division = Division::of(key_bytes, body_bytes, &geometry);
+                    blocks.extend(division.fits_anywhere().then_some(division.blocks));
+                    body_bytes = body_bytes - division.stored_bytes + 16 * division.blocks as usize;
+                }
+                let bytes = most_record_bytes(key_bytes + body_bytes);
                 (sum, largest) = (sum + bytes, largest.max(bytes));
             }
         }
@@ -181,7 +187,13 @@ impl NodeBatch<'_, '_> {
                 false => Err(Shortage { contents, bytes }.into()),
             }
         });
-        match reserved.await {
+        let reserved = match reserved.await {
+            Ok(true) if !blocks.is_empty() => {
+                worker.reserve_blocks(&blocks, on_shortage == OnShortage::Wait).await
+            }
+            other => other,
+        };
+        match reserved {
             Err(Stop::Failed(error)) => {
                 reached("a backup was full beforehand");
                 self.replies.iter_mut().for_each(|it| _ = it.refusal.get_or_insert(error.clone()));
@@ -201,6 +213,6 @@ impl NodeBatch<'_, '_> {
 }
 
 /// A size class rounds a record up by 16 bytes or a sixteenth.
-fn most_record_bytes(write: &Call<'_>) -> usize {
-    (HEADER_BYTES + OPTIONAL_BYTES + 16 + write.key.len() + write.value.len()) / 16 * 17
+fn most_record_bytes(key_and_body_bytes: usize) -> usize {
+    (HEADER_BYTES + OPTIONAL_BYTES + 16 + key_and_body_bytes) / 16 * 17
 }

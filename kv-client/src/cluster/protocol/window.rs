@@ -28,7 +28,6 @@ use crate::{
         op::{CallResult, Holdup, Hurry, OnShortage, Outcome, Predecessors, Sink, Turn},
     },
     state::MapHold,
-    types::Kind,
 };
 
 /// A write is put off once other writers have come first this often. With other calls in its window it
@@ -282,12 +281,12 @@ impl<'a, 'b, 'c> Window<'a, 'b, 'c> {
                 };
                 let Parcel { batch, tasks, loans } = parcels.entry(node).or_default();
                 batch.hold = batch.hold.take().or_else(|| self.holds.remove(&node));
-                if let Kind::GetInto(own) = request.call.kind {
+                if let Some(own) = request.call.kind.buffers() {
                     let start = batch.buffers.len();
                     let lent = self.sink.buffers.get_mut(own.range()).unwrap_or_default();
                     loans.extend(own.range().take(lent.len()));
                     batch.buffers.extend(lent.iter_mut().map(take));
-                    request.call = Call::get_into(request.call.key, start..batch.buffers.len());
+                    request.call.kind = request.call.kind.with_buffers(start..batch.buffers.len());
                 }
                 self.sent.push(Sent { task, holder, node, reply: None });
                 tasks.push(task);

@@ -3,24 +3,29 @@
 use layouts::{
     Address, Epoch, Geometry, Stamp,
     record::{Found, unnamed_room},
+    references::{Reference, Tick},
 };
+
+use crate::state::Uses;
 
 #[derive(Debug)]
 pub struct Chunk {
     /// Where the bytes were read from.
     pub start: Address,
     pub bytes: Vec<u8>,
-    /// In a store that evicts: the reference bits of its records, and where they were read from.
+    /// In a store that evicts: the reference bytes of its records, and where they were read from.
     pub references: Vec<u8>,
     pub references_start: Address,
+    /// The store's time when they were read.
+    pub tick: Option<Tick>,
     /// The victim's.
     generation: Epoch,
 }
 
 impl Chunk {
     pub fn new(generation: Epoch) -> Self {
-        let (start, bytes, references, references_start) = Default::default();
-        Self { start, bytes, references, references_start, generation }
+        let (start, bytes, references, references_start, tick) = Default::default();
+        Self { start, bytes, references, references_start, tick, generation }
     }
 
     #[inline(always)]
@@ -42,9 +47,12 @@ impl Chunk {
         (room <= left).then_some(room)
     }
 
-    /// Whether the record at an offset has been read since it was written there.
-    pub fn is_referenced(&self, offset: u32, geometry: &Geometry) -> bool {
-        let (bit, byte) = geometry.reference_bit(self.start + offset, self.generation);
-        self.references.get(bit.0.wrapping_sub(self.references_start.0) as usize) == Some(&byte)
+    /// How the record at an offset, which takes this much room, has been used since it was written there.
+    #[inline]
+    pub fn uses(&self, offset: u32, room: u32, geometry: &Geometry) -> Uses {
+        let reference = Reference::of(self.start + offset, self.generation, geometry);
+        let index = reference.address.0.wrapping_sub(self.references_start.0) as usize;
+        let bytes = self.references.get(index..).and_then(|it| it.first_chunk());
+        Uses::of(reference, bytes.copied().unwrap_or_default(), room, self.tick)
     }
 }

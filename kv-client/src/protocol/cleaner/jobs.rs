@@ -8,7 +8,9 @@ use layouts::{
 };
 
 use super::{
+    blocks::{evacuate, verify_blocks},
     large_values::verify,
+    sparing::spare,
     sweep::sweep,
     victim::{Cleaned, clean},
 };
@@ -54,6 +56,8 @@ async fn work(worker: &mut Worker<impl SessionLane>, job: Job) {
     let result = match job {
         Job::Clean(victims, keep) => clean_all(worker, &victims, keep).await,
         Job::Verify(values, keep) => verify_all(worker, &values, keep).await,
+        Job::VerifyBlocks(runs, keep) => verify_blocks(worker, &runs, keep).await,
+        Job::Evacuate(runs) => evacuate(worker, &runs).await,
         Job::Census { from, pages } => census(worker, KeyHash(from), pages).await,
     };
     if let Err(Stop::Failed(error)) = &result {
@@ -76,9 +80,13 @@ async fn clean_all(
 ) -> Result<(), Stop> {
     let mut with_gaps = Vec::new();
     for &victim in victims {
-        match clean(worker, victim, keep).await? {
-            cleaned if cleaned.has_gap => with_gaps.push((victim.segment, cleaned)),
-            cleaned => report(worker, victim.segment, cleaned),
+        if keep == Keep::ReadInPlace && spare(worker, victim).await? {
+            worker.reports().add_to_cleaned(ToNode::Spared(victim.segment));
+        } else {
+            match clean(worker, victim, keep).await? {
+                cleaned if cleaned.has_gap => with_gaps.push((victim.segment, cleaned)),
+                cleaned => report(worker, victim.segment, cleaned),
+            }
         }
         // A sweep reads the whole index, so victims share one, unless a call waits for them.
         let (is_closing, is_awaited) = {
@@ -106,9 +114,9 @@ async fn sweep_all(
     Ok(())
 }
 
-fn report(worker: &mut Worker<impl SessionLane>, victim: SegmentId, cleaned: Cleaned) {
-    let session = worker.session().clone();
-    worker.reports().add_cleaned(victim, cleaned.moved_bytes, cleaned.evicted_keys);
+fn report(worker: &mut Worker<impl SessionLane>, segment: SegmentId, cleaned: Cleaned) {
+    let (session, Cleaned { moved_bytes, evicted_keys, .. }) = (worker.session().clone(), cleaned);
+    worker.reports().add_to_cleaned(ToNode::Cleaned { segment, moved_bytes, evicted_keys });
     let mut control = session.control();
     if control.allocator.is_awaited() || session.geometry.shape().evicts {
         worker.reports().send_cleaned(&mut control.outbox);

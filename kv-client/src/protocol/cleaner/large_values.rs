@@ -5,11 +5,12 @@
 
 use fabric::hooks::reached;
 use layouts::{
-    Address, Moment, Version,
+    Moment, Version,
     control::{Fate, Keep},
-    index::KeyHash,
+    index::{KeyHash, Slot},
 };
 
+use super::uses::PostedUses;
 use crate::{
     Call, Error,
     protocol::{
@@ -81,7 +82,7 @@ async fn fate_under(
             return Ok(Fate::Dead);
         }
     };
-    if keep == Keep::All || keep == Keep::Read && take_reference(worker, record.address).await? {
+    if keep == Keep::All || keep == Keep::Read && take_reference(worker, record.word).await? {
         return Ok(Fate::Live(expiry));
     }
     evict(worker, Call::delete_version(key, version)).await
@@ -96,25 +97,21 @@ async fn evict(worker: &mut Worker<impl SessionLane>, delete: Call<'_>) -> Resul
     }
 }
 
-/// Says whether a record has been read since this was last asked. A reference bit is only a hint, so
-/// the record's address may come from an earlier section.
-async fn take_reference(
-    worker: &mut Worker<impl SessionLane>,
-    record: Address,
-) -> Result<bool, Stop> {
+/// Says whether a record is in use, and clears its byte for "read". Those bytes are only hints, so the
+/// record's address may come from an earlier section.
+async fn take_reference(worker: &mut Worker<impl SessionLane>, record: Slot) -> Result<bool, Stop> {
     worker
         .pinned(async |section| {
-            let (bit, byte) = section.cx.references.bit(record);
             section.batch.clear();
-            let span = section.batch.read(Address(bit.0 & !7), 8);
+            let posted = PostedUses::post(record, &mut section.batch, &section.cx);
             section.slow_round_trip().await?;
-            let was_read = section.batch.data(span)[bit.0 as usize % 8] == byte;
-            if was_read {
+            let uses = posted.absorb(&section.batch, &section.cx);
+            if uses.is_read {
                 section.batch.clear();
-                section.batch.touch((bit, 0));
+                posted.clear_read(&mut section.batch);
                 section.slow_round_trip().await?;
             }
-            Ok(was_read)
+            Ok(uses.is_any())
         })
         .await
 }

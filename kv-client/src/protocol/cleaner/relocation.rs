@@ -14,9 +14,9 @@ use fabric::{
 };
 use layouts::{
     Address, Geometry, Moment,
-    control::{Contents, Fate, Keep},
+    control::{Contents, Keep},
     index::{KeyHash, Leaf, Slot, SlotSet},
-    record::{self, Header, Mark, Record},
+    record::{self, Mark, Record},
 };
 
 use super::chunk::Chunk;
@@ -29,7 +29,7 @@ use crate::{
         },
         index::{Buckets, Cause, Probe, Probed, rebuild},
     },
-    state::{Context, Guess},
+    state::{Context, Guess, Uses},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +58,8 @@ struct Relocation {
     bytes: u32,
     expiry: Moment,
     verdict: Verdict,
+    /// What its copy's reference bytes are to say.
+    uses: Uses,
     step: Step,
     probe: Probe,
     slot: Address,
@@ -75,6 +77,7 @@ impl Relocation {
         bytes: 0,
         expiry: Moment::NEVER,
         verdict: Verdict::Kept,
+        uses: Uses { is_read: false, touched: None },
         step: Step::Look,
         probe: Probe::new(KeyHash(0)),
         slot: Address(0),
@@ -159,14 +162,8 @@ impl Relocation {
             true => batch.cas(self.slot, self.word.0, new.0),
             false => cx.marks.swap(self.slot, [self.word, new], cx.view.epoch(), batch),
         };
-        // A copy starts with no reference bit, which is CLOCK's second chance used up. But a large
-        // value is evicted by the age of its whole segments, which this move does not change.
-        if self.word.is_large()
-            && let Some(copy) =
-                self.copy.filter(|_| cx.geometry.shape().evicts && self.word.is_live())
-            && chunk.is_referenced(self.offset, &cx.geometry)
-        {
-            batch.touch(cx.references.bit(copy));
+        if let Some(copy) = self.copy.filter(|_| self.uses.is_any() && self.word.is_live()) {
+            self.uses.carry_to(cx.references.of(copy), batch);
         }
         Posted::Verbs
     }
@@ -183,10 +180,9 @@ impl Relocation {
             "the cleaner dropped an expired key"
         });
         totals.evicted_keys += u32::from(self.verdict == Verdict::Evicted);
-        if self.word.is_large()
-            && let Some(header) = Header::read(&chunk.bytes[self.offset as usize..])
-        {
-            cx.reports.add_fate(header.owner(), Fate::Dead);
+        if self.word.is_large() {
+            let stamp = chunk.stamp(self.offset, &cx.geometry);
+            cx.report_dead_value(&chunk.bytes[self.offset as usize..], Some(stamp));
         }
     }
 }
@@ -229,17 +225,21 @@ impl Relocations {
         let (hash, expiry) = (KeyHash::of(key, geometry), header.expiry());
         // The age of a large value's record says nothing of the value's, since the record moves. The
         // node has large values evicted by jobs of their own.
-        let is_large = header.size().is_some_and(|size| size.segments > 0);
+        let (evicts, mut uses) = (self.keep != Keep::All && !header.is_large(), Uses::default());
+        if geometry.shape().evicts {
+            uses = chunk.uses(offset, bytes, geometry);
+        }
         let verdict = match self.keep {
             _ if expiry <= now => Verdict::Expired,
-            Keep::Read if !is_large && !chunk.is_referenced(offset, geometry) => Verdict::Evicted,
-            Keep::Nothing if !is_large => Verdict::Evicted,
+            keep if evicts && (keep == Keep::Nothing || !uses.is_any()) => Verdict::Evicted,
             _ => Verdict::Kept,
         };
+        // What eviction keeps has used its second chance up.
+        uses.is_read &= !evicts;
         let it = &mut self.all[self.count];
         *it = Relocation::BLANK;
-        (it.offset, it.bytes, it.probe.hash, it.expiry, it.verdict) =
-            (offset, bytes, hash, expiry, verdict);
+        (it.offset, it.bytes, it.probe.hash, it.expiry, it.verdict, it.uses) =
+            (offset, bytes, hash, expiry, verdict, uses);
         if header.mark(chunk.stamp(offset, geometry)) == Mark::Unmarked {
             it.step = Step::Guess;
         }

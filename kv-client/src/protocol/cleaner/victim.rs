@@ -3,7 +3,7 @@
 
 use fabric::hooks::reached;
 use layouts::{
-    Address, Epoch,
+    Address,
     control::{Extent, Keep},
     index::{Leaf, page},
     record::Found,
@@ -74,7 +74,7 @@ async fn move_page(worker: &mut Worker<impl SessionLane>, leaf: Leaf) -> Result<
 
 /// The node retires a victim only when this cleaner has reported it empty. So what is read of a
 /// victim stays true after the section ends.
-async fn read_victim(
+pub(super) async fn read_victim(
     worker: &mut Worker<impl SessionLane>,
     at: Address,
     bytes: u32,
@@ -82,19 +82,19 @@ async fn read_victim(
 ) -> Result<(), Stop> {
     worker.deadline().renew();
     out.resize(bytes as usize, 0);
-    worker.pinned(async |section| read_into(section, at, &mut [out], || ()).await).await
+    worker.pinned(async |section| read_into(section, at, out).await).await
 }
 
-/// Reads the reference bits of a stretch of the log.
-async fn read_references(
+/// Reads the reference bytes of a stretch of the log, from the start of a chunk.
+pub(super) async fn read_references(
     worker: &mut Worker<impl SessionLane>,
     bytes: u32,
     chunk: &mut Chunk,
 ) -> Result<(), Stop> {
     let geometry = worker.session().geometry;
-    let bit = |address| geometry.reference_bit(address, Epoch(0)).0.0;
-    let (first, end) = (bit(chunk.start) & !7, (bit(chunk.start + bytes) + 1).next_multiple_of(8));
-    chunk.references_start = Address(first);
+    let [first, last] = [0, bytes].map(|it| geometry.reference_address(chunk.start + it).0);
+    let (first, end) = (first & !7, (last + 2).next_multiple_of(8));
+    (chunk.references_start, chunk.tick) = (Address(first), worker.session().tick());
     read_victim(worker, Address(first), (end - first) as u32, &mut chunk.references).await
 }
 

@@ -10,10 +10,13 @@
 use std::sync::atomic::{Ordering, fence};
 
 use fabric::{Lane, Region, hooks::reached};
-use layouts::{Address, index::MAX_BUCKET_SLOTS};
+use layouts::{
+    Address,
+    index::{MAX_BUCKET_SLOTS, Slot},
+};
 
 use super::mask::{WINDOW, indices};
-use crate::state::Context;
+use crate::{state::Context, types::Usage};
 
 const BUCKET_BYTES: usize = MAX_BUCKET_SLOTS * 8;
 /// Everything is prefetched twice: in a burst, so that the TLB misses overlap, and again this many
@@ -33,9 +36,9 @@ pub trait FastPath {
         false
     }
 
-    /// Whether that record gets its reference bit set.
-    fn references(&self, _index: usize) -> bool {
-        false
+    /// What its read of that record counts as.
+    fn usage(&self, _index: usize) -> Usage {
+        Usage::None
     }
 
     /// Undoes all that these machines have concluded.
@@ -46,8 +49,8 @@ pub trait FastPath {
 #[derive(Clone, Copy, Debug)]
 pub enum AfterBuckets {
     Finished,
-    /// It reads this range next.
-    Record(Address, u32),
+    /// It reads so much of this word's record next.
+    Record(Slot, u32),
     Batch,
 }
 
@@ -57,12 +60,12 @@ pub struct Scratch {
     /// What one machine is fed. For a larger record, a batch's cost does not matter.
     bytes: [u8; 4096],
     buckets: [[Address; 2]; WINDOW],
-    records: [(Address, u32); WINDOW],
+    records: [(Slot, u32); WINDOW],
 }
 
 impl Scratch {
     pub fn new() -> Box<Self> {
-        let (buckets, records) = ([[Address(0); 2]; _], [(Address(0), 0); _]);
+        let (buckets, records) = ([[Address(0); 2]; _], [(Slot::EMPTY, 0); _]);
         Box::new(Self { bytes: [0; _], buckets, records })
     }
 
@@ -129,8 +132,8 @@ impl Scratch {
             }
             match machines.see_buckets(index, [&first[..size], &second[..size]], cx) {
                 AfterBuckets::Finished => finished |= 1 << index,
-                AfterBuckets::Record(address, bytes) => {
-                    self.records[index] = (address, bytes);
+                AfterBuckets::Record(word, bytes) => {
+                    self.records[index] = (word, bytes);
                     reading |= 1 << index;
                 }
                 AfterBuckets::Batch => {}
@@ -149,23 +152,23 @@ impl Scratch {
         cx: &mut Context,
     ) -> u64 {
         for index in indices(reading) {
-            region.prefetch(self.records[index].0, self.records[index].1);
+            region.prefetch(self.records[index].0.address(), self.records[index].1);
         }
         if cx.references.are_kept {
-            for index in indices(reading).filter(|&index| machines.references(index)) {
-                let (bit, byte) = cx.references.bit(self.records[index].0);
-                region.touch(bit, byte);
+            for index in indices(reading) {
+                let set = |(address, byte)| region.touch(address, byte);
+                cx.references.set(machines.usage(index), self.records[index].0, set);
             }
         }
         let mut finished = 0;
         for index in indices(reading) {
             if reading >> index >> RECORDS_AHEAD != 0 {
-                let (address, bytes) = self.records[(index + RECORDS_AHEAD) % WINDOW];
-                region.prefetch(address, bytes);
+                let (word, bytes) = self.records[(index + RECORDS_AHEAD) % WINDOW];
+                region.prefetch(word.address(), bytes);
             }
-            let (address, bytes) = self.records[index];
+            let (word, bytes) = self.records[index];
             if let Some(out) = self.bytes.get_mut(..bytes as usize)
-                && region.load(address, out).is_ok()
+                && region.load(word.address(), out).is_ok()
             {
                 finished |= u64::from(machines.see_record(index, out, cx)) << index;
             }

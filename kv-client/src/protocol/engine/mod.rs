@@ -9,6 +9,7 @@ mod lane;
 mod map;
 mod mapped;
 mod mask;
+mod memory;
 mod persistence;
 mod pinned;
 mod stop;

@@ -9,14 +9,11 @@
 use std::sync::Arc;
 
 use fabric::{
-    Batch, Cost, Deadline, Direct, LaneError,
+    Batch, Cost, Deadline, Direct, LaneError, Watcher,
     hooks::{Mistake, planted, reached},
     invariant,
 };
-use layouts::{
-    Address,
-    control::{ToNode, least_patience},
-};
+use layouts::control::{ToNode, least_patience};
 
 use super::{
     lane::SessionLane,
@@ -122,31 +119,37 @@ impl<L: SessionLane> Pinned<L> {
         result
     }
 
-    /// Copies between the region and the caller's buffers with no batch in between, and calls
-    /// `meanwhile` once. False, with nothing done, if the lane cannot reach those buffers.
-    pub fn copy_directly(
+    /// Whether some memory of the caller's is registered with the lane's card.
+    #[inline(always)]
+    pub fn has_registered_memory(&self) -> bool {
+        self.lane.has_registered_memory()
+    }
+
+    /// Whether these buffers are.
+    pub fn are_registered<'a>(&self, mut buffers: impl Iterator<Item = &'a [u8]>) -> bool {
+        buffers.all(|it| it.is_empty() || self.lane.is_registered(it))
+    }
+
+    /// Copies between the region and the caller's buffers with no batch in between. False, with nothing
+    /// done, if the lane cannot reach those buffers.
+    pub async fn copy_directly(
         &mut self,
-        address: Address,
-        direct: Direct<'_, '_>,
-        meanwhile: &mut dyn FnMut(),
+        direct: &mut Direct<'_, '_>,
+        watcher: &mut Watcher<'_>,
     ) -> Result<bool, Stop> {
         invariant!(self.cx.view.is_pinned(), "I4: verbs are posted only under a pin");
-        let mut cost = Cost::TRIP;
-        for buffer in direct.buffers() {
-            cost += Cost::new(0, 1, buffer.len() as u64);
-        }
-        let Some(result) = self.lane.run_direct(address, direct, meanwhile, &mut self.deadline)
-        else {
+        let Some(result) = self.lane.run_direct(direct, watcher, &mut self.deadline).await else {
             return Ok(false);
         };
-        self.slow_cost += cost;
-        self.cleaning_cost.iter_mut().for_each(|it| *it += cost);
+        if let Some(cost) = &mut self.cleaning_cost {
+            *cost += Cost::new(1, direct.extents.len() as u64, direct.bytes() as u64);
+        }
         result.map(|()| true).map_err(|error| self.note_failure(&error, Garbage::None).stop)
     }
 
-    /// Asked before each piece of a bulk value: whether the section should end and begin again.
+    /// Asked before each step of bulk values: whether the section should end and begin again.
     /// A long transfer would otherwise hold back an acknowledgement until the node suspended the client.
-    /// The first piece of a section always goes, so that the transfer makes progress.
+    /// The first step of a section always goes, so that the transfer makes progress.
     pub fn should_pause(&mut self) -> bool {
         let due = self.cx.clock.now().after(least_patience(self.cx.session.lease_micros) / 2);
         std::mem::replace(&mut self.has_streamed, true)

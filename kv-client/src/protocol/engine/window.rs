@@ -39,9 +39,8 @@ pub enum Posted<O> {
 /// What came of [`Machines::overcome`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overcome {
-    /// The machine has more to post.
-    Continue,
-    Finished,
+    /// These machines have finished, and the others have more to post.
+    Finished(u64),
     /// A page has been replaced, so every machine looks its key up again.
     RestartAll,
     /// The section must end, and the machine needs [`Machines::wait`].
@@ -67,7 +66,7 @@ pub trait Machines {
     /// only such a machine gets its results.
     fn has_swapped(&mut self, index: usize, batch: &Batch) -> bool;
 
-    /// Gets it past an obstacle. No other machine has verbs in flight.
+    /// Gets it past an obstacle, and any others that have met the same. No other machine has verbs in flight.
     async fn overcome(
         &mut self,
         index: usize,
@@ -299,8 +298,7 @@ impl Window {
         };
         machines.charge(machine, section.slow_cost() - cost_before);
         match result {
-            Ok(Overcome::Continue) => {}
-            Ok(Overcome::Finished) => self.active &= !(1 << machine),
+            Ok(Overcome::Finished(all)) => self.active &= !all,
             Ok(Overcome::RestartAll) => indices(self.active).for_each(|it| machines.restart(it)),
             Ok(Overcome::Paused) => return Ok(Some(self.pause(Awaited::Machine(machine)))),
             Err(Abort::Starved(it)) if it.bytes < self.refused_bytes[it.contents as usize] => {

@@ -9,17 +9,14 @@ use fabric::{
     hooks::{Mistake, planted, reached},
     invariant,
 };
-use layouts::{control::WholeGrant, index::KeyHash};
+use layouts::index::KeyHash;
 
 use super::{
     lane::SessionLane,
     pinned::Pinned,
-    stop::{Abort, Shortage, Stop},
+    stop::{Abort, Stop},
 };
-use crate::{
-    Error,
-    state::{Allocator, Answer, Reports, SendGarbage, Session},
-};
+use crate::state::{Reports, SendGarbage, Session};
 
 /// Carries out work on one lane, one piece at a time. Dropping it gives back what it holds.
 #[derive(Debug)]
@@ -238,77 +235,7 @@ impl<L: SessionLane> Worker<L> {
         lane.wait_until(can_go_on, deadline).await
     }
 
-    /// Gets a segment with the room that was lacking.
-    pub async fn await_memory(
-        &mut self,
-        Shortage { contents, bytes }: Shortage,
-    ) -> Result<(), Stop> {
-        // An async call that is tried on its task's thread has no time at all. A request of its own
-        // would stay open at the node, which would recall and clean for a caller that has gone.
-        if self.deadline().limit().is_zero() {
-            return Err(Stop::TimedOut);
-        }
-        // The node would ignore the request, or get it after the session had given it up.
-        if self.session().is_halted() {
-            return Ok(());
-        }
-        let number = self.inner.cx.request_segment(contents, bytes);
-        let grant =
-            self.await_answer(|it| it.is_satisfied(number), |it| it.collect(number)).await?;
-        // With no grant, another lane took the spare that ended the wait. The work then asks again.
-        grant.into_iter().for_each(|grant| self.inner.cx.segments.open(grant));
-        Ok(())
-    }
-
-    /// Gets the whole segments of a large value, whose fate must then be reported.
-    pub(crate) async fn await_whole_segments(
-        &mut self,
-        hash: KeyHash,
-        count: u32,
-    ) -> Result<Option<WholeGrant>, Stop> {
-        if self.session().is_halted() {
-            return Ok(None);
-        }
-        let number = self.inner.cx.request_whole_segments(hash, count);
-        let has_come = |it: &Allocator| it.has_whole_answer(number);
-        let grant = self.await_answer(has_come, |it| it.collect_whole(number)).await?;
-        if grant.as_ref().is_some_and(|it| it.segments.len() != count as usize) {
-            self.end_session("the node granted the wrong number of segments");
-            return Err(Stop::Disconnected);
-        }
-        Ok(grant)
-    }
-
-    async fn await_answer<T>(
-        &mut self,
-        has_come: impl Fn(&Allocator) -> bool,
-        collect: impl FnOnce(&mut Allocator) -> Answer<T>,
-    ) -> Result<Option<T>, Stop> {
-        reached("a call waited for memory");
-        let messages_before = self.session().messages();
-        let has_come = |it: &Session| has_come(&it.control().allocator);
-        let mut in_time = true;
-        while in_time && !self.session().is_halted() && !has_come(self.session()) {
-            self.hand_over(SendGarbage::IfDue);
-            in_time = self.wait_until(has_come).await;
-        }
-        // A recall that came before the answer is obeyed first. Obeyed later, it would take the
-        // granted segment back, and this lane could ask for ever.
-        self.hand_over(SendGarbage::IfDue);
-        let session = self.session();
-        let answer = collect(&mut session.control().allocator);
-        match answer {
-            _ if session.has_ended() => Err(Stop::Disconnected),
-            Answer::Granted(grant) => Ok(Some(grant)),
-            Answer::Refused => Err(Error::Full.into()),
-            Answer::NotYet if in_time => Ok(None),
-            // A node that has spoken is alive. It is short of memory, or waits for another client.
-            Answer::NotYet if session.messages() > messages_before => Err(Stop::NoMemoryInTime),
-            Answer::NotYet => Err(Stop::TimedOut),
-        }
-    }
-
-    fn end_session(&self, reason: &str) {
+    pub(super) fn end_session(&self, reason: &str) {
         self.session().end(reason);
         self.lane().send_messages();
     }

@@ -1,18 +1,23 @@
-//! Moves the bytes of a **bulk** value, one above 128 KiB, which no batch need hold.
+//! Moves the bytes of **bulk** values, which no batch need hold.
 //!
-//! Such a value is a front, which lies in its record, and if the value is **large** some whole
-//! segments too. The record's manifest lists those, and has the checksums of both parts.
+//! Such a value has blocks in format 2. In format 1 it has a front in its record, and may have whole
+//! segments too. A plain value of registered memory is moved in the same way, to save its copy.
 //!
-//! A transfer can take longer than a lease, and its pin would get the client fenced. So it pauses
-//! between segments when the node is waiting. The operation then looks its key up again, and a read
-//! goes on only if the key still has the same version, since the segments may otherwise be reused.
+//! The values of a window move together, one **step** of bounded size at a time. A transfer can take longer
+//! than a lease, and its pin would get the client fenced. So it pauses between steps when the node is
+//! waiting. The operation then looks its key up again, and a read goes on only if the key still has the same
+//! version, since the memory may otherwise be reused.
 
+mod chain;
+mod copy;
 mod read;
-mod stream;
+mod step;
 mod transfer;
 mod write;
 
-pub use read::{Destination, Layout};
-pub use stream::read_into;
-pub use transfer::{Progress, Transfer};
-pub use write::{write_record, write_segments};
+pub use chain::scatter;
+pub use copy::{copy, read_into};
+pub use read::{Progress, Reader, read_step};
+pub use step::Step;
+pub use transfer::Transfer;
+pub use write::{Lack, Memory, Staged, write_owners};

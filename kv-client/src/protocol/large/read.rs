@@ -1,157 +1,272 @@
-//! Reads a bulk value, and checks it against its manifest.
+//! Reads values, or parts of them, and checks each checksum as soon as its bytes have come.
 
-use fabric::hooks::reached;
+use std::{ops::Range, sync::Arc};
+
+use fabric::{Buffers, Cost};
 use layouts::{
-    Address, Geometry,
+    Stamp,
     index::Slot,
-    record::{Header, Manifest, Sum},
+    record::{Header, Spread, Stored, Sum, Summing},
 };
 
 use super::{
-    stream::{Chain, pull},
-    transfer::{Progress, Transfer},
+    chain::{scatter, slices},
+    step::{Part, Step},
+    transfer::Transfer,
 };
 use crate::{
-    Error,
-    protocol::engine::{Pinned, SessionLane, Stop},
+    Call, Error,
+    protocol::{
+        engine::{Pinned, SessionLane, Stop},
+        op::{Outcome, Sink},
+    },
+    state::Context,
 };
 
-/// A value that has no buffer of its own gets its memory this much at a time, so that zeroing it
-/// brings it into the CPU's cache and costs no more.
-const GROWTH_BYTES: u32 = 256 << 10;
-
-/// Where a value is read to.
-pub enum Destination<'a, 'b> {
-    /// The caller's buffers, which have room for it.
-    Buffers(&'a mut [&'b mut [u8]]),
-    /// The end of a vector. After a pause, a suspension or an error, the vector is as it was.
-    Vector(&'a mut Vec<u8>),
+/// Where the value of a held record is, and what its bytes must come to.
+#[derive(Debug)]
+struct Layout {
+    spread: Arc<Spread>,
+    expected: Expected,
+    remainder: Vec<u8>,
 }
 
-/// Where the pieces of a bulk value are.
-pub struct Layout {
-    pub header: Header,
-    record: Address,
-    manifest: Manifest,
-    /// The front, and then a share of each whole segment.
-    pieces: Vec<(Address, u32)>,
+#[derive(Debug)]
+enum Expected {
+    Sums(Vec<u64>),
+    /// The record is plain, so its own checksum covers the value. It starts with this sum.
+    Record(Stamp, Box<Sum>),
 }
 
-impl Layout {
-    /// Of the record that a transfer holds, which `word` names.
-    pub fn new(
-        transfer: &Transfer,
-        word: Slot,
-        key_bytes: usize,
-        geometry: Geometry,
-    ) -> Result<Self, Error> {
-        let (header, body) = transfer.record.as_ref().expect("the record was read");
-        let damaged = || Error::bad_record(word.address());
-        let size =
-            header.size().filter(|_| header.class() == Some(word.class())).ok_or_else(damaged)?;
-        let manifest = Manifest::parse(body, key_bytes, size, &geometry).ok_or_else(damaged)?;
-        let front = (word.address() + header.covered_end() as u32, size.front_bytes(&geometry));
-        let pieces = [front].into_iter().chain(size.shares(&manifest.segments, geometry)).collect();
-        Ok(Self { header: *header, record: word.address(), manifest, pieces })
-    }
+#[derive(Debug, Default)]
+pub struct Reading {
+    /// It holds addresses, so it is made anew each time that the record is read.
+    layout: Option<Layout>,
+    summing: Option<Summing>,
+    /// For a call with no buffers: what it has taken of the window's values.
+    place: Range<usize>,
+    /// Where the first that it took began.
+    pub first_place: Option<usize>,
+}
 
-    /// Reads the pieces that the transfer still lacks.
-    pub async fn read(
-        &self,
-        section: &mut Pinned<impl SessionLane>,
-        transfer: &mut Transfer,
-        destination: Destination<'_, '_>,
-    ) -> Result<Progress, Stop> {
-        match destination {
-            Destination::Buffers(buffers) => {
-                let done = self.bytes_of(transfer.pieces_done);
-                let chain = &mut Chain::new(buffers.iter_mut().map(|it| &mut **it), done);
-                self.read_pieces(section, transfer, async |section, (address, bytes), sum| {
-                    pull(section, address, bytes, chain, sum).await
-                })
-                .await
-            }
-            Destination::Vector(values) => {
-                let start = values.len();
-                values.try_reserve(self.header.value_bytes()).map_err(Error::not_applied)?;
-                values.append(&mut transfer.partial_value);
-                let result = self.read_pieces(section, transfer, async |section, piece, sum| {
-                    append(section, piece, values, sum).await
-                });
-                let result = result.await;
-                match result {
-                    Ok(Progress::Done) => {}
-                    Ok(Progress::Paused) | Err(Stop::Suspended) => {
-                        values.truncate(start + self.bytes_of(transfer.pieces_done));
-                        transfer.partial_value = values.split_off(start);
-                    }
-                    Err(_) => values.truncate(start),
-                }
-                result
-            }
-        }
-    }
-
-    async fn read_pieces<L: SessionLane>(
-        &self,
-        section: &mut Pinned<L>,
-        transfer: &mut Transfer,
-        mut read_piece: impl AsyncFnMut(&mut Pinned<L>, (Address, u32), &mut Sum) -> Result<(), Stop>,
-    ) -> Result<Progress, Stop> {
-        for &piece in &self.pieces[transfer.pieces_done..] {
-            if section.should_pause() {
-                reached("a long read paused");
-                return Ok(Progress::Paused);
-            }
-            // A suspension may cut the piece short, and the sum must then be as it was.
-            let mut sum = transfer.rest_sum.clone();
-            read_piece(section, piece, &mut sum).await?;
-            if transfer.pieces_done == 0 {
-                self.check(section, sum.finish(), self.manifest.front_sum).await?;
-            } else if transfer.pieces_done + 1 == self.pieces.len() {
-                self.check(section, sum.finish(), self.manifest.rest_sum).await?;
-            } else {
-                transfer.rest_sum = sum;
-            }
-            transfer.pieces_done += 1;
-        }
-        section.deadline.renew();
-        Ok(Progress::Done)
-    }
-
-    /// A card may finish a long READ after a suspension, from memory that has been reused. It refuses
-    /// the next, so a value counts as damaged only if one more READ is answered.
-    async fn check(
-        &self,
-        section: &mut Pinned<impl SessionLane>,
-        found: u64,
-        expected: u64,
-    ) -> Result<(), Stop> {
-        if found == expected {
-            return Ok(());
-        }
-        section.batch.clear();
-        section.batch.read(self.record, 8);
-        section.final_round_trip().await?;
-        Err(Error::bad_record(self.record).into())
-    }
-
-    /// The bytes of the first so many pieces.
-    fn bytes_of(&self, pieces: usize) -> usize {
-        self.pieces[..pieces].iter().map(|it| it.1 as usize).sum()
+impl Reading {
+    pub fn forget_layout(&mut self, keeps_bytes: bool) {
+        self.layout = None;
+        self.summing.take_if(|_| !keeps_bytes);
     }
 }
 
-async fn append(
+/// What a step has done for a read.
+#[derive(Debug)]
+pub enum Progress {
+    Going,
+    /// The record's segment has been retired during the section, so the key must be looked up again.
+    Stale,
+    Ended(Result<Outcome, Error>),
+}
+
+/// A call that holds the record of its key, which `word` names.
+pub struct Reader<'a> {
+    pub index: usize,
+    pub call: &'a Call<'a>,
+    pub word: Slot,
+    pub transfer: &'a mut Transfer,
+    pub progress: Progress,
+    pub cost: Cost,
+}
+
+/// What one step reads for one call.
+struct Plan {
+    /// The part of the value that the call wants, and that the step reads.
+    wanted: Range<usize>,
+    read: Range<usize>,
+    is_last: bool,
+}
+
+impl Plan {
+    /// What is read only to be checked, before and after the wanted bytes.
+    fn unwanted(&self) -> [usize; 2] {
+        let Self { wanted, read, .. } = self;
+        let inside = |offset: usize| offset.clamp(read.start, read.end);
+        [inside(wanted.start) - read.start, read.end - inside(wanted.end)]
+    }
+
+    /// Where an offset of the value is among the wanted bytes.
+    fn place_of(&self, offset: usize) -> usize {
+        offset.clamp(self.wanted.start, self.wanted.end) - self.wanted.start
+    }
+}
+
+impl Reader<'_> {
+    fn header(&self) -> Header {
+        self.transfer.record.as_ref().expect("the record was read").0
+    }
+
+    fn layout(&self, cx: &Context) -> Result<Layout, Progress> {
+        let (header, body) = self.transfer.record.as_ref().expect("the record was read");
+        let (address, damaged) = (self.word.address(), || self.damaged());
+        (header.class() == Some(self.word.class())).then_some(()).ok_or_else(damaged)?;
+        if header.size().is_some() {
+            let Stored { spread, sums, remainder } =
+                Stored::parse(header, body, address, &cx.geometry).ok_or_else(damaged)?;
+            let (expected, remainder) = (Expected::Sums(sums), remainder.to_vec());
+            return Ok(Layout { spread: spread.into(), expected, remainder });
+        }
+        let (stamp, mut sum) = (cx.view.stamp(address).ok_or(Progress::Stale)?, Sum::default());
+        sum.add(&header.front(self.call.key, &[], header.version()).1[8..]);
+        let value = (address + header.key_end() as u32, header.value_bytes() as u32);
+        let (spread, expected) = (Spread::whole([value]), Expected::Record(stamp, sum.into()));
+        Ok(Layout { spread: spread.into(), expected, remainder: Vec::new() })
+    }
+
+    fn damaged(&self) -> Progress {
+        Progress::Ended(Err(Error::bad_record(self.word.address())))
+    }
+
+    /// Adds its next bytes to a step, and makes room for them.
+    fn plan(
+        &mut self,
+        step: &mut Step,
+        sink: &mut Sink<'_, '_>,
+        cx: &Context,
+    ) -> Result<Plan, Progress> {
+        if self.transfer.reading.layout.is_none() {
+            self.transfer.reading.layout = Some(self.layout(cx)?);
+        }
+        let failed = |error| Progress::Ended(Err(error));
+        let wanted = sink.wanted(self.call.kind, self.header().value_bytes()).map_err(failed)?;
+        let Reading { layout, summing, place, first_place } = &mut self.transfer.reading;
+        let Layout { spread, expected, .. } = layout.as_ref().expect("it was made above");
+        let (checked, values) = (spread.covering(wanted.clone()), &mut *sink.values);
+        let has_buffers = self.call.kind.buffers().is_some();
+        // A value grows at the end of the vector, so that each part is zeroed just before it is read.
+        if !has_buffers && (summing.is_none() || place.end != values.len()) {
+            let kept = if summing.is_some() { place.clone() } else { 0..0 };
+            if place.end == values.len() {
+                values.truncate(place.start);
+            }
+            values.try_reserve(wanted.len()).map_err(|it| failed(Error::not_applied(it)))?;
+            *place = values.len()..values.len() + kept.len();
+            first_place.get_or_insert(place.start);
+            values.extend_from_within(kept);
+        }
+        let partial =
+            if let Expected::Record(_, sum) = expected { Some((**sum).clone()) } else { None };
+        let summing = summing.get_or_insert(Summing { at: checked.start, partial });
+        let read = step.add((self.index, Part::Resumable), spread, summing, checked.end);
+        let plan = Plan { is_last: read.end == checked.end, wanted, read };
+        if !has_buffers {
+            place.end =
+                place.start + plan.place_of(if plan.is_last { usize::MAX } else { plan.read.end });
+            values.resize(place.end, 0);
+        }
+        Ok(plan)
+    }
+
+    /// Takes what a step has read for it. Says whether that has passed its checksums.
+    fn check(&mut self, summing: Summing, sums: &[u64]) -> bool {
+        let (header, reading) = (self.header(), &mut self.transfer.reading);
+        let start = reading.summing.replace(summing).map_or(0, |it| it.at);
+        let Layout { spread, expected, .. } = reading.layout.as_ref().expect("it was planned");
+        match expected {
+            Expected::Sums(all) => all[spread.check_at(start)..].starts_with(sums),
+            Expected::Record(stamp, _) => sums.iter().all(|&it| header.has_sum(it, *stamp)),
+        }
+    }
+
+    /// Gives the call the remainder, which was checked with its record.
+    fn finish(&mut self, plan: &Plan, sink: &mut Sink<'_, '_>) -> Outcome {
+        let (header, Reading { layout, place, .. }) = (self.header(), &self.transfer.reading);
+        let Layout { spread, remainder, .. } = layout.as_ref().expect("it was planned");
+        let [start, end] =
+            [plan.wanted.start, plan.wanted.end].map(|it| it.saturating_sub(spread.bytes()));
+        let (bytes, at) = (&remainder[start..end], plan.place_of(spread.bytes()));
+        match self.call.kind.buffers() {
+            Some(own) => {
+                scatter(bytes, sink.own_buffers(own), at);
+                Outcome::Filled(plan.wanted.len(), header.version())
+            }
+            None => {
+                scatter(bytes, &mut [&mut sink.values[place.clone()]], at);
+                Outcome::Value(place.clone(), header.version(), header.expiry())
+            }
+        }
+    }
+}
+
+/// Takes one step for as many of the readers as it has room for.
+pub async fn read_step(
     section: &mut Pinned<impl SessionLane>,
-    (address, bytes): (Address, u32),
-    values: &mut Vec<u8>,
-    sum: &mut Sum,
+    mut step: Step,
+    readers: &mut [Reader<'_>],
+    sink: &mut Sink<'_, '_>,
 ) -> Result<(), Stop> {
-    for at in (0..bytes).step_by(GROWTH_BYTES as usize) {
-        let (end, step) = (values.len(), GROWTH_BYTES.min(bytes - at));
-        values.resize(end + step as usize, 0);
-        pull(section, address + at, step, &mut Chain::new([&mut values[end..]], 0), sum).await?;
+    readers.sort_by_key(|it| it.call.kind.buffers().map(|it| it.range().start));
+    let mut planned = Vec::new();
+    for reader in readers {
+        match (!step.is_full()).then(|| reader.plan(&mut step, sink, &section.cx)) {
+            Some(Ok(plan)) => planned.push((reader, plan)),
+            Some(Err(progress)) => reader.progress = progress,
+            None => break,
+        }
+    }
+    let mut scratch = vec![0; planned.iter().flat_map(|it| it.1.unwanted()).sum()];
+    let mut buffers = destinations(&planned, sink, &mut scratch);
+    let mut shares = step.run(section, Buffers::Read(&mut buffers)).await?.into_iter().peekable();
+    for (reader, plan) in planned {
+        let share = shares.next_if(|it| it.call == reader.index);
+        reader.cost = share.as_ref().map(|it| it.cost).unwrap_or_default();
+        if !share.is_none_or(|it| reader.check(it.summing, &it.sums)) {
+            // The window may go on after an error, and must then read these bytes again.
+            reader.transfer.reading.summing = None;
+            confirm_access(section, reader.word).await?;
+            reader.progress = reader.damaged();
+        } else if plan.is_last {
+            reader.progress = Progress::Ended(Ok(reader.finish(&plan, sink)));
+        }
     }
     Ok(())
+}
+
+/// Where the bytes of a step go. The readers are in the order of their buffers, and of their places.
+fn destinations<'a>(
+    planned: &[(&mut Reader<'_>, Plan)],
+    sink: &'a mut Sink<'_, '_>,
+    mut scratch: &'a mut [u8],
+) -> Vec<&'a mut [u8]> {
+    let (mut values, mut buffers) = (Rest(&mut sink.values[..], 0), Rest(&mut *sink.buffers, 0));
+    let mut all = Vec::new();
+    for (reader, plan) in planned.iter().filter(|it| !it.1.read.is_empty()) {
+        let [before, after] = plan.unwanted().map(|bytes| scratch.split_off_mut(..bytes));
+        let own = plan.place_of(plan.read.start)..plan.place_of(plan.read.end);
+        all.extend(before);
+        match reader.call.kind.buffers() {
+            Some(it) => {
+                all.extend(slices(buffers.take(it.range()).iter_mut().map(|it| &mut **it), own))
+            }
+            None => all.push(&mut values.take(reader.transfer.reading.place.clone())[own]),
+        }
+        all.extend(after);
+    }
+    all.retain(|it| !it.is_empty());
+    all
+}
+
+/// The end of a slice, and the index at which that starts.
+struct Rest<'a, T>(&'a mut [T], usize);
+
+impl<'a, T> Rest<'a, T> {
+    fn take(&mut self, range: Range<usize>) -> &'a mut [T] {
+        let passed = self.0.split_off_mut(..range.end - self.1).expect("the range was checked");
+        let start = range.start - std::mem::replace(&mut self.1, range.end);
+        &mut passed[start..]
+    }
+}
+
+/// A card may finish a long READ after a suspension, from memory that has been reused. It refuses the
+/// next, so a value counts as damaged only if one more READ is answered.
+async fn confirm_access(section: &mut Pinned<impl SessionLane>, word: Slot) -> Result<(), Stop> {
+    section.batch.clear();
+    section.batch.read(word.address(), 8);
+    section.final_round_trip().await
 }

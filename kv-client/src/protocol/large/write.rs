@@ -1,79 +1,217 @@
-//! Writes a bulk value: its whole segments first, and then its record, which a CAS will name (I2).
+//! Writes a value's bytes ahead of the start of its record, which has the checksums and goes with the CAS (I2).
 
-use fabric::hooks::reached;
+use std::sync::Arc;
+
+use fabric::Batch;
 use layouts::{
-    Version,
-    record::{Header, Manifest, Size, Sum},
+    Geometry, Run, Stamp, Version,
+    control::WholeGrant,
+    index::{KeyHash, Slot},
+    record::{Division, Head, Header, Manifest, Size, Spread, Sum, Summing},
 };
 
 use super::{
-    stream::{Chain, push},
-    transfer::{Progress, Transfer},
+    chain::{gather, slices},
+    step::{Part, Share, Step},
 };
 use crate::{
     Call,
-    protocol::engine::{Pinned, SessionLane, Stop},
+    protocol::engine::{Pinned, SessionLane, Shortage, Stop},
     state::Allocation,
 };
 
-/// Writes the whole segments that the transfer still lacks. It pauses if none are granted yet.
-pub async fn write_segments(
-    section: &mut Pinned<impl SessionLane>,
-    transfer: &mut Transfer,
-    call: &Call<'_>,
-    size: Size,
-) -> Result<Progress, Stop> {
-    let (geometry, Transfer { grant, pieces_done, rest_sum, .. }) = (section.cx.geometry, transfer);
-    let segments = grant.as_ref().map_or(&[][..], |it| &it.segments);
-    if segments.len() < size.segments as usize {
-        return Ok(Progress::Paused);
-    }
-    // With no time left the record would be allocated and not written, which leaves a gap.
-    section.deadline.remaining().ok_or(Stop::TimedOut)?;
-    let written =
-        size.front_bytes(&geometry) as usize + *pieces_done * geometry.segment_bytes() as usize;
-    let rest = &mut Chain::new(call.value.parts().iter().copied(), written);
-    for (address, bytes) in size.shares(segments, geometry).skip(*pieces_done) {
-        if section.should_pause() {
-            reached("a long write paused");
-            return Ok(Progress::Paused);
-        }
-        // A suspension may cut the piece short, and the sum must then be as it was.
-        let mut sum = rest_sum.clone();
-        push(section, address, bytes, rest, &mut sum).await?;
-        (*pieces_done, *rest_sum) = (*pieces_done + 1, sum);
-    }
-    Ok(if section.should_pause() { Progress::Paused } else { Progress::Done })
+/// So many runs have their owners written in the batch of the CAS. Any others take round trips before it.
+const RUNS_WITH_SWAP: usize = 32;
+
+/// The memory outside its record that a value has been given, until a slot has named it.
+#[derive(Debug, Default)]
+pub enum Memory {
+    #[default]
+    None,
+    Segments(WholeGrant),
+    Blocks(Vec<Run>),
 }
 
-/// Writes the front of the value, and then the header of its record, which has the checksums.
-pub async fn write_record(
+/// What keeps a write out of a step.
+#[derive(Clone, Copy, Debug)]
+pub enum Lack {
+    /// Its blocks, or its whole segments.
+    Memory,
+    Record(Shortage),
+}
+
+/// A record that is allocated, and has bytes of the value that go before its start does.
+#[derive(Debug)]
+pub struct Staged {
+    pub record: Allocation,
+    pub word: Slot,
+    pub header: Header,
+    pub version: Version,
+    /// Of those bytes, once they are written.
+    pub sum: Option<u64>,
+}
+
+#[derive(Debug, Default)]
+pub struct Writing {
+    pub memory: Memory,
+    pub staged: Option<Staged>,
+    /// Where in that memory the value goes, and how far it has got.
+    spread: Option<Arc<Spread>>,
+    summing: Summing,
+    sums: Vec<u64>,
+    /// How many of its runs have had their owners written.
+    owned_runs: usize,
+}
+
+impl Writing {
+    /// The version by which the node knows its whole segments.
+    pub fn granted_version(&self) -> Option<Version> {
+        if let Memory::Segments(grant) = &self.memory { Some(grant.version) } else { None }
+    }
+
+    fn runs(&self) -> &[Run] {
+        if let Memory::Blocks(runs) = &self.memory { runs } else { &[] }
+    }
+
+    /// Whether all that goes outside the record has been written.
+    pub fn has_filled_memory(&self) -> bool {
+        self.spread.as_ref().is_some_and(|it| it.bytes() == self.summing.at)
+    }
+
+    /// Whether it has too many runs for the batch of its CAS, and needs [`Self::write_owners`].
+    pub fn lacks_owners(&self) -> bool {
+        self.runs().len() > self.owned_runs + RUNS_WITH_SWAP
+    }
+
+    pub async fn write_owners(
+        &mut self,
+        hash: KeyHash,
+        section: &mut Pinned<impl SessionLane>,
+    ) -> Result<(), Stop> {
+        write_owners(self.runs(), hash, section).await?;
+        self.owned_runs = self.runs().len();
+        Ok(())
+    }
+
+    /// Adds the next bytes for its memory to a step. Says whether those are the last.
+    pub fn add_memory<'a>(
+        &mut self,
+        (index, call): (usize, &'a Call<'a>),
+        size: Size,
+        (step, buffers): (&mut Step, &mut Vec<&'a [u8]>),
+        geometry: &Geometry,
+    ) -> bool {
+        let spread = self.spread.get_or_insert_with(|| {
+            Arc::new(match &self.memory {
+                Memory::Segments(grant) => Spread::whole(size.shares(&grant.segments, *geometry)),
+                Memory::Blocks(runs) => division(call, geometry).spread(runs, geometry),
+                Memory::None => unreachable!("its memory was checked"),
+            })
+        });
+        let own = step.add((index, Part::Resumable), spread, &self.summing, spread.bytes());
+        let front = if size.is_in_blocks() { 0 } else { size.front_bytes(geometry) as usize };
+        buffers
+            .extend(slices(call.value.parts().iter().copied(), front + own.start..front + own.end));
+        own.end == spread.bytes()
+    }
+
+    /// Adds the bytes for its staged record to a step.
+    pub fn add_record<'a>(
+        &self,
+        (index, call): (usize, &'a Call<'a>),
+        (step, buffers): (&mut Step, &mut Vec<&'a [u8]>),
+    ) {
+        let Staged { record, header, version, .. } = *self.staged.as_ref().expect("it is staged");
+        let (mut summing, mut start) = (Summing::default(), header.covered_end());
+        let mut skipped = 0;
+        if header.size().is_none() {
+            let front = plain_front(header, call, version).1;
+            summing.partial.insert(Sum::default()).add(&front[8..]);
+            (start, skipped) = (front.len(), front.len() - header.key_end());
+        }
+        let bytes = header.end() - start;
+        let spread = Arc::new(Spread::whole([(record.address + start as u32, bytes as u32)]));
+        step.add((index, Part::InRecord), &spread, &summing, bytes);
+        buffers.extend(slices(call.value.parts().iter().copied(), skipped..skipped + bytes));
+    }
+
+    /// Takes what a step has written for it.
+    pub fn absorb(&mut self, mut share: Share) {
+        match (share.part, &mut self.staged) {
+            (Part::InRecord, Some(staged)) => staged.sum = share.sums.pop(),
+            _ => {
+                self.summing = share.summing;
+                self.sums.append(&mut share.sums);
+            }
+        }
+    }
+
+    /// The body of its head.
+    pub fn head(&self, call: &Call<'_>, geometry: &Geometry) -> Vec<u8> {
+        let remainder = &gather(call.value.parts(), self.summing.at..call.value.len());
+        Head { runs: self.runs().to_vec(), sums: self.sums.clone(), remainder }.encode(geometry)
+    }
+
+    /// Posts what is left of the owner table.
+    pub fn post_owners(&self, hash: KeyHash, batch: &mut Batch, geometry: &Geometry) {
+        self.runs()[self.owned_runs..]
+            .iter()
+            .for_each(|&it| post_owners(it, hash, batch, geometry));
+    }
+
+    /// Posts the start of a staged record, whose other bytes have been written.
+    pub fn post_start(&self, staged: &Staged, call: &Call<'_>, stamp: Stamp, batch: &mut Batch) {
+        let &Staged { record, header, version, sum, .. } = staged;
+        let empty = || Sum::default().finish();
+        if header.size().is_none() {
+            let (header, front) = plain_front(header, call, version);
+            let out = batch.write(record.address, front.len() as u32);
+            out.copy_from_slice(&front);
+            return header.seal(out, sum.unwrap_or_else(empty), stamp);
+        }
+        let manifest = Manifest {
+            front_sum: sum.unwrap_or_else(empty),
+            rest_sum: self.sums.first().copied().unwrap_or_else(empty),
+            segments: if let Memory::Segments(it) = &self.memory {
+                it.segments.clone()
+            } else {
+                Vec::new()
+            },
+        };
+        let out = batch.write(record.address, header.covered_end() as u32);
+        header.encode(out, call.key, &manifest.encode(call.key.len()), version, stamp);
+    }
+}
+
+fn division(call: &Call<'_>, geometry: &Geometry) -> Division {
+    Division::of(call.key.len(), call.value.len(), geometry)
+}
+
+/// A plain record up to the first whole word of its value, without its checksum.
+fn plain_front(header: Header, call: &Call<'_>, version: Version) -> (Header, Vec<u8>) {
+    let bytes = header.key_end().wrapping_neg() % 8;
+    header.front(call.key, &gather(call.value.parts(), 0..bytes), version)
+}
+
+/// Posts a run's part of the owner table. It must land before a slot names the run.
+fn post_owners(run: Run, hash: KeyHash, batch: &mut Batch, geometry: &Geometry) {
+    let (address, bytes) = geometry.owners_of(run);
+    batch.write(address, bytes).as_chunks_mut().0.fill(hash.0.to_le_bytes());
+}
+
+/// Writes the owners of any number of runs.
+pub async fn write_owners(
+    mut runs: &[Run],
+    hash: KeyHash,
     section: &mut Pinned<impl SessionLane>,
-    transfer: &Transfer,
-    call: &Call<'_>,
-    (header, version): (Header, Version),
-    record: Allocation,
 ) -> Result<(), Stop> {
-    let geometry = section.cx.geometry;
-    let front_bytes = header.size().expect("the value is bulk").front_bytes(&geometry);
-    let (head_bytes, mut front_sum) = (header.covered_end() as u32, Sum::default());
-    let front = &mut Chain::new(call.value.parts().iter().copied(), 0);
-    push(section, record.address + head_bytes, front_bytes, front, &mut front_sum).await?;
-    let manifest = Manifest {
-        front_sum: front_sum.finish(),
-        rest_sum: transfer.rest_sum.finish(),
-        segments: transfer.grant.as_ref().map(|it| it.segments.clone()).unwrap_or_default(),
-    };
-    section.batch.clear();
-    let out = section.batch.write(record.address, head_bytes);
-    header.encode(
-        out,
-        call.key,
-        &manifest.encode(call.key.len()),
-        version,
-        record.stamp(&geometry),
-    );
-    section.final_round_trip().await?;
-    section.deadline.renew();
+    while !runs.is_empty() {
+        section.batch.clear();
+        while let Some(&run) = (!section.batch.is_full()).then(|| runs.split_off_first()).flatten()
+        {
+            post_owners(run, hash, &mut section.batch, &section.cx.geometry);
+        }
+        section.slow_round_trip().await?;
+    }
     Ok(())
 }

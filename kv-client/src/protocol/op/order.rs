@@ -99,8 +99,8 @@ impl Predecessors {
 
 /// The calls before the one at `index` that fill any of its buffers.
 fn sharing_buffers(calls: &[Call<'_>], index: usize) -> u64 {
-    let Kind::GetInto(own) = calls[index].kind else { return 0 };
-    let shares = |call: &Call<'_>| matches!(call.kind, Kind::GetInto(it) if it.overlaps(own));
+    let Some(own) = calls[index].kind.buffers() else { return 0 };
+    let shares = |call: &Call<'_>| call.kind.buffers().is_some_and(|it| it.overlaps(own));
     (0..index).map(|it| u64::from(shares(&calls[it])) << it).sum()
 }
 
@@ -121,6 +121,7 @@ fn read_after(
         {
             Some(Outcome::Present(it))
         }
+        Outcome::Value(..) if matches!(earlier.kind, Kind::GetRange(..)) => None,
         Outcome::Value(..) => Some(outcome.clone()),
         Outcome::Written(it) => match earlier.value {
             Value::Whole(value) => Some(sink.append(value, it, Moment::NEVER)),

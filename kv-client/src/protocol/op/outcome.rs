@@ -8,6 +8,7 @@ use layouts::{Moment, Version};
 use super::holdup::Holdup;
 use crate::{
     Error, Metadata,
+    protocol::large::scatter,
     types::{Buffers, Kind},
 };
 
@@ -106,31 +107,42 @@ impl<'a, 'b> Sink<'a, 'b> {
         expiry: Moment,
     ) -> Result<Outcome, Error> {
         match kind {
-            Kind::GetInto(own) => self.fill(own, value, version),
-            _ => Ok(self.append(value, version, expiry)),
+            Kind::Get | Kind::GetPlain => Ok(self.append(value, version, expiry)),
+            _ => self.deliver_part(kind, value, version, expiry),
         }
     }
 
-    fn fill(&mut self, own: Buffers, value: &[u8], version: Version) -> Result<Outcome, Error> {
-        let mut rest = value;
-        for buffer in self.buffers_for(own, value.len())? {
-            let part;
-            (part, rest) = rest.split_at(rest.len().min(buffer.len()));
-            buffer[..part.len()].copy_from_slice(part);
-        }
-        Ok(Outcome::Filled(value.len(), version))
-    }
-
-    /// A call's own buffers, if they hold a value of this length.
-    pub(super) fn buffers_for(
+    fn deliver_part(
         &mut self,
-        own: Buffers,
-        needed: usize,
-    ) -> Result<&mut [&'b mut [u8]], Error> {
-        let buffers = self.buffers.get_mut(own.range()).unwrap_or_default();
-        match buffers.iter().map(|it| it.len()).sum() {
-            capacity if capacity < needed => Err(Error::BufferTooSmall { needed, capacity }),
-            _ => Ok(buffers),
-        }
+        kind: Kind,
+        value: &[u8],
+        version: Version,
+        expiry: Moment,
+    ) -> Result<Outcome, Error> {
+        let part = &value[self.wanted(kind, value.len())?];
+        let Some(own) = kind.buffers() else { return Ok(self.append(part, version, expiry)) };
+        scatter(part, self.own_buffers(own), 0);
+        Ok(Outcome::Filled(part.len(), version))
+    }
+
+    pub(crate) fn own_buffers(&mut self, own: Buffers) -> &mut [&'b mut [u8]] {
+        self.buffers.get_mut(own.range()).unwrap_or_default()
+    }
+
+    /// Which bytes a call wants of a value of this length, if it has room for them.
+    pub(crate) fn wanted(&mut self, kind: Kind, needed: usize) -> Result<Range<usize>, Error> {
+        let own = kind.buffers().map(|it| &*self.own_buffers(it)).unwrap_or_default();
+        let capacity: usize = own.iter().map(|it| it.len()).sum();
+        let (start, end) = match kind {
+            Kind::GetInto(_) if capacity < needed => {
+                return Err(Error::BufferTooSmall { needed, capacity });
+            }
+            Kind::GetRange(start, end) => (start as usize, end.max(start) as usize),
+            Kind::GetRangeInto(start, _) => {
+                (start as usize, capacity.saturating_add(start as usize))
+            }
+            _ => (0, needed),
+        };
+        Ok(start.min(needed)..end.min(needed))
     }
 }

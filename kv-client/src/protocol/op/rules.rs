@@ -68,23 +68,24 @@ pub fn decide(call: &Call<'_>, current: Current<'_>) -> Effect {
         (Kind::Delete, Unread) => Make(Change::DeleteUnread),
         (_, Unread) => Effect::ReadRecord,
 
-        (Kind::PutIfAbsent, Absent) => Make(Change::Store),
+        (Kind::PutIfAbsent | Kind::PutOrTouch, Absent) => Make(Change::Store),
         (Kind::Increment { by, .. }, Absent) => {
             Make(Change::Count { sum: by, old_expiry: Moment::NEVER })
         }
         (_, Absent) => Answer(if_absent(call)),
 
-        (Kind::Contains, Stored { version, .. })
+        (Kind::Contains | Kind::Touch, Stored { version, .. })
         | (Kind::GetPlain, Stored { version, value: None, .. }) => {
             Answer(Outcome::Present(version))
         }
-        (Kind::Get | Kind::GetPlain | Kind::GetInto(_), Stored { .. }) => Effect::ReturnValue,
+        (Kind::Get | Kind::GetPlain | Kind::GetInto(_), Stored { .. })
+        | (Kind::GetRange(..) | Kind::GetRangeInto(..), Stored { .. }) => Effect::ReturnValue,
         (Kind::Metadata, Stored { .. }) => Effect::Describe,
         (Kind::Delete, Stored { .. }) => Make(Change::Delete),
         (Kind::DeleteVersion(it), Stored { version, .. }) if it == version => Make(Change::Delete),
         (Kind::CompareAndSwap(it), Stored { version, .. }) if it == version => Make(Change::Store),
         (
-            Kind::PutIfAbsent | Kind::CompareAndSwap(_) | Kind::DeleteVersion(_),
+            Kind::PutIfAbsent | Kind::PutOrTouch | Kind::CompareAndSwap(_) | Kind::DeleteVersion(_),
             Stored { version, .. },
         ) => Answer(Outcome::Rejected(Some(version))),
         (Kind::Expire, Stored { .. }) => Make(Change::Renew),
@@ -176,7 +177,11 @@ mod tests {
         for call in [
             Call::get(key),
             Call::get_into(key, 0..1),
+            Call::get_range(key, 0..1),
+            Call::get_range_into(key, 0, 0..1),
             Call::contains(key),
+            Call::touch(key),
+            Call::put_or_touch(key, b""),
             Call::metadata(key),
             Call::put(key, b""),
             Call::put_if_absent(key, b""),

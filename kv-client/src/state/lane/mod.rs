@@ -4,6 +4,7 @@ mod cached;
 mod clock;
 mod garbage;
 mod habits;
+mod large;
 mod marks;
 mod references;
 mod reports;
@@ -16,12 +17,12 @@ use fabric::invariant;
 use layouts::{
     Address, Geometry, Moment,
     control::{Contents, DeadBytes},
-    index::KeyHash,
     record,
 };
 
 pub use self::{
     cached::Guess,
+    references::Uses,
     reports::{Reports, SendGarbage},
     segments::Allocation,
 };
@@ -114,12 +115,6 @@ impl Context {
         self.reports.send_garbage(&mut self.session.control().outbox);
         self.reports.send_cleaned(&mut self.session.control().outbox);
         self.segments.request(contents, bytes)
-    }
-
-    /// Likewise asks for the whole segments of a large value.
-    pub fn request_whole_segments(&mut self, hash: KeyHash, count: u32) -> u64 {
-        self.reports.send_garbage(&mut self.session.control().outbox);
-        self.segments.request_whole(hash, count)
     }
 
     /// Whether the node has recalled its segments since this lane last gave them back.

@@ -4,11 +4,12 @@
 //! pinned section ends, when none of the lane's verbs can still touch that memory.
 
 use layouts::{
-    Geometry, SegmentId, Version,
-    control::{DeadBytes, Fate, ToNode},
+    Geometry, Run, Version,
+    control::{BlockFate, DeadBytes, Fate, ToNode},
 };
 
 use super::garbage::GarbageCounts;
+use crate::state::blocks::report_blocks;
 
 /// How soon the node must hear of something that a lane holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,15 +60,27 @@ impl Reports {
         self.urgency = Urgency::Send;
     }
 
+    /// Reports what has become of blocks that were lent. Those that are not in use are of use to others.
+    pub fn add_blocks<'a>(&mut self, runs: impl IntoIterator<Item = &'a Run>, fate: BlockFate) {
+        report_blocks(runs, fate, &mut self.notices);
+        let is_urgent = matches!(fate, BlockFate::Unused | BlockFate::InDoubt);
+        self.urgency = self.urgency.max(if is_urgent { Urgency::Send } else { Urgency::Queue });
+    }
+
+    /// Has the session's messages sent when the section ends.
+    pub fn hurry(&mut self) {
+        self.urgency = Urgency::Send;
+    }
+
     /// Reports that something has died uncounted, so that the node takes a census before it is full.
     pub fn add_uncounted_garbage(&mut self) {
         self.notices.push(ToNode::HintsLost);
         self.urgency = self.urgency.max(Urgency::Queue);
     }
 
-    /// Reports that no slot names anything in a victim.
-    pub fn add_cleaned(&mut self, segment: SegmentId, moved_bytes: u32, evicted_keys: u32) {
-        self.cleaned.push(ToNode::Cleaned { segment, moved_bytes, evicted_keys });
+    /// Reports what has become of a victim.
+    pub fn add_to_cleaned(&mut self, message: ToNode) {
+        self.cleaned.push(message);
     }
 
     pub fn send_cleaned(&mut self, outbox: &mut Vec<ToNode>) {

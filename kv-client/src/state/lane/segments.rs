@@ -179,6 +179,21 @@ impl OpenSegments {
         allocator.request_whole(hash, count, outbox)
     }
 
+    /// Asks for so many spares for records with this much room, which a window is about to fill.
+    pub fn request_ahead(&mut self, count: usize, bytes: u32) {
+        let Control { allocator, outbox, .. } = &mut *self.session.control();
+        if allocator.top_up(Contents::Records, count, bytes, outbox) {
+            self.urgency = Urgency::Send;
+        }
+    }
+
+    /// Asks for one if the lane has no segment for records, so that it comes while the lane waits for more.
+    pub fn request_unless_open(&mut self) {
+        if self.free_bytes(Contents::Records) == 0 {
+            self.request_ahead(1, self.segment_bytes / 4);
+        }
+    }
+
     fn request_spares(&mut self, contents: Contents) {
         let Control { allocator, outbox, .. } = &mut *self.session.control();
         if allocator.request_spares(contents, outbox) {

@@ -8,7 +8,7 @@ use std::{
 
 use layouts::{
     ClientId, SegmentId,
-    control::{Contents, SegmentRequest},
+    control::{BlockRequest, BlockSource, Contents, SegmentRequest},
 };
 
 use super::members::Activity;
@@ -30,13 +30,34 @@ pub enum Queue {
     Spares,
 }
 
+/// What a request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Want {
+    /// Room in one segment.
+    Room,
+    /// The whole segments of the large value with this version.
+    Whole { version: u64, segments: usize },
+    /// Blocks, of which the fewest and the most fill so many segments.
+    Blocks { request: BlockRequest, segments: [usize; 2] },
+}
+
+impl Want {
+    /// For a large value: the fewest segments that will do, and the most that it can use.
+    pub fn segments(self) -> Option<[usize; 2]> {
+        match self {
+            Self::Room => None,
+            Self::Whole { segments, .. } => Some([segments; 2]),
+            Self::Blocks { segments, .. } => Some(segments),
+        }
+    }
+}
+
 /// A request that has no answer yet.
 #[derive(Clone, Copy, Debug)]
 pub struct Waiting {
     pub client: ClientId,
     pub request: SegmentRequest,
-    /// For a large value: its version, and how many segments it needs.
-    pub whole: Option<(u64, usize)>,
+    pub want: Want,
     pub queue: Queue,
     /// Its client's, when it asked.
     pub activity: Activity,
@@ -49,7 +70,7 @@ pub struct Waiting {
 impl Waiting {
     /// How many segments it is expected to fill.
     fn demand(&self) -> usize {
-        self.whole.map_or((self.activity != Activity::Rare).into(), |(_, count)| count)
+        self.want.segments().map_or((self.activity != Activity::Rare).into(), |[_, most]| most)
     }
 }
 
@@ -104,7 +125,8 @@ impl Allocator {
 
     pub fn push(&mut self, waiting: Waiting) {
         *self.by_client.entry(waiting.client).or_default() += 1;
-        self.by_contents[waiting.request.contents as usize] += usize::from(waiting.whole.is_none());
+        self.by_contents[waiting.request.contents as usize] +=
+            usize::from(waiting.want == Want::Room);
         self.demand += waiting.demand();
         self.queues[waiting.queue as usize].push_back(waiting);
     }
@@ -115,7 +137,8 @@ impl Allocator {
             1 => self.by_client.remove(&waiting.client),
             count => self.by_client.insert(waiting.client, count - 1),
         };
-        self.by_contents[waiting.request.contents as usize] -= usize::from(waiting.whole.is_none());
+        self.by_contents[waiting.request.contents as usize] -=
+            usize::from(waiting.want == Want::Room);
         self.demand -= waiting.demand();
         Some(waiting)
     }
@@ -162,7 +185,15 @@ impl Allocator {
     /// How many free segments the request whose turn it is needs, if it is for a large value.
     pub fn whole_segments_needed(&self) -> usize {
         let next = self.queue(Queue::InTurn).front().filter(|it| it.could_fit != Some(false));
-        next.and_then(|it| it.whole).map_or(0, |(_, count)| count + LEFT_BY_WHOLE)
+        next.and_then(|it| it.want.segments()).map_or(0, |[_, most]| most + LEFT_BY_WHOLE)
+    }
+
+    /// The same, unless the holes between used blocks can serve it.
+    pub fn empty_segments_needed(&self) -> usize {
+        match self.queue(Queue::InTurn).front().map(|it| it.want) {
+            Some(Want::Blocks { request, .. }) if request.source == BlockSource::Any => 0,
+            _ => self.whole_segments_needed(),
+        }
     }
 
     /// A fence or the end of a job may have left room or garbage that earlier recalls did not see, so

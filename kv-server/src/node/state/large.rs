@@ -7,7 +7,10 @@ use std::{
 
 use layouts::{ClientId, Moment, SegmentId, index::KeyHash, region::Owner};
 
-use super::{policy::Age, segments::Segments};
+use super::{
+    age::{Age, Claim, Order, WriteClock},
+    segments::Segments,
+};
 
 #[derive(Debug)]
 pub struct Value {
@@ -114,10 +117,11 @@ impl LargeValues {
     }
 
     /// The value that is next to be evicted, with its claim to that.
-    pub fn oldest(&self, seals: u64) -> Option<(f32, u64)> {
+    pub fn oldest(&self, clock: &WriteClock, order: Order) -> Option<(Claim, u64)> {
         let firsts = self.by_age.iter().filter_map(|it| it.first());
-        let claims = firsts.map(|&(_, version)| (self.values[&version].age.claim(seals), version));
-        claims.max_by(|a, b| a.0.total_cmp(&b.0))
+        let claims =
+            firsts.map(|&(_, version)| (self.values[&version].age.claim(clock, order), version));
+        claims.reduce(|a, b| if b.0 > a.0 { b } else { a })
     }
 
     pub fn set_age(&mut self, version: u64, age: Option<Age>) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use layouts::{Epoch, SegmentId, control::Keep};
 
-use super::{Name, Patience, Stage, Suspension};
+use super::{Age, Name, Patience, Stage, Suspension, Yield};
 
 /// Something that a client must answer within the lease.
 #[derive(Clone, Copy, Debug)]
@@ -106,6 +106,14 @@ pub enum Assignment {
     Clean(Vec<SegmentId>, Keep),
     /// The versions of large values.
     Verify(Vec<u64>, Keep),
+    /// Blocks, which [`Blocks`](super::Blocks) lists.
+    Blocks {
+        keep: Keep,
+        /// In an evacuation, the age that the copies get.
+        moved_age: Option<Age>,
+        /// What it has come to, once the client has said.
+        verdict: Option<Yield>,
+    },
     /// The next slice of the count.
     Census,
 }

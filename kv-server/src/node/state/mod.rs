@@ -1,6 +1,8 @@
 //! The parts of a node's state. None of them knows the [`Node`](super::Node) that holds it.
 
+mod age;
 mod allocator;
+mod blocks;
 mod census;
 mod holdings;
 mod large;
@@ -14,13 +16,15 @@ mod stragglers;
 mod suspension;
 
 pub use self::{
-    allocator::{Allocator, LEFT_BY_WHOLE, Obstacle, Queue, SEGMENTS_PER_CLEANER, Waiting},
+    age::{Age, Claim},
+    allocator::{Allocator, LEFT_BY_WHOLE, Obstacle, Queue, SEGMENTS_PER_CLEANER, Waiting, Want},
+    blocks::{Blocks, Lot},
     census::Census,
     holdings::{Holding, Standing},
     large::{LargeValues, Value},
     maps::Maps,
     members::{Activity, Assignment, Duty, JobEnd, Member, StalledClient},
-    policy::{Age, Eviction, Need, Policy, Urgency, Yield},
+    policy::{Eviction, Need, Policy, Urgency, Yield},
     retirements::Retirements,
     segments::{Segment, Segments, State},
     stragglers::{Name, Penalty, Stragglers},

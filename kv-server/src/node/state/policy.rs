@@ -1,10 +1,11 @@
 //! How much to keep free, when to clean, and which segments.
 
-use std::time::Duration;
+use std::{cmp::Ordering, time::Duration};
 
 use layouts::{Geometry, SegmentId, control::Keep};
 
 use super::{
+    age::{Age, Claim, Order},
     pace::Pace,
     segments::{Segment, Segments},
 };
@@ -18,29 +19,14 @@ const MOST_VICTIMS: usize = 64;
 const SAMPLE: usize = 4096;
 /// Each job wakes the node several times, so one with few victims waits this long after the last.
 const SMALL_JOB_PAUSE: Duration = Duration::from_millis(50);
-/// What eviction has kept lives this much longer than what is fresh. More suits skewed keys, and
-/// less suits prefix caches that have room for most of a conversation's pauses.
-const KEPT_LIFE: f32 = 1.5;
-/// After this many evictions in a row that freed little, a writer that waits has victims taken at
-/// random: the oldest segments may all be hot.
-const POOR_YIELDS_BEFORE_RANDOM: u32 = 4;
-/// After this many, no more is evicted until a writer waits.
-const POOR_YIELDS_BEFORE_PAUSE: u32 = 32;
-/// When this many victims that were taken at random have freed little, everything is hot.
-const DRAWS_BEFORE_KEEPING_NOTHING: u32 = 32;
+/// After so many segments in a row have been spared, eviction changes its [`Order`].
+const SPARED_PER_ORDER: u64 = 64;
 
 /// How the next victims of eviction are found, and what is kept of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Eviction {
-    Oldest(Keep),
-    /// With a random number. What has been read is kept.
-    Random(u64),
-}
-
-impl Eviction {
-    pub fn keep(self) -> Keep {
-        if let Self::Oldest(keep) = self { keep } else { Keep::Read }
-    }
+pub struct Eviction {
+    pub order: Order,
+    pub keep: Keep,
 }
 
 /// Whether a write is blocked until eviction frees memory.
@@ -50,34 +36,16 @@ pub enum Urgency {
     WriterWaits,
 }
 
-/// Whether an eviction freed much, or mostly copied what it had to keep.
+/// What eviction has made of one segment. The number is the effort that it has wasted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Yield {
-    Fair,
-    Poor,
-}
-
-fn scramble(number: u64) -> u64 {
-    number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40
-}
-
-/// How long some data has been waiting for eviction.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Age {
-    pub sealed_at: u64,
-    pub was_kept: bool,
-}
-
-impl Age {
-    /// The greatest claim is evicted first.
-    pub fn claim(self, seals: u64) -> f32 {
-        (seals - self.sealed_at + 1) as f32 / if self.was_kept { KEPT_LIFE } else { 1.0 }
-    }
-
-    /// What was kept a moment ago looks unread, however hot it is.
-    pub fn may_be_drawn(self, segments: &Segments) -> bool {
-        !self.was_kept || segments.seals - self.sealed_at > segments.all().len() as u64 / 2
-    }
+    Fair = 0,
+    /// Its blocks are the ends of values that another job decides on.
+    Undecided = 1,
+    /// It was in use, and stays where it is.
+    Spared = 16,
+    /// It was in use, and has been copied.
+    Copied = 128,
 }
 
 /// How hard to look for victims.
@@ -103,10 +71,8 @@ pub struct Policy {
     pub recent_segments: usize,
     pub pace: Pace,
     segments: usize,
-    /// How many evictions in a row have freed little.
-    poor_yields: u32,
-    /// How many of those were taken at random.
-    draws: u32,
+    /// The effort that eviction has wasted since it last freed much.
+    wasted: u64,
     size: u32,
     cursor: usize,
     next_small_job: Duration,
@@ -123,8 +89,7 @@ impl Policy {
             recent_segments: 0,
             pace: Pace::new(FORESIGHT.min(lease / 16)),
             segments,
-            poor_yields: 0,
-            draws: 0,
+            wasted: 0,
             size: geometry.segment_bytes(),
             cursor: 0,
             next_small_job: Duration::ZERO,
@@ -162,7 +127,7 @@ impl Policy {
         let least = self.least_gain(need);
         let best = self.best(all, sample, count, now, |policy, id, it| {
             let gain = policy.gain(segments, id, need);
-            (it.interrupted || gain >= least).then(|| merit(it, gain, segments.seals))
+            (it.interrupted || gain >= least).then(|| merit(it, gain, segments.clock.now))
         });
         best.into_iter().map(|(_, id)| id).collect()
     }
@@ -178,15 +143,19 @@ impl Policy {
         defers
     }
 
-    /// None if evicting more must wait until a writer does, since it has only been copying.
-    pub fn next_eviction(&self, urgency: Urgency, seals: u64) -> Option<Eviction> {
-        if urgency == Urgency::Background || self.poor_yields < POOR_YIELDS_BEFORE_RANDOM {
-            (self.poor_yields < POOR_YIELDS_BEFORE_PAUSE).then_some(Eviction::Oldest(Keep::Read))
-        } else if self.draws < DRAWS_BEFORE_KEEPING_NOTHING {
-            Some(Eviction::Random(scramble(seals + u64::from(self.draws))))
-        } else {
-            Some(Eviction::Oldest(Keep::Nothing))
-        }
+    /// The effort of two rounds through the whole store. If they free nothing, everything is hot.
+    fn most_wasted(&self) -> u64 {
+        2 * self.segments as u64 * Yield::Spared as u64
+    }
+
+    /// None if evicting more must wait until a writer does, since it has freed nothing for long.
+    pub fn next_eviction(&self, urgency: Urgency) -> Option<Eviction> {
+        let round = self.wasted / (SPARED_PER_ORDER * Yield::Spared as u64);
+        let is_all_hot = self.wasted >= self.most_wasted();
+        let order = if round % 2 == 1 && !is_all_hot { Order::KeptFirst } else { Order::OldFirst };
+        let keep = if is_all_hot { Keep::Nothing } else { Keep::Read };
+        (urgency == Urgency::WriterWaits || round < 2 && !is_all_hot)
+            .then_some(Eviction { order, keep })
     }
 
     /// The segments to evict from, with their claims to that.
@@ -194,47 +163,39 @@ impl Policy {
         &mut self,
         segments: &Segments,
         count: usize,
-        eviction: Eviction,
-        urgency: Urgency,
+        (order, urgency): (Order, Urgency),
         now: Duration,
-    ) -> Vec<(f32, SegmentId)> {
+    ) -> Vec<(Claim, SegmentId)> {
         let all = segments.all();
         let sample =
             if urgency == Urgency::WriterWaits { all.len() } else { all.len().min(SAMPLE) };
-        self.best(all, sample, count, now, |_, id, it| {
+        self.best(all, sample, count, now, |_, _, it| {
             let age = Age { sealed_at: it.sealed_at, was_kept: it.contents.is_moved() };
-            (!it.contents.is_pages()).then(|| match eviction {
-                Eviction::Random(random) if age.may_be_drawn(segments) => {
-                    (all.len() as u64 + scramble(random + u64::from(id.0))) as f32
-                }
-                _ => age.claim(segments.seals),
-            })
+            (!it.contents.is_pages()).then(|| age.claim(&segments.clock, order))
         })
     }
 
-    /// Notes that this many victims were taken at random.
-    pub fn note_draws(&mut self, count: usize) {
-        self.draws += count as u32;
-    }
-
-    /// Notes whether an eviction freed much.
-    pub fn note_yield(&mut self, freed: Yield) {
-        (self.poor_yields, self.draws) = if freed == Yield::Fair {
-            (0, 0)
-        } else {
-            (self.poor_yields.saturating_add(1), self.draws)
+    /// Notes what an eviction has made of a segment.
+    pub fn note_yield(&mut self, freed: Yield, keep: Keep) {
+        self.wasted = match (freed, keep) {
+            // The store is likely to be all hot still, and two more rounds would take long to show it.
+            (Yield::Fair, Keep::Nothing) => {
+                self.most_wasted().saturating_sub(SPARED_PER_ORDER * Yield::Spared as u64)
+            }
+            (Yield::Fair, _) => 0,
+            _ => self.wasted + freed as u64,
         };
     }
 
     /// The `count` of a sample that score highest, in order.
-    fn best(
+    fn best<S: PartialOrd>(
         &mut self,
         all: &[Segment],
         sample: usize,
         count: usize,
         now: Duration,
-        score: impl Fn(&Self, SegmentId, &Segment) -> Option<f32>,
-    ) -> Vec<(f32, SegmentId)> {
+        score: impl Fn(&Self, SegmentId, &Segment) -> Option<S>,
+    ) -> Vec<(S, SegmentId)> {
         let (before, after) = all.split_at(self.cursor);
         let mut candidates: Vec<_> = ((self.cursor..).zip(after).chain((0..).zip(before)))
             .take(sample)
@@ -243,7 +204,7 @@ impl Policy {
             .filter_map(|(id, it)| Some((score(self, id, it)?, id)))
             .collect();
         self.cursor = (self.cursor + sample) % all.len();
-        let better = |a: &(f32, _), b: &(f32, _)| b.0.total_cmp(&a.0);
+        let better = |a: &(S, _), b: &(S, _)| b.0.partial_cmp(&a.0).unwrap_or(Ordering::Equal);
         if candidates.len() > count {
             candidates.select_nth_unstable_by(count, better);
             candidates.truncate(count);
@@ -278,11 +239,11 @@ impl Policy {
 
 /// Benefit over cost: the room gained and how long it is likely to last, over the bytes read and
 /// written.
-fn merit(segment: &Segment, gain: u32, seals: u64) -> f32 {
+fn merit(segment: &Segment, gain: u32, now: u64) -> f32 {
     if segment.interrupted {
         return f32::INFINITY;
     }
     let live = segment.used - segment.garbage();
-    let age = (seals - segment.sealed_at + 1) as f32;
+    let age = (now - segment.sealed_at + 1) as f32;
     gain as f32 * age.sqrt() / (segment.used + live) as f32
 }

@@ -14,7 +14,10 @@ use layouts::{
     region::{Entry, Owner, Use},
 };
 
-use super::holdings::{Holding, Holdings};
+use super::{
+    age::WriteClock,
+    holdings::{Holding, Holdings},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -25,17 +28,23 @@ pub enum State {
     Cleaning(ClientId),
     /// It holds part of a large value, and nothing else.
     Whole(Owner),
+    /// It is divided into blocks. It is settled unless some are lent.
+    Blocks {
+        is_settled: bool,
+    },
     /// Nothing in the index names it, but a client may still hold an address in it.
     Retired,
 }
 
 impl State {
     /// The legal transitions. A segment that holds data becomes free only through `Retired` (I4).
+    /// Blocks are retired one by one.
     fn may_become(self, next: Self) -> bool {
         use State::*;
         matches!(
             (self, next),
-            (Free, Open(_) | Whole(_))
+            (Free, Open(_) | Whole(_) | Blocks { .. })
+                | (Blocks { .. }, Blocks { .. } | Free)
                 | (Open(_), Sealed | Free)
                 | (Sealed, Open(_) | Cleaning(_))
                 | (Cleaning(_), Sealed | Retired)
@@ -56,7 +65,7 @@ pub struct Segment {
     pub dead: u32,
     /// The bytes whose time has passed, some of which may be counted as dead too.
     pub expired: u32,
-    /// How many seals came before its last. Ages are counted in writes, not in time.
+    /// When it was last written to or spared, on the [`WriteClock`].
     pub sealed_at: u64,
     /// How many losses of hints `dead` is known to be free of.
     pub losses_counted: u64,
@@ -111,7 +120,7 @@ pub struct Segments {
     partial: [BTreeSet<(u32, SegmentId)>; Contents::ALL.len()],
     pub holdings: Holdings,
     size: u32,
-    pub seals: u64,
+    pub clock: WriteClock,
     /// How often hints have been lost.
     pub losses: u64,
 }
@@ -128,7 +137,7 @@ impl Segments {
             timers: BTreeMap::new(),
             timers_by_segment: BTreeSet::new(),
             size: geometry.segment_bytes(),
-            seals: 0,
+            clock: WriteClock::new(geometry),
             losses: 0,
         }
     }
@@ -145,10 +154,11 @@ impl Segments {
             Use::Open | Use::Sealed => State::Open(ClientId::EARLIER),
             Use::Retired => State::Retired,
             Use::Whole(owner) => State::Whole(owner),
+            Use::Blocks { is_settled } => State::Blocks { is_settled },
         };
         self.table[id.index()] =
             Segment { state, contents, used, dead, expired, sealed_at, interrupted, ..blank };
-        self.seals = self.seals.max(sealed_at);
+        self.clock.now = self.clock.now.max(sealed_at);
         self.note_expiries(id, entry.expiries, now);
         if matches!(usage, Use::Sealed) {
             self.seal(id, used);
@@ -162,6 +172,7 @@ impl Segments {
             State::Open(_) => Use::Open,
             State::Sealed | State::Cleaning(_) => Use::Sealed,
             State::Whole(owner) => Use::Whole(owner),
+            State::Blocks { is_settled } => Use::Blocks { is_settled },
             State::Retired => Use::Retired,
         };
         let expiries = Expiries(self.times_of(id).map(|at| (at, self.timers[&(at, id)])).collect());
@@ -252,6 +263,18 @@ impl Segments {
         Some(id)
     }
 
+    /// Takes a free segment to divide into blocks.
+    pub fn take_for_blocks(&mut self) -> Option<SegmentId> {
+        self.free.pop().inspect(|&id| self.set_state(id, State::Blocks { is_settled: true }))
+    }
+
+    /// Takes back a victim that eviction has left as it is. It then counts as kept.
+    pub fn spare(&mut self, id: SegmentId) {
+        (self[id].contents, self[id].sealed_at) = (Contents::MovedRecords, self.clock.advance(0));
+        self[id].interrupted = false;
+        self.seal(id, self[id].used);
+    }
+
     /// Notes when some records of a segment expire.
     pub fn note_expiries(&mut self, id: SegmentId, mut expiries: Expiries, now: Moment) {
         // A segment that many clients append to in turn must not gather timers without end.
@@ -297,8 +320,8 @@ impl Segments {
             return self.release(id);
         }
         if used > self[id].used {
-            self.seals += 1;
-            self[id].sealed_at = self.seals;
+            let new = if self[id].contents == Contents::Records { used - self[id].used } else { 0 };
+            self[id].sealed_at = self.clock.advance(new.into());
             self[id].used = used;
         }
         self.set_state(id, State::Sealed);

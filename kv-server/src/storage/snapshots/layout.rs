@@ -8,16 +8,17 @@ use std::io::Read;
 use fabric::Region;
 use kv_client::snapshot::{self, Entries};
 use layouts::{
-    Address, Epoch, Geometry, Moment, SegmentId, Shape,
+    Address, Epoch, Geometry, Moment, Run, SegmentId, Shape,
     control::Contents,
     index::{KeyHash, Slot},
-    record::{Header, Manifest, Size, Sum},
+    record::{Division, Head, Header, Manifest, Size, Spread, Sum, Summing},
     region::{self, Owner, Use},
     snapshot::{EntryHead, Packing},
 };
 
 use super::{
     bins::{Counts, Plan},
+    blocks::{BlockCursor, body_bytes},
     index::Index,
     space::{Full, Space},
 };
@@ -55,8 +56,10 @@ impl Demand {
     /// Reads and checks all of a snapshot.
     pub fn of(input: impl Read, geometry: &Geometry, now: Moment) -> Result<Self, snapshot::Error> {
         let (mut entries, mut this) = (Entries::new(input)?, Self { now, ..Self::default() });
+        let mut blocks = BlockCursor::default();
         while let Some(head) = entries.next_head()? {
-            match record_header(head, geometry).and_then(|it| it.class()) {
+            let mut header = || place(head, geometry, &mut blocks, || Ok(SegmentId(0))).ok();
+            match (head.expiry > now).then(&mut header).flatten().and_then(|it| it.0.class()) {
                 _ if head.expiry <= now => {}
                 Some(class) => *this.records.entry(class.bytes()).or_default() += 1,
                 None => this.has_oversized = true,
@@ -66,13 +69,26 @@ impl Demand {
     }
 }
 
-/// The header that a client would write, if the store takes such an entry.
-fn record_header(head: EntryHead, geometry: &Geometry) -> Option<Header> {
+/// The header that a client would write and the value's runs, if the store takes such an entry.
+fn place(
+    head: EntryHead,
+    geometry: &Geometry,
+    blocks: &mut BlockCursor,
+    segment: impl FnMut() -> Result<SegmentId, Full>,
+) -> Result<(Header, Vec<Run>), Full> {
     let EntryHead { key_bytes, value_bytes, expiry } = head;
+    let most = Size::limit(key_bytes, geometry).max(geometry.segment_bytes() as usize);
+    (key_bytes <= geometry.max_key_bytes() && value_bytes <= most).then_some(()).ok_or(Full)?;
     let size = Size::of(key_bytes, value_bytes, geometry);
-    let body_bytes = size.map_or(value_bytes, |it| it.body_bytes(key_bytes, geometry));
-    let header = Header::new(key_bytes, body_bytes, expiry, size);
-    (key_bytes <= geometry.max_key_bytes() && header.is_possible(geometry)).then_some(header)
+    let (body_bytes, runs) = match size {
+        None => (value_bytes, Vec::new()),
+        Some(size) if size.is_in_blocks() => {
+            let runs = blocks.take(head, geometry, segment)?;
+            (body_bytes(head, runs.clone(), geometry), runs)
+        }
+        Some(size) => (size.body_bytes(key_bytes, geometry), Vec::new()),
+    };
+    Ok((Header::new(key_bytes, body_bytes, expiry, size), runs))
 }
 
 /// What was laid out.
@@ -86,6 +102,7 @@ struct Layout<'a> {
     space: Space<'a>,
     index: Index,
     plan: Plan,
+    blocks: BlockCursor,
     /// The segment of each of the plan's bins that has a record.
     bins: Vec<Option<SegmentId>>,
     now: Moment,
@@ -139,6 +156,7 @@ pub fn lay_out(
         space,
         bins: vec![None; plan.bins()],
         plan,
+        blocks: BlockCursor::default(),
         now,
         loaded: Loaded { keys: 0, next_version: first_version },
         record: Vec::new(),
@@ -147,7 +165,7 @@ pub fn lay_out(
     let mut entries = Entries::new(input)?;
     while let Some(head) = entries.next_head()? {
         if head.expiry > now {
-            this.add(record_header(head, &geometry).ok_or(Full)?, &mut entries)?;
+            this.add(head, &mut entries)?;
         }
     }
     this.space.write_table();
@@ -155,14 +173,20 @@ pub fn lay_out(
 }
 
 impl Layout<'_> {
-    fn add(&mut self, header: Header, entries: &mut Entries<impl Read>) -> Result<(), Failure> {
-        let (geometry, class) = (self.space.geometry, header.class().ok_or(Full)?);
+    fn add(&mut self, head: EntryHead, entries: &mut Entries<impl Read>) -> Result<(), Failure> {
+        let geometry = self.space.geometry;
+        let (header, runs) =
+            place(head, &geometry, &mut self.blocks, || self.space.take_for_blocks())?;
+        let class = header.class().ok_or(Full)?;
         let (hash, version) = (KeyHash::of(entries.key(), &geometry), self.loaded.next_version);
         let address = self.allocate(class.bytes(), header.expiry())?;
         self.body.clear();
         match header.size() {
             None => {
                 entries.take_value(header.value_bytes(), |it| self.body.extend_from_slice(it))?
+            }
+            Some(size) if size.is_in_blocks() => {
+                self.body = self.write_blocks(head, runs, hash, entries)?
             }
             Some(size) => {
                 let owner = Owner { version: version.into(), hash, is_settled: true };
@@ -176,11 +200,10 @@ impl Layout<'_> {
         header.encode(&mut self.record, key, &self.body, version.into(), stamp);
         self.space.write(address, &self.record);
 
-        let is_large = header.size().is_some_and(|it| it.segments > 0);
-        let word = Slot::new(address, class, hash.fingerprint(&geometry)).large(is_large);
+        let word = Slot::new(address, class, hash.fingerprint(&geometry)).large(header.is_large());
         match self.index.insert(&mut self.space, key, hash, word)? {
             None => self.loaded.keys += 1,
-            // The node frees any whole segments of the earlier value when it looks that up.
+            // The node frees any blocks or whole segments of the earlier value when it looks that up.
             Some(earlier) => {
                 let segment = geometry.segment_of(earlier.address()).expect("it was allocated");
                 self.space.entry(segment).dead += earlier.class().bytes();
@@ -217,16 +240,54 @@ impl Layout<'_> {
             (entry.usage, entry.used) = (Use::Whole(owner), geometry.segment_bytes());
             segments.push(segment);
         }
-        let mut copy = |(mut address, bytes): (Address, u32), sum: &mut Sum| {
+        let mut sum_of = |spread| {
+            Ok::<_, Failure>(
+                self.write_spread(&spread, entries)?
+                    .pop()
+                    .unwrap_or_else(|| Sum::default().finish()),
+            )
+        };
+        let front_sum = sum_of(Spread::whole([(front, size.front_bytes(&geometry))]))?;
+        let rest_sum = sum_of(Spread::whole(size.shares(&segments, geometry)))?;
+        Ok(Manifest { front_sum, rest_sum, segments })
+    }
+
+    /// Writes a value in its blocks, and returns the body of its head.
+    fn write_blocks(
+        &mut self,
+        head: EntryHead,
+        runs: Vec<Run>,
+        hash: KeyHash,
+        entries: &mut Entries<impl Read>,
+    ) -> Result<Vec<u8>, Failure> {
+        let geometry = self.space.geometry;
+        let division = Division::of(head.key_bytes, head.value_bytes, &geometry);
+        let (sums, mut remainder) =
+            (self.write_spread(&division.spread(&runs, &geometry), entries)?, Vec::new());
+        entries.take_value(head.value_bytes - division.stored_bytes, |it| {
+            remainder.extend_from_slice(it)
+        })?;
+        for &run in &runs {
+            self.space
+                .write(geometry.owners_of(run).0, &hash.0.to_le_bytes().repeat(run.count as usize));
+        }
+        Ok(Head { runs, sums, remainder: &remainder }.encode(&geometry))
+    }
+
+    /// Writes the next bytes of an entry's value, and returns their checksums.
+    fn write_spread(
+        &self,
+        spread: &Spread,
+        entries: &mut Entries<impl Read>,
+    ) -> Result<Vec<u64>, Failure> {
+        let (mut summing, mut sums) = (Summing::default(), Vec::new());
+        for (mut address, bytes) in spread.extents(0..spread.bytes()) {
             entries.take_value(bytes as usize, |part| {
-                sum.add(part);
+                summing.add(part, spread, &mut sums);
                 self.space.write(address, part);
                 address = address + part.len() as u32;
-            })
-        };
-        let [mut front_sum, mut rest_sum] = [Sum::default(), Sum::default()];
-        copy((front, size.front_bytes(&geometry)), &mut front_sum)?;
-        size.shares(&segments, geometry).try_for_each(|it| copy(it, &mut rest_sum))?;
-        Ok(Manifest { front_sum: front_sum.finish(), rest_sum: rest_sum.finish(), segments })
+            })?;
+        }
+        Ok(sums)
     }
 }

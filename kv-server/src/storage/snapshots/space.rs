@@ -51,6 +51,13 @@ impl<'a> Space<'a> {
         Ok(SegmentId(id as u32))
     }
 
+    /// Takes the next segment for blocks. The node finds out which of those are in use.
+    pub fn take_for_blocks(&mut self) -> Result<SegmentId, Full> {
+        let id = self.take(Contents::Records)?;
+        self.entry(id).usage = Use::Blocks { is_settled: true };
+        Ok(id)
+    }
+
     pub fn entry(&mut self, segment: SegmentId) -> &mut Entry {
         &mut self.taken[segment.index()]
     }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kv_server::node::Action;
 use layouts::{
-    ClientId, SegmentId, Version,
-    control::{Job, Keep, ToClient, ToNode},
+    ClientId, Run, SegmentId, Version,
+    control::{BlockFate, BlockSource, Job, Keep, ToClient, ToNode},
 };
 
 use crate::{executor::Time, world::World};
@@ -18,6 +18,8 @@ pub struct Ledger {
     spares: BTreeSet<(ClientId, u64)>,
     /// The large values that are being written. Their writers may go first.
     large: Vec<(ClientId, Version)>,
+    /// How many blocks each client has been lent. Those who have any may go first too.
+    blocks: BTreeMap<ClientId, u32>,
     /// Who holds each open segment, and since when, or since which answer to a recall.
     open: BTreeMap<SegmentId, (ClientId, Time)>,
     recalled: BTreeSet<ClientId>,
@@ -29,11 +31,21 @@ impl Ledger {
     pub fn note_message(&mut self, client: ClientId, message: &ToNode, world: &World) {
         match *message {
             ToNode::Large(version, _) => self.large.retain(|&it| it != (client, version)),
+            ToNode::Blocks(_, BlockFate::Dead | BlockFate::Renewed(_)) => {}
+            ToNode::Blocks(ref runs, _) => {
+                *self.blocks.entry(client).or_default() -= Run::total(runs)
+            }
             ToNode::Resume { .. } => _ = self.suspended.remove(&client),
             _ if self.suspended.contains(&client) => {}
             ToNode::Request(it) if !it.blocking => _ = self.spares.insert((client, it.number)),
             ToNode::Request(it) if it.contents.is_moved() => {}
             ToNode::Request(_) if self.large.iter().any(|it| it.0 == client) => {}
+            ToNode::Request(_) if self.blocks.get(&client).is_some_and(|&it| it > 0) => {}
+            ToNode::RequestBlocks(it) if it.source == BlockSource::Holes => {}
+            ToNode::RequestBlocks(it) if it.source == BlockSource::Spare => {
+                _ = self.spares.insert((client, it.number))
+            }
+            ToNode::RequestBlocks(it) => self.in_turn.push((client, it.number)),
             ToNode::Request(it) => self.in_turn.push((client, it.number)),
             ToNode::RequestWhole { number, .. } => self.in_turn.push((client, number)),
             ToNode::Return { segment, .. } => _ = self.open.remove(&segment),
@@ -63,10 +75,17 @@ impl Ledger {
                 self.note_answer((client, request), grant.is_some(), world);
                 self.large.extend(grant.as_ref().map(|it| (client, it.version)));
             }
+            Action::Send(client, ToClient::Blocks { request, ref runs }) => {
+                self.note_answer((client, request), !runs.is_empty(), world);
+                *self.blocks.entry(client).or_default() += Run::total(runs);
+            }
             Action::Send(client, ToClient::Recall) => _ = self.recalled.insert(client),
-            Action::Send(_, ToClient::Job(Job::Clean(_, keep) | Job::Verify(_, keep)))
-                if keep != Keep::All =>
-            {
+            Action::Send(
+                _,
+                ToClient::Job(
+                    Job::Clean(_, keep) | Job::Verify(_, keep) | Job::VerifyBlocks(_, keep),
+                ),
+            ) if keep != Keep::All => {
                 self.check_none_is_idle(world);
                 world.note_eviction();
             }

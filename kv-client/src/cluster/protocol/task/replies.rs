@@ -341,7 +341,12 @@ fn current<'a>(seen: &Observation, value: Option<&'a [u8]>) -> Current<'a> {
 
 /// Gives the caller a value that a holder returned, with no copy if it is long and the first.
 fn deliver(kind: Kind, value: Vec<u8>, found: Metadata, sink: &mut Sink<'_, '_>) -> Outcome {
-    if value.len() >= MOVED_BYTES && sink.values.is_empty() && !matches!(kind, Kind::GetInto(_)) {
+    // The holder has cut a range out already, unless the task had to read the whole value.
+    let kind = if value.len() == found.bytes as usize { kind } else { Kind::Get };
+    if value.len() >= MOVED_BYTES
+        && sink.values.is_empty()
+        && matches!(kind, Kind::Get | Kind::GetPlain)
+    {
         *sink.values = value;
         return Outcome::Value(0..sink.values.len(), found.version, found.expiry);
     }

@@ -77,7 +77,7 @@ impl Task {
     fn probe<'a>(&self, call: &Call<'a>, holder: usize) -> Request<'a> {
         let needs = Needs {
             // Each replica evicts by itself, so a read must count as a use on all of them.
-            reference: call.kind.value_use() == ValueUse::Returned,
+            usage: call.kind.usage(),
             // A damaged backup is copied again, but the head's record is the key's value.
             healing: holder > 0 || self.is_healing,
             cached_slot: call.kind.changes_key(),

@@ -20,7 +20,7 @@ use layouts::{
 
 use self::shortcut::Reads;
 use super::probe::{Buckets, Probe, Probed};
-use crate::{Error, state::Context};
+use crate::{Error, state::Context, types::Usage};
 
 /// What a call needs of its lookup.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +29,8 @@ pub struct Needs {
     pub value: bool,
     /// Every byte of the record, even a bulk one's.
     pub whole: bool,
-    /// That the record's reference bit is set.
-    pub reference: bool,
+    /// What its record's reference bytes are to say.
+    pub usage: Usage,
     /// The key's slot even if it is deleted, because the call may put the key back. A second slot for
     /// the same key would break I1.
     pub deleted_slot: bool,
@@ -98,6 +98,8 @@ pub struct Lookup {
     reads: Reads,
     /// Whether a guess has been wrong. Starting over keeps this, or the same guess could be made for ever.
     pub has_misguessed: bool,
+    /// Whether a long plain value is left in its record, to be read straight into the call's buffers.
+    pub leaves_value: bool,
     slot_span: Span,
     record_span: Span,
 }
@@ -121,6 +123,7 @@ impl Lookup {
             reads_whole: false,
             reads: Reads::Both,
             has_misguessed: false,
+            leaves_value: false,
             slot_span: Span::NONE,
             record_span: Span::NONE,
         }
@@ -138,7 +141,15 @@ impl Lookup {
     }
 
     pub fn start_over(&mut self) {
-        *self = Self { has_misguessed: self.has_misguessed, ..Self::new(self.hash()) };
+        let Self { has_misguessed, leaves_value, .. } = *self;
+        *self = Self { has_misguessed, leaves_value, ..Self::new(self.hash()) };
+    }
+
+    /// Whether it leaves the value of its word's record.
+    #[inline(always)]
+    pub fn skips_value(&self, cx: &Context) -> bool {
+        let plain = || cx.geometry.least_direct_bytes() + 1..=cx.geometry.plain_bytes();
+        self.leaves_value && !self.word.is_large() && plain().contains(&self.word.class().bytes())
     }
 
     /// Takes a later word of the key's slot. If the slot is the key's no longer, or its page is
@@ -169,16 +180,14 @@ impl Lookup {
         }
         let (address, bytes) = self.record(key, needs, cx);
         self.record_span = batch.read(address, bytes);
-        if needs.reference && cx.references.note_read(self.word) {
-            batch.touch(cx.references.bit(address));
-        }
+        cx.references.post(needs.usage, self.word, batch);
     }
 
     /// What it must read of its word's record.
     #[inline(always)]
     pub fn record(&self, key: &[u8], needs: Needs, cx: &Context) -> (Address, u32) {
         let whole = self.word.class().bytes();
-        let bytes = match needs.value {
+        let bytes = match needs.value && !self.skips_value(cx) {
             _ if needs.whole || self.reads_whole => whole,
             true if whole <= cx.geometry.plain_bytes() && !self.word.is_large() => whole,
             true => whole.min(record::Size::most_covered_bytes(key.len(), &cx.geometry)),
@@ -299,7 +308,7 @@ impl Lookup {
             self.start_over();
             return Finding::Nothing;
         };
-        let found = if needs.value {
+        let found = if needs.value && !self.skips_value(cx) {
             let record = Record::parse(bytes, stamp).filter(|it| it.key == key);
             match needs.whole {
                 true => record.and_then(|it| {

@@ -19,7 +19,7 @@ use fabric::{
     hooks::{Mistake, planted, reached},
 };
 use layouts::{
-    Address, Version,
+    Version,
     index::{KeyHash, Leaf, Slot},
     record::Header,
 };
@@ -35,9 +35,8 @@ use super::{
 use crate::{
     Call, Error, Metadata,
     protocol::{
-        engine::{AfterBuckets, Pinned, Posted, SessionLane, Stop},
+        engine::{AfterBuckets, Pinned, Posted, SessionLane},
         index::{Cause, Finding, Lookup, Needs, Source},
-        large::{Destination, Layout, Progress},
     },
     state::{Context, KeyId},
     types::{Kind, ValueUse},
@@ -60,7 +59,7 @@ enum Step {
     Heal(Span),
     /// The page is frozen, or has no slot for the key.
     Rebuild,
-    /// The record is bulk, and its value is to be read.
+    /// Its value is to be read in steps.
     Fetch,
 }
 
@@ -75,7 +74,7 @@ pub enum Obstacle {
 /// Where the record is that a call described, and the version by which the node knows its segments.
 #[derive(Clone, Copy, Debug)]
 pub struct RecordOrigin {
-    pub address: Address,
+    pub word: Slot,
     pub owner: Version,
 }
 
@@ -102,7 +101,7 @@ impl Needs {
         Self {
             value: kind.value_use() != ValueUse::None,
             whole: kind.value_use() == ValueUse::Copied,
-            reference: kind.value_use() == ValueUse::Returned,
+            usage: kind.usage(),
             deleted_slot: kind.creates_key(),
             healing: kind.heals(),
             cached_slot: kind.changes_key(),
@@ -150,7 +149,7 @@ impl Operation {
     }
 
     pub(super) fn origin(&self) -> RecordOrigin {
-        RecordOrigin { address: self.lookup.word.address(), owner: self.owner }
+        RecordOrigin { word: self.lookup.word, owner: self.owner }
     }
 
     /// Adds the verbs of its next step to the batch.
@@ -294,8 +293,10 @@ impl Operation {
         if self.lookup.source != Source::Candidate {
             return AfterBuckets::Batch;
         }
-        let (address, bytes) = self.lookup.record(call.key, Needs::of(call.kind), cx);
-        AfterBuckets::Record(address, bytes)
+        AfterBuckets::Record(
+            self.lookup.word,
+            self.lookup.record(call.key, Needs::of(call.kind), cx).1,
+        )
     }
 
     /// On the mapped fast path: takes its record.
@@ -358,11 +359,15 @@ impl Operation {
         cx: &mut Context,
     ) -> Stepped {
         let (version, expiry) = (header.version(), header.expiry());
-        let value = header.size().is_none().then_some(body);
+        let value = (header.size().is_none() && !self.lookup.skips_value(cx)).then_some(body);
         match rules::decide(call, Current::Stored { version, expiry, value }) {
             Effect::Answer(outcome) => return Ok(Some(outcome)),
             Effect::ReturnValue if value.is_some() => {
                 return sink.deliver(call.kind, body, version, expiry).map(Some);
+            }
+            // A bulk record of format 1 can be as short as a plain one, and its manifest was skipped.
+            Effect::ReturnValue if header.size().is_some() && self.lookup.skips_value(cx) => {
+                (self.lookup.leaves_value, self.step) = (false, Step::Look);
             }
             Effect::ReturnValue => {
                 self.commit.hold(header, body, cx);
@@ -447,31 +452,6 @@ impl Operation {
         self.lookup.has_misguessed = true;
         self.restart();
         rules::if_healed(call).filter(|_| has_removed_record)
-    }
-
-    /// Reads the bulk value of the record that it holds. None if the read has paused.
-    pub(super) async fn fetch(
-        &mut self,
-        call: &Call<'_>,
-        sink: &mut Sink<'_, '_>,
-        section: &mut Pinned<impl SessionLane>,
-    ) -> Result<Option<Outcome>, Stop> {
-        let transfer = self.commit.transfer.as_deref_mut().expect("the record was read");
-        let layout = Layout::new(transfer, self.lookup.word, call.key.len(), section.cx.geometry)?;
-        let (header, start) = (layout.header, sink.values.len());
-        let (bytes, version) = (header.value_bytes(), header.version());
-        let (destination, outcome) = match call.kind {
-            Kind::GetInto(own) => (
-                Destination::Buffers(sink.buffers_for(own, bytes)?),
-                Outcome::Filled(bytes, version),
-            ),
-            _ => (
-                Destination::Vector(sink.values),
-                Outcome::Value(start..start + bytes, version, header.expiry()),
-            ),
-        };
-        let progress = layout.read(section, transfer, destination).await?;
-        Ok((progress == Progress::Done).then_some(outcome))
     }
 }
 

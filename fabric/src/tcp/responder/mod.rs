@@ -3,6 +3,8 @@
 //! A request is checked whole before any of it is carried out. One buffer holds it and, after it,
 //! the reply, so data is copied only between that buffer and the region or the socket.
 
+mod stream;
+
 use std::{
     io::{self, IoSlice, IoSliceMut},
     net::Shutdown,
@@ -20,7 +22,7 @@ use layouts::{
 use memmap2::MmapMut;
 use rustix::event::PollFlags;
 
-use super::{Plan, spinner::Spinner};
+use super::{Plan, request::StreamPlan, spinner::Spinner};
 use crate::{
     Region, Verb,
     atomics::Atomics,
@@ -113,22 +115,34 @@ impl Responder {
         control::answer(&self.stream, &Ok(()))?;
         loop {
             for _ in 0..REPORT_BATCHES {
-                let request = self.receive()?;
-                let reply = self.parse(request)?;
-                let reply = self.carry_out_unless_suspended(reply)?;
+                let reply = match self.receive()? {
+                    (request, filled) if request.is_stream() => self.stream(request, filled)?,
+                    (request, _) => {
+                        let reply = self.parse(request)?;
+                        self.carry_out_unless_suspended(reply)?
+                    }
+                };
                 self.send(reply)?;
             }
             self.meter.report();
         }
     }
 
-    /// Reads one request into the start of the buffer.
-    fn receive(&mut self) -> Result<Request, End> {
+    fn await_data(&mut self) -> io::Result<()> {
+        if !self.spinner.spin() {
+            self.meter.report();
+            self.stream.wait(PollFlags::IN, None)?;
+        }
+        Ok(())
+    }
+
+    /// Reads one request into the start of the buffer, or of a stream at least its list. Returns how much
+    /// has come.
+    fn receive(&mut self) -> Result<(Request, usize), End> {
         let (mut filled, mut worth_a_try) = (0, false);
         loop {
-            if !worth_a_try && !self.spinner.spin() {
-                self.meter.report();
-                self.stream.wait(PollFlags::IN, None)?;
+            if !worth_a_try {
+                self.await_data()?;
             }
             let room = IoSliceMut::new(&mut self.buffer[filled..]);
             let received = self.stream.receive(&mut [room]);
@@ -143,13 +157,17 @@ impl Responder {
             let Some(&header) = self.buffer[..filled].first_chunk() else { continue };
             let request = Request::decode(header);
             // A lane has one batch in flight, so nothing may follow a request.
-            if !Plan::admits(request) || filled > request.data().end {
+            let end = if Plan::admits(request) && filled <= request.data().end {
+                request.data().end
+            } else if StreamPlan::admits(request) && self.stream.carries_streams() {
+                request.list().end
+            } else {
                 return Err(Refusal::Malformed.into());
+            };
+            if filled >= end {
+                return Ok((request, filled));
             }
-            if filled == request.data().end {
-                return Ok(request);
-            }
-            self.make_room(request.data().end.min(2 * filled))?;
+            self.make_room(end.min(2 * filled))?;
         }
     }
 
@@ -166,19 +184,25 @@ impl Responder {
 
     /// Returns where the reply is, given where that of a batch which has run would be.
     fn carry_out_unless_suspended(&mut self, done: Range<usize>) -> Result<Range<usize>, End> {
-        self.flags.busy.store(true, SeqCst);
-        let reply = if self.flags.suspended.load(SeqCst) {
+        self.while_busy(|this, is_suspended| {
+            if !is_suspended {
+                return this.carry_out().map(|()| done);
+            }
             let header = done.start..done.start + HEADER_BYTES;
-            self.buffer[header.clone()].copy_from_slice(&Reply::Suspended.encode());
+            this.buffer[header.clone()].copy_from_slice(&Reply::Suspended.encode());
             Ok(header)
-        } else {
-            self.carry_out().map(|()| done)
-        };
+        })
+    }
+
+    /// A suspension is not in force until `work` has ended, unless `work` is told of it.
+    fn while_busy<T>(&mut self, work: impl FnOnce(&mut Self, bool) -> T) -> T {
+        self.flags.busy.store(true, SeqCst);
+        let output = work(self, self.flags.suspended.load(SeqCst));
         self.flags.busy.store(false, SeqCst);
         if self.flags.suspended.load(SeqCst) {
             (self.service.wake)();
         }
-        reply
+        output
     }
 
     fn carry_out(&mut self) -> Result<(), End> {
@@ -212,17 +236,21 @@ impl Responder {
             reply.start += sent;
             if reply.is_empty() {
                 return Ok(());
-            } else if sent > 0 {
-                continue;
+            } else if sent == 0 {
+                self.await_room()?;
             }
-            self.flags.sending.store(true, SeqCst);
-            if self.flags.revoked.load(SeqCst) {
-                return Err(io::Error::other(Refusal::Fenced));
-            }
-            self.meter.report();
-            self.stream.wait(PollFlags::OUT, None)?;
-            self.flags.sending.store(false, SeqCst);
         }
+    }
+
+    fn await_room(&mut self) -> io::Result<()> {
+        self.flags.sending.store(true, SeqCst);
+        if self.flags.revoked.load(SeqCst) {
+            return Err(io::Error::other(Refusal::Fenced));
+        }
+        self.meter.report();
+        self.stream.wait(PollFlags::OUT, None)?;
+        self.flags.sending.store(false, SeqCst);
+        Ok(())
     }
 
     fn make_room(&mut self, bytes: usize) -> io::Result<()> {

@@ -2,12 +2,15 @@
 
 #![expect(clippy::manual_async_fn, reason = "`inline` on an async fn does not reach its body")]
 
+mod bulk;
+
 use fabric::{
     Batch, Cost,
     hooks::{Mistake, planted, reached},
 };
 use layouts::{Address, index::KeyHash};
 
+use self::bulk::Blocked;
 use super::{
     holdup::{Holdup, OnShortage},
     limits::check_limits,
@@ -23,10 +26,9 @@ use crate::{
             WINDOW, Worker, indices, run_window,
         },
         index::{Needs, rebuild},
-        large::Progress,
     },
     state::Context,
-    types::ValueUse,
+    types::Usage,
 };
 
 /// Carries out those of at most [`WINDOW`] calls whose outcome is pending. Calls on one key take
@@ -139,8 +141,9 @@ pub fn run_machines(
             let keys: Vec<_> = calls.iter().map(|it| KeyHash::of(it.key, geometry)).collect();
             Box::pin(worker.await_unsettled_writes(&keys)).await?;
         }
+        let (unfinished, in_doubt, blocked) = Default::default();
         let mut window =
-            Calls { calls, machines, results, sink, on_shortage, unfinished: 0, in_doubt: 0 };
+            Calls { calls, machines, results, sink, on_shortage, unfinished, in_doubt, blocked };
         let result = run_window(worker, &mut window).await;
         if window.unfinished != 0 && window.has_left_anything_open() {
             return window.end(result, worker);
@@ -159,6 +162,7 @@ struct Calls<'a, 'b, 'c, M> {
     unfinished: u64,
     /// The writes whose CAS may or may not have run.
     in_doubt: u64,
+    blocked: Blocked,
 }
 
 impl<M: CallMachine> Calls<'_, '_, '_, M> {
@@ -181,6 +185,9 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
         }
         if self.calls.len() > 1 {
             self.order();
+        }
+        if section.has_registered_memory() {
+            self.spare_copies(active, section);
         }
         active
     }
@@ -220,6 +227,7 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
         for index in indices(self.in_doubt) {
             worker.note_unsettled_write(self.machines[index].operation().lookup.hash());
         }
+        self.compact_values();
         for index in indices(self.unfinished) {
             let commit = &mut self.machines[index].operation().commit;
             commit.end_transfer(&self.results[index].outcome, worker.reports());
@@ -300,8 +308,8 @@ impl<M: CallMachine> FastPath for Calls<'_, '_, '_, M> {
     }
 
     #[inline]
-    fn references(&self, index: usize) -> bool {
-        self.calls[index].kind.value_use() == ValueUse::Returned
+    fn usage(&self, index: usize) -> Usage {
+        self.calls[index].kind.usage()
     }
 
     fn retract(&mut self, machines: u64) {
@@ -349,6 +357,8 @@ impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
             {
                 return Posted::Finished;
             }
+            Posted::Blocked(Obstacle::BulkRead) => self.blocked.reads |= 1 << index,
+            Posted::Blocked(Obstacle::BulkWrite) => self.blocked.writes |= 1 << index,
             _ => {}
         }
         posted
@@ -386,41 +396,26 @@ impl<M: CallMachine> Machines for Calls<'_, '_, '_, M> {
         obstacle: Obstacle,
         section: &mut Pinned<impl SessionLane>,
     ) -> Result<Overcome, Abort> {
-        let (call, operation) = (&self.calls[index], self.machines[index].operation());
-        Ok(match obstacle {
+        match obstacle {
             Obstacle::Page(leaf, cause) => match rebuild(section, leaf, cause).await {
                 Err(Abort::Starved(_)) if self.puts_off(index, &mut section.cx) => {
-                    Overcome::Finished
+                    Ok(Overcome::Finished(1 << index))
                 }
-                result => result.map(|_| Overcome::RestartAll)?,
+                result => result.map(|_| Overcome::RestartAll),
             },
-            Obstacle::BulkWrite => {
-                match operation.commit.write_bulk(call, operation.lookup.hash(), section).await? {
-                    Progress::Done => Overcome::Continue,
-                    Progress::Paused => Overcome::Paused,
-                }
-            }
-            Obstacle::BulkRead => match operation.fetch(call, &mut self.sink, section).await? {
-                Some(outcome) => {
-                    self.finish(index, Ok(outcome), &mut section.cx);
-                    Overcome::Finished
-                }
-                None => Overcome::Paused,
-            },
-        })
+            Obstacle::BulkRead => self.read_bulk(section).await,
+            Obstacle::BulkWrite => self.write_bulk(section).await,
+        }
     }
 
-    async fn wait(
-        &mut self,
-        index: usize,
-        worker: &mut Worker<impl SessionLane>,
-    ) -> Result<(), Stop> {
-        let operation = self.machines[index].operation();
-        operation.commit.await_segments(&self.calls[index], operation.lookup.hash(), worker).await
+    async fn wait(&mut self, _: usize, worker: &mut Worker<impl SessionLane>) -> Result<(), Stop> {
+        self.await_large_memory(worker).await
     }
 
     fn restart(&mut self, index: usize) {
         self.machines[index].operation().restart();
+        self.blocked.reads &= !(1 << index);
+        self.blocked.writes &= !(1 << index);
     }
 
     fn discard_record(&mut self, index: usize, cx: &mut Context) {

@@ -5,6 +5,8 @@
 //! did not change in between. The record and the CAS go in one batch: a WRITE lands before a later
 //! CAS of its batch, so no reader finds a slot that names half a record (I2).
 
+mod bulk;
+
 use fabric::{
     Batch, Span,
     hooks::{Mistake, planted},
@@ -12,7 +14,7 @@ use fabric::{
 };
 use layouts::{
     Moment, Version,
-    control::{Contents, Fate},
+    control::Contents,
     index::{KeyHash, Slot},
     record::{self, Header, Size},
 };
@@ -22,14 +24,10 @@ use super::{
     rules::{Change, decimal},
 };
 use crate::{
-    Call, Error,
-    protocol::{
-        engine::{Abort, Pinned, SessionLane, Shortage, Stop, Worker},
-        index::Lookup,
-        large::{self, Progress, Transfer},
-    },
-    state::{Allocation, Context, Reports},
-    types::Value,
+    Call,
+    protocol::{engine::Shortage, index::Lookup, large::Transfer},
+    state::{Allocation, Context},
+    types::{Usage, Value},
 };
 
 /// The word that a CAS puts in the slot.
@@ -65,7 +63,7 @@ impl NewWord {
 #[derive(Clone, Copy, Debug)]
 pub enum Unwritten {
     Starved(Shortage),
-    /// The value needs [`Commit::write_bulk`].
+    /// Its bytes must first go in [steps](Commit::add_to_step).
     Bulk,
 }
 
@@ -127,6 +125,9 @@ impl Commit {
             let word = std::mem::take(&mut self.written);
             cx.note_garbage(word.address(), word.class().bytes());
         }
+        if self.transfer.is_some() {
+            self.discard_staged(cx);
+        }
     }
 
     /// Keeps a record that has been read, to copy it or to fetch its bulk value.
@@ -157,15 +158,16 @@ impl Commit {
         // expired. A record does not change, so this READ needs no order.
         self.replaced = Span::NONE;
         if (old.is_large() || matches!(self.change, Change::DeleteUnread)) && old.is_live() {
-            let bytes = record::transfer_bytes(record::OPTIONAL_BYTES).min(old.class().bytes());
-            self.replaced = batch.read(old.address(), bytes);
+            let is_head = old.is_large() && cx.geometry.has_blocks();
+            let bytes =
+                if is_head { u32::MAX } else { record::transfer_bytes(record::OPTIONAL_BYTES) };
+            self.replaced = batch.read(old.address(), bytes.min(old.class().bytes()));
         }
         cx.marks.post_unnamed(batch);
         self.cas = cx.marks.swap(lookup.slot, [old, new], cx.view.epoch(), batch);
-        // A renewal moves a large value's record but not its segments. Set the new record's
-        // reference bit, or eviction would take the value for unread.
-        if old.is_large() && matches!(self.change, Change::Renew) && cx.geometry.shape().evicts {
-            batch.touch(cx.references.bit(self.written.address()));
+        // A renewal moves a large value's record, and leaves the age of its memory as it was.
+        if old.is_large() && matches!(self.change, Change::Renew) {
+            cx.references.post(Usage::Touch, self.written, batch);
         }
         Ok(())
     }
@@ -201,8 +203,11 @@ impl Commit {
                 gathered = body.clone();
                 (&gathered[..], header.size(), Some(header.version()))
             }
-            (_, value) if Size::of(call.key.len(), value.len(), &cx.geometry).is_some() => {
-                return Err(Unwritten::Bulk);
+            (_, value)
+                if self.transfer.is_some()
+                    || Size::of(call.key.len(), value.len(), &cx.geometry).is_some() =>
+            {
+                return self.post_bulk_record(call, hash, batch, cx);
             }
             (_, Value::Whole(value)) => (value, None, None),
             (_, Value::Parts(parts)) => {
@@ -210,6 +215,19 @@ impl Commit {
                 (&gathered[..], None, None)
             }
         };
+        self.post_body(call, hash, (body, size, version), batch, cx)
+    }
+
+    /// Posts a record whose every byte goes through the batch.
+    #[inline(always)]
+    fn post_body(
+        &mut self,
+        call: &Call<'_>,
+        hash: KeyHash,
+        (body, size, version): (&[u8], Option<Size>, Option<Version>),
+        batch: &mut Batch,
+        cx: &mut Context,
+    ) -> Result<(), Unwritten> {
         let expiry = self.change.ttl(call).expiry(|| cx.clock.now());
         let header = Header::new(call.key.len(), body.len(), expiry, size);
         let record = self.allocate(header, hash, version, cx).map_err(Unwritten::Starved)?;
@@ -235,51 +253,10 @@ impl Commit {
         let record = cx.allocate_record(contents, bytes, header.expiry());
         let record = record.ok_or(Shortage { contents, bytes })?;
         let word = Slot::new(record.address, class, hash.fingerprint(&cx.geometry));
-        self.written = word.large(header.size().is_some_and(|size| size.segments > 0));
+        self.written = word.large(header.is_large());
         self.version = self.given_version.or(version).unwrap_or(record.version);
         self.expiry = header.expiry();
         Ok(record)
-    }
-
-    /// Gets the whole segments that a large value lacks.
-    pub async fn await_segments(
-        &mut self,
-        call: &Call<'_>,
-        hash: KeyHash,
-        worker: &mut Worker<impl SessionLane>,
-    ) -> Result<(), Stop> {
-        let size = Size::of(call.key.len(), call.value.len(), &worker.session().geometry);
-        let transfer = self.transfer.get_or_insert_default();
-        if let Some(size) = size.filter(|it| it.segments > 0 && transfer.grant.is_none()) {
-            transfer.grant = worker.await_whole_segments(hash, size.segments).await?;
-        }
-        Ok(())
-    }
-
-    /// Writes a bulk value and its record, so that only the CAS is left.
-    pub async fn write_bulk(
-        &mut self,
-        call: &Call<'_>,
-        hash: KeyHash,
-        section: &mut Pinned<impl SessionLane>,
-    ) -> Result<Progress, Abort> {
-        let (geometry, key_bytes) = (section.cx.geometry, call.key.len());
-        let size = Size::of(key_bytes, call.value.len(), &geometry).expect("the value is bulk");
-        let transfer = self.transfer.get_or_insert_default();
-        if large::write_segments(section, transfer, call, size).await? == Progress::Paused {
-            return Ok(Progress::Paused);
-        }
-        let granted = transfer.grant.as_ref().map(|it| it.version);
-        let expiry = self.change.ttl(call).expiry(|| section.cx.clock.now());
-        let header =
-            Header::new(key_bytes, size.body_bytes(key_bytes, &geometry), expiry, Some(size));
-        // The node knows the segments by the version of its grant. A record with another version
-        // must say which that was, or nobody could ever report the segments dead.
-        let header = self.given_version.and(granted).map_or(header, |it| header.owned_by(it));
-        let record = self.allocate(header, hash, granted, &mut section.cx)?;
-        let transfer = self.transfer.as_ref().expect("it was made above");
-        large::write_record(section, transfer, call, (header, self.version), record).await?;
-        Ok(Progress::Done)
     }
 
     /// The word that the CAS found in the slot.
@@ -298,12 +275,8 @@ impl Commit {
         cx.marks.note_swap(old, new, cx.view.epoch());
         let had_expired = self.replaced != Span::NONE && self.absorb_replaced(old, batch, cx);
         // A record that only a deleted word names stays in `written`, to be counted as garbage.
-        if new.is_live()
-            && std::mem::take(&mut self.written).is_large()
-            && let Some(transfer) = &mut self.transfer
-        {
-            let owner = transfer.grant.take().map_or(self.version, |it| it.version);
-            cx.reports.add_fate(owner, Fate::Live(self.expiry));
+        if new.is_live() && std::mem::take(&mut self.written).is_large() {
+            self.report_named(cx);
         }
         match self.change {
             Change::DeleteUnread if had_expired => (new, Outcome::Missing),
@@ -313,29 +286,12 @@ impl Commit {
 
     /// Reports the end of a large value. Says whether the record that was replaced had expired.
     fn absorb_replaced(&self, old: Slot, batch: &Batch, cx: &mut Context) -> bool {
-        // If the record's segment has been retired since the CAS, its header is intact but cannot be
-        // checked. Freeing segments on the word of an unchecked header could free another value's.
         let stamp = cx.view.stamp(old.address());
         let header = Header::read(batch.data(self.replaced));
         let header = header.filter(|it| stamp.is_none_or(|stamp| it.is_sound(stamp)));
-        let lives_on = self.change == Change::Renew && !planted(Mistake::FreeLargeOnNewExpiry);
-        if old.is_large() && !lives_on {
-            match header.filter(|_| stamp.is_some()) {
-                Some(header) => cx.reports.add_fate(header.owner(), Fate::Dead),
-                None => cx.reports.add_uncounted_garbage(),
-            }
+        if old.is_large() {
+            self.report_replaced(batch.data(self.replaced), stamp, cx);
         }
         header.is_some_and(|it| cx.clock.has_passed(it.expiry()))
-    }
-
-    /// Once the call has ended: reports whole segments that it was granted and did not see named.
-    /// If its CAS may yet land, freeing them would leave a slot naming free memory.
-    #[inline(always)]
-    pub fn end_transfer(&mut self, outcome: &Outcome, reports: &mut Reports) {
-        if let Some(grant) = self.transfer.take().and_then(|it| it.grant) {
-            let is_in_doubt = matches!(outcome, Outcome::Failed(Error::MaybeApplied(_)))
-                && !planted(Mistake::FreeLargeInDoubt);
-            reports.add_fate(grant.version, if is_in_doubt { Fate::Unknown } else { Fate::Dead });
-        }
     }
 }

@@ -1,0 +1,89 @@
+//! Leaves a victim of eviction where it is, if nearly all of it is in use.
+//!
+//! Copying such a segment would free next to nothing. Its reference bytes are cleared instead, as those of
+//! the copies would have been.
+
+use fabric::hooks::reached;
+use layouts::{
+    Address,
+    control::Extent,
+    record::{self, Header, Mark},
+    references::{BYTES_PER_REFERENCE, Reference, TOUCHABLE_BYTES},
+};
+
+use super::{chunk::Chunk, victim::read_references};
+use crate::protocol::engine::{Pinned, SessionLane, Stop, Worker};
+
+/// The sizes of so many records in use stand for those of the rest.
+const SAMPLES: usize = 64;
+/// Up to so many bytes are cleared one by one. A WRITE of them all undoes what was set since they were read.
+const MOST_SINGLE_BYTES: usize = 512;
+
+/// Says whether it has spared the victim.
+pub async fn spare(worker: &mut Worker<impl SessionLane>, victim: Extent) -> Result<bool, Stop> {
+    let (geometry, generation) =
+        (worker.session().geometry, worker.session().epochs.generation(victim.segment));
+    let mut chunk = Chunk::new(generation);
+    chunk.start = geometry.segment_start(victim.segment);
+    read_references(worker, victim.used, &mut chunk).await?;
+    let offsets = (0..victim.used).step_by(BYTES_PER_REFERENCE as usize);
+    let in_use =
+        Vec::from_iter(offsets.filter(|&it| chunk.uses(it, TOUCHABLE_BYTES, &geometry).is_any()));
+    if in_use.is_empty() {
+        return Ok(false);
+    }
+    worker
+        .pinned(async |section| {
+            if bytes_in_use(section, &chunk, &in_use, victim.used).await?
+                < u64::from(victim.used / 8 * 7)
+            {
+                return Ok(false);
+            }
+            reached("a victim was spared");
+            let reference = |offset| Reference::of(chunk.start + offset, generation, &geometry);
+            section.batch.clear();
+            if in_use.len() <= MOST_SINGLE_BYTES {
+                in_use.iter().for_each(|&it| section.batch.touch((reference(it).address, 0)));
+            } else {
+                let (first, bytes) =
+                    (reference(0), (victim.used / BYTES_PER_REFERENCE).next_multiple_of(8));
+                let cleared =
+                    chunk.references.iter().map(|&it| if it == first.read { 0 } else { it });
+                section
+                    .batch
+                    .write(first.address, bytes)
+                    .iter_mut()
+                    .zip(cleared)
+                    .for_each(|it| *it.0 = it.1);
+            }
+            section.slow_round_trip().await.map(|()| true)
+        })
+        .await
+}
+
+/// Estimates the room of the records whose reference bytes stand for these offsets.
+async fn bytes_in_use(
+    section: &mut Pinned<impl SessionLane>,
+    chunk: &Chunk,
+    offsets: &[u32],
+    used: u32,
+) -> Result<u64, Stop> {
+    let (geometry, most_bytes) =
+        (section.cx.geometry, BYTES_PER_REFERENCE + record::transfer_bytes(record::OPTIONAL_BYTES));
+    section.batch.clear();
+    let read = |&offset: &u32| {
+        (offset, section.batch.read(chunk.start + offset, most_bytes.min(used - offset)))
+    };
+    let samples = Vec::from_iter(offsets.iter().step_by(offsets.len().div_ceil(SAMPLES)).map(read));
+    section.slow_round_trip().await?;
+    let mut sum = 0;
+    for &(offset, span) in &samples {
+        for start in (0..BYTES_PER_REFERENCE.min(span.bytes)).step_by(Address::ALIGN as usize) {
+            let stamp = chunk.stamp(offset + start, &geometry);
+            let header = Header::read(&section.batch.data(span)[start as usize..]);
+            let header = header.filter(|it| it.is_sound(stamp) && it.mark(stamp) != Mark::Unnamed);
+            sum += header.and_then(|it| it.class()).map_or(0, |it| u64::from(it.bytes()));
+        }
+    }
+    Ok(sum * offsets.len() as u64 / samples.len() as u64)
+}
