@@ -74,7 +74,7 @@ pub enum Mistake {
     VerifyLargeTooSoon,
     /// A write names its blocks and leaves their owner table as it was.
     LeaveBlocksUnowned,
-    /// A client reports dead blocks after it has acknowledged later retirements.
+    /// A client holds a report of dead blocks back until it next asks for a segment.
     ReportDeadBlocksLate,
     /// After a failed CAS, a cleaner takes a value's blocks as unnamed.
     CleanerGivesBlocksUp,

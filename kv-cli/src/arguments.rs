@@ -198,6 +198,9 @@ pub enum Cluster {
         /// with a node may then read stale values and lose writes
         #[arg(long)]
         serve_without_etcd: bool,
+        /// Keep keys that have the same {tag} on the same nodes. Release 0.1 cannot use such a cluster
+        #[arg(long)]
+        hash_tags: bool,
     },
     /// Print its nodes and partitions; exit with 1 if some keys lack a copy
     Status {

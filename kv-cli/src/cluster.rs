@@ -22,8 +22,9 @@ pub fn run(node: &NodeFlags, command: &Cluster, out: &mut impl Write) -> Result<
         .context("name the cluster with --server etcd://HOST:PORT/NAME")??;
     let registry = &mut Registry::new(&location, &node.etcd, *node.timeout)?;
     match *command {
-        Cluster::Create { replicas, serve_without_etcd } => {
-            let settings = Settings { serves_without_etcd: serve_without_etcd };
+        Cluster::Create { replicas, serve_without_etcd, hash_tags } => {
+            let settings =
+                Settings { serves_without_etcd: serve_without_etcd, has_hash_tags: hash_tags };
             let verb = if registry.create_with(replicas, settings)? { "created" } else { "exists" };
             writeln!(out, "{verb}: cluster={} replicas={replicas}", location.name())?;
         }
@@ -123,23 +124,24 @@ fn status(registry: &mut Registry, as_json: bool, out: &mut impl Write) -> Resul
     };
     let nodes: Vec<_> =
         (0..map.nodes.len() as u16).map(|it| describe_node(&map, it, &registrations)).collect();
-    let Settings { serves_without_etcd } = registry.settings(&map)?;
+    let Settings { serves_without_etcd, has_hash_tags } = registry.settings(&map)?;
     let policy = map.evicts.map(|it| if it { "evict" } else { "refuse" });
     let mut print = || {
         if as_json {
             let all = json!({
                 "state": state, "map": map.number, "replicas": map.replicas, "when_full": policy, "is_changing": is_changing,
                 "partitions": map.placements.len(), "unavailable": lost, "short": short, "moving": moving, "nodes": nodes,
-                "serves_without_etcd": serves_without_etcd,
+                "serves_without_etcd": serves_without_etcd, "hash_tags": has_hash_tags,
             });
             return writeln!(out, "{all}");
         }
         writeln!(
             out,
-            "{state}: replicas={} partitions={} unavailable={lost} short={short} moving={moving}{}",
+            "{state}: replicas={} partitions={} unavailable={lost} short={short} moving={moving}{}{}",
             map.replicas,
             map.placements.len(),
-            if serves_without_etcd { " serves_without_etcd=true" } else { "" }
+            if serves_without_etcd { " serves_without_etcd=true" } else { "" },
+            if has_hash_tags { " hash_tags=true" } else { "" }
         )?;
         let width = map.nodes.iter().map(|it| it.address.len()).max().unwrap_or(0).max(7);
         writeln!(

@@ -11,7 +11,7 @@ use layouts::{
     xxh3,
 };
 
-use crate::{Map, NodeId, NodeInfo, registry::from_record};
+use crate::{Map, NodeId, NodeInfo, record::Record};
 
 /// The most nodes in a round. If all that a client knows are gone, each may cost it a timeout.
 const ROUND: usize = 3;
@@ -63,7 +63,7 @@ impl Map {
     pub fn update(&self, news: &MapNews, asked: Duration) -> Option<Update> {
         let is_later = |it: &Self| it.is_sound() && it.seed == self.seed && it.number > self.number;
         let map = match &news.record {
-            Some(record) => Some(from_record(record).filter(is_later)?),
+            Some(record) => Some(Map::from_record(record).filter(is_later)?),
             None => None,
         };
         map.as_ref().inspect(|_| reached("a client learned a map from a node"));

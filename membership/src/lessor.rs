@@ -11,7 +11,7 @@ use std::time::Duration;
 use fabric::hooks::{Mistake, planted, reached};
 use layouts::control::{MapNews, MapQuery};
 
-use crate::{Map, Settings, registry::to_record};
+use crate::{Map, Settings, record::Record};
 
 /// What a node can vouch for. It has no clock or socket: times are the caller's [`now`](crate::now).
 #[derive(Debug, Default)]
@@ -61,7 +61,8 @@ impl Lessor {
         match &mut self.reading {
             Some(last) if last.map == *map => last.began = began,
             other => {
-                *other = Some(Reading { map: map.clone(), record: to_record(map), settings, began })
+                *other =
+                    Some(Reading { map: map.clone(), record: map.to_record(), settings, began })
             }
         }
     }
@@ -152,7 +153,7 @@ mod tests {
     fn only_a_cluster_that_was_made_so_gives_leases_without_etcd_and_only_on_its_own_map() {
         for serves_without_etcd in [false, true] {
             let (mut lessor, mut asker) = (Lessor::default(), Asker::default());
-            lessor.confirm(&map(5), Settings { serves_without_etcd }, at(0));
+            lessor.confirm(&map(5), Settings { serves_without_etcd, ..Settings::default() }, at(0));
             asker.ask(QUERY, at(5000));
             assert_eq!(lessor.answer(&mut asker, at(5374)), None);
             let lease = serves_without_etcd.then_some(1125);

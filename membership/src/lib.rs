@@ -14,6 +14,7 @@ mod lessor;
 mod location;
 mod map;
 mod plan;
+mod record;
 mod registry;
 mod rendezvous;
 mod socket;

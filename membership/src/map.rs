@@ -94,6 +94,15 @@ pub struct Map {
     pub nodes: Vec<NodeInfo>,
     /// For each partition.
     pub placements: Vec<Placement>,
+    /// A key that has a `{tag}` is placed by that alone. The format of the map's record says so.
+    #[serde(skip)]
+    pub has_hash_tags: bool,
+}
+
+/// What lies between a key's first `{` and the next `}`, unless that is nothing. Redis Cluster has the same rule.
+fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+    let rest = &key[key.iter().position(|&it| it == b'{')? + 1..];
+    Some(&rest[..rest.iter().position(|&it| it == b'}')?]).filter(|it| !it.is_empty())
 }
 
 impl Map {
@@ -114,12 +123,14 @@ impl Map {
             is_crowded: false,
             nodes: Vec::new(),
             placements: vec![Placement::default(); partitions],
+            has_hash_tags: false,
         }
     }
 
     /// The partition of a key.
     pub fn partition(&self, key: &[u8]) -> usize {
-        let hash = u128::from(xxh3::hash_key(key, self.seed));
+        let tag = self.has_hash_tags.then(|| hash_tag(key)).flatten();
+        let hash = u128::from(xxh3::hash_key(tag.unwrap_or(key), self.seed));
         ((hash * self.placements.len() as u128) >> 64) as usize
     }
 

@@ -3,16 +3,14 @@
 
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
     Credentials, Error, Location, MOST_REPLICAS, Map, NodeId, Registration, Watch,
     etcd::{Etcd, decode, encode, number},
+    record::Record,
 };
-
-/// The first byte of each value.
-const FORMAT: u8 = 1;
 
 /// Which write of the map a reader saw.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,12 +24,15 @@ pub struct Lease {
     pub life: Duration,
 }
 
-/// What is chosen when a cluster is made, beside its replicas. It is no part of the map, since a node
-/// of release 0.1 would leave it out of the next.
+/// What is chosen when a cluster is made, beside its replicas. It has a record of its own, since a node
+/// of release 0.1 would leave it out of the next map.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
     /// The cluster evicts, and a node that cannot reach etcd still gives leases on its last map.
     pub serves_without_etcd: bool,
+    /// See [`Map::has_hash_tags`]. It is stored with the map, so that release 0.1 cannot overlook it.
+    #[serde(skip)]
+    pub has_hash_tags: bool,
 }
 
 /// Reads and changes a cluster's records. Every read is linearizable.
@@ -41,21 +42,12 @@ pub struct Registry {
     location: Location,
 }
 
-/// A value as etcd stores it.
-pub(crate) fn to_record(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_extend(value, vec![FORMAT]).expect("a Vec grows")
+fn seal(value: &impl Record) -> String {
+    encode(value.to_record())
 }
 
-pub(crate) fn from_record<T: DeserializeOwned>(record: &[u8]) -> Option<T> {
-    postcard::from_bytes(record.strip_prefix(&[FORMAT])?).ok()
-}
-
-fn seal(value: &impl Serialize) -> String {
-    encode(to_record(value))
-}
-
-fn open<T: DeserializeOwned>(pair: &Value) -> Option<T> {
-    from_record(&decode(&pair["value"]))
+fn open<T: Record>(pair: &Value) -> Option<T> {
+    T::from_record(&decode(&pair["value"]))
 }
 
 impl Registry {
@@ -165,17 +157,21 @@ impl Registry {
         let mut map = Map::new(first.max(1), replicas, Map::PARTITIONS, seed, Map::LEASE);
         // Nodes that refuse when full then stay out, whatever their release.
         map.evicts = settings.serves_without_etcd.then_some(true);
-        let chosen = (settings != Settings::default())
+        map.has_hash_tags = settings.has_hash_tags;
+        let chosen = (settings.serves_without_etcd)
             .then(|| json!({ "key": self.key("settings"), "value": seal(&(seed, settings)) }));
         if self.put_at(Revision::default(), chosen.into_iter().chain([self.map_put(&map)]))? {
             return Ok(true);
         }
         let map = self.map()?.1;
+        let flag = |is_set, name| format!("{} {name}", if is_set { "with" } else { "without" });
         let difference = match self.settings(&map)? {
             _ if map.replicas != replicas => format!("with --replicas {}", map.replicas),
             own if own == settings => return Ok(false),
-            own if own.serves_without_etcd => "with --serve-without-etcd".to_owned(),
-            _ => "without --serve-without-etcd".to_owned(),
+            own if own.has_hash_tags != settings.has_hash_tags => {
+                flag(own.has_hash_tags, "--hash-tags")
+            }
+            own => flag(own.serves_without_etcd, "--serve-without-etcd"),
         };
         let name = &self.location.name;
         Err(Error::Refused(format!("the cluster {name:?} is there already, {difference}")))
@@ -183,8 +179,9 @@ impl Registry {
 
     /// The settings of the cluster that has this map.
     pub fn settings(&mut self, map: &Map) -> Result<Settings, Error> {
+        let of_map = Settings { has_hash_tags: map.has_hash_tags, ..Settings::default() };
         if !map.evicts() {
-            return Ok(Settings::default());
+            return Ok(of_map);
         }
         let answer = match self.etcd.call("kv/range", &json!({ "key": self.key("settings") })) {
             // A role that was made for release 0.1 may allow only the map and the nodes.
@@ -193,7 +190,10 @@ impl Registry {
         };
         // The seed tells them from those that an earlier cluster of this name has left behind.
         let stored = open::<(u64, Settings)>(&answer["kvs"][0]).filter(|it| it.0 == map.seed);
-        Ok(stored.map(|it| it.1).unwrap_or_default())
+        Ok(Settings {
+            serves_without_etcd: stored.is_some_and(|it| it.1.serves_without_etcd),
+            ..of_map
+        })
     }
 
     /// Does [`Map::drain`] to the current map.
@@ -306,7 +306,7 @@ mod tests {
     }
 
     /// A later release may append to a record.
-    fn pins<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(record: T, text: &str) {
+    fn pins<T: Record + PartialEq + std::fmt::Debug>(record: T, text: &str) {
         assert_eq!(seal(&record), text);
         let longer = encode([decode(&text.into()), vec![7]].concat());
         assert_eq!(open(&json!({ "value": longer })), Some(record));
@@ -318,7 +318,7 @@ mod tests {
             map(),
             "AQkCTbDjLQABAQADAQRuMToxMgEAAAIEbjI6MWQBAAADBG4zOjGWAQEAAQMCAgABAAICAAEBAgIAAQI=",
         );
-        pins((77u64, Settings { serves_without_etcd: true }), "AU0B");
+        pins((77u64, Settings { serves_without_etcd: true, has_hash_tags: false }), "AU0B");
         let progress = [
             Progress::Done,
             Progress::Stuck(vec![5]),
@@ -334,6 +334,29 @@ mod tests {
             let (address, progress) = ("n1:1".into(), Some((9, progress)));
             pins(Registration { id: NodeId(1), address, bytes: 50, evicts: true, progress }, text);
         }
+    }
+
+    #[test]
+    fn a_map_with_hash_tags_has_format_2_and_places_a_key_by_its_first_tag() {
+        let map = Map { has_hash_tags: true, ..map() };
+        pins(
+            map.clone(),
+            "AgkCTbDjLQABAQADAQRuMToxMgEAAAIEbjI6MWQBAAADBG4zOjGWAQEAAQMCAgABAAICAAEBAgIAAQI=",
+        );
+        let map = Map { placements: vec![Placement::default(); Map::PARTITIONS], ..map };
+        let plain = Map { has_hash_tags: false, ..map.clone() };
+        let cases = [
+            ("{a}", "a"),
+            ("x{a}y{b}", "a"),
+            ("}{a}", "a"),
+            ("x{{a}}", "{a"),
+            ("x{}{a}", "x{}{a}"),
+            ("x{a", "x{a"),
+        ];
+        for (key, hashed) in cases {
+            assert_eq!(map.partition(key.as_bytes()), plain.partition(hashed.as_bytes()), "{key}");
+        }
+        assert_ne!(plain.partition(b"{a}"), plain.partition(b"a"));
     }
 
     #[test]

@@ -39,7 +39,7 @@ def replay(client: farkv.Client, requests: list[list[str]], block_bytes: int) ->
     hits = most = 0
     with client.register(memory):
         for keys in requests:
-            present = keys[: client.count_leading(keys)]
+            present = keys[: client.count_leading(keys, touch=True)]
             lengths = client.batch(map(farkv.Call.get_into, present, blocks))
             # A block may have been evicted since it was counted.
             found = lengths.index(None) if None in lengths else len(lengths)

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from farkv._loop import finish
 from farkv._native import Call, Connection, Metadata, Registration
-from farkv._shared import Connected, T, presence_checks, unwrap
+from farkv._shared import Connected, T, in_lists, unwrap
 from farkv._threads import in_thread
 from farkv._types import Buffer, Buffers, Key, Time
 
@@ -49,6 +49,15 @@ class AsyncClient(Connected):
     ) -> int | None:
         return await self._one(Call.get_into(key, buffer), timeout)
 
+    async def get_range(self, key: Key, start: int, end: int | None = None, *, timeout: Time | None = None) -> bytes | None:
+        return await self._one(Call.get_range(key, start, end), timeout)
+
+    async def get_range_into(self, key: Key, start: int, buffer: Buffers, *, timeout: Time | None = None) -> int | None:
+        return await self._one(Call.get_range_into(key, start, buffer), timeout)
+
+    async def touch(self, key: Key, *, timeout: Time | None = None) -> bool:
+        return await self._one(Call.touch(key), timeout)
+
     async def contains(self, key: Key, *, timeout: Time | None = None) -> bool:
         return await self._one(Call.contains(key), timeout)
 
@@ -61,9 +70,9 @@ class AsyncClient(Connected):
         return await self._one(Call.put(key, value, ttl=ttl), timeout)
 
     async def put_if_absent(
-        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, touch: bool = False, timeout: Time | None = None
     ) -> int | None:
-        return await self._one(Call.put_if_absent(key, value, ttl=ttl), timeout)
+        return await self._one(Call.put_if_absent(key, value, ttl=ttl, touch=touch), timeout)
 
     async def compare_and_swap(
         self,
@@ -116,13 +125,13 @@ class AsyncClient(Connected):
         results = await self._perform(list(calls), timeout)
         return results if return_exceptions else [unwrap(result) for result in results]
 
-    async def count_leading(self, keys: Iterable[Key], *, timeout: Time | None = None) -> int:
+    async def count_leading(self, keys: Iterable[Key], *, touch: bool = False, timeout: Time | None = None) -> int:
         count = 0
-        for window in presence_checks(keys):
-            found = await self.batch(window, timeout=timeout)
-            if not all(found):
-                return count + found.index(False)
-            count += len(found)
+        for some in in_lists(keys):
+            found = await finish((await self._connected()).submit_count_leading(some, touch, timeout))
+            count += found
+            if found < len(some):
+                break
         return count
 
     async def scan(self, prefix: Key = b"", *, timeout: Time | None = None) -> AsyncIterator[bytes]:

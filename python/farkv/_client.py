@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self, overload
 
 from farkv._native import Call, Metadata, Registration
-from farkv._shared import Connected, T, presence_checks, unwrap
+from farkv._shared import Connected, T, in_lists, unwrap
 from farkv._types import Buffer, Buffers, Key, Time
 
 
@@ -43,6 +43,18 @@ class Client(Connected):
         """
         return self._one(Call.get_into(key, buffer), timeout)
 
+    def get_range(self, key: Key, start: int, end: int | None = None, *, timeout: Time | None = None) -> bytes | None:
+        """What `value[start:end]` would be, or None if the key is absent. Neither is negative."""
+        return self._one(Call.get_range(key, start, end), timeout)
+
+    def get_range_into(self, key: Key, start: int, buffer: Buffers, *, timeout: Time | None = None) -> int | None:
+        """Like `get_into`, for as many bytes from `start` on as the buffer holds."""
+        return self._one(Call.get_range_into(key, start, buffer), timeout)
+
+    def touch(self, key: Key, *, timeout: Time | None = None) -> bool:
+        """Like `contains`. A cache then keeps the key while a tenth of its size is written."""
+        return self._one(Call.touch(key), timeout)
+
     def contains(self, key: Key, *, timeout: Time | None = None) -> bool:
         """Whether the key is present. It reads no value."""
         return self._one(Call.contains(key), timeout)
@@ -61,10 +73,13 @@ class Client(Connected):
         return self._one(Call.put(key, value, ttl=ttl), timeout)
 
     def put_if_absent(
-        self, key: Key, value: Buffers, *, ttl: Time | None = None, timeout: Time | None = None
+        self, key: Key, value: Buffers, *, ttl: Time | None = None, touch: bool = False, timeout: Time | None = None
     ) -> int | None:
-        """Stores the value if the key is absent. Returns its version, or else None."""
-        return self._one(Call.put_if_absent(key, value, ttl=ttl), timeout)
+        """Stores the value if the key is absent. Returns its version, or else None.
+
+        With `touch`, a key that is present is touched.
+        """
+        return self._one(Call.put_if_absent(key, value, ttl=ttl, touch=touch), timeout)
 
     def compare_and_swap(
         self,
@@ -125,14 +140,14 @@ class Client(Connected):
         results = self._connection.perform(list(calls), timeout)
         return results if return_exceptions else [unwrap(result) for result in results]
 
-    def count_leading(self, keys: Iterable[Key], *, timeout: Time | None = None) -> int:
-        """How many keys are present before the first that is not."""
+    def count_leading(self, keys: Iterable[Key], *, touch: bool = False, timeout: Time | None = None) -> int:
+        """How many keys are present before the first that is not. `touch` touches those."""
         count = 0
-        for window in presence_checks(keys):
-            found = self.batch(window, timeout=timeout)
-            if not all(found):
-                return count + found.index(False)
-            count += len(found)
+        for some in in_lists(keys):
+            found = self._connection.count_leading(some, touch, timeout)
+            count += found
+            if found < len(some):
+                break
         return count
 
     def scan(self, prefix: Key = b"", *, timeout: Time | None = None) -> Iterator[bytes]:
@@ -156,7 +171,7 @@ class Client(Connected):
     def register(self, buffer: Buffer, *, timeout: Time | None = None) -> Registration:
         """Pins a buffer for the card, for as long as what this returns is kept.
 
-        On rdma, values of 128 KiB or more then go to and from any part of it with no copy.
+        On rdma, values of 4 KiB or more then go to and from any part of it with no copy.
         """
         return self._connection.register(buffer, timeout)
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from farkv._native import Call, Connection
+from farkv._native import Connection
 from farkv._types import Key, Path, Time, Transport
 
 T = TypeVar("T")
 
-# As many calls as one round trip carries.
-WINDOW = 64
+# The most keys that `count_leading` takes from its iterable at once.
+_MOST_KEYS = 8192
 
 _NOT_PICKLED = {"_connection", "_connecting"}
 
@@ -83,10 +83,9 @@ def unwrap(result: T | Exception) -> T:
     return result
 
 
-def presence_checks(keys: Iterable[Key]) -> Iterator[list[Call[bool]]]:
-    """A window of `contains` calls at a time."""
+def in_lists(keys: Iterable[Key]) -> Iterator[list[Key]]:
     if isinstance(keys, str | bytes | bytearray):
         raise TypeError("expected several keys, not one")
-    calls = map(Call.contains, keys)
-    while window := list(islice(calls, WINDOW)):
-        yield window
+    rest = iter(keys)
+    while some := list(islice(rest, _MOST_KEYS)):
+        yield some

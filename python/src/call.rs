@@ -46,15 +46,25 @@ pub enum Kind {
     Get,
     GetVersioned,
     GetInto,
+    GetRange(usize, usize),
+    GetRangeInto(usize),
     Contains,
+    Touch,
     Metadata,
     Put,
     PutIfAbsent,
+    PutOrTouch,
     CompareAndSwap(Version),
     Delete(Option<Version>),
     Increment(i64),
     IncrementWithin(i64),
     Expire,
+}
+
+impl Kind {
+    fn fills(self) -> bool {
+        matches!(self, Self::GetInto | Self::GetRangeInto(_))
+    }
 }
 
 pub struct Arguments {
@@ -68,7 +78,7 @@ pub struct Arguments {
 impl Arguments {
     /// Whether an async call must use the memory itself, and not a copy.
     pub fn borrows(&self) -> bool {
-        self.kind == Kind::GetInto
+        self.kind.fills()
             || self.memory.iter().map(|it| it.addresses().len()).sum::<usize>() > COPIED_BYTES
     }
 
@@ -83,10 +93,14 @@ impl Arguments {
         let call = match self.kind {
             Kind::Get | Kind::GetVersioned => Call::get(key),
             Kind::GetInto => Call::get_into(key, buffers),
+            Kind::GetRange(start, end) => Call::get_range(key, start..end),
+            Kind::GetRangeInto(start) => Call::get_range_into(key, start, buffers),
             Kind::Contains => Call::contains(key),
+            Kind::Touch => Call::touch(key),
             Kind::Metadata => Call::metadata(key),
             Kind::Put => Call::put(key, whole),
             Kind::PutIfAbsent => Call::put_if_absent(key, whole),
+            Kind::PutOrTouch => Call::put_or_touch(key, whole),
             Kind::CompareAndSwap(version) => Call::compare_and_swap(key, version, whole),
             Kind::Delete(None) => Call::delete(key),
             Kind::Delete(Some(version)) => Call::delete_version(key, version),
@@ -102,13 +116,14 @@ impl Arguments {
         py: Python<'py>,
         reply: Result<Reply<'_>, &Error>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let is_yes_or_no = matches!(self.kind, Kind::Contains | Kind::Delete(_) | Kind::Expire);
+        let is_yes_or_no =
+            matches!(self.kind, Kind::Contains | Kind::Touch | Kind::Delete(_) | Kind::Expire);
         match reply {
             Err(error) => exception(py, error).into_value(py).into_bound_py_any(py),
             Ok(reply) if is_yes_or_no => {
                 matches!(reply, Reply::Present(_) | Reply::Deleted).into_bound_py_any(py)
             }
-            Ok(Reply::Value { value, .. }) if self.kind == Kind::Get => {
+            Ok(Reply::Value { value, .. }) if self.kind != Kind::GetVersioned => {
                 PyBytes::new(py, value).into_bound_py_any(py)
             }
             Ok(Reply::Value { value, version }) => {
@@ -134,7 +149,7 @@ pub fn client_calls<'a>(
 ) -> Vec<kv_client::Call<'a>> {
     let mut buffers = 0..0;
     let calls = all.iter().map(|it| {
-        if it.kind == Kind::GetInto {
+        if it.kind.fills() {
             buffers = buffers.end..buffers.end + it.memory.len();
             return it.call(&[], buffers.clone());
         }
@@ -186,7 +201,7 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 impl Call {
     fn new(kind: Kind, key: Key, memory: Option<Any>, ttl: Option<Any>) -> PyResult<Self> {
-        let access = if kind == Kind::GetInto { Access::Write } else { Access::Read };
+        let access = if kind.fills() { Access::Write } else { Access::Read };
         let memory = memory.map_or(Ok(Vec::new()), |it| Memory::all(it, access))?;
         let ttl = ttl.map(|it| duration("ttl", it)).transpose()?;
         Ok(Self(Arc::new(Arguments { kind, key: key.0, memory, ttl })))
@@ -211,6 +226,22 @@ impl Call {
     }
 
     #[staticmethod]
+    #[pyo3(signature = (key, start, end=None))]
+    fn get_range(key: Key, start: usize, end: Option<usize>) -> PyResult<Self> {
+        Self::new(Kind::GetRange(start, end.unwrap_or(usize::MAX)), key, None, None)
+    }
+
+    #[staticmethod]
+    fn get_range_into(key: Key, start: usize, buffer: Any) -> PyResult<Self> {
+        Self::new(Kind::GetRangeInto(start), key, Some(buffer), None)
+    }
+
+    #[staticmethod]
+    fn touch(key: Key) -> PyResult<Self> {
+        Self::new(Kind::Touch, key, None, None)
+    }
+
+    #[staticmethod]
     fn contains(key: Key) -> PyResult<Self> {
         Self::new(Kind::Contains, key, None, None)
     }
@@ -227,9 +258,9 @@ impl Call {
     }
 
     #[staticmethod]
-    #[pyo3(signature = (key, value, *, ttl=None))]
-    fn put_if_absent(key: Key, value: Any, ttl: Option<Any>) -> PyResult<Self> {
-        Self::new(Kind::PutIfAbsent, key, Some(value), ttl)
+    #[pyo3(signature = (key, value, *, ttl=None, touch=false))]
+    fn put_if_absent(key: Key, value: Any, ttl: Option<Any>, touch: bool) -> PyResult<Self> {
+        Self::new(if touch { Kind::PutOrTouch } else { Kind::PutIfAbsent }, key, Some(value), ttl)
     }
 
     #[staticmethod]

@@ -23,6 +23,7 @@ use crate::{
     interrupt::{Cancellable, wait, wait_briefly},
     local::{Local, lock},
     memory::{Access, Memory, new_bytes, slices},
+    prefix::Prefix,
     settings::{Timeout, options},
     wakeup::{Finish, Pending},
 };
@@ -98,6 +99,15 @@ impl Connection {
         self.handles(py, |it| match timeout {
             Some(Timeout(timeout)) => it.blocking.with_timeout(timeout),
             None => it.blocking.clone(),
+        })
+    }
+
+    fn asynchronous(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<AsyncClient> {
+        let client = self
+            .handles(py, |it| it.asynchronous.get_or_init(|| it.blocking.clone().into()).clone())?;
+        Ok(match timeout {
+            Some(Timeout(timeout)) => client.with_timeout(timeout),
+            None => client,
         })
     }
 
@@ -180,12 +190,7 @@ impl Connection {
         calls: Vec<PyRef<'_, Call>>,
         timeout: Option<Timeout>,
     ) -> PyResult<Pending> {
-        let client = self
-            .handles(py, |it| it.asynchronous.get_or_init(|| it.blocking.clone().into()).clone())?;
-        let client = match timeout {
-            Some(Timeout(timeout)) => client.with_timeout(timeout),
-            None => client,
-        };
+        let client = self.asynchronous(py, timeout)?;
         let all = arguments(calls);
         let finish = |all: Calls, replies| -> Finish {
             Box::new(move |py| results(py, &all, &replies)?.into_py_any(py))
@@ -204,6 +209,33 @@ impl Connection {
             let sources: Vec<_> = copies.iter().map(Vec::as_slice).collect();
             let replies = client.batch(&client_calls(&all, &sources)).await;
             finish(all, replies)
+        }))
+    }
+
+    fn count_leading(
+        &self,
+        py: Python<'_>,
+        keys: Vec<Key>,
+        touches: bool,
+        timeout: Option<Timeout>,
+    ) -> PyResult<usize> {
+        self.run(py, timeout, |client| Prefix { keys, touches }.count(client))
+    }
+
+    fn submit_count_leading(
+        &self,
+        py: Python<'_>,
+        keys: Vec<Key>,
+        touches: bool,
+        timeout: Option<Timeout>,
+    ) -> PyResult<Pending> {
+        let (client, prefix) =
+            (self.asynchronous(py, timeout)?, Arc::new(Prefix { keys, touches }));
+        Ok(Pending::new(None, async move {
+            let own = prefix.clone();
+            let count = client.run_calls(&prefix.calls(), move |it| own.count(it)).await;
+            Box::new(move |py: Python<'_>| count.map_err(|it| exception(py, &it))?.into_py_any(py))
+                as Finish
         }))
     }
 

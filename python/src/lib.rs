@@ -8,6 +8,7 @@ mod interrupt;
 mod local;
 mod memory;
 mod node;
+mod prefix;
 mod settings;
 mod wakeup;
 

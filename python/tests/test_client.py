@@ -165,3 +165,33 @@ def test_a_token_is_proved_and_calls_are_counted(transport, tmp_path):
             [series] = client.metrics()["series"]
     labels = [series[name] for name in ["operation", "transport", "outcome", "calls"]]
     assert labels == ["get", transport, "miss", 1]
+
+
+def test_a_range_is_a_slice_of_the_value(client):
+    value, buffer = bytes(range(251)) * 1000, bytearray(70_000)
+    client.put("key", value)
+    assert client.get_range("key", 65_000, 66_000) == value[65_000:66_000]
+    assert client.get_range("key", 250_000) == value[250_000:]
+    assert client.get_range("key", 9, 3) == b""
+    assert client.get_range_into("key", 200_000, buffer) == 51_000
+    assert buffer[:51_000] == value[200_000:]
+    assert client.get_range("absent", 0, 1) is None
+    with pytest.raises(OverflowError):
+        client.get_range("key", -1)
+
+
+def test_each_way_to_touch_keeps_a_key_in_a_cache(transport):
+    keys, value = ["touched", "counted", "refused", "asked"], bytes(100_000)
+    with (
+        farkv.Node("16MiB", format=2, when_full="evict", transports=[transport], lease=3600) as node,
+        farkv.Client(node.address, transport=transport, timeout=120) as client,
+    ):
+        client.batch(farkv.Call.put(key, value) for key in keys)
+        for number in range(250):
+            client.put(str(number), value)
+            if number % 10 == 0:
+                assert client.touch("touched")
+                assert client.count_leading(["counted", "absent"], touch=True) == 1
+                assert client.put_if_absent("refused", b"", touch=True) is None
+                client.count_leading(["asked"])
+        assert [client.contains(key) for key in keys] == [True, True, True, False]

@@ -11,7 +11,7 @@ use layouts::{
 
 use super::{
     Action, Node,
-    state::{Eviction, Policy, Urgency, Yield},
+    state::{Policy, Urgency, Yield},
 };
 
 const LEASE: Duration = Duration::from_secs(2);
@@ -241,21 +241,19 @@ fn a_client_that_breaks_the_protocol_is_fenced() {
 }
 
 #[test]
-fn keys_that_are_read_are_evicted_only_when_random_victims_have_all_been_hot() {
+fn keys_that_are_read_are_evicted_only_when_two_rounds_have_found_all_in_use() {
     let mut policy = Bench::evicting().node.policy;
-    (0..1000).for_each(|_| policy.note_yield(Yield::Poor));
-    assert_eq!(policy.next_eviction(Urgency::Background, 0), None);
-    for _ in 0..32 {
-        assert!(matches!(policy.next_eviction(Urgency::WriterWaits, 0), Some(Eviction::Random(_))));
-        policy.note_draws(1);
-        policy.note_yield(Yield::Poor);
+    let keep = |policy: &Policy, urgency| policy.next_eviction(urgency).map(|it| it.keep);
+    let mut spared = 0;
+    while keep(&policy, Urgency::WriterWaits) == Some(Keep::Read) {
+        policy.note_yield(Yield::Spared, Keep::Read);
+        spared += 1;
     }
-    assert_eq!(
-        policy.next_eviction(Urgency::WriterWaits, 0),
-        Some(Eviction::Oldest(Keep::Nothing))
-    );
-    policy.note_yield(Yield::Fair);
-    assert_eq!(policy.next_eviction(Urgency::WriterWaits, 0), Some(Eviction::Oldest(Keep::Read)));
+    assert_eq!(spared, 2 * Bench::evicting().node.geometry.segments());
+    assert_eq!(keep(&policy, Urgency::WriterWaits), Some(Keep::Nothing));
+    assert_eq!(keep(&policy, Urgency::Background), None);
+    policy.note_yield(Yield::Fair, Keep::Nothing);
+    assert_eq!(keep(&policy, Urgency::WriterWaits), Some(Keep::Read));
 }
 
 #[test]

@@ -180,7 +180,8 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
     if load.large.hit(&mut rng) {
         let segment = world.plan.shape.segment_bytes as usize;
         // In such small segments, a long key leaves a head little room.
-        let geometry = Geometry::new(Shape { format: Format::V2, ..world.plan.shape });
+        let geometry =
+            Geometry::new(Shape { format: Format::V2, region_bytes: 1 << 20, ..world.plan.shape });
         let limit = Size::limit(key.name.len(), &geometry.expect("a plan's shape is possible"));
         (width, style) = (rng.usize(segment - 40..=3 * segment).min(limit), 1);
     }

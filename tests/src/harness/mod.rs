@@ -11,6 +11,7 @@ pub mod programs;
 mod puppet;
 mod rack;
 mod record;
+mod relay;
 mod release;
 
 use std::{
@@ -32,6 +33,7 @@ pub use process::Process;
 pub use puppet::{Load, Puppet};
 pub use rack::{Card, Rack};
 pub use record::{Entry, Record};
+pub use relay::{Way, relay};
 pub use release::Release;
 
 /// How long to wait for what must happen. It is far beyond what a busy emulated guest needs.

@@ -2,8 +2,6 @@
 //! and only the node says "full".
 
 use std::{
-    io::{Read, Write},
-    net::{Shutdown, TcpListener, TcpStream},
     sync::{Arc, Barrier, Mutex},
     thread,
     time::Duration,
@@ -12,7 +10,7 @@ use std::{
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Node, PATIENCE, Target},
+    harness::{self, Node, PATIENCE, Target, Way},
 };
 use kv_client::{AsyncClient, Client, Error, Transport};
 
@@ -26,29 +24,15 @@ const BRIEF: Duration = Duration::from_secs(1);
 /// Relays connections to a node. A request that writes [`KEY`] waits while `gate` is locked, as
 /// one does whose packets are lost for a time.
 fn relay(node: &Target, gate: &Arc<Mutex<()>>) -> Result<Target> {
-    let listener = TcpListener::bind("127.0.0.1:0")?;
-    let target = Target { address: listener.local_addr()?.to_string(), transport: node.transport };
-    let (address, gate) = (node.address.clone(), gate.clone());
-    let pump = |mut from: TcpStream, mut to: TcpStream, gate: Arc<Mutex<()>>| {
-        let mut buffer = [0; 4096];
-        thread::spawn(move || {
-            while let Ok(count @ 1..) = from.read(&mut buffer) {
-                if buffer[..count].windows(KEY.len()).any(|it| it == KEY.as_bytes()) {
-                    drop(gate.lock());
-                }
-                _ = to.write_all(&buffer[..count]);
+    let gate = gate.clone();
+    harness::relay(node, move || {
+        let gate = gate.clone();
+        move |way, bytes: &[u8]| {
+            if way == Way::ToNode && bytes.windows(KEY.len()).any(|it| it == KEY.as_bytes()) {
+                drop(gate.lock());
             }
-            to.shutdown(Shutdown::Both)
-        });
-    };
-    thread::spawn(move || -> std::io::Result<()> {
-        loop {
-            let (near, far) = (listener.accept()?.0, TcpStream::connect(&address)?);
-            pump(near.try_clone()?, far.try_clone()?, gate.clone());
-            pump(far, near, Arc::default());
         }
-    });
-    Ok(target)
+    })
 }
 
 /// Reads on more threads than one, so that some take a lane other than the one that wrote.

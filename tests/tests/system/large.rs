@@ -1,5 +1,9 @@
 //! Values beyond one batch, and the caller's own buffers.
 
+pub mod batches;
+mod caches;
+pub mod ranges;
+
 use std::{
     sync::atomic::{AtomicBool, Ordering},
     thread,

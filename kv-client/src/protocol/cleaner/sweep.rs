@@ -71,7 +71,8 @@ async fn move_slot(
         let mut record = section.batch.data(span).to_vec();
         has_sound_head = Header::read(&record).is_some_and(|it| it.is_sound(from));
         // If this client dies, the node keeps its segment up to the last sound record. So a
-        // damaged one is followed by a sound one that nothing names.
+        // damaged one is followed by a sound one that nothing names. That filler is not reported as garbage:
+        // cleaning would only write another, and a full store would clean for ever.
         let expiry = Record::parse(&record, from).map(|it| it.header.expiry());
         let (is_damaged, expiry) = (expiry.is_none(), expiry.unwrap_or(Moment::NEVER));
         let filler_bytes = if is_damaged { record::MIN_BYTES } else { 0 };
@@ -86,7 +87,6 @@ async fn move_slot(
             record.resize(total as usize, 0);
             let filler = Header::new(1, 0, Moment::NEVER, None);
             filler.encode(&mut record[at as usize..], b"-", b"", Version::NONE, stamp);
-            section.cx.note_garbage(target.address + at, total - bytes);
         }
         section.batch.clear();
         section.batch.write(target.address, total).copy_from_slice(&record);

@@ -93,7 +93,7 @@ impl Plan {
             segments,
             is_tight,
             old,
-            settings: Settings { serves_without_etcd: evicts && rng.bool() },
+            settings: Settings { serves_without_etcd: evicts && rng.bool(), ..Settings::default() },
             idle_after: pick(rng, &[lease / 8, 16 * lease]),
             skew: pick(rng, &[0, lease / 10, lease]),
             calm: pick(rng, &[1, 3, 8]) * lease,

@@ -5,18 +5,20 @@ use std::{io::Cursor, ops::ControlFlow, thread, time::Duration};
 use anyhow::Result;
 use farkv_tests::{
     data,
-    harness::{Cluster, Etcd, Node, eventually, programs},
+    harness::{Cluster, Etcd, Node, PATIENCE, eventually, programs},
 };
 use kv_client::{AsyncClient, Call, Client, Error, Replies, Transport};
 
 use super::steady;
-use crate::{Ended, MIB, api, scaled, value_of};
+use crate::{Ended, MIB, api, large, scaled, value_of};
 
 mod outside {
     use super::*;
 
     over!([tcp, rdma]: every_call_works_on_three_replicas);
     over!([tcp]:
+        large_values_move_together_and_a_deadline_bounds_them_all,
+        keys_with_one_hash_tag_are_lost_or_kept_together,
         a_scan_gives_each_key_once_while_nodes_come_and_go,
         a_full_cluster_refuses_keeps_all_and_goes_on_after_deletes,
         the_fullest_of_eight_nodes_is_within_15_percent_of_the_mean,
@@ -37,6 +39,9 @@ fn every_call_works_on_three_replicas(transport: Transport) -> Result<()> {
     assert_eq!(client.transport(), transport);
     round_trips_are_one_for_a_get_and_two_for_a_put(&client)?;
     large_values_and_expiry_work(&client)?;
+    if transport != Transport::Rdma {
+        large::ranges::ranges_are_slices(&client)?;
+    }
     threads_and_tasks_lose_no_increment(&client)?;
 
     let mut snapshot = Vec::new();
@@ -82,6 +87,8 @@ fn large_values_and_expiry_work(client: &Client) -> Result<()> {
         ([0, 0, 1].map(|at| Call::get_into(b"large", at..at + 1)), Replies::default());
     client.batch_into(&calls, &mut [&mut from, &mut [0; 9]], &mut replies);
     assert!(replies.get(0).is_ok() && replies.get(1).is_ok());
+    assert!(client.touch("large")? && !client.touch("absent")?);
+    assert!(client.get_range("large", 70_000..70_009)?.unwrap().value == from[70_000..70_009]);
     assert_eq!(replies.get(2), Err(&Error::BufferTooSmall { needed: 300_000, capacity: 9 }));
 
     client.with_ttl(Duration::from_secs(3600)).put("lasting", "value")?;
@@ -93,6 +100,41 @@ fn large_values_and_expiry_work(client: &Client) -> Result<()> {
     assert!(client.expire("large", Duration::from_millis(1))?);
     eventually("it has expired", || Ok(!client.contains("large")?))?;
     eventually("its segments are back", || Ok(client.node_stats()?.large_bytes == 0))
+}
+
+/// Each step of the large value would be in time, and no machine moves all of it in time.
+fn large_values_move_together_and_a_deadline_bounds_them_all(transport: Transport) -> Result<()> {
+    let cluster = Cluster::create(Etcd::start()?, transport, 2, PATIENCE)?;
+    let cluster = Cluster { node_bytes: 256 * MIB, ..cluster }.grown(2)?;
+    let client = cluster.target.client()?;
+    large::batches::move_together(&client)?;
+    let mut memory = client.register(vec![7; 128 * MIB as usize])?;
+    client.put("large", &memory)?;
+    memory.fill(0);
+    let found =
+        client.with_timeout(Duration::from_millis(5)).get_into_slices("large", &mut [&mut memory]);
+    assert!(matches!(found, Err(Error::NotApplied(_))) && memory.last() == Some(&0), "{found:?}");
+    assert!(client.get_into_slices("large", &mut [&mut memory])?.is_some() && !memory.contains(&0));
+    Ok(())
+}
+
+fn keys_with_one_hash_tag_are_lost_or_kept_together(transport: Transport) -> Result<()> {
+    let flags = ["--replicas", "1", "--hash-tags"];
+    let cluster = Cluster::create_with(Etcd::start()?, transport, &flags, PATIENCE)?;
+    let flags = ["--when-full", "evict"].map(String::from).into();
+    let mut cluster = Cluster { flags, ..cluster }.grown(3)?;
+    assert_eq!(cluster.status()?["hash_tags"], true);
+    Ended::of(cluster.target.kv().args(["cluster", "create", "--replicas", "1"]))
+        .failed_with("there already, with --hash-tags");
+    let (client, key) = (cluster.target.client()?, |chat, block| format!("kv:{{{chat}}}:{block}"));
+    (0..64 * 8).try_for_each(|it| client.put(key(it / 8, it % 8), "block").map(drop))?;
+    let mut lost = cluster.nodes.remove(0);
+    lost.process.signal(rustix::process::Signal::TERM)?;
+    lost.process.finish()?;
+    cluster.settle()?;
+    let kept = |chat| (0..8).filter(|&it| client.contains(key(chat, it)).unwrap()).count();
+    assert_eq!(std::collections::BTreeSet::from_iter((0..64).map(kept)), [0, 8].into());
+    Ok(())
 }
 
 fn threads_and_tasks_lose_no_increment(client: &Client) -> Result<()> {

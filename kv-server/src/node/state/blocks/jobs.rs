@@ -41,9 +41,7 @@ impl Blocks {
 
     pub(super) fn withdraw_from_jobs(&mut self, (id, dead): Lot) {
         for it in self.jobs.values_mut().flatten().filter(|it| it.segment == id) {
-            if !planted(Mistake::TrustOutdatedVerdict) {
-                it.set = it.set - dead;
-            }
+            it.set = it.set - dead;
         }
     }
 
@@ -140,7 +138,10 @@ impl Blocks {
         segments: &mut Segments,
     ) -> bool {
         let own = self.jobs.get(&client).into_iter().flatten().filter(|it| it.segment == id);
-        let dead = own.fold(BlockSet::NONE, |all, it| all | it.set) & set;
+        let mut dead = own.fold(BlockSet::NONE, |all, it| all | it.set) & set;
+        if planted(Mistake::TrustOutdatedVerdict) {
+            dead = set;
+        }
         if !dead.is_empty() {
             reached("blocks were found unnamed");
             self.note_dead((id, dead), segments);
