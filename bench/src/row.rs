@@ -32,6 +32,8 @@ pub enum Row {
     Large,
     /// Values of 32 MiB from Python, against redis-py and Valkey
     Python,
+    /// Batches of large values on full caches, from Python, against Mooncake Store
+    Pools,
     /// Dump and restore, against Valkey's save and load
     Snapshots,
     /// One to three replicas on tcp, and a failover

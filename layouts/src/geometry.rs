@@ -1,4 +1,4 @@
-//! Where things are in a region: header, hazard pointers, directory, reference bits, segments, then
+//! Where things are in a region: header, hazard pointers, directory, reference bytes, segments, then
 //! their table.
 
 use crate::{

@@ -24,7 +24,7 @@ pub struct Shape {
     pub fingerprint_bits: u8,
     /// The depth of the directory.
     pub depth_cap: u8,
-    /// Whether keys are evicted to make room, and so the region has reference bits.
+    /// Whether keys are evicted to make room, and so the region has reference bytes.
     pub evicts: bool,
     /// The region's format.
     pub format: Format,

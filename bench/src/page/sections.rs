@@ -10,7 +10,7 @@ use super::{
 use crate::{
     raw::{Case, Raw, Results, Run},
     row::Row,
-    rows::{cluster, instructions, large, names::*},
+    rows::{cluster, instructions, large, names::*, pools},
 };
 
 const RATE: &str = "million operations a second";
@@ -123,6 +123,23 @@ impl Page {
                      a buffer, so it does that for `GET into` too.",
                 );
                 self.bandwidth(raw, [FARKV, REDIS_PY]);
+            }
+            Row::Pools => {
+                self.say(
+                    "## Large values in a full cache\n\nEach store has 1 GiB, is full, and is called from \
+                     Python, in batches to and from one buffer. Every PUT is of a new key, and GETs go \
+                     through the newest 128 MiB. For \"each read\", every batch is read back outside the \
+                     time. Mooncake Store is on TCP with its connection pool, and has no checksums. \
+                     A put that it refuses for lack of room is made again. The bare socket and `memcpy` \
+                     move a batch as one piece.",
+                );
+                let megabytes: Metric = |run| Some(rate(run)? * count(run, "value_bytes")?);
+                let columns = each(&[ON_TCP, MOONCAKE, SOCKET, ON_SHM, MEMCPY], megabytes);
+                self.say(figures(raw, "MB a second", pools::label, &columns));
+                self.say("Presence is asked for 128 keys at a time, by a client that has seen none of them.");
+                let keys: Metric = |run| Some(count(run, "keys")? / count(run, "seconds")? / 1e6);
+                let columns = each(&[ON_TCP, MOONCAKE, ON_SHM], keys);
+                self.say(figures(raw, "million keys a second", pools::label, &columns));
             }
             Row::Snapshots => {
                 self.say(heading(

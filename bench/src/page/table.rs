@@ -62,7 +62,9 @@ pub fn figures(raw: &Raw, corner: &str, label: fn(&Case) -> String, columns: &[C
         let cells = columns.iter().map(|&(_, subject, metric)| {
             Figure::of(raw, subject, case, metric).map(|it| it.to_string()).unwrap_or_default()
         });
-        table.row([label(case)].into_iter().chain(cells));
+        if cells.clone().any(|it| !it.is_empty()) {
+            table.row([label(case)].into_iter().chain(cells));
+        }
     }
     table
 }

@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     lab::Data,
-    raw::{Case, Raw, Results},
+    raw::{Case, Raw, Results, Series},
     row::Row,
-    rows::{large, names::*},
+    rows::{large, names::*, pools},
 };
 
 #[derive(Clone, Copy)]
@@ -56,6 +56,7 @@ pub fn section(results: &Results) -> String {
     targets.round_trips();
     targets.memory();
     targets.large_values();
+    targets.full_caches();
     let Targets { table, met, all, .. } = targets;
     format!(
         "## Targets\n\n{met} of {all} are met. A figure \"÷ X\" is FarKV's throughput over X's, \
@@ -151,7 +152,7 @@ impl Targets<'_> {
 
     fn large_values(&mut self) {
         for (row, works, subjects, peer, least) in [
-            (Row::Large, &["GET", "PUT"][..], [FARKV, MEMCPY], MEMCPY, 0.7),
+            (Row::Large, &["GET", "PUT"][..], [FARKV, MEMCPY], MEMCPY, 0.8),
             (
                 Row::Python,
                 &["GET", "GET into", "PUT"],
@@ -159,8 +160,8 @@ impl Targets<'_> {
                 "redis-py, from Python",
                 5.0,
             ),
-            (Row::Rdma, &["GET"], [LARGE, BANDWIDTH], "`ib_read_bw`", 0.85),
-            (Row::Rdma, &["PUT"], [LARGE, BANDWIDTH], "`ib_write_bw`", 0.85),
+            (Row::Rdma, &["GET"], [LARGE, BANDWIDTH], "`ib_read_bw`", 0.9),
+            (Row::Rdma, &["PUT"], [LARGE, BANDWIDTH], "`ib_write_bw`", 0.9),
         ] {
             for work in works {
                 let figure = self
@@ -172,6 +173,42 @@ impl Targets<'_> {
                     &format!("{work}, 32 MiB"),
                     &format!("÷ {peer}"),
                     AtLeast(least),
+                    &[figure],
+                );
+            }
+        }
+    }
+
+    fn full_caches(&mut self) {
+        let Some(raw) = self.results.get(&Row::Pools) else { return };
+        for Series { subject, case, .. } in &raw.series {
+            let against = |peer| (format!("÷ {peer}"), ratio(raw, case, [subject, peer], rate));
+            let mut all = match (subject.as_str(), case.work.as_str()) {
+                (ON_SHM, pools::EACH_READ) => {
+                    let of = |case: &Case| Figure::of(raw, subject, case, rate);
+                    let figure = of(case).zip(of(&case.doing("PUT"))).and_then(|(a, b)| a.over(&b));
+                    vec![(("÷ with no reads".to_owned(), figure), AtLeast(0.9))]
+                }
+                (ON_TCP, pools::PRESENCE) => vec![(against(MOONCAKE), AtLeast(1.5))],
+                (ON_TCP, "GET" | "PUT") => {
+                    vec![(against(MOONCAKE), AtLeast(1.5)), (against(SOCKET), AtLeast(0.8))]
+                }
+                (ON_SHM, "GET" | "PUT") => vec![(against(MEMCPY), AtLeast(0.8))],
+                _ => Vec::new(),
+            };
+            if (subject.as_str(), case.work.as_str(), case.level) == (ON_SHM, "PUT", 256 << 10) {
+                let share: Metric =
+                    |run| Some(100.0 * run.get("node_seconds")? / run.get("client_seconds")?);
+                let what = "the node's CPU time, % of the client's".to_owned();
+                all.push(((what, Figure::of(raw, subject, case, share)), AtMost(2.0)));
+            }
+            let transport = if subject == ON_TCP { "tcp" } else { "shm" };
+            for ((what, figure), bound) in all {
+                self.add_on(
+                    transport,
+                    &format!("full cache: {}", pools::label(case)),
+                    &what,
+                    bound,
                     &[figure],
                 );
             }
@@ -231,6 +268,17 @@ impl Targets<'_> {
             Row::Memory => "all",
             _ => "shm",
         };
+        self.add_on(transport, work, what, bound, figures);
+    }
+
+    fn add_on(
+        &mut self,
+        transport: &str,
+        work: &str,
+        what: &str,
+        bound: Bound,
+        figures: &[Option<Figure>],
+    ) {
         let holding = figures.iter().map(|it| it.as_ref().map(|it| bound.holds(it.median())));
         let verdict = match holding.collect::<Option<Vec<_>>>().as_deref() {
             None => "not measured".to_owned(),

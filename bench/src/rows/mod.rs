@@ -7,6 +7,7 @@ pub mod instructions;
 pub mod large;
 mod memory;
 pub mod names;
+pub mod pools;
 mod rdma;
 mod snapshots;
 mod speed;
@@ -33,6 +34,7 @@ pub fn measure(row: Row, lab: &Lab) -> Result<()> {
         Row::Memory => memory::measure,
         Row::Large => large::shm,
         Row::Python => large::python,
+        Row::Pools => pools::measure,
         Row::Snapshots => snapshots::measure,
         Row::Cluster => cluster::measure,
         Row::Latency => curves::latency,

@@ -36,3 +36,7 @@ pub const MEMCPY: &str = "memcpy";
 pub const REDIS_PY: &str = "redis-py";
 pub const LARGE: &str = "FarKV, large values";
 pub const BANDWIDTH: &str = "perftest's bandwidth";
+pub const ON_TCP: &str = "FarKV, tcp";
+pub const ON_SHM: &str = "FarKV, shm";
+pub const MOONCAKE: &str = "Mooncake Store";
+pub const SOCKET: &str = "bare socket";

@@ -59,10 +59,37 @@ pub(super) unsafe fn stream(shared: *mut u8, own: &[u8]) {
             store(shared, &own[..head]);
             x86::stream_lines(own[head..].as_ptr(), shared.add(head), lines);
         }
+        x86::end_streams();
         done += head + 64 * lines;
     }
     // SAFETY: the rest of the caller's ranges.
     unsafe { store(shared.add(done), &own[done..]) };
+}
+
+/// Fills a long buffer that will not be read soon, without fetching its lines. `fill` is given the offset
+/// of each part in turn, and room for it that stays in the CPU's nearest cache.
+#[cfg(target_os = "linux")]
+pub(super) fn fill_past_cache<E>(
+    out: &mut [u8],
+    mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    #[cfg(target_arch = "x86_64")]
+    if out.len() >= 4096 && is_x86_feature_detected!("avx") {
+        // With a longer stage, the loads of one part no longer overlap the stores of the last.
+        let mut stage = [0; 2048];
+        let (head, rest) = out.split_at_mut(out.as_ptr().addr().wrapping_neg() % 64);
+        let (lines, tail) = rest.split_at_mut(rest.len() / 64 * 64);
+        fill(0, head)?;
+        let filled = lines.chunks_mut(stage.len()).try_fold(head.len(), |at, part| {
+            fill(at, &mut stage[..part.len()])?;
+            // SAFETY: the CPU has AVX, `part` is whole lines, and the stage is no shorter.
+            unsafe { x86::stream_lines(stage.as_ptr(), part.as_mut_ptr(), part.len() / 64) };
+            Ok(at + part.len())
+        });
+        x86::end_streams();
+        return fill(filled?, tail);
+    }
+    fill(0, out)
 }
 
 /// Starts to fetch the cache line at any address, valid or not.
@@ -154,7 +181,11 @@ mod x86 {
             }
         }
         std::arch::x86_64::_mm256_zeroupper();
-        // SAFETY: it touches no memory. Such stores are in no order with later ones until this.
+    }
+
+    /// The stores of [`stream_lines`] are in no order with later ones until this.
+    pub(super) fn end_streams() {
+        // SAFETY: it touches no memory.
         unsafe { asm!("sfence", options(nostack, preserves_flags)) };
     }
 

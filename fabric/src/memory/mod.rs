@@ -173,6 +173,19 @@ impl Region {
         Ok(())
     }
 
+    /// Like [`Self::read`], for a buffer that will not be read soon. `watch` is shown the very bytes that it gets.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn read_past_cache(
+        &self,
+        address: Address,
+        out: &mut [u8],
+        mut watch: impl FnMut(&[u8]),
+    ) -> Result<(), OutOfRange> {
+        copy::fill_past_cache(out, |at, part| {
+            self.read(address + at as u32, part).map(|()| watch(part))
+        })
+    }
+
     /// Copies into any range. Each aligned word in it is written whole.
     pub fn write(&self, address: Address, data: &[u8]) -> Result<(), OutOfRange> {
         self.check_writable(address, data.len())?;

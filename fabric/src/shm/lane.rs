@@ -27,6 +27,8 @@ use crate::{
 
 /// A copy is shown to its watcher this much at a time, while that is in the CPU's nearest caches.
 const PIECE_BYTES: usize = 16 << 10;
+/// A READ of this much bypasses those caches.
+const UNCACHED_BYTES: usize = 256 << 10;
 
 /// This process's mappings, by their node's socket and access. A new one would fault on every page again.
 /// They are weak, so that they do not keep a dead node's memory.
@@ -208,10 +210,14 @@ impl ShmLane {
             self.check_writable()?;
         }
         let (region, mut began, mut outcome) = (self.region(), false, Ok(()));
+        let is_uncached = !direct.writes() && direct.bytes() >= UNCACHED_BYTES;
         for Piece { address, buffer, range } in direct.pieces(PIECE_BYTES) {
             let span = Span { offset: 0, bytes: range.len() as u32 };
             let verb = [Verb::Write { address, span }];
             outcome = match &mut direct.buffers {
+                Buffers::Read(all) if is_uncached => {
+                    region.read_past_cache(address, &mut all[buffer][range.clone()], &mut *watcher)
+                }
                 Buffers::Read(all) => region.read(address, &mut all[buffer][range.clone()]),
                 Buffers::Write(all) => {
                     self.hazards.publish(&verb);
@@ -226,7 +232,9 @@ impl ShmLane {
                 break;
             }
             region.flush(&verb);
-            watcher(&direct.buffer(buffer)[range]);
+            if !is_uncached {
+                watcher(&direct.buffer(buffer)[range]);
+            }
         }
         if direct.writes() {
             self.hazards.clear();

@@ -1,6 +1,7 @@
 //! Lanes between a real host and its clients: what every transport promises, then what one does.
 
 mod conformance;
+mod direct;
 #[cfg(all(feature = "rdma", target_os = "linux"))]
 mod guests;
 mod harness;

@@ -19,7 +19,7 @@ use crate::harness::{
 };
 
 /// A lane whose other end the test plays.
-fn lane_and_peer() -> (AnyLane, TcpStream) {
+pub fn lane_and_peer() -> (AnyLane, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let node = listener.local_addr().unwrap();
     let client = Client { node, ..Node::start(Transport::Tcp).admit() };
@@ -43,7 +43,7 @@ fn take_request(peer: &mut TcpStream) -> Vec<u8> {
 }
 
 /// A lane to a real node on which the test sends what it likes.
-fn raw_lane(client: &Client) -> TcpStream {
+pub fn raw_lane(client: &Client) -> TcpStream {
     let opening = Opening::Lane(client.welcome.ticket, LaneRequest::Tcp);
     let (stream, ()) =
         fabric::control::open(&client.node.into(), &opening, &mut patiently()).unwrap();

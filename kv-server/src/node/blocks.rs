@@ -122,7 +122,10 @@ impl Node {
             }
             BlockFate::Moved(expiry) => (0, Some(expiry)),
             BlockFate::InDoubt => (0, None),
-            _ => return Ok(self.blocks.take_unused(lot, &mut self.segments)),
+            _ => {
+                self.blocks.take_unused(lot, &mut self.segments);
+                return Ok(());
+            }
         };
         let age = match (fate, self.job_of(client)) {
             (BlockFate::Moved(_), Some(&mut Assignment::Blocks { moved_age: Some(age), .. })) => {

@@ -11,7 +11,7 @@ use layouts::{
 use super::{
     cleaning::MOST_EVICTED,
     machine::{Action, Node, Violation},
-    state::{Urgency, Yield},
+    state::{Assignment, Urgency, Yield},
 };
 
 impl Node {
@@ -70,10 +70,13 @@ impl Node {
         client: ClientId,
         segment: SegmentId,
     ) -> Result<(), Violation> {
+        let may_spare =
+            matches!(self.job_of(client), Some(Assignment::Clean(_, Keep::ReadInPlace)));
+        may_spare.then_some(()).ok_or("it spared a segment that it was to empty")?;
         let keep = self.finish_victim(client, segment)?;
         self.segments.spare(segment);
         self.policy.note_yield(Yield::Spared, keep);
-        (keep == Keep::ReadInPlace).then_some(()).ok_or("it spared a segment that it was to empty")
+        Ok(())
     }
 
     /// Tells the clients of a cache when its time has moved on.

@@ -40,7 +40,7 @@ impl Bench {
         Self { node: Node::open(&region, geometry, LEASE, 1, Vec::new()).unwrap(), region }
     }
 
-    /// What the node does next, pings apart.
+    /// What the node does next, pings and ticks apart.
     fn tell(
         &mut self,
         client: ClientId,
@@ -49,7 +49,9 @@ impl Bench {
         messages.into_iter().for_each(|message| self.node.receive(client, message));
         self.node.step(Duration::from_millis(1));
         let mut actions = self.node.take_actions();
-        actions.retain(|action| !matches!(action, Action::Send(_, ToClient::Ping(_))));
+        actions.retain(|action| {
+            !matches!(action, Action::Send(_, ToClient::Ping(_) | ToClient::Tick(_)))
+        });
         actions
     }
 

@@ -229,7 +229,7 @@ async fn fill_and_let_expire(auditor: &Rc<Client>) -> Verdict {
     Ok(())
 }
 
-/// Gives a store that evicts twice its size, and more while a large value is left: a reference bit
+/// Gives a store that evicts twice its size, and more while a large value is left: a reference byte
 /// that is wrong gives one another life. No write may fail.
 async fn overfill(auditor: &Rc<Client>) -> Verdict {
     let (world, segment) = (&auditor.world, auditor.world.geometry.segment_bytes() as usize);

@@ -249,7 +249,7 @@ impl History {
                 let Timed { event, from, to, follows_eviction } = op;
                 (*from, *follows_eviction) =
                     (from.saturating_sub(lag + 2 * MICROSECOND), *to >= first_eviction);
-                let Event::Answered { response, saw_orphan, .. } = event else { continue };
+                let Event::Answered { request, response, saw_orphan, .. } = event else { continue };
                 (*call_time, &*response).hash(digest);
                 let seen = response.seen().map(u64::from);
                 let Some(version) = seen.filter(|it| !self.stored.contains_key(it)) else {
@@ -257,7 +257,8 @@ impl History {
                 };
                 *saw_orphan = true;
                 let (owner, value) = orphans.entry(version).or_insert((key.number, None));
-                let is_other = matches!(response, Response::Value(it, _)
+                let is_other = matches!(request, Request::Get)
+                    && matches!(response, Response::Value(it, _)
                     if *value.get_or_insert_with(|| it.clone()) != *it);
                 if *owner != key.number || is_other {
                     return Err(format!("two writes got the version {version}"));

@@ -284,7 +284,7 @@ impl Lane for SimulatedLane {
             );
             assert!(
                 world.plan.shape.evicts && touch.address < log,
-                "{touch:?} is no reference bit"
+                "{touch:?} is no reference byte"
             );
             world.region.touch(touch.address, touch.byte);
         }

@@ -40,7 +40,9 @@ impl fmt::Debug for Bytes {
 #[derive(Clone, Debug)]
 pub enum Request {
     Get,
+    GetRange(std::ops::Range<usize>),
     Contains,
+    Touch,
     Put(Bytes),
     PutIfAbsent(Bytes),
     CompareAndSwap(Version, Bytes),
@@ -59,7 +61,9 @@ impl Request {
     pub fn call<'a>(&'a self, key: &'a [u8]) -> Call<'a> {
         match self {
             Self::Get => Call::get(key),
+            Self::GetRange(range) => Call::get_range(key, range.clone()),
             Self::Contains => Call::contains(key),
+            Self::Touch => Call::touch(key),
             Self::Put(value) => Call::put(key, &value.0),
             Self::PutIfAbsent(value) => Call::put_if_absent(key, &value.0),
             Self::CompareAndSwap(version, value) => Call::compare_and_swap(key, *version, &value.0),
@@ -74,7 +78,10 @@ impl Request {
     }
 
     pub fn writes(&self) -> bool {
-        !matches!(self, Self::Get | Self::Contains | Self::Metadata)
+        !matches!(
+            self,
+            Self::Get | Self::GetRange(_) | Self::Contains | Self::Touch | Self::Metadata
+        )
     }
 
     /// Whether it stores something else in an absent key than in one that is present.
@@ -208,14 +215,20 @@ fn apply(
         (Request::Until(_, write), _) => return apply(content, write, version, life),
         (
             Request::Get
+            | Request::GetRange(_)
             | Request::Contains
+            | Request::Touch
             | Request::Metadata
             | Request::Delete
             | Request::Expire,
             None,
         ) => Response::Missing,
         (Request::Get, Some((value, it, _))) => Response::Value(value.clone(), *it),
-        (Request::Contains, Some((_, it, _))) => Response::Present(*it),
+        (Request::GetRange(range), Some((value, it, _))) => {
+            let part = value.0.iter().skip(range.start).take(range.len());
+            Response::Value(Bytes(part.copied().collect()), *it)
+        }
+        (Request::Contains | Request::Touch, Some((_, it, _))) => Response::Present(*it),
         (Request::Metadata, Some((value, it, life))) => {
             Response::Described(value.0.len(), life.0 != NEVER, *it)
         }

@@ -245,7 +245,7 @@ fn shape(rng: &mut Rng, is_smallest: bool) -> Shape {
 /// A shape with a region that has just so many segments.
 pub fn with_segments(mut shape: Shape, segments: u32) -> Shape {
     shape.region_bytes = 1 << 20;
-    // The reference bits shrink with the region, and the log then starts sooner.
+    // The reference bytes shrink with the region, and the log then starts sooner.
     for _ in 0..3 {
         let roomy = Geometry::new(shape).expect("a plan's shape is possible");
         shape.region_bytes =

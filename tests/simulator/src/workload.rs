@@ -202,7 +202,13 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
     let kind =
         load.weights.iter().position(|&it| roll.checked_sub(it).map(|it| roll = it).is_none());
     let request = match kind {
+        Some(0) if serial.is_multiple_of(4) => {
+            let most = [load.longest_value, 3 * world.plan.shape.segment_bytes as usize]
+                [usize::from(rng.bool())];
+            Request::GetRange(rng.usize(..=most / 2)..rng.usize(..=most))
+        }
         Some(0) => Request::Get,
+        Some(1) if serial.is_multiple_of(2) => Request::Touch,
         Some(1) => Request::Contains,
         Some(2) => Request::Put(value()),
         Some(3) => Request::PutIfAbsent(value()),

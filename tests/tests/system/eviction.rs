@@ -30,7 +30,7 @@ fn keys_that_another_client_reads_stay_and_the_rest_go(transport: Transport) -> 
         data::put(&writer, round * 10_000..round * 10_000 + 128, data::sized(8000))?;
     }
     assert!(!reader.contains("cold")?);
-    // A read sets a record's reference bit before it has seen the key, so a hot key may keep its
+    // A read sets a record's reference byte before it has seen the key, so a hot key may keep its
     // twin.
     let hash = |number| KeyHash::of(data::key(number).as_ref(), &geometry);
     let are_twins = |a: KeyHash, b: KeyHash| {

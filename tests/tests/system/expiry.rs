@@ -55,6 +55,9 @@ fn an_expired_key_is_absent_to_every_call(transport: Transport) -> Result<()> {
         left,
         cases.iter().flat_map(|it| &it.2[7..9]).map(String::as_bytes).collect::<Vec<_>>()
     );
+    // It has spare blocks.
+    drop(cases);
+    drop((brief, writer));
     eventually("large values are freed", || Ok(node.target.stats()?.large_bytes == 0))?;
     node.target.check()
 }

@@ -138,6 +138,16 @@ fn over_rdma_the_card_reaches_registered_memory_itself_even_in_a_new_session() -
     let first = Node::start(Transport::Rdma, 8 * MIB)?;
     let (target, client) = (first.target.clone(), first.target.client()?);
     let (mut plain, mut registered) = (vec![1; 1 << 17], client.register(vec![1; 1 << 17])?);
+    let verbs_of_least = |value: &[u8]| {
+        let mut replies = Replies::default();
+        (0..2).for_each(|_| {
+            client.batch(
+                &[Call::put(b"least", b"").parts(&Vec::from_iter(value.chunks(256)))],
+                &mut replies,
+            )
+        });
+        replies.cost(0).verbs >= 16
+    };
     let verbs = |memory: &mut [u8]| {
         let (parts, mut replies): (Vec<_>, _) = (memory.chunks(1024).collect(), Replies::default());
         client.batch(&[Call::put(b"key", b"").parts(&parts)], &mut replies);
@@ -148,6 +158,8 @@ fn over_rdma_the_card_reaches_registered_memory_itself_even_in_a_new_session() -
         [put, replies.cost(0).verbs].map(|it| it >= 128)
     };
     assert_eq!((verbs(&mut plain), verbs(&mut registered)), ([false; 2], [true; 2]));
+    let least = [&plain[..4096], &registered[..4095], &registered[..4096]];
+    assert_eq!(least.map(verbs_of_least), [false, false, true]);
     drop(first);
     let _second = Node::at(&target.address, Transport::Rdma, 8 * MIB, Duration::from_secs(3600))?;
     eventually("it connects again", || Ok(client.contains("key") == Ok(false)))?;
@@ -158,9 +170,10 @@ fn over_rdma_the_card_reaches_registered_memory_itself_even_in_a_new_session() -
 over!([shm, tcp, rdma]: nothing_writes_to_a_buffer_after_its_call_has_timed_out);
 
 fn nothing_writes_to_a_buffer_after_its_call_has_timed_out(transport: Transport) -> Result<()> {
-    let (_node, target) = shaped_node(transport, with_segments(MIB, 32 * MIB))?;
+    let bytes = scaled(transport, 48, 8) * MIB;
+    let (_node, target) = shaped_node(transport, with_segments(MIB, 4 * bytes))?;
     let client = target.client()?;
-    let mut buffer = client.register(vec![1; 8 * MIB as usize])?;
+    let mut buffer = client.register(vec![1; bytes as usize])?;
     client.put("key", &buffer)?;
     // Some of these deadlines pass in the middle of the value, however fast the machine is.
     let mut cut_short = 0;

@@ -61,7 +61,10 @@ impl Responder {
                 let region = &this.service.region;
                 is_done &= !is_suspended;
                 let received = match plan.extents[0] {
-                    _ if this.flags.revoked.load(SeqCst) => return Err(Refusal::Fenced.into()),
+                    // A refusal would say that nothing has been stored.
+                    _ if this.flags.revoked.load(SeqCst) => {
+                        return Err(io::Error::other(Refusal::Fenced).into());
+                    }
                     (address, bytes) if !early.is_empty() => {
                         let data = &this.buffer[early.clone()][..early.len().min(bytes as usize)];
                         if is_done {

@@ -43,6 +43,8 @@ pub struct Reading {
     /// It holds addresses, so it is made anew each time that the record is read.
     layout: Option<Layout>,
     summing: Option<Summing>,
+    /// Whether it has kept bytes from an earlier section. A suspension may have spoilt the last of those.
+    was_resumed: bool,
     /// For a call with no buffers: what it has taken of the window's values.
     place: Range<usize>,
     /// Where the first that it took began.
@@ -53,6 +55,14 @@ impl Reading {
     pub fn forget_layout(&mut self, keeps_bytes: bool) {
         self.layout = None;
         self.summing.take_if(|_| !keeps_bytes);
+        self.was_resumed = self.summing.is_some();
+    }
+
+    /// Takes the bytes that it must read again off the end of the window's values.
+    fn give_up_void_place(&mut self, values: &mut Vec<u8>) {
+        if self.summing.is_none() && self.place.end == values.len() {
+            values.truncate(std::mem::take(&mut self.place).start);
+        }
     }
 }
 
@@ -135,16 +145,15 @@ impl Reader<'_> {
         }
         let failed = |error| Progress::Ended(Err(error));
         let wanted = sink.wanted(self.call.kind, self.header().value_bytes()).map_err(failed)?;
-        let Reading { layout, summing, place, first_place } = &mut self.transfer.reading;
+        let Reading { layout, summing, place, first_place, .. } = &mut self.transfer.reading;
         let Layout { spread, expected, .. } = layout.as_ref().expect("it was made above");
         let (checked, values) = (spread.covering(wanted.clone()), &mut *sink.values);
         let has_buffers = self.call.kind.buffers().is_some();
         // A value grows at the end of the vector, so that each part is zeroed just before it is read.
         if !has_buffers && (summing.is_none() || place.end != values.len()) {
-            let kept = if summing.is_some() { place.clone() } else { 0..0 };
-            if place.end == values.len() {
-                values.truncate(place.start);
-            }
+            // An empty place may lie beyond the end, if another read has given its own up.
+            let kept =
+                if summing.is_some() && place.start < place.end { place.clone() } else { 0..0 };
             values.try_reserve(wanted.len()).map_err(|it| failed(Error::not_applied(it)))?;
             *place = values.len()..values.len() + kept.len();
             first_place.get_or_insert(place.start);
@@ -202,6 +211,7 @@ pub async fn read_step(
     sink: &mut Sink<'_, '_>,
 ) -> Result<(), Stop> {
     readers.sort_by_key(|it| it.call.kind.buffers().map(|it| it.range().start));
+    readers.iter_mut().for_each(|it| it.transfer.reading.give_up_void_place(sink.values));
     let mut planned = Vec::new();
     for reader in readers {
         match (!step.is_full()).then(|| reader.plan(&mut step, sink, &section.cx)) {
@@ -219,8 +229,10 @@ pub async fn read_step(
         if !share.is_none_or(|it| reader.check(it.summing, &it.sums)) {
             // The window may go on after an error, and must then read these bytes again.
             reader.transfer.reading.summing = None;
-            confirm_access(section, reader.word).await?;
-            reader.progress = reader.damaged();
+            if !std::mem::take(&mut reader.transfer.reading.was_resumed) {
+                confirm_access(section, reader.word).await?;
+                reader.progress = reader.damaged();
+            }
         } else if plan.is_last {
             reader.progress = Progress::Ended(Ok(reader.finish(&plan, sink)));
         }

@@ -22,10 +22,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The better of two heuristics, and of the `hinted` bins if they have a place for each record.
+    /// The better of two heuristics, and of the `hinted` bins with more for the records that they lack.
     /// No size may exceed `segment_bytes`.
     pub fn new(counts: &Counts, segment_bytes: u32, hinted: Option<Vec<Bin>>) -> Self {
-        let hinted = hinted.filter(|bins| covers(bins, counts, segment_bytes));
+        let hinted = hinted.and_then(|mut bins| {
+            bins.extend(pack(unplaced(&bins, counts, segment_bytes)?, segment_bytes, 0));
+            Some(bins)
+        });
         let found = [0, SEARCH_STEPS].map(|steps| pack(counts.clone(), segment_bytes, steps));
         let bins = found.into_iter().chain(hinted).min_by_key(Vec::len).unwrap_or_default();
         let mut places = BTreeMap::<_, Vec<_>>::new();
@@ -53,22 +56,26 @@ impl Plan {
     }
 }
 
-/// Whether each bin fits a segment, and each record has a place of at least its size.
-fn covers(bins: &[Bin], counts: &Counts, segment_bytes: u32) -> bool {
+/// The records that have no place of at least their size, such as a head that has gained a run. None
+/// unless each bin fits a segment.
+fn unplaced(bins: &[Bin], counts: &Counts, segment_bytes: u32) -> Option<Counts> {
     let mut surplus = BTreeMap::<u32, i128>::new();
     for bin in bins {
         let sizes = bin.iter().map(|(&bytes, &count)| u128::from(bytes) * u128::from(count));
         if sizes.sum::<u128>() > segment_bytes.into() {
-            return false;
+            return None;
         }
         bin.iter().for_each(|(&it, &count)| *surplus.entry(it).or_default() += i128::from(count));
     }
     counts.iter().for_each(|(&it, &count)| *surplus.entry(it).or_default() -= i128::from(count));
-    let mut spare = 0;
-    surplus.values().rev().all(|it| {
-        spare += it;
-        spare >= 0
-    })
+    let (mut spare, mut unplaced) = (0, Counts::new());
+    for (&bytes, count) in surplus.iter().rev() {
+        spare += count;
+        if spare < 0 {
+            unplaced.insert(bytes, -std::mem::take(&mut spare) as u64);
+        }
+    }
+    Some(unplaced)
 }
 
 /// Fills one bin after another around the largest record left. With no `steps` this is first-fit
@@ -149,11 +156,14 @@ mod tests {
             *counts.entry(if bytes == 300 { 299 } else { bytes }).or_default() += 1;
         }
         assert!(bins_taken(&counts, None) > 100);
-        assert_eq!(bins_taken(&counts, Some(bins)), 100);
+        assert_eq!(bins_taken(&counts, Some(bins.clone())), 100);
+        *counts.entry(480).or_default() -= 1;
+        counts.insert(496, 1);
+        assert_eq!(bins_taken(&counts, Some(bins)), 101, "one record has grown");
     }
 
     #[test]
-    fn a_hint_that_lacks_a_place_or_overfills_a_segment_is_ignored() {
+    fn a_hint_that_lacks_a_place_or_overfills_a_segment_does_no_harm() {
         let counts = Counts::from([(600, 3)]);
         for hint in [vec![Bin::from([(600, 3)])], vec![Bin::from([(600, 1), (400, 1)]); 2]] {
             assert_eq!(bins_taken(&counts, Some(hint)), 3);

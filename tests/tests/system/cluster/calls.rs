@@ -107,6 +107,8 @@ fn large_values_move_together_and_a_deadline_bounds_them_all(transport: Transpor
     let cluster = Cluster::create(Etcd::start()?, transport, 2, PATIENCE)?;
     let cluster = Cluster { node_bytes: 256 * MIB, ..cluster }.grown(2)?;
     let client = cluster.target.client()?;
+    // New keys of one window would vie for the empty slots of so small an index.
+    data::put(&client, 0..32, data::sized(1))?;
     large::batches::move_together(&client)?;
     let mut memory = client.register(vec![7; 128 * MIB as usize])?;
     client.put("large", &memory)?;

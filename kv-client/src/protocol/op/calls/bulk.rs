@@ -135,7 +135,7 @@ impl<M: CallMachine> Calls<'_, '_, '_, M> {
         // Reads of one key may share their range.
         for same in ranges.chunk_by_mut(|a, b| a == b) {
             let (old, new) = (same[0].clone(), end..end + same[0].len());
-            if old != new {
+            if old != new && !old.is_empty() {
                 self.sink.values.copy_within(old, end);
             }
             end = new.end;
