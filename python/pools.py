@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import functools
 import importlib
 import itertools
 import json
@@ -56,7 +57,7 @@ class Store(Protocol):
 
 class FarKV:
     def __init__(self, address: str, transport: Literal["shm", "tcp"]) -> None:
-        self.connect = lambda: farkv.Client(address, transport=transport, timeout=60)
+        self.connect = functools.partial(farkv.Client, address, transport=transport, timeout=60)
         self.client, self.buffer = self.connect(), memory(BUFFER_BYTES)
         self.parts = {
             size: [self.buffer[at * size : (at + 1) * size] for at in range(count)]
@@ -252,7 +253,11 @@ def start_stores(stack: ExitStack, kv_server: str) -> tuple[dict[str, Store], in
     os.environ |= {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "GLOG_minloglevel": "3"}
     package = Path(importlib.import_module("mooncake").__path__[0])
     # With its default lease of 10 s, all that a run has read would block eviction in the next.
-    master = ["-rpc_address=127.0.0.1", "-enable_metric_reporting=false", "-default_kv_lease_ttl=500"]
+    master = [
+        "-rpc_address=127.0.0.1",
+        "-enable_metric_reporting=false",
+        "-default_kv_lease_ttl=500",
+    ]
     start(stack, package / "mooncake_master", *master)
     flags = f"--size {STORE_BYTES} --format 2 --when-full evict --transport shm,tcp --log warn"
     node = start(stack, kv_server, *flags.split())
@@ -286,8 +291,14 @@ def main() -> None:
                     store = stores[name]
                     report(name, work, size, runs.run(store, work, size))
                     if work == "PUT" and isinstance(store, FarKV):
-                        report(name, "PUT, each read", size, runs.run(store, "PUT, each read", size))
-                    if work == "GET" and size == min(BATCHES) and isinstance(store, FarKV | Mooncake):
+                        report(
+                            name, "PUT, each read", size, runs.run(store, "PUT, each read", size)
+                        )
+                    if (
+                        work == "GET"
+                        and size == min(BATCHES)
+                        and isinstance(store, FarKV | Mooncake)
+                    ):
                         report(name, "presence", size, runs.presence(store, size))
 
 

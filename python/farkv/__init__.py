@@ -2,6 +2,7 @@
 
 from farkv._asyncio import AsyncClient
 from farkv._client import Client
+from farkv._completions import Completion, CompletionQueue
 from farkv._native import VERSION as _VERSION
 from farkv._native import Call, Metadata, Registration
 from farkv._node import Node
@@ -29,6 +30,8 @@ __all__ = [
     "Call",
     "Client",
     "ClosedError",
+    "Completion",
+    "CompletionQueue",
     "CorruptError",
     "DeniedError",
     "FarKVError",

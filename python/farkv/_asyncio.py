@@ -49,10 +49,14 @@ class AsyncClient(Connected):
     ) -> int | None:
         return await self._one(Call.get_into(key, buffer), timeout)
 
-    async def get_range(self, key: Key, start: int, end: int | None = None, *, timeout: Time | None = None) -> bytes | None:
+    async def get_range(
+        self, key: Key, start: int, end: int | None = None, *, timeout: Time | None = None
+    ) -> bytes | None:
         return await self._one(Call.get_range(key, start, end), timeout)
 
-    async def get_range_into(self, key: Key, start: int, buffer: Buffers, *, timeout: Time | None = None) -> int | None:
+    async def get_range_into(
+        self, key: Key, start: int, buffer: Buffers, *, timeout: Time | None = None
+    ) -> int | None:
         return await self._one(Call.get_range_into(key, start, buffer), timeout)
 
     async def touch(self, key: Key, *, timeout: Time | None = None) -> bool:
@@ -70,7 +74,13 @@ class AsyncClient(Connected):
         return await self._one(Call.put(key, value, ttl=ttl), timeout)
 
     async def put_if_absent(
-        self, key: Key, value: Buffers, *, ttl: Time | None = None, touch: bool = False, timeout: Time | None = None
+        self,
+        key: Key,
+        value: Buffers,
+        *,
+        ttl: Time | None = None,
+        touch: bool = False,
+        timeout: Time | None = None,
     ) -> int | None:
         return await self._one(Call.put_if_absent(key, value, ttl=ttl, touch=touch), timeout)
 
@@ -125,10 +135,14 @@ class AsyncClient(Connected):
         results = await self._perform(list(calls), timeout)
         return results if return_exceptions else [unwrap(result) for result in results]
 
-    async def count_leading(self, keys: Iterable[Key], *, touch: bool = False, timeout: Time | None = None) -> int:
+    async def count_leading(
+        self, keys: Iterable[Key], *, touch: bool = False, timeout: Time | None = None
+    ) -> int:
         count = 0
         for some in in_lists(keys):
-            found = await finish((await self._connected()).submit_count_leading(some, touch, timeout))
+            found = await finish(
+                (await self._connected()).submit_count_leading(some, touch, timeout)
+            )
             count += found
             if found < len(some):
                 break

@@ -1,9 +1,11 @@
 """The blocking client."""
 
+import ctypes
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self, overload
 
+from farkv._completions import CompletionQueue
 from farkv._native import Call, Metadata, Registration
 from farkv._shared import Connected, T, in_lists, unwrap
 from farkv._types import Buffer, Buffers, Key, Time
@@ -43,11 +45,15 @@ class Client(Connected):
         """
         return self._one(Call.get_into(key, buffer), timeout)
 
-    def get_range(self, key: Key, start: int, end: int | None = None, *, timeout: Time | None = None) -> bytes | None:
+    def get_range(
+        self, key: Key, start: int, end: int | None = None, *, timeout: Time | None = None
+    ) -> bytes | None:
         """What `value[start:end]` would be, or None if the key is absent. Neither is negative."""
         return self._one(Call.get_range(key, start, end), timeout)
 
-    def get_range_into(self, key: Key, start: int, buffer: Buffers, *, timeout: Time | None = None) -> int | None:
+    def get_range_into(
+        self, key: Key, start: int, buffer: Buffers, *, timeout: Time | None = None
+    ) -> int | None:
         """Like `get_into`, for as many bytes from `start` on as the buffer holds."""
         return self._one(Call.get_range_into(key, start, buffer), timeout)
 
@@ -73,7 +79,13 @@ class Client(Connected):
         return self._one(Call.put(key, value, ttl=ttl), timeout)
 
     def put_if_absent(
-        self, key: Key, value: Buffers, *, ttl: Time | None = None, touch: bool = False, timeout: Time | None = None
+        self,
+        key: Key,
+        value: Buffers,
+        *,
+        ttl: Time | None = None,
+        touch: bool = False,
+        timeout: Time | None = None,
     ) -> int | None:
         """Stores the value if the key is absent. Returns its version, or else None.
 
@@ -140,7 +152,9 @@ class Client(Connected):
         results = self._connection.perform(list(calls), timeout)
         return results if return_exceptions else [unwrap(result) for result in results]
 
-    def count_leading(self, keys: Iterable[Key], *, touch: bool = False, timeout: Time | None = None) -> int:
+    def count_leading(
+        self, keys: Iterable[Key], *, touch: bool = False, timeout: Time | None = None
+    ) -> int:
         """How many keys are present before the first that is not. `touch` touches those."""
         count = 0
         for some in in_lists(keys):
@@ -174,6 +188,23 @@ class Client(Connected):
         On rdma, values of 4 KiB or more then go to and from any part of it with no copy.
         """
         return self._connection.register(buffer, timeout)
+
+    def register_pointer(
+        self, address: int, size: int, *, timeout: Time | None = None
+    ) -> Registration:
+        """Like `register`, for memory that Python has no object for.
+
+        Nothing checks the address. The memory must last until the registration is closed and
+        every call on it has ended.
+        """
+        if address <= 0 or size < 0:
+            raise ValueError(f"there cannot be {size} bytes at address {address:#x}")
+        memory = memoryview((ctypes.c_ubyte * size).from_address(address))
+        return self.register(memory, timeout=timeout)
+
+    def completion_queue(self) -> CompletionQueue:
+        """A new queue, for batches that are submitted and later collected."""
+        return CompletionQueue(self._connection)
 
     def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
         """The figures of `kv stats`, such as keys, bytes and hit rate. It reads the whole index."""

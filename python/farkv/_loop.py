@@ -18,7 +18,7 @@ class _Waiters:
         loop.add_reader(self.wakeup.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for token in self.wakeup.take():
+        for token, _ in self.wakeup.take():
             future = self.futures.pop(token, None)
             if future is not None and not future.done():
                 future.set_result(None)

@@ -2,7 +2,7 @@ from collections.abc import Sequence
 from types import GenericAlias
 from typing import Any, Final, Generic, Self, TypeVar, final
 
-from farkv._types import Buffer, Buffers, Key, Time
+from farkv._types import Buffer, Buffers, Key, Numbers, Time
 
 __all__ = [
     "VERSION",
@@ -52,7 +52,32 @@ class Call(Generic[_T_co]):
     @staticmethod
     def put(key: Key, value: Buffers, *, ttl: Time | None = None) -> Call[int]: ...
     @staticmethod
-    def put_if_absent(key: Key, value: Buffers, *, ttl: Time | None = None, touch: bool = False) -> Call[int | None]: ...
+    def put_if_absent(
+        key: Key, value: Buffers, *, ttl: Time | None = None, touch: bool = False
+    ) -> Call[int | None]: ...
+    @staticmethod
+    def get_into_many(
+        keys: Sequence[Key], buffer: Buffers, offsets: Numbers, sizes: Numbers
+    ) -> list[Call[int | None]]: ...
+    @staticmethod
+    def put_many(
+        keys: Sequence[Key],
+        buffer: Buffers,
+        offsets: Numbers,
+        sizes: Numbers,
+        *,
+        ttl: Time | None = None,
+    ) -> list[Call[int]]: ...
+    @staticmethod
+    def put_if_absent_many(
+        keys: Sequence[Key],
+        buffer: Buffers,
+        offsets: Numbers,
+        sizes: Numbers,
+        *,
+        ttl: Time | None = None,
+        touch: bool = False,
+    ) -> list[Call[int | None]]: ...
     @staticmethod
     def compare_and_swap(
         key: Key, version: int, value: Buffers, *, ttl: Time | None = None
@@ -88,7 +113,8 @@ class Registration:
 @final
 class WakeupFd:
     def fileno(self) -> int: ...
-    def take(self) -> list[int]: ...
+    def ring(self) -> None: ...
+    def take(self) -> list[tuple[int, float]]: ...
 
 @final
 class Pending(Generic[_T_co]):
@@ -116,7 +142,9 @@ class Connection:
         self, calls: Sequence[Call[_T_co]], timeout: Time | None
     ) -> Pending[list[_T_co | Exception]]: ...
     def count_leading(self, keys: Sequence[Key], touches: bool, timeout: Time | None) -> int: ...
-    def submit_count_leading(self, keys: Sequence[Key], touches: bool, timeout: Time | None) -> Pending[int]: ...
+    def submit_count_leading(
+        self, keys: Sequence[Key], touches: bool, timeout: Time | None
+    ) -> Pending[int]: ...
     def register(self, buffer: Buffer, timeout: Time | None) -> Registration: ...
     def scan(self, prefix: Key, timeout: Time | None) -> Keys: ...
     def delete_prefix(self, prefix: Key, timeout: Time | None) -> int: ...

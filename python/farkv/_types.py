@@ -5,6 +5,8 @@ from datetime import timedelta
 from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias
 
+from farkv._native import Registration
+
 
 class _Buffer(Protocol):
     def __buffer__(self, flags: int, /) -> memoryview: ...
@@ -16,8 +18,9 @@ class _Tensor(Protocol):
 
 
 Key: TypeAlias = bytes | bytearray | str
-Buffer: TypeAlias = _Buffer | _Tensor
+Buffer: TypeAlias = _Buffer | _Tensor | Registration
 Buffers: TypeAlias = Buffer | Sequence[Buffer]
+Numbers: TypeAlias = Sequence[int] | _Buffer | _Tensor
 Path: TypeAlias = str | PathLike[str]
 Time: TypeAlias = float | timedelta
 Transport: TypeAlias = Literal["auto", "rdma", "shm", "tcp"]

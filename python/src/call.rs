@@ -14,6 +14,7 @@ use crate::{
     borrows::Borrow,
     errors::exception,
     memory::{Access, Memory, slices},
+    parts::{Numbers, cut},
     settings::duration,
 };
 
@@ -64,6 +65,10 @@ pub enum Kind {
 impl Kind {
     fn fills(self) -> bool {
         matches!(self, Self::GetInto | Self::GetRangeInto(_))
+    }
+
+    fn access(self) -> Access {
+        if self.fills() { Access::Write } else { Access::Read }
     }
 }
 
@@ -201,10 +206,22 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 impl Call {
     fn new(kind: Kind, key: Key, memory: Option<Any>, ttl: Option<Any>) -> PyResult<Self> {
-        let access = if kind.fills() { Access::Write } else { Access::Read };
-        let memory = memory.map_or(Ok(Vec::new()), |it| Memory::all(it, access))?;
+        let memory = memory.map_or(Ok(Vec::new()), |it| Memory::all(it, kind.access()))?;
         let ttl = ttl.map(|it| duration("ttl", it)).transpose()?;
         Ok(Self(Arc::new(Arguments { kind, key: key.0, memory, ttl })))
+    }
+
+    fn many(
+        kind: Kind,
+        keys: Vec<Key>,
+        buffer: Any,
+        arrays: (Numbers, Numbers),
+        ttl: Option<Any>,
+    ) -> PyResult<Vec<Self>> {
+        let ttl = ttl.map(|it| duration("ttl", it)).transpose()?;
+        let values = cut(buffer, kind.access(), arrays, keys.len())?;
+        let call = |(Key(key), memory)| Self(Arc::new(Arguments { kind, key, memory, ttl }));
+        Ok(keys.into_iter().zip(values).map(call).collect())
     }
 }
 
@@ -261,6 +278,45 @@ impl Call {
     #[pyo3(signature = (key, value, *, ttl=None, touch=false))]
     fn put_if_absent(key: Key, value: Any, ttl: Option<Any>, touch: bool) -> PyResult<Self> {
         Self::new(if touch { Kind::PutOrTouch } else { Kind::PutIfAbsent }, key, Some(value), ttl)
+    }
+
+    /// A `get_into` for each key. Each has the same number of parts, which lie at these offsets of the buffer.
+    #[staticmethod]
+    fn get_into_many(
+        keys: Vec<Key>,
+        buffer: Any,
+        offsets: Numbers,
+        sizes: Numbers,
+    ) -> PyResult<Vec<Self>> {
+        Self::many(Kind::GetInto, keys, buffer, (offsets, sizes), None)
+    }
+
+    /// Likewise a `put` for each key.
+    #[staticmethod]
+    #[pyo3(signature = (keys, buffer, offsets, sizes, *, ttl=None))]
+    fn put_many(
+        keys: Vec<Key>,
+        buffer: Any,
+        offsets: Numbers,
+        sizes: Numbers,
+        ttl: Option<Any>,
+    ) -> PyResult<Vec<Self>> {
+        Self::many(Kind::Put, keys, buffer, (offsets, sizes), ttl)
+    }
+
+    /// Likewise a `put_if_absent` for each key.
+    #[staticmethod]
+    #[pyo3(signature = (keys, buffer, offsets, sizes, *, ttl=None, touch=false))]
+    fn put_if_absent_many(
+        keys: Vec<Key>,
+        buffer: Any,
+        offsets: Numbers,
+        sizes: Numbers,
+        ttl: Option<Any>,
+        touch: bool,
+    ) -> PyResult<Vec<Self>> {
+        let kind = if touch { Kind::PutOrTouch } else { Kind::PutIfAbsent };
+        Self::many(kind, keys, buffer, (offsets, sizes), ttl)
     }
 
     #[staticmethod]

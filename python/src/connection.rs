@@ -6,7 +6,7 @@ use std::{
 };
 
 use kv_client::{
-    AsyncClient, Client, Deletion, Error, Options, Registered, Scan,
+    AsyncClient, Client, Deletion, Error, Options, Scan,
     metrics::{Histogram, Metrics},
 };
 use pyo3::{
@@ -24,6 +24,7 @@ use crate::{
     local::{Local, lock},
     memory::{Access, Memory, new_bytes, slices},
     prefix::Prefix,
+    registration::Registration,
     settings::{Timeout, options},
     wakeup::{Finish, Pending},
 };
@@ -246,8 +247,8 @@ impl Connection {
         timeout: Option<Timeout>,
     ) -> PyResult<Registration> {
         let memory = Memory::new(buffer, Access::Write)?;
-        let registered = self.run(py, timeout, |client| client.register(memory))?;
-        Ok(Registration(Mutex::new(Some(registered))))
+        let registered = self.run(py, timeout, |client| client.register(memory.clone()))?;
+        Ok(Registration::new(registered, memory))
     }
 
     fn scan(&self, py: Python<'_>, prefix: Key, timeout: Option<Timeout>) -> PyResult<Keys> {
@@ -288,28 +289,6 @@ impl Connection {
     fn stats(&self, py: Python<'_>, timeout: Option<Timeout>) -> PyResult<String> {
         Ok(serde_json::to_string(&self.run(py, timeout, Client::stats)?)
             .expect("figures have a form in JSON"))
-    }
-}
-
-/// Keeps memory registered until it is closed or collected.
-#[pyclass(frozen, module = "farkv")]
-pub struct Registration(Mutex<Option<Registered>>);
-
-#[pymethods]
-impl Registration {
-    /// Unpins the memory. Calls on it go on working, with a copy.
-    fn close(&self) {
-        let taken = lock(&self.0).take();
-        drop(taken);
-    }
-
-    fn __enter__(this: PyRef<'_, Self>) -> PyRef<'_, Self> {
-        this
-    }
-
-    #[pyo3(signature = (*_details))]
-    fn __exit__(&self, _details: &Bound<'_, PyAny>) {
-        self.close();
     }
 }
 

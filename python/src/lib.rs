@@ -8,7 +8,9 @@ mod interrupt;
 mod local;
 mod memory;
 mod node;
+mod parts;
 mod prefix;
+mod registration;
 mod settings;
 mod wakeup;
 
@@ -17,8 +19,9 @@ mod _native {
     #[pymodule_export]
     use crate::{
         call::{Call, Metadata},
-        connection::{Connection, Keys, Registration},
+        connection::{Connection, Keys},
         node::Server,
+        registration::Registration,
         wakeup::{Pending, WakeupFd},
     };
 

@@ -11,6 +11,7 @@ use std::{
     ops::Range,
     ptr::{self, NonNull},
     slice,
+    sync::Arc,
 };
 
 use dlpark::{
@@ -26,7 +27,7 @@ use pyo3::{
     types::{PyBytes, PyList, PyString, PyTuple},
 };
 
-use crate::borrows::Borrow;
+use crate::{borrows::Borrow, registration::Registration};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -34,12 +35,13 @@ pub enum Access {
     Write,
 }
 
+#[derive(Clone)]
 pub struct Memory {
     start: NonNull<u8>,
     bytes: usize,
     access: Access,
     /// While this lasts, the exporter neither frees nor moves the bytes.
-    _export: Box<dyn Send + Sync>,
+    _export: Arc<dyn Send + Sync>,
 }
 
 // SAFETY: the export is `Send` and `Sync`, and the bytes belong to no thread.
@@ -57,6 +59,9 @@ impl Memory {
     }
 
     pub fn new(object: &Bound<'_, PyAny>, access: Access) -> PyResult<Self> {
+        if let Ok(registration) = object.cast::<Registration>() {
+            return Ok(Self { access, ..registration.get().memory()? });
+        }
         let export = Export::new(object)?;
         if !export.is_contiguous {
             return Err(PyBufferError::new_err(
@@ -71,7 +76,17 @@ impl Memory {
             None if export.bytes == 0 => NonNull::dangling(),
             None => return Err(PyBufferError::new_err("the buffer has a shape but no memory")),
         };
-        Ok(Self { start, bytes: export.bytes, access, _export: export.owner })
+        Ok(Self { start, bytes: export.bytes, access, _export: export.owner.into() })
+    }
+
+    /// Some of its bytes, if it has them.
+    pub fn part(&self, offset: usize, bytes: usize) -> Option<Self> {
+        offset.checked_add(bytes).filter(|&end| end <= self.bytes)?;
+        Some(Self {
+            start: self.start.map_addr(|it| it.saturating_add(offset)),
+            bytes,
+            ..self.clone()
+        })
     }
 
     pub fn addresses(&self) -> Range<usize> {

@@ -1,4 +1,4 @@
-//! Lets an asyncio loop wait for Rust futures. No other thread ever needs the GIL for it.
+//! Lets an asyncio loop, or any other, wait for Rust futures. No other thread ever needs the GIL for it.
 
 use std::{
     io::{Read, Write},
@@ -6,6 +6,7 @@ use std::{
     pin::Pin,
     sync::{Arc, Mutex},
     task::{Context, Poll, Wake, Waker},
+    time::Instant,
 };
 
 use pyo3::prelude::*;
@@ -15,10 +16,17 @@ use crate::{
     local::{Local, lock},
 };
 
-/// The tokens of woken futures, and the socket to which the first of them writes a byte.
+/// The tokens of woken futures with their times, and the socket that the first of them writes to.
 struct WakeupQueue {
-    woken: Mutex<Vec<u64>>,
+    woken: Mutex<Vec<(u64, Instant)>>,
     socket: UnixStream,
+}
+
+impl WakeupQueue {
+    /// It writes what an eventfd would give, for loops that read their descriptors as such.
+    fn ring(&self) {
+        _ = (&self.socket).write(&1u64.to_ne_bytes());
+    }
 }
 
 /// A descriptor that becomes readable when futures are worth polling again.
@@ -41,10 +49,15 @@ impl WakeupFd {
         self.socket.as_raw_fd()
     }
 
-    /// The tokens of the futures that have been woken.
-    fn take(&self) -> Vec<u64> {
-        _ = (&self.socket).read(&mut [0; 64]);
-        std::mem::take(&mut lock(&self.queue.woken))
+    fn ring(&self) {
+        self.queue.ring();
+    }
+
+    /// The tokens of the futures that have been woken, each with the seconds since then.
+    fn take(&self) -> Vec<(u64, f64)> {
+        _ = (&self.socket).read(&mut [0; 4096]);
+        let woken = std::mem::take(&mut *lock(&self.queue.woken));
+        woken.into_iter().map(|(token, at)| (token, at.elapsed().as_secs_f64())).collect()
     }
 }
 
@@ -53,9 +66,9 @@ struct TokenWaker(Arc<WakeupQueue>, u64);
 impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
         let mut woken = lock(&self.0.woken);
-        woken.push(self.1);
+        woken.push((self.1, Instant::now()));
         if woken.len() == 1 {
-            _ = (&self.0.socket).write(&[0]);
+            self.0.ring();
         }
     }
 }

@@ -183,7 +183,9 @@ def test_a_range_is_a_slice_of_the_value(client):
 def test_each_way_to_touch_keeps_a_key_in_a_cache(transport):
     keys, value = ["touched", "counted", "refused", "asked"], bytes(100_000)
     with (
-        farkv.Node("16MiB", format=2, when_full="evict", transports=[transport], lease=3600) as node,
+        farkv.Node(
+            "16MiB", format=2, when_full="evict", transports=[transport], lease=3600
+        ) as node,
         farkv.Client(node.address, transport=transport, timeout=120) as client,
     ):
         client.batch(farkv.Call.put(key, value) for key in keys)

@@ -4,12 +4,13 @@ import asyncio
 import os
 import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
 
 import farkv
+from farkv._engines import Cache, Task
 
 PROGRAMS = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[2] / "target")) / "debug"
 
@@ -28,8 +29,29 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(tmp_path, eventually):
-    etcd, keys = free_address(), [str(number) for number in range(64)]
+@pytest.fixture
+def etcd(tmp_path):
+    etcd = free_address()
+    urls = [f"--{name}-client-urls=http://{etcd}" for name in ("listen", "advertise")]
+    peer = f"--listen-peer-urls=http://{free_address()}"
+    with running("etcd", f"--data-dir={tmp_path}/etcd", peer, *urls):
+        yield etcd
+
+
+def test_an_engine_gives_memory_to_a_cluster(etcd, eventually):
+    address, task = f"etcd://{etcd}/pool", Task("store", ["key"], [memoryview(bytes(100_000))])
+    create = [PROGRAMS / "kv", "--server", address, "cluster", "create", "--replicas", "1"]
+    eventually(lambda: subprocess.run(create, check=False, capture_output=True).returncode == 0)
+    with closing(
+        Cache("test", {"server": address, "node": {"size": "16MiB", "lease": 3600}})
+    ) as cache:
+        eventually(lambda: cache.run(task).successes == [True])
+        with farkv.Client(address, timeout=120) as client:
+            assert (client.contains("key"), client.stats()["when_full"]) == (True, "evict")
+
+
+def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(etcd, eventually):
+    keys = [str(number) for number in range(64)]
     address = f"etcd://{etcd}/pool"
 
     def kv(*words):
@@ -41,9 +63,6 @@ def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(tmp_path, eventual
         return len(lines) == 4 and lines[0].startswith(b"healthy")
 
     with ExitStack() as stack:
-        urls = [f"--{name}-client-urls=http://{etcd}" for name in ("listen", "advertise")]
-        peer = f"--listen-peer-urls=http://{free_address()}"
-        stack.enter_context(running("etcd", f"--data-dir={tmp_path}/etcd", peer, *urls))
         eventually(lambda: kv("cluster", "create", "--replicas", "1").returncode == 0)
         flags = f"--listen 127.0.0.1:0 --size 16MiB --lease 1h --etcd {etcd} --cluster pool".split()
         program = stack.enter_context(running(PROGRAMS / "kv-server", *flags))

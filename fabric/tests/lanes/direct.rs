@@ -23,8 +23,8 @@ fn copy(
     deadline: &mut Deadline,
 ) -> Result<Vec<u8>, LaneError> {
     let mut shown = Vec::new();
-    let copied = now(lane.run_direct(&mut direct, &mut |it| shown.extend_from_slice(it), deadline));
-    copied.expect("the lane reaches any buffer").map(|()| shown)
+    let mut copying = lane.begin_copy(&mut direct, deadline).expect("the lane reaches any buffer");
+    copying.advance(&mut |it| shown.extend_from_slice(it), deadline).map(|()| shown)
 }
 
 #[test]

@@ -210,7 +210,9 @@ impl Node {
         let listener = Some(thread::spawn(move || {
             for mut stream in socket.incoming().map(Result::unwrap) {
                 let Opening::Lane(ticket, request) = greet(&mut stream) else { return };
-                theirs.lock().unwrap().open_lane(ticket, request, Stream::new(stream).unwrap());
+                let mut stream = Stream::new(stream).unwrap();
+                stream.settle(Greeting::ours().first_chunk().unwrap()).unwrap();
+                theirs.lock().unwrap().open_lane(ticket, request, stream);
             }
         }));
         Ok(Self { region, address, transport, host, wakes, clients: AtomicU64::new(1), listener })

@@ -1,6 +1,7 @@
 //! The calls on a whole store, as a cluster carries them out: node by node.
 
 use fabric::interrupt;
+use layouts::index::KeyHash;
 use membership::{Location, Registry};
 
 use super::{CheckReport, Stats};
@@ -8,10 +9,14 @@ use crate::{
     Call, Client, Damage, Error, Options, Replies,
     cluster::{
         ClusterClient,
-        protocol::{Role, compare},
+        protocol::{Role, compare, insist},
     },
-    protocol::{engine::WINDOW, inspect::Export, op::Outcome},
-    runtime::block_on,
+    protocol::{
+        engine::WINDOW,
+        inspect::{Audit, Depth, Export, audit_page},
+        op::Outcome,
+    },
+    runtime::{Figures, LaneWorker, block_on},
     types::Kind,
 };
 
@@ -38,23 +43,25 @@ impl Client {
             .map(move |it| Ok((it.clone(), Self::connect_with(&it, options.clone())?)))
     }
 
-    pub(super) fn cluster_usage(&self, cluster: &ClusterClient) -> Result<Stats, Error> {
-        let (map, mut sum) = (cluster.map(), Stats::default());
-        for node in self.each_node() {
-            let mut it = node?.1.usage()?;
-            it.node.clients = it.node.clients.saturating_sub(1);
-            sum.index_load += it.index_load * it.index_bytes as f64;
-            sum.keys += it.keys;
-            sum.live_bytes += it.live_bytes;
-            sum.index_bytes += it.index_bytes;
-            sum.dead_bytes += it.dead_bytes;
-            sum.free_bytes += it.free_bytes;
-            sum.node.add(&it.node);
+    pub(super) fn stats_of_cluster(&self, cluster: &ClusterClient) -> Result<Stats, Error> {
+        let (map, mut nodes) = (cluster.map(), Vec::new());
+        let transport = &mut cluster.for_call(self.timeout);
+        for node in map.nodes.iter().filter(|it| it.is_up) {
+            let (mut audit, mut cursor) = (Audit::default(), Some(KeyHash(0)));
+            while let Some(hash) = cursor {
+                let count = async |it: &mut LaneWorker| {
+                    audit_page(it, hash, Depth::Count, &mut audit).await
+                };
+                cursor = block_on(insist(transport, (&map, node.id), count))?;
+            }
+            let figures = block_on(insist(transport, (&map, node.id), Figures::ask))?;
+            nodes.push((audit, figures.map_or_else(|| self.old_figures(&node.address), Ok)?));
         }
+        let mut sum = Stats::of(map.evicts(), &nodes);
         let served = || map.placements.iter().filter(|it| !map.is_lost(it));
         let copies = served().map(|it| u64::from(it.members)).sum::<u64>().max(1);
         sum.keys = (u128::from(sum.keys) * served().count() as u128 / u128::from(copies)) as u64;
-        Ok(Stats { index_load: sum.index_load / sum.index_bytes.max(1) as f64, ..sum })
+        Ok(sum)
     }
 
     pub(super) fn check_cluster(&self, cluster: &ClusterClient) -> Result<CheckReport, Error> {

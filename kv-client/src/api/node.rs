@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use super::route::Route;
 use crate::{
     Client, Error, Options,
-    runtime::{Dialler, NodeClient, reach},
+    runtime::{NodeClient, reach},
 };
 
 impl Client {
@@ -70,13 +70,21 @@ impl Client {
     ) -> Result<T, Error> {
         self.check_process()?;
         self.route.check_up()?;
-        let Dialler { options, .. } = self.route.dialler();
         self.route.addresses().iter().try_fold(T::default(), |mut sum, address| {
-            let deadline = &mut Deadline::after(self.timeout);
-            let (_, (_, answer)) =
-                reach(address, options, deadline, |node, it| open(node, opening, it))?;
-            add(&mut sum, &answer);
+            add(&mut sum, &self.ask(address, opening)?);
             Ok(sum)
         })
+    }
+
+    pub(super) fn ask<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        opening: &Opening,
+    ) -> Result<T, Error> {
+        let (options, deadline) =
+            (&self.route.dialler().options, &mut Deadline::after(self.timeout));
+        let (_, (_, answer)) =
+            reach(address, options, deadline, |node, it| open(node, opening, it))?;
+        Ok(answer)
     }
 }

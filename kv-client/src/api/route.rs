@@ -299,10 +299,10 @@ impl Client {
     pub(super) fn dispatch_stats(&self) -> Result<Stats, Error> {
         self.check_process()?;
         match self.route.target()? {
-            Target::Node(_) => self.complete(self.usage()?),
+            Target::Node(_) => self.stats_of_node(),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => {
-                cluster.across_maps(self.timeout, || self.complete(self.cluster_usage(cluster)?))
+                cluster.across_maps(self.timeout, || self.stats_of_cluster(cluster))
             }
         }
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use crate::{
     Client, Error,
     protocol::inspect::{Audit, Depth},
-    runtime::reach,
+    runtime::{Figures, block_on, reach},
 };
 
 /// A store's figures. While clients write they are approximate. A cluster counts each key once, and
@@ -83,6 +83,49 @@ fn releases(profiles: &[Profile]) -> Option<String> {
     (!versions.is_empty()).then(|| versions.join(", "))
 }
 
+impl Stats {
+    /// The sum for some nodes. It counts every copy of a key.
+    pub(super) fn of(evicts: bool, nodes: &[(Audit, Figures)]) -> Self {
+        let when_full = if evicts { Policy::Evict } else { Policy::Refuse };
+        let (mut sum, mut slots) = (Self { when_full, ..Self::default() }, 0);
+        for (audit, Figures { stats: node, metrics, .. }) in nodes {
+            let live_bytes = audit.live_bytes + node.large_bytes;
+            let needed = live_bytes + audit.index_bytes;
+            let all_bytes = node.segments.saturating_mul(node.segment_bytes);
+            slots += audit.slots;
+            sum.keys += audit.keys;
+            sum.live_bytes += live_bytes;
+            sum.index_bytes += audit.index_bytes;
+            sum.dead_bytes += node.used_bytes.saturating_sub(needed);
+            sum.free_bytes += all_bytes.saturating_sub(needed.max(node.used_bytes));
+            sum.node.add(node);
+            for (labels, series) in
+                metrics.series.iter().filter(|it| it.0.operation == Operation::Get)
+            {
+                match labels.outcome {
+                    Outcome::Ok => sum.hits = sum.hits.saturating_add(series.calls),
+                    Outcome::Miss => sum.misses = sum.misses.saturating_add(series.calls),
+                    _ => {}
+                }
+            }
+        }
+        let profiles: Option<Vec<_>> = nodes.iter().map(|it| it.1.profile.clone()).collect();
+        let (profiles, gets) = (profiles.unwrap_or_default(), sum.hits as f64 + sum.misses as f64);
+        Self {
+            index_load: sum.keys as f64 / slots.max(1) as f64,
+            hit_rate: (gets > 0.0).then(|| sum.hits as f64 / gets),
+            version: releases(&profiles),
+            formats: Vec::from_iter(BTreeSet::from_iter(profiles.iter().map(|it| it.format))),
+            uptime_seconds: profiles
+                .iter()
+                .map(|it| it.uptime_micros)
+                .min()
+                .map(|it| it as f64 / 1e6),
+            ..sum
+        }
+    }
+}
+
 impl Client {
     /// For `kv doctor`: [`Stats::version`], without reading the index.
     #[doc(hidden)]
@@ -91,59 +134,26 @@ impl Client {
     }
 
     /// Counts keys and bytes, and asks each node for its figures. It reads the whole index, about 12
-    /// bytes a key, and no record.
+    /// bytes a key, and no record. It opens no connection of its own, except to a node of release 0.1.
     pub fn stats(&self) -> Result<Stats, Error> {
         self.dispatch_stats()
     }
 
-    /// One node's keys and bytes, which are the figures that add up over a cluster.
-    pub(super) fn usage(&self) -> Result<Stats, Error> {
-        let Audit { keys, live_bytes, index_bytes, slots, .. } =
-            self.audit(Depth::Count, |_| {})?;
-        let node = self.node_stats()?;
-        let live_bytes = live_bytes + node.large_bytes;
-        let dead_bytes = node.used_bytes.saturating_sub(live_bytes + index_bytes);
-        let all_bytes = node.segments.saturating_mul(node.segment_bytes);
-        let free_bytes = all_bytes.saturating_sub(live_bytes + index_bytes + dead_bytes);
-        let index_load = keys as f64 / slots as f64;
-        Ok(Stats {
-            keys,
-            live_bytes,
-            index_bytes,
-            dead_bytes,
-            free_bytes,
-            index_load,
-            node,
-            ..Stats::default()
-        })
+    pub(super) fn stats_of_node(&self) -> Result<Stats, Error> {
+        let audit = self.audit(Depth::Count, |_| {})?;
+        let (evicts, figures) = self.with_worker(|it| {
+            Ok((it.session().geometry.shape().evicts, block_on(Figures::ask(it))?))
+        })?;
+        let figures =
+            figures.map_or_else(|| self.old_figures(&self.route.dialler().address), Ok)?;
+        Ok(Stats::of(evicts, &[(audit, figures)]))
     }
 
-    /// Adds the other figures.
-    pub(super) fn complete(&self, usage: Stats) -> Result<Stats, Error> {
-        let series = self.node_metrics()?.series;
-        let [hits, misses] = [Outcome::Ok, Outcome::Miss].map(|outcome| {
-            let gets = series
-                .iter()
-                .filter(|(it, _)| (it.operation, it.outcome) == (Operation::Get, outcome));
-            gets.fold(0, |sum, (_, it)| it.calls.saturating_add(sum))
-        });
-        let gets = hits as f64 + misses as f64;
-        let evicts = self.with_worker(|it| Ok(it.session().geometry.shape().evicts))?;
-        let profiles = self.profiles()?.unwrap_or_default();
-        Ok(Stats {
-            hits,
-            misses,
-            hit_rate: (gets > 0.0).then(|| hits as f64 / gets),
-            when_full: if evicts { Policy::Evict } else { Policy::Refuse },
-            version: releases(&profiles),
-            formats: Vec::from_iter(BTreeSet::from_iter(profiles.iter().map(|it| it.format))),
-            uptime_seconds: profiles
-                .iter()
-                .map(|it| it.uptime_micros)
-                .min()
-                .map(|it| it as f64 / 1e6),
-            ..usage
-        })
+    /// Those of a node of wire protocol 1, which gives each on a connection of its own.
+    pub(super) fn old_figures(&self, address: &str) -> Result<Figures, Error> {
+        let (stats, metrics) =
+            (self.ask(address, &Opening::Stats)?, self.ask(address, &Opening::Metrics)?);
+        Ok(Figures { stats, metrics, profile: None })
     }
 
     /// That of every node, or none if any node is too old to give one.

@@ -11,7 +11,7 @@ use fabric::{Deadline, control::Stream, interrupt};
 use layouts::control::{Ticket, ToNode};
 use rustix::event::PollFlags;
 
-use super::{meters::Meters, router::Router};
+use super::{figures::Inquiries, meters::Meters, router::Router};
 use crate::{
     Error, Options,
     state::{Session, lock},
@@ -31,6 +31,7 @@ pub struct Connection {
     pub ticket: Ticket,
     pub router: Router,
     pub meters: Arc<Meters>,
+    pub inquiries: Inquiries,
     /// Why the cleaner could not start, if it last could not.
     pub cleaners_failure: Mutex<Option<Error>>,
     unsent: Mutex<Vec<u8>>,
@@ -57,6 +58,7 @@ impl Connection {
             ticket,
             router,
             meters,
+            inquiries: Inquiries::default(),
             cleaners_failure: Mutex::default(),
             unsent: Mutex::default(),
             has_cleaner: Mutex::new(false),

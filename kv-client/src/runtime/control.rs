@@ -91,6 +91,7 @@ fn receive(connection: &Arc<Connection>, pool: &Arc<LanePool>, messages: Vec<ToC
     for message in messages {
         match message {
             ToClient::Card(card) => connection.router.learn_card(card),
+            ToClient::Figures(number, figures) => connection.inquiries.answer(number, *figures),
             // Some nodes suspend a lane by destroying it, which an idle lane must learn before it posts.
             ToClient::Suspended => {
                 connection.router.revise();

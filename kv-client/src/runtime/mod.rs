@@ -10,6 +10,7 @@ mod backoff;
 mod connection;
 mod control;
 mod dial;
+mod figures;
 mod health;
 mod hot_keys;
 mod lag;
@@ -31,6 +32,7 @@ pub use self::{
     address::reach,
     backoff::Loss,
     dial::Dialler,
+    figures::Figures,
     health::Health,
     metering::Stopwatch,
     node::NodeClient,

@@ -214,7 +214,7 @@ impl Session {
                 map.enter(number)
             }
             // It concerns the transport alone.
-            ToClient::Card(_) => true,
+            ToClient::Card(_) | ToClient::Figures(..) => true,
             // The goodbye has given it back.
             ToClient::Job(_) if *has_said_goodbye => true,
             ToClient::Job(Job::Clean(victims, _))

@@ -56,7 +56,7 @@ impl Node {
                 member.acknowledged = self.retirements.epoch;
                 member.discharge(Duty::Acknowledge);
             }
-            ToNode::Report(_) => {}
+            ToNode::Report(_) | ToNode::AskFigures(_) => {}
             ToNode::LeftMap | ToNode::EnterMap(_) if !member.is_replica => {
                 return Err("it spoke of a map, and is no client of a cluster");
             }

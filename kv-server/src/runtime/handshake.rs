@@ -111,13 +111,18 @@ impl EventLoop {
         while let Some(arrival) = connection.arrival(&mut self.scratch, &mut turn)? {
             match arrival {
                 Arrival::Messages(client, messages) => {
+                    let mut asked = None;
                     for message in messages {
                         match message {
+                            ToNode::AskFigures(number) => asked = Some(number),
                             ToNode::Report(news) => self.metrics.add(&news),
                             message => self.node.receive(client, message),
                         }
                     }
-                    continue;
+                    let Some(number) = asked else { continue };
+                    let figures = (self.stats(), self.metrics.clone(), self.profile());
+                    let answer = [ToClient::Figures(number, figures.into())];
+                    connection.stream.version().encode_messages(&answer, &mut connection.output);
                 }
                 Arrival::Request(request) => {
                     (connection.output, connection.stage) = (self.respond(request), Stage::Answered)

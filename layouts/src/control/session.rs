@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::{NodeStats, Profile};
 use crate::{
     Epoch, Expiries, Moment, Run, SegmentId, Version, index::KeyHash, metrics::Metrics,
     rdma::CardState, references::Tick,
@@ -259,6 +260,8 @@ pub enum ToNode {
     Verified(BlockVerdict),
     /// This victim stays as it is, and its records count as unread.
     Spared(SegmentId),
+    /// Asks for the node's figures. A session numbers these upwards.
+    AskFigures(u64),
 }
 
 /// What a node tells a client.
@@ -294,4 +297,6 @@ pub enum ToClient {
     Blocks { request: u64, runs: Vec<Run> },
     /// The time of a store that evicts.
     Tick(Tick),
+    /// Answers [`ToNode::AskFigures`] with this number, and all before it.
+    Figures(u64, Box<(NodeStats, Metrics, Profile)>),
 }

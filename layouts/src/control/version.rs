@@ -19,7 +19,7 @@ impl WireVersion {
     pub const V1: Self = Self(1);
     /// Adds [`Opening::Profile`], [`Opening::Maps`],
     /// [`ToClient::Card`], [`LaneRequest::RdmaOfClass`], and the messages
-    /// that name a client, suspend it, take its session from one map to the next, and deal with blocks.
+    /// that name a client, suspend it, take its session from one map to the next, deal with blocks, and ask for figures.
     pub const V2: Self = Self(2);
     /// The oldest that this build speaks.
     pub const OLDEST: Self = Self::V1;
@@ -85,7 +85,7 @@ impl Message for ToNode {
             | Goodbye
             | Report(_) => WireVersion::V1,
             LeftMap | EnterMap(_) => WireVersion::V2,
-            Identify { .. } | WasRefused | Resume { .. } => WireVersion::V2,
+            Identify { .. } | AskFigures(_) | WasRefused | Resume { .. } => WireVersion::V2,
             RequestBlocks(_) | Blocks(..) | Verified(_) | Spared(_) => WireVersion::V2,
         }
     }
@@ -106,7 +106,7 @@ impl Message for ToClient {
             | Recall
             | Job(_)
             | Outdated => WireVersion::V1,
-            Card(_) | EnteredMap(_) => WireVersion::V2,
+            Card(_) | EnteredMap(_) | Figures(..) => WireVersion::V2,
             Suspended | Resumed { .. } => WireVersion::V2,
         }
     }

@@ -40,6 +40,7 @@ mod eviction;
 mod expiry;
 mod failing_fast;
 mod fencing;
+mod figures;
 mod formats;
 mod hot_keys;
 mod large;

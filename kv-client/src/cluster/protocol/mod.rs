@@ -20,6 +20,6 @@ mod window;
 
 pub use doubts::Doubts;
 pub use listing::Listing;
-pub use pass::{Role, compare, reconcile};
+pub use pass::{Role, compare, insist, reconcile};
 pub use transport::{ReplicaTransport, find_unchanged};
 pub use window::run_replicated;

@@ -10,7 +10,7 @@ use super::{listing::page, task::Purpose, transport::ReplicaTransport, window::r
 use crate::{
     Call, Error,
     protocol::{
-        engine::WINDOW,
+        engine::{Stop, WINDOW, Worker},
         op::{CallResult, Outcome, Sink, run_calls},
     },
     types::Kind,
@@ -44,6 +44,24 @@ async fn walk<F: ReplicaTransport>(
         }
     }
     Ok(())
+}
+
+/// Does some work on a node, with the whole deadline, and again while the node cannot be reached. Fails once
+/// the map is another.
+pub async fn insist<F: ReplicaTransport, T>(
+    transport: &mut F,
+    (map, id): (&membership::Map, NodeId),
+    mut work: impl AsyncFnMut(&mut Worker<F::Lane>) -> Result<T, Stop>,
+) -> Result<T, Error> {
+    transport.renew_deadline();
+    loop {
+        let node = map.find(id).filter(|_| transport.map().number == map.number);
+        let node = node.ok_or_else(|| Error::not_applied("the cluster's map has changed"))?;
+        match transport.with_worker(node, &mut work).await {
+            Err(Error::NotApplied(_)) if !transport.is_late() => transport.pause().await,
+            result => return result,
+        }
+    }
 }
 
 /// Makes a window of calls of one kind on a single node.

@@ -280,6 +280,7 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
         "to-node.identify",
         vec![ToNode::Identify { process_id: 300, program: "kv".into() }],
     );
+    samples.frame("to-node.ask-figures", vec![ToNode::AskFigures(300)]);
     samples.frame("to-node.was-refused", vec![ToNode::WasRefused]);
     samples.frame("to-node.resume", vec![ToNode::Resume { is_set_back: true }]);
     let mut list = Vec::new();
@@ -309,6 +310,7 @@ fn every_message_that_protocol_2_adds_keeps_its_bytes() {
         ("to-client.resumed", "07000000010aac02010709"),
         ("to-client.suspended", "020000000109"),
         ("to-node.identify", "070000000110ac02026b76"),
+        ("to-node.ask-figures", "040000000117ac02"),
         ("to-node.resume", "03000000011201"),
         ("to-node.was-refused", "020000000111"),
         ("to-node.enter-map", "04000000010fac02"),
