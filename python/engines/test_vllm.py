@@ -27,7 +27,7 @@ class Job(TransferJob):
 
 
 @contextmanager
-def tier(settings, memory, dtype="bfloat16"):
+def tier(settings, memory, dtype="bfloat16", layout="LBHNC"):
     """vLLM makes its specification only in a running engine, so this has just the fields that are read."""
     parallel = Fields(
         tp_size=1, pp_size=1, pcp_size=1, dcp_size=1, rank=0, is_parallelism_agnostic=False
@@ -37,6 +37,7 @@ def tier(settings, memory, dtype="bfloat16"):
         cache=Fields(tokens_per_hash=16),
         groups=[],
         parallel=parallel,
+        kv_cache_layout=layout,
         canonical_layout=False,
         replicated_layout=False,
     )
@@ -85,8 +86,9 @@ def test_another_process_loads_the_chunks(settings):
         it.submit_load(Job(KEYS, [], has_room=False))
         assert finish(it).success
         it.on_request_finished(REQUEST)
-    with tier(settings, memory, "float16") as it:
-        assert not any(hits(it))
+    for change in ({"dtype": "float16"}, {"layout": "LBNHC"}):
+        with tier(settings, memory, **change) as it:
+            assert not any(hits(it))
 
 
 def test_a_chunk_that_has_gone_since_its_look_up_becomes_a_miss(settings, node):

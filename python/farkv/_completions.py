@@ -34,7 +34,8 @@ class CompletionQueue:
     """
 
     def __init__(self, connection: Connection) -> None:
-        self._connection, self._wakeup, self._lock = connection, WakeupFd(), threading.Lock()
+        self._connection, self._lock = connection, threading.Lock()
+        self._wakeup = WakeupFd(always_rings=True)
         self._numbers = itertools.count()
         self._running: dict[int, _Batch] = {}
         self._ended: list[Completion] = []

@@ -12,7 +12,7 @@ class _Waiters:
     """One loop's tasks that wait for a call."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.wakeup = WakeupFd()
+        self.wakeup = WakeupFd(always_rings=False)
         self.tokens = count()
         self.futures: dict[int, asyncio.Future[None]] = {}
         loop.add_reader(self.wakeup.fileno(), self._wake)

@@ -1,7 +1,6 @@
 """FarKV as an L2 adapter of LMCache. docs/engines.md says how to name it."""
 
 import functools
-import threading
 from itertools import compress
 from typing import Any, cast
 
@@ -27,20 +26,19 @@ class Adapter(L2AdapterInterface):
         self._cache = Cache("lmcache", settings)
         if l1_memory_desc is not None:
             self._cache.register(l1_memory_desc.ptr, l1_memory_desc.size)
-        self._stores, self._lookups, self._loads = (TaskQueue(self._cache) for _ in range(3))
-        # LMCache's keys lack the layout. This has the latest of each model and group.
-        self._layouts: dict[tuple[str, int], object] = {}
+        self._stores, self._lookups, self._loads = (
+            TaskQueue[list[ObjectKey]](self._cache) for _ in range(3)
+        )
+        # LMCache's keys lack the layout, and a touch or a delete comes with none.
+        self._layouts: dict[tuple[str, int, int], object] = {}
         self._prefix = functools.lru_cache(4096)(self._cache.prefix)
-        self._storing: dict[int, list[ObjectKey]] = {}
-        self._loading: dict[int, list[ObjectKey]] = {}
-        # A task can end before its keys have been noted.
-        self._lock = threading.Lock()
 
     def _name(self, key: ObjectKey, shapes: Any = None, dtypes: Any = None) -> str:
-        group = key.model_name, key.object_group_id
+        owner = key.model_name, key.object_group_id, key.kv_rank
+        layout = (tuple(map(tuple, shapes)), tuple(dtypes)) if shapes else self._layouts.get(owner)
         if shapes:
-            self._layouts[group] = tuple(map(tuple, shapes)), tuple(dtypes)
-        prefix = self._prefix(*group, key.cache_salt, self._layouts.get(group))
+            self._layouts[owner] = layout
+        prefix = self._prefix(key.model_name, key.object_group_id, key.cache_salt, layout)
         return f"{prefix}{key.kv_rank:x}/{key.chunk_hash.hex()}"
 
     def _transfer(self, kind: Kind, keys: list[ObjectKey], objects: list[MemoryObj]) -> Task:
@@ -60,20 +58,15 @@ class Adapter(L2AdapterInterface):
         return self._loads.fileno()
 
     def submit_store_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
-        with self._lock:
-            number = self._stores.submit(self._transfer("store", keys, objects))
-            self._storing[number] = list(keys)
-        return number
+        return self._stores.submit(self._transfer("store", keys, objects), list(keys))
 
     def pop_completed_store_tasks(self) -> dict[int, L2StoreResult]:
-        with self._lock:
-            ended = [(*it, self._storing.pop(it[0])) for it in self._stores.pop_all().items()]
-        for _, (successes, moved, _), keys in ended:
-            if any(successes):
-                self._notify_keys_stored(
-                    [*compress(keys, successes)], [*compress(moved, successes)]
-                )
-        return {number: L2StoreResult(all(it.successes), sum(it.moved)) for number, it, _ in ended}
+        results = {}
+        for number, ((successes, moved, _), keys) in self._stores.pop_all().items():
+            if stored := list(compress(keys, successes)):
+                self._notify_keys_stored(stored, list(compress(moved, successes)))
+            results[number] = L2StoreResult(all(successes), sum(moved))
+        return results
 
     def submit_lookup_and_lock_task(
         self, keys: list[ObjectKey], group_layout_descs: dict[int, Any]
@@ -84,24 +77,23 @@ class Adapter(L2AdapterInterface):
             task = Task(
                 "look_up", [self._name(it, *layouts.get(it.object_group_id, ())) for it in keys]
             )
-        return self._lookups.submit(task)
+        return self._lookups.submit(task, [])
 
     def query_lookup_and_lock_result(self, task_id: int) -> Bitmap | None:
-        outcome = self._lookups.pop(task_id)
-        return None if outcome is None else _bitmap(outcome)
+        found = self._lookups.pop(task_id)
+        return None if found is None else _bitmap(found[0])
 
     def submit_unlock(self, keys: list[ObjectKey]) -> None:
         """A touch ends by itself."""
 
     def submit_load_task(self, keys: list[ObjectKey], objects: list[MemoryObj]) -> int:
-        number = self._loads.submit(self._transfer("load", keys, objects))
-        self._loading[number] = list(keys)
-        return number
+        return self._loads.submit(self._transfer("load", keys, objects), list(keys))
 
     def query_load_result(self, task_id: int) -> Bitmap | None:
-        if (outcome := self._loads.pop(task_id)) is None:
+        if (found := self._loads.pop(task_id)) is None:
             return None
-        if loaded := list(compress(self._loading.pop(task_id), outcome.successes)):
+        outcome, keys = found
+        if loaded := list(compress(keys, outcome.successes)):
             self._notify_keys_accessed(loaded)
         return _bitmap(outcome)
 

@@ -41,6 +41,8 @@ class Storage(HiCacheStorage):
         self._cache = Cache("sglang", with_nearest_card(own, _gpu()))
         self._config, self._model, self._metrics = config, config.model_name or "", StorageMetrics()
         self._pools: dict[str, Pool] = {}
+        # With context parallelism the ranks' pages may differ, so one cannot write for all.
+        self.requires_rank_local_backup = config.attn_cp_size > 1
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -61,7 +63,9 @@ class Storage(HiCacheStorage):
         )
         # One rank writes what all have alike, and the others must find it.
         is_shared = it.is_rank_replicated and name != PoolName.MAMBA and not is_draft
-        rank = None if is_shared else (it.tp_rank, it.tp_size)
+        rank = (
+            None if is_shared and not self.requires_rank_local_backup else (it.tp_rank, it.tp_size)
+        )
         shard = (it.pp_rank, it.pp_size, it.attn_cp_rank, it.attn_cp_size, it.dcp_rank, it.dcp_size)
         self._pools[str(name)] = Pool(self._cache, host, self._model, (str(name), rank, shard))
 

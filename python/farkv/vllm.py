@@ -50,20 +50,20 @@ class Tier(SecondaryTierManager):
     ) -> None:
         super().__init__(offloading_spec, parent_ctx, tier_type, backpressure_detector, access_mode)
         self.locality = Locality(locality) if locality else Locality.REMOTE
-        # This is vLLM's own list of what makes stored blocks differ.
+        # This is vLLM's own list of what makes stored blocks differ. It lacks the order of their bytes.
         layout = FileMapper.from_offloading_spec(
             "", offloading_spec, offloading_spec.blocks_per_chunk, parallel_agnostic=True
         )
         fields = layout.get_run_config()
         self._cache = Cache("vllm", settings)
-        traits = json.dumps(fields, sort_keys=True), layout.rank, self.block_size_bytes
+        order = str(offloading_spec.config.kv_cache_layout)
+        traits = json.dumps(fields, sort_keys=True), order, layout.rank, self.block_size_bytes
         self._lookups = _Lookups(
             tier_type, self._cache, self._cache.prefix(fields["model_name"], *traits)
         )
         view = np.frombuffer(parent_ctx.kv_view, np.uint8)
         self._memory = self._cache.register(view.ctypes.data, view.nbytes)
-        self._tasks = TaskQueue(self._cache)
-        self._jobs: dict[int, tuple[int, Kind, Collection[OffloadKey]]] = {}
+        self._tasks = TaskQueue[tuple[int, Kind, list[OffloadKey]]](self._cache)
 
     def lookup(self, key: OffloadKey, req_context: ReqContext) -> LookupResult:
         found = self._lookups.lookup(key, req_context)
@@ -78,8 +78,7 @@ class Tier(SecondaryTierManager):
     def _submit(self, kind: Kind, job_id: int, keys: Collection[OffloadKey], chunks: Any) -> None:
         size = self.block_size_bytes
         parts = Parts(self._memory, np.asarray(chunks, np.int64) * size, [size] * len(keys), size)
-        number = self._tasks.submit(Task(kind, self._lookups.names(keys), parts))
-        self._jobs[number] = job_id, kind, list(keys)
+        self._tasks.submit(Task(kind, self._lookups.names(keys), parts), (job_id, kind, list(keys)))
 
     def submit_store(self, job_metadata: TransferJob) -> None:
         self._submit("store", job_metadata.job_id, job_metadata.keys, job_metadata.chunk_ids)
@@ -93,8 +92,7 @@ class Tier(SecondaryTierManager):
 
     def get_finished_jobs(self) -> list[JobResult]:
         results = []
-        for number, (successes, moved, seconds) in self._tasks.pop_all().items():
-            job_id, kind, keys = self._jobs.pop(number)
+        for (successes, moved, seconds), (job_id, kind, keys) in self._tasks.pop_all().values():
             done, result = list(compress(keys, successes)), JobResult(job_id, all(successes))
             result.transfer_time, result.transfer_bytes = seconds, sum(moved)
             if kind == "store":
@@ -107,7 +105,7 @@ class Tier(SecondaryTierManager):
         return results
 
     def has_pending_work(self) -> bool:
-        return bool(self._jobs)
+        return bool(self._tasks)
 
     def on_request_finished(self, req_context: ReqContext) -> None:
         self._lookups.cleanup(req_context.req_id)

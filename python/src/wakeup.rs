@@ -20,6 +20,8 @@ use crate::{
 struct WakeupQueue {
     woken: Mutex<Vec<(u64, Instant)>>,
     socket: UnixStream,
+    /// Whether every one writes. A loop that reads the descriptor itself may leave tokens untaken.
+    always_rings: bool,
 }
 
 impl WakeupQueue {
@@ -39,10 +41,13 @@ pub struct WakeupFd {
 #[pymethods]
 impl WakeupFd {
     #[new]
-    fn new() -> PyResult<Self> {
+    fn new(always_rings: bool) -> PyResult<Self> {
         let (socket, other) = UnixStream::pair()?;
         [&socket, &other].iter().try_for_each(|it| it.set_nonblocking(true))?;
-        Ok(Self { queue: Arc::new(WakeupQueue { woken: Mutex::default(), socket: other }), socket })
+        Ok(Self {
+            queue: Arc::new(WakeupQueue { woken: Mutex::default(), socket: other, always_rings }),
+            socket,
+        })
     }
 
     fn fileno(&self) -> i32 {
@@ -67,7 +72,7 @@ impl Wake for TokenWaker {
     fn wake(self: Arc<Self>) {
         let mut woken = lock(&self.0.woken);
         woken.push((self.1, Instant::now()));
-        if woken.len() == 1 {
+        if woken.len() == 1 || self.0.always_rings {
             self.0.ring();
         }
     }

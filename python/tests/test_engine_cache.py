@@ -1,6 +1,7 @@
 """What the adapters for LLM engines share. python/engines tests the adapters themselves."""
 
 import os
+import select
 import socket
 from contextlib import closing
 
@@ -37,10 +38,10 @@ def test_blocks_go_to_and_from_registered_memory_and_are_sent_once(cache):
     def run(kind, keys, first):
         offsets = first + 4096 * np.arange(20 * len(keys))[::-1]
         number = queue.submit(
-            Task(kind, keys, Parts(registered, offsets, [4096] * len(offsets), BLOCK_BYTES))
+            Task(kind, keys, Parts(registered, offsets, [4096] * len(offsets), BLOCK_BYTES)), None
         )
         queue.drain()
-        return queue.pop(number)[:2]
+        return queue.pop(number)[0][:2]
 
     assert run("store", KEYS, 0) == ([True] * 2, [BLOCK_BYTES] * 2)
     assert run("store", KEYS, 0) == ([True] * 2, [0] * 2)
@@ -48,6 +49,18 @@ def test_blocks_go_to_and_from_registered_memory_and_are_sent_once(cache):
     assert run("load", KEYS, 2 * BLOCK_BYTES) == ([True] * 2, [BLOCK_BYTES] * 2)
     assert (memory[: 2 * BLOCK_BYTES] == memory[2 * BLOCK_BYTES :]).all()
     assert run("load", KEYS, 3 * BLOCK_BYTES) == ([False] * 2, [0] * 2)
+
+
+def test_a_task_that_is_given_up_neither_silences_the_descriptor_nor_keeps_it_ringing(cache):
+    queue = TaskQueue(cache)
+    for _ in range(3):
+        number = queue.submit(Task("look_up", KEYS), None)
+        assert select.select([queue], [], [], 120)[0]
+        os.eventfd_read(queue.fileno())
+    queue.drain()
+    assert queue.pop(number)[0].successes == [False, False]
+    assert queue.pop(number) is None
+    assert not select.select([queue], [], [], 0)[0]
 
 
 @pytest.mark.parametrize("size", [BLOCK_BYTES - 1, BLOCK_BYTES + 1])

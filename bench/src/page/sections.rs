@@ -129,7 +129,7 @@ impl Page {
                     "## Large values in a full cache\n\nEach store has 1 GiB, is full, and is called from \
                      Python, in batches to and from one buffer. Every PUT is of a new key, and GETs go \
                      through the newest 128 MiB. For \"each read\", every batch is read back outside the \
-                     time. Mooncake Store is on TCP with its connection pool, and has no checksums. \
+                     time. Mooncake Store is on TCP with its connection pool, and its checksums off. \
                      A put that it refuses for lack of room is made again. The bare socket and `memcpy` \
                      move a batch as one piece.",
                 );

@@ -11,7 +11,17 @@ from farkv._engines import Cache, Kind, Outcome, Parts, Task
 
 # In these, with `layer_first`, each part of a page directly follows that part of the page before.
 _REGULAR_POOLS = ("MHATokenToKVPoolHost", "MLATokenToKVPoolHost")
-_TRAITS = ("layout", "dtype", "page_size", "layer_num", "head_num", "head_dim", "v_head_dim")
+_TRAITS = (
+    "layout",
+    "dtype",
+    "temporal_dtype",
+    "page_size",
+    "start_layer",
+    "layer_num",
+    "head_num",
+    "head_dim",
+    "v_head_dim",
+)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
