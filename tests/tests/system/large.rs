@@ -170,7 +170,7 @@ fn over_rdma_the_card_reaches_registered_memory_itself_even_in_a_new_session() -
 over!([shm, tcp, rdma]: nothing_writes_to_a_buffer_after_its_call_has_timed_out);
 
 fn nothing_writes_to_a_buffer_after_its_call_has_timed_out(transport: Transport) -> Result<()> {
-    let bytes = scaled(transport, 48, 8) * MIB;
+    let bytes = scaled(transport, 48, 24) * MIB;
     let (_node, target) = shaped_node(transport, with_segments(MIB, 4 * bytes))?;
     let client = target.client()?;
     let mut buffer = client.register(vec![1; bytes as usize])?;

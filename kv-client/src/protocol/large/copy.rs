@@ -7,15 +7,16 @@ use layouts::Address;
 use crate::protocol::engine::{Pinned, SessionLane, Stop};
 
 /// Carries out a copy, whose WRITEs start on words and may spoil the rest of their last. A batch carries
-/// no more than `batch_bytes` of it, since a card pins that much. Returns the round trips.
+/// no more than `batch_bytes` of it, since a card pins that much. Returns the round trips of
+/// the batches, or none if it went directly.
 pub async fn copy(
     section: &mut Pinned<impl SessionLane>,
     mut direct: Direct<'_, '_>,
     batch_bytes: u32,
     watcher: &mut Watcher<'_>,
-) -> Result<u64, Stop> {
+) -> Result<Option<u64>, Stop> {
     if section.copy_directly(&mut direct, watcher).await? {
-        return Ok(1);
+        return Ok(None);
     }
     let cut = |&(address, bytes): &(Address, u32)| {
         let starts = (0..bytes).step_by(batch_bytes as usize);
@@ -32,7 +33,7 @@ pub async fn copy(
         section.deadline.remaining().ok_or(Stop::TimedOut)?;
         round_trips += through_batch(section, own, (&mut direct, &mut pieces), watcher).await?;
     }
-    Ok(round_trips)
+    Ok(Some(round_trips))
 }
 
 /// Moves some extents, whose pieces come next, with one verb for each.

@@ -40,6 +40,8 @@ pub struct Share {
     pub cost: Cost,
     spread: Arc<Spread>,
     end: usize,
+    /// In how many pieces its bytes were shown.
+    pieces: u64,
 }
 
 #[derive(Debug)]
@@ -87,7 +89,16 @@ impl Step {
         if bytes > 0 {
             let (cost, end) = (Cost::new(0, own.len() as u64, bytes as u64), start + bytes);
             let (summing, spread) = (summing.clone(), spread.clone());
-            self.shares.push(Share { call, part, summing, sums: Vec::new(), cost, spread, end });
+            self.shares.push(Share {
+                call,
+                part,
+                summing,
+                sums: Vec::new(),
+                cost,
+                spread,
+                end,
+                pieces: 0,
+            });
         }
         start..start + bytes
     }
@@ -103,7 +114,8 @@ impl Step {
         let batch_bytes = BATCH_BYTES[usize::from(shares.iter().any(|it| it.call != first.call))];
         let watcher = &mut |mut bytes: &[u8]| {
             while !bytes.is_empty() {
-                let Share { summing, sums, spread, end, .. } = &mut shares[current];
+                let Share { summing, sums, spread, end, pieces, .. } = &mut shares[current];
+                *pieces += 1;
                 let own;
                 (own, bytes) = bytes.split_at(bytes.len().min(*end - summing.at));
                 summing.add(own, spread, sums);
@@ -111,10 +123,15 @@ impl Step {
             }
         };
         let direct = Direct { extents: &extents, buffers };
-        let round_trips = copy(section, direct, batch_bytes, watcher).await?;
+        let is_registered = section.are_registered(direct.buffers());
+        let batches = copy(section, direct, batch_bytes, watcher).await?;
+        // A card that reaches the buffers itself takes a verb for each piece.
+        for share in shares.iter_mut().filter(|_| is_registered && batches.is_none()) {
+            share.cost.verbs = share.pieces;
+        }
         let mut last_call = None;
         for share in shares.iter_mut().filter(|it| last_call.replace(it.call) != Some(it.call)) {
-            share.cost.round_trips = if section.is_mapped() { 0 } else { round_trips };
+            share.cost.round_trips = if section.is_mapped() { 0 } else { batches.unwrap_or(1) };
         }
         Ok(shares)
     }
