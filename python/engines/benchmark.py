@@ -18,8 +18,8 @@ import redis
 
 import farkv
 
-ROUNDS, STORE_MIB = 5, 1024
-WORK = "--no-skip-verify --num-keys 16 --in-flight 2 --data-size-kb 1024 --rounds 16"
+ROUNDS, STORE_MIB = 3, 1024
+WORK = "--no-skip-verify --num-keys 16 --in-flight 2 --data-size-kb 1024 --rounds 8"
 PLUGIN = {"type": "plugin", "module_path": "farkv.lmcache", "class_name": "Adapter"}
 ADAPTERS: dict[str, dict[str, object]] = {
     "FarKV, shm": {**PLUGIN, "adapter_params": {"transport": "shm"}},
@@ -48,7 +48,7 @@ def run(name: str) -> list[float]:
     command += ["--l2-adapter", json.dumps(ADAPTERS[name])]
     report = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
     stored, _, loaded = re.findall(r"Total success: +(\d+)", report)
-    if "data verified OK" not in report or {stored, loaded} != {str(16 * 2 * 16)}:
+    if "data verified OK" not in report or {stored, loaded} != {str(16 * 2 * 8)}:
         sys.exit(f"{name} lost a block:\n{report}")
     return [float(it) for it in re.findall(r"Throughput avg \(MB/s\): +([\d.]+)", report)[::2]]
 

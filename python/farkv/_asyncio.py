@@ -7,7 +7,7 @@ from typing import Any, Literal, Self, overload
 
 from farkv._loop import finish
 from farkv._native import Call, Connection, Metadata, Registration
-from farkv._shared import Connected, T, in_lists, unwrap
+from farkv._shared import Connected, T, in_lists, memory_at, unwrap
 from farkv._threads import in_thread
 from farkv._types import Buffer, Buffers, Key, Time
 
@@ -162,6 +162,11 @@ class AsyncClient(Connected):
 
     async def register(self, buffer: Buffer, *, timeout: Time | None = None) -> Registration:
         return await in_thread(lambda: self._connection.register(buffer, timeout))
+
+    async def register_pointer(
+        self, address: int, size: int, *, timeout: Time | None = None
+    ) -> Registration:
+        return await self.register(memory_at(address, size), timeout=timeout)
 
     async def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
         figures: dict[str, Any] = json.loads(

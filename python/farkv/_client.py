@@ -1,13 +1,11 @@
 """The blocking client."""
 
-import ctypes
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self, overload
 
-from farkv._completions import CompletionQueue
 from farkv._native import Call, Metadata, Registration
-from farkv._shared import Connected, T, in_lists, unwrap
+from farkv._shared import Connected, T, in_lists, memory_at, unwrap
 from farkv._types import Buffer, Buffers, Key, Time
 
 
@@ -197,14 +195,7 @@ class Client(Connected):
         Nothing checks the address. The memory must last until the registration is closed and
         every call on it has ended.
         """
-        if address <= 0 or size < 0:
-            raise ValueError(f"there cannot be {size} bytes at address {address:#x}")
-        memory = memoryview((ctypes.c_ubyte * size).from_address(address))
-        return self.register(memory, timeout=timeout)
-
-    def completion_queue(self) -> CompletionQueue:
-        """A new queue, for batches that are submitted and later collected."""
-        return CompletionQueue(self._connection)
+        return self.register(memory_at(address, size), timeout=timeout)
 
     def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
         """The figures of `kv stats`, such as keys, bytes and hit rate. It reads the whole index."""

@@ -7,7 +7,8 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
-from farkv._native import Call, Connection, Pending, WakeupFd
+from farkv._client import Client
+from farkv._native import Call, Pending, WakeupFd
 from farkv._types import Time
 from farkv.errors import FarKVError
 
@@ -33,8 +34,8 @@ class CompletionQueue:
     not. A caller may read it as an eventfd, and need not.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock = connection, threading.Lock()
+    def __init__(self, client: Client) -> None:
+        self._connection, self._lock = client._connection, threading.Lock()
         self._wakeup = WakeupFd(always_rings=True)
         self._numbers = itertools.count()
         self._running: dict[int, _Batch] = {}

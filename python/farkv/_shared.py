@@ -1,5 +1,6 @@
 """What the blocking and the asyncio client have in common."""
 
+import ctypes
 import json
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -89,3 +90,9 @@ def in_lists(keys: Iterable[Key]) -> Iterator[list[Key]]:
     rest = iter(keys)
     while some := list(islice(rest, _MOST_KEYS)):
         yield some
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    if address <= 0 or size < 0:
+        raise ValueError(f"there cannot be {size} bytes at address {address:#x}")
+    return memoryview((ctypes.c_ubyte * size).from_address(address))

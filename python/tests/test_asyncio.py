@@ -32,6 +32,8 @@ def test_every_call_has_its_coroutine(node):
         assert await client.increment_within("key", 1, 5) == 4
         assert (await client.metadata("key")).ttl > 3000
         assert await client.count_leading(["key", "key", "other", "key"]) == 2
+        assert await client.count_leading(["key", "other"], touch=True) == 1
+        assert (await client.touch("key"), await client.get_range("key", 0, 1)) == (True, b"4")
         assert [key async for key in client.scan()] == [b"key"]
         assert await client.batch([Call.delete("key"), Call.get("key")]) == [True, None]
         assert not await client.contains("key")

@@ -56,6 +56,7 @@ ARGUMENTS = {
     "value": b"1",
     "version": 1,
     "by": 1,
+    "start": 0,
     "ttl": 1,
     "window": 1,
     "calls": [farkv.Call.get("a"), farkv.Call.get("b")],
@@ -77,7 +78,11 @@ def test_every_call_has_a_timeout_of_its_own(stoppable, kind):
         with pytest.raises(ValueError, match="timeout: must be a finite time"):
             await finish(client.get("key", timeout=-1))
         stoppable.stop()
-        names = {name for name in vars(kind) if name[0] != "_"} - {"close", "register"}
+        names = {name for name in vars(kind) if name[0] != "_"} - {
+            "close",
+            "register",
+            "register_pointer",
+        }
         for name in names:
             call, known = getattr(client, name), {**ARGUMENTS, "buffer": bytearray(1)}
             parameters = inspect.signature(call).parameters
@@ -87,7 +92,7 @@ def test_every_call_has_a_timeout_of_its_own(stoppable, kind):
                 )
         stoppable.resume()
         await finish(client.close())
-        assert len(names) == 18
+        assert len(names) == 21
 
     began = time.monotonic()
     asyncio.run(main())

@@ -59,7 +59,7 @@ def test_batches_that_interleave_may_run_together_unless_they_overlap(stoppable)
 
     with (
         farkv.Client(stoppable.address, transport="tcp", timeout=120) as client,
-        client.completion_queue() as queue,
+        farkv.CompletionQueue(client) as queue,
     ):
         stoppable.stop()
         try:
@@ -74,7 +74,7 @@ def test_batches_that_interleave_may_run_together_unless_they_overlap(stoppable)
 def test_a_batch_is_collected_through_its_descriptor(client):
     value, buffer = os.urandom(100_000), bytearray(100_000)
     client.put("key", value)
-    with client.completion_queue() as queue:
+    with farkv.CompletionQueue(client) as queue:
         batches = [[Call.get_into("key", buffer), Call.increment("key")], [Call.touch("key")], []]
         numbers, ended = [queue.submit(it) for it in batches], {}
         while queue:

@@ -1,6 +1,5 @@
 """A store as an engine's cache: whatever goes wrong is a miss, and nothing raises once it has started."""
 
-import ctypes
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +8,13 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from farkv._client import Client
+from farkv._completions import CompletionQueue
 from farkv._engines.settings import Settings
 from farkv._engines.tasks import Task
 from farkv._engines.troubles import Troubles
 from farkv._native import Call
 from farkv._node import Node
+from farkv._shared import memory_at
 from farkv._types import Buffer
 from farkv.errors import FarKVError, FullError
 
@@ -44,7 +45,7 @@ class Cache:
             if it.node is not None:
                 stack.enter_context(Node(**it.node))
             self.client = stack.enter_context(Client(it.server, fail_fast=True, **it.client))
-            self._unwatched = stack.enter_context(self.client.completion_queue())
+            self._unwatched = stack.enter_context(CompletionQueue(self.client))
             self._resources = stack.pop_all()
 
     def prefix(self, model: str, *traits: object) -> str:
@@ -61,7 +62,7 @@ class Cache:
             return self._resources.enter_context(self.client.register_pointer(address, size))
         except FarKVError as error:
             self._troubles.note(_UNPINNED, error)
-            return memoryview((ctypes.c_ubyte * size).from_address(address))
+            return memory_at(address, size)
 
     @contextmanager
     def guard(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import itertools
 import threading
 from typing import Generic, TypeVar
 
+from farkv._completions import CompletionQueue
 from farkv._engines.cache import Cache, Outcome
 from farkv._engines.tasks import Task
 
@@ -17,7 +18,7 @@ class TaskQueue(Generic[T]):
     """Its descriptor is readable when a task may have ended. Each task comes back with its context."""
 
     def __init__(self, cache: Cache) -> None:
-        self._cache, self._batches = cache, cache.client.completion_queue()
+        self._cache, self._batches = cache, CompletionQueue(cache.client)
         self._lock, self._numbers = threading.Lock(), itertools.count()
         self._running: dict[int, tuple[int, Task, T]] = {}
         self._ended: dict[int, tuple[Outcome, T]] = {}
