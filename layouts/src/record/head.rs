@@ -30,7 +30,7 @@ pub struct Division {
 }
 
 impl Division {
-    /// Of a value that is within [`Self::limit`].
+    /// Of a value that is within the store's limit.
     pub fn of(key_bytes: usize, value_bytes: usize, geometry: &Geometry) -> Self {
         let block_bytes = geometry.block_bytes() as usize;
         let with = |blocks: usize| {
