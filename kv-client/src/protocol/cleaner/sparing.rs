@@ -3,7 +3,7 @@
 //! Copying such a segment would free next to nothing. Its reference bytes are cleared instead, as those of
 //! the copies would have been.
 
-use fabric::hooks::reached;
+use fabric::{Batch, hooks::reached};
 use layouts::{
     Address,
     control::Extent,
@@ -40,25 +40,28 @@ pub async fn spare(worker: &mut Worker<impl SessionLane>, victim: Extent) -> Res
                 return Ok(false);
             }
             reached("a victim was spared");
-            let reference = |offset| Reference::of(chunk.start + offset, generation, &geometry);
             section.batch.clear();
-            if in_use.len() <= MOST_SINGLE_BYTES {
-                in_use.iter().for_each(|&it| section.batch.touch((reference(it).address, 0)));
-            } else {
-                let (first, bytes) =
-                    (reference(0), (victim.used / BYTES_PER_REFERENCE).next_multiple_of(8));
-                let cleared =
-                    chunk.references.iter().map(|&it| if it == first.read { 0 } else { it });
-                section
-                    .batch
-                    .write(first.address, bytes)
-                    .iter_mut()
-                    .zip(cleared)
-                    .for_each(|it| *it.0 = it.1);
-            }
+            let reference = |offset| Reference::of(chunk.start + offset, generation, &geometry);
+            clear_reads(&chunk, &in_use, victim.used, reference, &mut section.batch);
             section.slow_round_trip().await.map(|()| true)
         })
         .await
+}
+
+/// Posts what clears the reference bytes that stand for these offsets.
+fn clear_reads(
+    chunk: &Chunk,
+    offsets: &[u32],
+    used: u32,
+    reference: impl Fn(u32) -> Reference,
+    batch: &mut Batch,
+) {
+    if offsets.len() <= MOST_SINGLE_BYTES {
+        return offsets.iter().for_each(|&it| batch.touch((reference(it).address, 0)));
+    }
+    let (first, bytes) = (reference(0), (used / BYTES_PER_REFERENCE).next_multiple_of(8));
+    let cleared = chunk.references.iter().map(|&it| if it == first.read { 0 } else { it });
+    batch.write(first.address, bytes).iter_mut().zip(cleared).for_each(|it| *it.0 = it.1);
 }
 
 /// Estimates the room of the records whose reference bytes stand for these offsets.
@@ -86,4 +89,22 @@ async fn bytes_in_use(
         }
     }
     Ok(sum * offsets.len() as u64 / samples.len() as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use layouts::Epoch;
+
+    use super::*;
+
+    /// A WRITE of all the bytes would undo a touch that landed after they were read.
+    #[test]
+    fn sparing_a_few_records_writes_their_bytes_and_no_other() {
+        let (chunk, mut batch) = (Chunk::new(Epoch(0)), Batch::default());
+        let reference =
+            |offset| Reference { address: Address(0) + offset / BYTES_PER_REFERENCE, read: 1 };
+        clear_reads(&chunk, &[0, 6400], 12_800, reference, &mut batch);
+        let cleared = Vec::from_iter(batch.touches().iter().map(|it| (it.address.0, it.byte)));
+        assert_eq!((batch.verbs().len(), cleared), (0, vec![(0, 0), (100, 0)]));
+    }
 }

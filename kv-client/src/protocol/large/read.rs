@@ -64,6 +64,23 @@ impl Reading {
             values.truncate(std::mem::take(&mut self.place).start);
         }
     }
+
+    /// Makes its place the end of the window's values, with the bytes that it has read so far.
+    fn move_place_to_end(&mut self, values: &mut Vec<u8>) {
+        // An empty place may lie beyond the end, if another read has given its own up.
+        let has_bytes = self.summing.is_some() && !self.place.is_empty();
+        let kept = if has_bytes { self.place.clone() } else { 0..0 };
+        self.place = values.len()..values.len() + kept.len();
+        self.first_place.get_or_insert(self.place.start);
+        values.extend_from_within(kept);
+    }
+
+    /// After a checksum has failed: says whether that shows damage. The window may go on after an error,
+    /// so the read starts over either way.
+    fn note_wrong_sum(&mut self) -> bool {
+        self.summing = None;
+        !std::mem::take(&mut self.was_resumed)
+    }
 }
 
 /// What a step has done for a read.
@@ -145,20 +162,16 @@ impl Reader<'_> {
         }
         let failed = |error| Progress::Ended(Err(error));
         let wanted = sink.wanted(self.call.kind, self.header().value_bytes()).map_err(failed)?;
-        let Reading { layout, summing, place, first_place, .. } = &mut self.transfer.reading;
-        let Layout { spread, expected, .. } = layout.as_ref().expect("it was made above");
-        let (checked, values) = (spread.covering(wanted.clone()), &mut *sink.values);
+        let (reading, values) = (&mut self.transfer.reading, &mut *sink.values);
         let has_buffers = self.call.kind.buffers().is_some();
         // A value grows at the end of the vector, so that each part is zeroed just before it is read.
-        if !has_buffers && (summing.is_none() || place.end != values.len()) {
-            // An empty place may lie beyond the end, if another read has given its own up.
-            let kept =
-                if summing.is_some() && place.start < place.end { place.clone() } else { 0..0 };
+        if !has_buffers && (reading.summing.is_none() || reading.place.end != values.len()) {
             values.try_reserve(wanted.len()).map_err(|it| failed(Error::not_applied(it)))?;
-            *place = values.len()..values.len() + kept.len();
-            first_place.get_or_insert(place.start);
-            values.extend_from_within(kept);
+            reading.move_place_to_end(values);
         }
+        let Reading { layout, summing, place, .. } = reading;
+        let Layout { spread, expected, .. } = layout.as_ref().expect("it was made above");
+        let checked = spread.covering(wanted.clone());
         let partial =
             if let Expected::Record(_, sum) = expected { Some((**sum).clone()) } else { None };
         let summing = summing.get_or_insert(Summing { at: checked.start, partial });
@@ -227,9 +240,7 @@ pub async fn read_step(
         let share = shares.next_if(|it| it.call == reader.index);
         reader.cost = share.as_ref().map(|it| it.cost).unwrap_or_default();
         if !share.is_none_or(|it| reader.check(it.summing, &it.sums)) {
-            // The window may go on after an error, and must then read these bytes again.
-            reader.transfer.reading.summing = None;
-            if !std::mem::take(&mut reader.transfer.reading.was_resumed) {
+            if reader.transfer.reading.note_wrong_sum() {
                 confirm_access(section, reader.word).await?;
                 reader.progress = reader.damaged();
             }
@@ -281,4 +292,42 @@ async fn confirm_access(section: &mut Pinned<impl SessionLane>, word: Slot) -> R
     section.batch.clear();
     section.batch.read(word.address(), 8);
     section.final_round_trip().await
+}
+
+#[cfg(test)]
+mod tests {
+    use layouts::Moment;
+
+    use super::*;
+
+    fn under_way(place: Range<usize>) -> Reading {
+        Reading { summing: Some(Summing::default()), place, ..Reading::default() }
+    }
+
+    #[test]
+    fn a_read_keeps_its_bytes_and_may_have_an_empty_place_beyond_the_end() {
+        for (place, after, all) in [(1..3, 4..6, &b"abcdbc"[..]), (9..9, 4..4, b"abcd")] {
+            let (mut reading, mut values) = (under_way(place), b"abcd".to_vec());
+            reading.move_place_to_end(&mut values);
+            assert_eq!((reading.place, &values[..]), (after, all));
+        }
+    }
+
+    #[test]
+    fn bytes_that_fail_their_checksum_are_read_again_and_show_damage_unless_they_were_kept() {
+        let mut reading = under_way(0..4);
+        reading.forget_layout(true);
+        assert!(!reading.note_wrong_sum() && reading.summing.is_none());
+        reading.summing = Some(Summing::default());
+        assert!(reading.note_wrong_sum() && reading.summing.is_none());
+    }
+
+    #[test]
+    fn a_plain_record_that_gets_a_new_expiry_is_summed_anew() {
+        let mut transfer = Transfer::default();
+        transfer.hold(Header::new(3, 5000, Moment(1), None), &[]);
+        transfer.reading = under_way(0..4);
+        transfer.hold(Header::new(3, 5000, Moment(2), None), &[]);
+        assert!(transfer.reading.summing.is_none());
+    }
 }
