@@ -47,8 +47,10 @@ impl WriteClock {
 pub enum Order {
     /// What is old, then what has been kept lately, and last what is new.
     OldFirst,
-    /// What has been kept, because all that was old lately has turned out to be in use.
+    /// What was kept some time ago, because all that was old lately has turned out to be in use.
     KeptFirst,
+    /// Even what has only just been kept, and so has had no time to be read again.
+    AnyKeptFirst,
 }
 
 /// The greatest is evicted first.
@@ -80,7 +82,8 @@ impl Age {
     pub fn claim(self, clock: &WriteClock, order: Order) -> Claim {
         let age = clock.since(self.sealed_at);
         let rank = match (self.was_kept, age < YOUTH) {
-            (true, _) if order == Order::KeptFirst => 3,
+            (true, _) if order == Order::AnyKeptFirst => 3,
+            (true, false) if order == Order::KeptFirst => 3,
             (_, false) => 2,
             (was_kept, true) => was_kept.into(),
         };

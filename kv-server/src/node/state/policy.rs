@@ -21,6 +21,8 @@ const SAMPLE: usize = 4096;
 const SMALL_JOB_PAUSE: Duration = Duration::from_millis(50);
 /// After so many segments in a row have been spared, eviction changes its [`Order`].
 const SPARED_PER_ORDER: u64 = 64;
+/// After so many changes, a waiting writer matters more than the second chance of what was just spared.
+const PATIENT_ROUNDS: u64 = 16;
 
 /// How the next victims of eviction are found, and what is kept of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,7 +154,11 @@ impl Policy {
     pub fn next_eviction(&self, urgency: Urgency) -> Option<Eviction> {
         let round = self.wasted / (SPARED_PER_ORDER * Yield::Spared as u64);
         let is_all_hot = self.wasted >= self.most_wasted();
-        let order = if round % 2 == 1 && !is_all_hot { Order::KeptFirst } else { Order::OldFirst };
+        let order = match round {
+            _ if round.is_multiple_of(2) || is_all_hot => Order::OldFirst,
+            ..PATIENT_ROUNDS => Order::KeptFirst,
+            _ => Order::AnyKeptFirst,
+        };
         let keep = if is_all_hot { Keep::Nothing } else { Keep::Read };
         (urgency == Urgency::WriterWaits || round < 2 && !is_all_hot)
             .then_some(Eviction { order, keep })

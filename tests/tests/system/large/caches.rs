@@ -15,6 +15,7 @@ use crate::{MIB, scaled, shaped_node};
 over!([shm, tcp, rdma]:
     new_values_push_out_the_oldest_that_were_read_and_nothing_is_copied,
     what_was_just_written_or_touched_outlasts_a_tenth_of_the_store,
+    values_in_steady_use_outlast_a_flood_of_unread_ones,
     memory_passes_between_all_sizes,
 );
 
@@ -123,6 +124,30 @@ fn what_was_just_written_or_touched_outlasts_a_tenth_of_the_store(
             );
         }
         assert!(left.len() < old.len() + new.count(), "nothing was evicted");
+    }
+    Ok(())
+}
+
+/// They are the oldest and lie together, so eviction passes many segments that are all in use.
+fn values_in_steady_use_outlast_a_flood_of_unread_ones(transport: Transport) -> Result<()> {
+    for (format, value_bytes) in
+        [(Format::V1, 700_000), (Format::V2, 200_000), (Format::V2, 20_000)]
+    {
+        let (_node, target, bytes) = cache(transport, format)?;
+        let (client, value) = (target.client()?, vec![7; value_bytes]);
+        let share = |sixteenths: u64| bytes / 16 * sixteenths / value_bytes as u64;
+        put(&client, 0..share(6), &value)?;
+        for step in 6..scaled(transport, 40, 20) {
+            for number in 0..share(6) {
+                let found = client.get_range(data::key(number), 0..0)?;
+                assert!(
+                    found.is_some(),
+                    "format {format}, {value_bytes} bytes: {number} at step {step}"
+                );
+            }
+            put(&client, share(step)..share(step + 1), &value)?;
+        }
+        assert!(target.stats()?.evicted_keys > 0);
     }
     Ok(())
 }

@@ -21,6 +21,8 @@ const SAMPLE: usize = 4096;
 pub(super) struct Judged {
     segment: SegmentId,
     set: BlockSet,
+    /// How many that had at first.
+    blocks: u32,
     /// If they were taken out of their cohort to be evicted.
     age: Option<Age>,
 }
@@ -35,7 +37,12 @@ impl Blocks {
         segments: &mut Segments,
     ) -> Vec<Run> {
         self.change(segment, segments, |it| it.doubted = it.doubted - set);
-        self.jobs.entry(client).or_default().push(Judged { segment, set, age });
+        self.jobs.entry(client).or_default().push(Judged {
+            segment,
+            set,
+            blocks: set.count(),
+            age,
+        });
         self.geometry.runs(segment, set).collect()
     }
 
@@ -150,7 +157,7 @@ impl Blocks {
     }
 
     /// Takes back what is left of a job. With a verdict, what it was to evict counts as kept. An evacuation
-    /// that has left any is not tried again before `rest`. Returns how many segments it had.
+    /// that has left any is not tried again before `rest`. Returns how many segments' worth of blocks it had.
     pub fn end_job(
         &mut self,
         client: ClientId,
@@ -159,7 +166,7 @@ impl Blocks {
         segments: &mut Segments,
     ) -> usize {
         let all = self.jobs.remove(&client).unwrap_or_default();
-        for &Judged { segment, set, age } in all.iter().filter(|it| !it.set.is_empty()) {
+        for &Judged { segment, set, age, .. } in all.iter().filter(|it| !it.set.is_empty()) {
             let anew = Age { sealed_at: segments.clock.advance(0), was_kept: true };
             let (age, clock) = (age.map(|it| if has_verdict { anew } else { it }), segments.clock);
             self.change(segment, segments, |it| {
@@ -172,6 +179,7 @@ impl Blocks {
                 }
             });
         }
-        all.len()
+        let blocks: u32 = all.iter().map(|it| it.blocks).sum();
+        blocks.div_ceil(self.geometry.blocks_per_segment()) as usize
     }
 }
