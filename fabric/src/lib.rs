@@ -31,6 +31,7 @@ mod serving;
 mod settings;
 #[cfg(target_os = "linux")]
 mod shm;
+mod spinner;
 mod tcp;
 mod tickets;
 mod wait;
@@ -56,5 +57,6 @@ pub use memory::{Medium, RegionFile};
 pub use memory::{OutOfRange, Region, prefer_huge_pages, prefetch, release_heap, trim_heap};
 pub use serving::{Placement, Serving};
 pub use settings::{BadSetting, GidChoice, RdmaSettings, Setting};
+pub use spinner::Spinner;
 #[doc(hidden)]
 pub use tcp::Plan as TcpPlan;

@@ -15,9 +15,8 @@ use layouts::{
 };
 use rustix::event::PollFlags;
 
-use super::spinner::Spinner;
 use crate::{
-    Batch, Deadline, LaneError, Span, Touch, Verb,
+    Batch, Deadline, LaneError, Span, Spinner, Touch, Verb,
     control::{self, OpenError, Peer, Stream},
 };
 

@@ -4,7 +4,6 @@ mod host;
 mod lane;
 mod request;
 mod responder;
-mod spinner;
 mod splice;
 mod streaming;
 

@@ -16,6 +16,21 @@ use crate::{
 
 type Extents = VecDeque<(Address, u32)>;
 
+/// Shorter extents are copied, many with one system call.
+#[cfg(target_os = "linux")]
+const LEAST_LENT_BYTES: u32 = 32 << 10;
+
+/// `sendfile` has no flag against SIGPIPE, so a thread that calls it must block that.
+#[cfg(target_os = "linux")]
+pub(super) fn block_sigpipe() {
+    // SAFETY: a set of signals is only integers, and the mask is this thread's own.
+    unsafe {
+        let mut set: libc::sigset_t = mem::zeroed();
+        libc::sigaddset(&mut set, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, std::ptr::null_mut());
+    }
+}
+
 /// The first extents, as far as they lie in the region.
 fn vectors(region: &Region, extents: &Extents) -> Vec<libc::iovec> {
     let inside = extents.iter().take(SLICES).take_while(|it| region.holds(it.0, it.1.into()));
@@ -45,6 +60,25 @@ impl Stream {
             (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
             libc::sendmsg(self.as_fd().as_raw_fd(), &message, NO_SIGNAL.bits() as _)
         })
+    }
+
+    /// Likewise, but the socket takes the region's own pages, and so nothing is copied. None if the first
+    /// extent is short, or the region's file does not allow it.
+    ///
+    /// The pages are read after this has returned, and may have been reused by then. A card's long READ has the
+    /// same hazard, and the client meets both with its checksums.
+    #[cfg(target_os = "linux")]
+    pub(super) fn lend_from(
+        &self,
+        region: &Region,
+        extents: &Extents,
+    ) -> Option<io::Result<usize>> {
+        let &(Address(mut offset), bytes) =
+            extents.front().filter(|it| it.1 >= LEAST_LENT_BYTES)?;
+        match rustix::fs::sendfile(self, region.file()?, Some(&mut offset), bytes as usize) {
+            Ok(0) | Err(rustix::io::Errno::INVAL | rustix::io::Errno::NOSYS) => None,
+            sent => Some(sent.or_else(|it| nothing_yet(it.into()))),
+        }
     }
 
     /// Like [`Self::receive`]. A word may be stored in parts, so nobody may rely on these bytes yet.

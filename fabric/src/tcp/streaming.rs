@@ -9,7 +9,8 @@ use super::lane::{SLICES, TcpLane, fill, judge, lost};
 use crate::{Buffers, Deadline, Direct, LaneError, Watcher};
 
 /// The most that one system call moves, so that the watcher finds it in the CPU's cache.
-const CALL_BYTES: usize = 512 << 10;
+const SEND_BYTES: usize = 512 << 10;
+const RECEIVE_BYTES: usize = 256 << 10;
 
 /// If it is dropped before its end, the lane finishes it as it does a batch that has timed out.
 #[derive(Debug)]
@@ -98,7 +99,7 @@ impl<'a, 'b, 'c> Streaming<'a, 'b, 'c> {
 
     /// Returns how much of the data has gone, if anything has.
     fn send(&mut self) -> io::Result<Option<usize>> {
-        let data = self.unsent().scan(CALL_BYTES, |room, it| {
+        let data = self.unsent().scan(SEND_BYTES, |room, it| {
             let part = &it[..it.len().min(*room)];
             (*room > 0).then(|| *room -= part.len()).map(|()| part)
         });
@@ -115,14 +116,14 @@ impl<'a, 'b, 'c> Streaming<'a, 'b, 'c> {
             Buffers::Read(all) if self.data_left > 0 => &mut all[self.buffer..],
             _ => &mut [],
         };
-        let data = all.iter_mut().scan((self.offset, CALL_BYTES), |(skip, room), it| {
+        let data = all.iter_mut().scan((self.offset, RECEIVE_BYTES), |(skip, room), it| {
             let rest = &mut it[std::mem::take(skip)..];
             let bytes = rest.len().min(*room);
             (*room > 0).then(|| *room -= bytes).map(|()| &mut rest[..bytes])
         });
         // The status must not take bytes of the data that this call has no room for.
         let status =
-            (self.data_left <= CALL_BYTES).then_some(&mut self.status[self.status_received..]);
+            (self.data_left <= RECEIVE_BYTES).then_some(&mut self.status[self.status_received..]);
         let mut slices: [_; SLICES] = std::array::from_fn(|_| IoSliceMut::new(&mut []));
         let count = fill(&mut slices, data.chain(status).map(IoSliceMut::new));
         let received = self.lane.stream.receive(&mut slices[..count])?;

@@ -22,9 +22,9 @@ use layouts::{
 use memmap2::MmapMut;
 use rustix::event::PollFlags;
 
-use super::{Plan, request::StreamPlan, spinner::Spinner};
+use super::{Plan, request::StreamPlan};
 use crate::{
-    Region, Verb,
+    Region, Spinner, Verb,
     atomics::Atomics,
     control::{self, Stream},
     cpu::CpuMeter,
@@ -103,6 +103,8 @@ impl Responder {
 
     /// Answers the opening, then serves batches until the lane ends.
     pub(super) fn run(mut self) {
+        #[cfg(target_os = "linux")]
+        super::splice::block_sigpipe();
         let Err(end) = self.serve();
         tracing::debug!("a tcp lane ended: {end}");
         if let End::Refused(why) = end {

@@ -45,7 +45,11 @@ impl Responder {
                 return Err(io::Error::other(Refusal::Fenced));
             }
             let region = &self.service.region;
-            match self.stream.send_from(region, &plan.extents)? {
+            #[cfg(target_os = "linux")]
+            let lent = self.stream.lend_from(region, &plan.extents);
+            #[cfg(not(target_os = "linux"))]
+            let lent = None;
+            match lent.unwrap_or_else(|| self.stream.send_from(region, &plan.extents))? {
                 0 => self.await_room()?,
                 sent => plan.advance(sent, |address, bytes| flush(region, address, bytes)),
             }

@@ -1,4 +1,4 @@
-//! How both ends of a lane wait for their socket.
+//! How a thread waits for a socket that is often ready again at once.
 
 use std::{
     thread,
@@ -11,7 +11,7 @@ use std::{
 /// by spinning. Where that does not pay, because the peer is far or idle or the CPUs are busy, it
 /// is tried ever more rarely.
 #[derive(Debug, Default)]
-pub(super) struct Spinner {
+pub struct Spinner {
     /// When the spin of this wait began.
     since: Option<Instant>,
     /// Whether this wait has gone on to sleeping.
@@ -27,7 +27,7 @@ impl Spinner {
     const MAX_PENALTY: u32 = 255;
 
     /// Called when nothing has arrived. Returns whether to try again without sleeping.
-    pub(super) fn spin(&mut self) -> bool {
+    pub fn spin(&mut self) -> bool {
         if self.asleep {
             return false;
         }
@@ -46,7 +46,7 @@ impl Spinner {
     }
 
     /// Called when something has arrived.
-    pub(super) fn arrived(&mut self) {
+    pub fn arrived(&mut self) {
         if self.since.take().is_some() && !self.asleep {
             self.penalty /= 2;
         }
