@@ -66,6 +66,8 @@ pub enum Mistake {
     IgnoreStalledBatch,
     /// A call answers that an expired key is absent, and leaves its slot live.
     AnswerWithoutExpiring,
+    /// An update is written though its key has got a new expiry since it was read.
+    IgnoreNewExpiry,
     /// A large value's segments are freed though its write may have been applied.
     FreeLargeInDoubt,
     /// A large value's segments are freed when its record is replaced by one with a new expiry.

@@ -36,8 +36,8 @@ mod state;
 mod types;
 
 pub use api::{
-    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Deletion, Entry, Policy, Replies,
-    Reply, Scan, Stats,
+    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Deletion, Draft, Entry, Policy,
+    Replies, Reply, Scan, ScanPage, Stats, Update,
 };
 pub use fabric::{
     Cost, GidChoice, Registered, Transport,
@@ -47,11 +47,15 @@ pub use fabric::{
 pub use layouts::{Version, control::NodeStats, metrics};
 #[cfg(feature = "cluster")]
 pub use membership::Credentials as EtcdCredentials;
-pub use types::{Call, Damage, Error, Metadata, Options};
+pub use types::{Call, Damage, Error, Metadata, Options, Revision};
 
 /// The protocol without its runtime, for the simulator to drive.
 #[cfg(feature = "simulation")]
 pub mod simulation {
+    use crate::{
+        Call, Revision, Version,
+        types::{Edit, Kind},
+    };
     pub use crate::{
         cluster::protocol::{
             Doubts, Listing, ReplicaTransport, Role, compare, find_unchanged, reconcile,
@@ -71,4 +75,15 @@ pub mod simulation {
         state::Session,
         types::OwnedCall,
     };
+
+    /// A put, a delete or an expire, as the write of an update that read this version and no expiry.
+    pub fn if_unchanged(call: Call<'_>, version: Version) -> Call<'_> {
+        let edit = match call.kind {
+            Kind::Delete => Edit::Delete,
+            Kind::Expire => Edit::Renew,
+            _ => Edit::Store,
+        };
+        let revision = Revision::of(version, layouts::Moment::NEVER);
+        Call { kind: Kind::IfUnchanged(revision, edit), ..call }
+    }
 }

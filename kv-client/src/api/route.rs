@@ -19,6 +19,7 @@ use crate::{
         op::{CallResult, Holdup, Hurry, OnShortage, Outcome, Sink},
     },
     runtime::{Dialler, Health, LaneWorker, NodeClient, Stopwatch, block_on, reach},
+    types::Bookmark,
 };
 
 /// What a client is connected to, or will be.
@@ -293,6 +294,27 @@ impl Client {
             Target::Node(node) => on_node(node),
             #[cfg(feature = "cluster")]
             Target::Cluster(cluster) => cluster.with_any(Deadline::after(self.timeout), on_node),
+        }
+    }
+
+    /// Adds the keys with a prefix of the page at a bookmark. Returns that of the next page.
+    pub(super) fn dispatch_page(
+        &self,
+        from: Bookmark,
+        prefix: &[u8],
+        found: &mut Keys,
+    ) -> Result<Option<Bookmark>, Error> {
+        self.check_process()?;
+        match self.route.target()? {
+            Target::Node(_) => self.with_worker(|worker| {
+                let from = from.under(worker.session().geometry.shape().seed);
+                Ok(block_on(scan_page(worker, from.hash, prefix, found))?.map(|it| from.at(0, it)))
+            }),
+            #[cfg(feature = "cluster")]
+            Target::Cluster(cluster) => {
+                let transport = &mut cluster.for_call(self.timeout);
+                block_on(crate::cluster::protocol::Listing::page_at(transport, from, prefix, found))
+            }
         }
     }
 

@@ -4,7 +4,7 @@ use std::{ops::Range, slice, time::Duration};
 
 use layouts::{Moment, Version, metrics::Operation};
 
-use super::ttl::Ttl;
+use super::{Edit, Revision, Ttl};
 
 /// Some of the buffers that come with a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +48,8 @@ pub(crate) enum Kind {
     PutIfAbsent,
     PutOrTouch,
     CompareAndSwap(Version),
+    /// The write of an update.
+    IfUnchanged(Revision, Edit),
     Increment {
         by: i64,
         /// Whether the call's time to live is only for a key that has none.
@@ -97,11 +99,14 @@ impl Kind {
 
     #[inline]
     pub(crate) fn writes_record(self) -> bool {
-        self.creates_key() || matches!(self, Self::CompareAndSwap(_) | Self::Expire)
+        self.creates_key()
+            || matches!(self, Self::CompareAndSwap(_) | Self::Expire)
+            || matches!(self, Self::IfUnchanged(_, Edit::Store | Edit::Renew))
     }
 
     pub(crate) fn changes_key(self) -> bool {
-        self.writes_record() || matches!(self, Self::Delete | Self::DeleteVersion(_))
+        self.writes_record()
+            || matches!(self, Self::Delete | Self::DeleteVersion(_) | Self::IfUnchanged(..))
     }
 
     #[inline(always)]
@@ -121,7 +126,7 @@ impl Kind {
             Self::Get | Self::GetPlain | Self::GetInto(_) => ValueUse::Returned,
             Self::GetRange(..) | Self::GetRangeInto(..) => ValueUse::Returned,
             Self::Increment { .. } => ValueUse::Examined,
-            Self::Expire => ValueUse::Copied,
+            Self::Expire | Self::IfUnchanged(_, Edit::Renew) => ValueUse::Copied,
             Self::Contains
             | Self::Touch
             | Self::PutOrTouch
@@ -130,6 +135,7 @@ impl Kind {
             | Self::DeleteVersion(_)
             | Self::Put
             | Self::PutIfAbsent
+            | Self::IfUnchanged(_, Edit::Store | Edit::Delete)
             | Self::CompareAndSwap(_) => ValueUse::None,
         }
     }
@@ -168,10 +174,14 @@ impl Kind {
             Self::Metadata => Operation::Metadata,
             Self::Put => Operation::Put,
             Self::PutIfAbsent | Self::PutOrTouch => Operation::PutIfAbsent,
-            Self::CompareAndSwap(_) => Operation::CompareAndSwap,
-            Self::Delete | Self::DeleteVersion(_) => Operation::Delete,
+            Self::CompareAndSwap(_) | Self::IfUnchanged(_, Edit::Store) => {
+                Operation::CompareAndSwap
+            }
+            Self::Delete | Self::DeleteVersion(_) | Self::IfUnchanged(_, Edit::Delete) => {
+                Operation::Delete
+            }
             Self::Increment { .. } => Operation::Increment,
-            Self::Expire => Operation::Expire,
+            Self::Expire | Self::IfUnchanged(_, Edit::Renew) => Operation::Expire,
         }
     }
 }
@@ -223,6 +233,13 @@ impl<'a> Call<'a> {
     #[inline]
     pub fn get(key: &'a [u8]) -> Self {
         Self::new(Kind::Get, key, &[])
+    }
+
+    /// Like [`Call::get`], but replies `Present` for a value that moves in steps, which is never one of under
+    /// 64 KiB and always one of over 128 KiB. So the batch stays quick, and its replies small.
+    #[inline]
+    pub fn get_small(key: &'a [u8]) -> Self {
+        Self::new(Kind::GetPlain, key, &[])
     }
 
     /// Spreads the value over these of the buffers that are given to

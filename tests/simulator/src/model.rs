@@ -10,7 +10,7 @@
 
 use std::{cell::Cell, fmt, sync::Arc, time::Duration};
 
-use kv_client::{Call, Version};
+use kv_client::{Call, Version, simulation::if_unchanged};
 use porcupine_rs::{CheckResult, Model, Operation};
 
 use crate::{
@@ -53,6 +53,8 @@ pub enum Request {
     IncrementWithin(i64),
     Expire,
     Metadata,
+    /// A put, a delete or an expire, if the key has this version and no expiry.
+    IfUnchanged(Version, Box<Request>),
     /// A write with a time to live.
     Until(Time, Box<Request>),
 }
@@ -73,6 +75,7 @@ impl Request {
             Self::IncrementWithin(by) => Call::increment_within(key, *by, Duration::MAX),
             Self::Expire => Call::expire(key, None),
             Self::Metadata => Call::metadata(key),
+            Self::IfUnchanged(version, write) => if_unchanged(write.call(key), *version),
             Self::Until(ttl, write) => write.call(key).ttl(Duration::from_nanos(*ttl)),
         }
     }
@@ -82,6 +85,15 @@ impl Request {
             self,
             Self::Get | Self::GetRange(_) | Self::Contains | Self::Touch | Self::Metadata
         )
+    }
+
+    /// The version that it must find with no expiry.
+    fn permanent_version(&self) -> Option<Version> {
+        match self {
+            Self::Until(_, write) => write.permanent_version(),
+            Self::IfUnchanged(version, _) => Some(*version),
+            _ => None,
+        }
     }
 
     /// Whether it stores something else in an absent key than in one that is present.
@@ -213,6 +225,9 @@ fn apply(
     };
     let response = match (request, content) {
         (Request::Until(_, write), _) => return apply(content, write, version, life),
+        (Request::IfUnchanged(it, write), Some((_, current, (_, NEVER)))) if it == current => {
+            return apply(content, write, version, life);
+        }
         (
             Request::Get
             | Request::GetRange(_)
@@ -243,9 +258,13 @@ fn apply(
         (Request::DeleteVersion(it), Some((_, current, _))) if it == current => {
             return (Response::Deleted, None);
         }
-        (Request::PutIfAbsent(_) | Request::CompareAndSwap(..) | Request::DeleteVersion(_), _) => {
-            Response::Rejected(content.as_ref().map(|(_, current, _)| *current))
-        }
+        (
+            Request::PutIfAbsent(_)
+            | Request::CompareAndSwap(..)
+            | Request::DeleteVersion(_)
+            | Request::IfUnchanged(..),
+            _,
+        ) => Response::Rejected(content.as_ref().map(|(_, current, _)| *current)),
         (Request::Increment(by) | Request::IncrementWithin(by), None) => {
             return count(*by, FOR_EVER);
         }
@@ -298,6 +317,13 @@ impl Timed {
                     }
                     if matches!(response, Response::Described(_, false, _)) && life.1 == NEVER {
                         *life = FOR_EVER;
+                    }
+                    // A key that may have had an expiry has turned out to have one.
+                    if matches!(response, Response::Rejected(_))
+                        && request.permanent_version() == Some(*version)
+                        && life.0 != NEVER
+                    {
+                        life.1 = life.1.min(NEVER - 1);
                     }
                 }
                 let (due, left) =

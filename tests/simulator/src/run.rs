@@ -65,6 +65,7 @@ const ALL_MISTAKES: (&[Mistake], &[Mistake]) = every_mistake![
     EmptyFence,
     IgnoreStalledBatch,
     AnswerWithoutExpiring,
+    IgnoreNewExpiry,
     FreeLargeInDoubt,
     FreeLargeOnNewExpiry,
     VerifyLargeTooSoon,

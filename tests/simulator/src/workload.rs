@@ -201,6 +201,7 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
     let mut roll = rng.u32(..load.weights.iter().sum::<u32>());
     let kind =
         load.weights.iter().position(|&it| roll.checked_sub(it).map(|it| roll = it).is_none());
+    let if_unchanged = |write: Request| Request::IfUnchanged(version, write.into());
     let request = match kind {
         Some(0) if serial.is_multiple_of(4) => {
             let most = [load.longest_value, 3 * world.plan.shape.segment_bytes as usize]
@@ -212,6 +213,9 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
         Some(1) => Request::Contains,
         Some(2) => Request::Put(value()),
         Some(3) => Request::PutIfAbsent(value()),
+        Some(4) if serial.is_multiple_of(3) => if_unchanged(Request::Put(value())),
+        Some(6) if serial.is_multiple_of(3) => if_unchanged(Request::Delete),
+        Some(8) if serial.is_multiple_of(3) => if_unchanged(Request::Expire),
         Some(4) => Request::CompareAndSwap(version, value()),
         Some(5) => Request::Delete,
         Some(6) => Request::DeleteVersion(version),

@@ -3,7 +3,7 @@
 //! Each node has its own order of hashes. When a map ends in the middle of a node, its partitions
 //! are listed again from wherever they are now, less the keys that came before that node's cursor.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use fabric::hooks::reached;
 use layouts::{Geometry, index::KeyHash};
@@ -13,6 +13,7 @@ use super::{task::Purpose, transport::ReplicaTransport, window::run_on_keys};
 use crate::{
     Error,
     protocol::{engine::WINDOW, index::load_directory, inspect::scan_page, op::Outcome},
+    types::Bookmark,
 };
 
 /// Some partitions that are being listed from one node.
@@ -32,6 +33,8 @@ pub struct Listing {
     done: Vec<bool>,
     current: Option<Leg>,
     abandoned: Vec<Leg>,
+    /// Where a leg's first page starts. It is zero except in [`Listing::page_at`].
+    start: KeyHash,
 }
 
 /// The node without which no read finds a key.
@@ -111,6 +114,32 @@ impl Listing {
         Ok(())
     }
 
+    /// Like [`Self::step`], with nothing kept but a bookmark. That cannot say which keys have come, so
+    /// under another map it starts again.
+    pub(crate) async fn page_at(
+        transport: &mut impl ReplicaTransport,
+        from: Bookmark,
+        prefix: &[u8],
+        found: &mut Vec<Result<Vec<u8>, Error>>,
+    ) -> Result<Option<Bookmark>, Error> {
+        let map = transport.map();
+        let (from, sources) =
+            (from.under(map.number), map.placements.iter().map(|it| source(it, &map)));
+        let nodes = BTreeSet::from_iter(sources.clone());
+        let Some(&node) = nodes.iter().nth(from.nodes.into()) else { return Ok(None) };
+        let done = sources.map(|it| it != node).collect();
+        let mut listing = Self { done, start: from.hash, ..Self::default() };
+        listing.step(transport, prefix, found).await?;
+        Ok(match listing.current.and_then(|it| it.cursor) {
+            _ if transport.map().number != map.number => {
+                Some(from.under(transport.map().number).at(0, KeyHash(0)))
+            }
+            Some((_, hash)) => Some(from.at(from.nodes, hash)),
+            None => (usize::from(from.nodes) + 1 < nodes.len())
+                .then(|| from.at(from.nodes + 1, KeyHash(0))),
+        })
+    }
+
     async fn next_page(
         &mut self,
         transport: &impl ReplicaTransport,
@@ -150,7 +179,7 @@ impl Listing {
             }
         };
         let page =
-            page(transport, leg.node, leg.cursor.map_or(KeyHash(0), |it| it.1), prefix).await?;
+            page(transport, leg.node, leg.cursor.map_or(self.start, |it| it.1), prefix).await?;
         // Only a lease shows that a frozen node has not been replaced since.
         let is_current =
             transport.is_leased() || !leg.map.evicts() && is_witnessed(transport, leg).await;
@@ -163,9 +192,7 @@ impl Listing {
 /// Whether every other holder of a leg's partitions still serves its map.
 async fn is_witnessed(transport: &impl ReplicaTransport, leg: &Leg) -> bool {
     let placements = leg.map.placements.iter().zip(&leg.partitions).filter(|it| *it.1);
-    let nodes = std::collections::BTreeSet::from_iter(
-        placements.flat_map(|it| it.0.holders.iter().copied()),
-    );
+    let nodes = BTreeSet::from_iter(placements.flat_map(|it| it.0.holders.iter().copied()));
     for node in nodes.into_iter().filter(|&it| it != leg.node) {
         if transport.with_worker(node, async |it| load_directory(it).await).await.is_err() {
             return false;

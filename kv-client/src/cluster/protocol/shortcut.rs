@@ -47,7 +47,7 @@ impl Shortcut {
         for (index, call) in calls.iter().enumerate() {
             match call.kind {
                 Kind::Put => writes |= 1 << index,
-                Kind::Get | Kind::Contains | Kind::Metadata => {}
+                Kind::Get | Kind::GetPlain | Kind::Contains | Kind::Metadata => {}
                 _ => return None,
             }
             let placement = &map.placements[map.partition(call.key)];

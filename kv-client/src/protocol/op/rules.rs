@@ -6,8 +6,8 @@ use layouts::{Moment, Version};
 
 use super::{holdup::Holdup, merge, outcome::Outcome};
 use crate::{
-    Call, Error,
-    types::{Kind, Ttl},
+    Call, Error, Revision,
+    types::{Edit, Kind, Ttl},
 };
 
 /// What a key holds, as far as the caller has looked.
@@ -84,8 +84,21 @@ pub fn decide(call: &Call<'_>, current: Current<'_>) -> Effect {
         (Kind::Delete, Stored { .. }) => Make(Change::Delete),
         (Kind::DeleteVersion(it), Stored { version, .. }) if it == version => Make(Change::Delete),
         (Kind::CompareAndSwap(it), Stored { version, .. }) if it == version => Make(Change::Store),
+        (Kind::IfUnchanged(it, edit), Stored { version, expiry, .. })
+            if it == Revision::of(version, expiry) =>
+        {
+            Make(match edit {
+                Edit::Store => Change::Store,
+                Edit::Renew => Change::Renew,
+                Edit::Delete => Change::Delete,
+            })
+        }
         (
-            Kind::PutIfAbsent | Kind::PutOrTouch | Kind::CompareAndSwap(_) | Kind::DeleteVersion(_),
+            Kind::PutIfAbsent
+            | Kind::PutOrTouch
+            | Kind::CompareAndSwap(_)
+            | Kind::DeleteVersion(_)
+            | Kind::IfUnchanged(..),
             Stored { version, .. },
         ) => Answer(Outcome::Rejected(Some(version))),
         (Kind::Expire, Stored { .. }) => Make(Change::Renew),
@@ -105,7 +118,9 @@ pub fn decide(call: &Call<'_>, current: Current<'_>) -> Effect {
 #[inline]
 pub fn if_absent(call: &Call<'_>) -> Outcome {
     match call.kind {
-        Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) => Outcome::Rejected(None),
+        Kind::CompareAndSwap(_) | Kind::DeleteVersion(_) | Kind::IfUnchanged(..) => {
+            Outcome::Rejected(None)
+        }
         _ => Outcome::Missing,
     }
 }
@@ -174,7 +189,12 @@ mod tests {
     fn what_each_kind_declares_is_what_its_rules_do() {
         let (key, version) = (b"key", Version::from(7));
         let stored = Current::Stored { version, expiry: Moment::NEVER, value: Some(b"1") };
+        let edit =
+            |it| Call::new(Kind::IfUnchanged(Revision::of(version, Moment::NEVER), it), key, b"");
         for call in [
+            edit(Edit::Store),
+            edit(Edit::Renew),
+            edit(Edit::Delete),
             Call::get(key),
             Call::get_into(key, 0..1),
             Call::get_range(key, 0..1),
