@@ -18,7 +18,7 @@ import redis
 
 import farkv
 
-ROUNDS, STORE_MIB = 3, 1024
+ROUNDS, STORE_MIB = 5, 1024
 WORK = "--no-skip-verify --num-keys 16 --in-flight 2 --data-size-kb 1024 --rounds 8"
 PLUGIN = {"type": "plugin", "module_path": "farkv.lmcache", "class_name": "Adapter"}
 ADAPTERS: dict[str, dict[str, object]] = {

@@ -188,3 +188,15 @@ def test_a_rank_takes_the_active_card_nearest_to_its_gpu(tmp_path):
     assert with_nearest_card({}, "gpu", tmp_path) == {"rdma_device": "near"}
     assert with_nearest_card({}, "apart", tmp_path) == {}
     assert with_nearest_card({"rdma_device": "far"}, "gpu", tmp_path) == {"rdma_device": "far"}
+
+
+def test_a_long_task_goes_as_several_batches_and_keeps_its_order(cache):
+    size, keys, queue = 1 << 20, [f"key{it}" for it in range(13)], TaskQueue(cache)
+    blocks, loaded = [block(size)[0] for _ in keys], [memoryview(bytearray(size)) for _ in keys]
+    assert cache.run(Task("store", keys[::2], blocks[::2])).successes == [True] * 7
+    number = queue.submit(Task("load", keys, loaded), "context")
+    assert len(queue) == 1
+    queue.drain()
+    outcome, context = queue.pop(number)
+    assert (outcome.successes, context) == ([it % 2 == 0 for it in range(13)], "context")
+    assert loaded[::2] == blocks[::2]

@@ -73,15 +73,17 @@ def test_the_readme_example_runs_where_libibverbs_is_absent():
 
 
 def test_the_prefix_cache_example_counts_hits_and_names_a_bad_line(tmp_path):
-    def replay(text):
+    def replay(text, store="--size=8MiB"):
         (tmp_path / "trace").write_bytes(text.encode())
         example = [sys.executable, ROOT / "python/examples/prefix_cache.py", tmp_path / "trace"]
-        return subprocess.run(
-            [*example, "--size=8MiB"], capture_output=True, text=True, check=False
-        )
+        return subprocess.run([*example, store], capture_output=True, text=True, check=False)
 
     lines = [json.dumps({"hash_ids": blocks}) for blocks in ([1, 2, 3], [1, 2, 4], [5, 2], [])]
     report = replay("\ufeff" + "\r\n".join(lines) + "\r\n\r\n").stdout
     assert "25.00% of 8 blocks hit, at most 5 held" in report
     assert report.endswith("exact LRU, 5 blocks: 25.00%\n")
+    with farkv.Node("8MiB") as node:
+        for _ in range(2):
+            report = replay("\n".join(lines), f"--server={node.address}").stdout
+            assert "25.00% of 8 blocks hit" in report
     assert "line 2 is no request" in replay(lines[0] + "\n{}").stderr

@@ -2,16 +2,28 @@
 
 import itertools
 import threading
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from farkv._completions import CompletionQueue
+from farkv._completions import Completion, CompletionQueue
 from farkv._engines.cache import Cache, Outcome
 from farkv._engines.tasks import Task
 
 # An engine never asks for the tasks of a request that it has given up.
 _MOST_UNCLAIMED = 4096
+# One thread copies and checks a batch. So a long task goes as several, each of at least so many bytes.
+_LEAST_BATCH_BYTES, _MOST_BATCHES = 4 << 20, 4
 
 T = TypeVar("T")
+
+
+@dataclass
+class _Running(Generic[T]):
+    number: int
+    task: Task
+    context: T
+    # By the number of each of its batches, in order: what that came to, once it has ended.
+    batches: dict[int, Completion | None] = field(default_factory=dict)
 
 
 class TaskQueue(Generic[T]):
@@ -20,7 +32,7 @@ class TaskQueue(Generic[T]):
     def __init__(self, cache: Cache) -> None:
         self._cache, self._batches = cache, CompletionQueue(cache.client)
         self._lock, self._numbers = threading.Lock(), itertools.count()
-        self._running: dict[int, tuple[int, Task, T]] = {}
+        self._running: dict[int, _Running[T]] = {}
         self._ended: dict[int, tuple[Outcome, T]] = {}
         self._announced: set[int] = set()
         cache.before_closing(self.drain)
@@ -29,23 +41,37 @@ class TaskQueue(Generic[T]):
         return self._batches.fileno()
 
     def __len__(self) -> int:
-        return len(self._running) + len(self._ended)
+        return len({it.number for it in self._running.values()}) + len(self._ended)
 
     def submit(self, task: Task, context: T) -> int:
         with self._lock:
-            number = next(self._numbers)
+            running = _Running(next(self._numbers), task, context)
             with self._cache.guard():
-                if calls := self._cache.calls(task):
-                    self._running[self._batches.submit(calls)] = number, task, context
-                    return number
-            self._ended[number] = self._cache.conclude(task, [], 0), context
-            self._batches.wake()
-            return number
+                calls = self._cache.calls(task)
+                count = min(_MOST_BATCHES, task.total_bytes() // _LEAST_BATCH_BYTES) or 1
+                step = -(-len(calls) // count) or 1
+                for start in range(0, len(calls), step):
+                    batch = self._batches.submit(calls[start : start + step])
+                    self._running[batch], running.batches[batch] = running, None
+            if not running.batches:
+                self._end(running, [])
+                self._batches.wake()
+            return running.number
+
+    def _end(self, running: _Running[T], batches: list[Completion]) -> None:
+        results = [it for batch in batches for it in batch.results]
+        # If a later batch could not be submitted, all of the task has failed.
+        results = results if len(results) == len(running.task.keys) else []
+        seconds = max((it.seconds for it in batches), default=0)
+        outcome = self._cache.conclude(running.task, results, seconds)
+        self._ended[running.number] = outcome, running.context
 
     def _gather(self, timeout: float | None) -> None:
         for batch in self._batches.collect(timeout):
-            number, task, context = self._running.pop(batch.number)
-            self._ended[number] = self._cache.conclude(task, batch.results, batch.seconds), context
+            running = self._running.pop(batch.number)
+            running.batches[batch.number] = batch
+            if len(ended := [it for it in running.batches.values() if it]) == len(running.batches):
+                self._end(running, ended)
 
     def pop(self, number: int) -> tuple[Outcome, T] | None:
         """The outcome of one task, once, if it has ended."""

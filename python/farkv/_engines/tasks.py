@@ -55,6 +55,12 @@ class Task:
         blocks = self.blocks
         return blocks.block_bytes if isinstance(blocks, Parts) else blocks[index].nbytes
 
+    def total_bytes(self) -> int:
+        blocks = self.blocks
+        if isinstance(blocks, Parts):
+            return blocks.block_bytes * len(self.keys)
+        return sum(it.nbytes for it in blocks)
+
     def judge(self, index: int, result: object) -> Literal["done", "moved", "failed", "unfit"]:
         """A block is unfit if it is corrupt, or is not of the size that the engine expects."""
         if isinstance(result, CorruptError | BufferTooSmallError):
