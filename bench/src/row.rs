@@ -34,6 +34,8 @@ pub enum Row {
     Python,
     /// Batches of large values on full caches, from Python, against Mooncake Store
     Pools,
+    /// The Redis gateway on shm, against Valkey
+    Gateway,
     /// Dump and restore, against Valkey's save and load
     Snapshots,
     /// One to three replicas on tcp, and a failover

@@ -1,9 +1,11 @@
-//! One parser for each kind of value that `kv`, `kv-server` and `ycsb` take, for clap's `value_parser`.
+//! One parser for each kind of value that FarKV's programs take, for clap's `value_parser`.
 //!
 //! Space around a value and its case do not count. Addresses, variables and files of secrets are read
 //! by the libraries too, so their parsers are in `fabric::control`.
 
 mod rdma;
+#[cfg(feature = "store")]
+mod store;
 
 use std::time::Duration;
 
@@ -11,6 +13,8 @@ use bytesize::ByteSize;
 use layouts::Transport;
 
 pub use self::rdma::Rdma;
+#[cfg(feature = "store")]
+pub use self::store::Store;
 
 /// Any clock can add this to the present. A longer deadline counts as this one.
 const LONGEST_DEADLINE: Duration = Duration::from_secs(100 * 365 * 86_400);

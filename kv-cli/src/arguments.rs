@@ -4,8 +4,8 @@ use std::{env, ffi::OsString, path::PathBuf, time::Duration};
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
-use fabric::control::{HostPort, NODE_PORT, text_variable};
-use kv_client::{Client, Options, Transport, Version};
+use fabric::control::{HostPort, NODE_PORT};
+use kv_client::{Client, Options, Version};
 
 use crate::escape::unescape;
 
@@ -21,64 +21,20 @@ pub struct Arguments {
     pub command: Command,
 }
 
-impl Arguments {
-    /// Those of this process, and its variables.
-    pub fn read() -> Self {
-        let mut this = Self::parse();
-        this.node.server = this.node.server.or_else(|| text_variable("FARKV_SERVER"));
-        this
-    }
-}
-
 #[derive(Args)]
 pub struct NodeFlags {
-    /// A node's address, the path of its socket, or etcd://HOST:PORT/NAME [default: $FARKV_SERVER, or 127.0.0.1:7420]
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "HOST:PORT")]
-    pub server: Option<String>,
-    /// The token to prove [default: $FARKV_TOKEN, or the file that $FARKV_TOKEN_FILE names]
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// Insist on TLS, and trust the authorities of this PEM file [default: $FARKV_TLS_CA]
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "FILE")]
-    tls_ca: Option<PathBuf>,
-    /// auto, rdma, shm or tcp. auto takes the best that works; a named one never falls back
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "NAME", value_parser = flags::transport)]
-    #[arg(default_value = "auto")]
-    pub transport: std::option::Option<Transport>,
-    /// The deadline of connecting and of each call, such as 500ms
-    #[arg(help_heading = "Connection")]
-    #[arg(long, global = true, value_name = "TIME", value_parser = flags::deadline)]
-    #[arg(default_value_t = Options::DEFAULT_TIMEOUT.into())]
-    pub timeout: humantime::Duration,
     #[command(flatten)]
-    pub rdma: flags::Rdma,
-    #[command(flatten)]
-    pub etcd: membership::Credentials,
+    pub store: flags::Store,
 }
 
 impl NodeFlags {
-    pub fn address(&self) -> &str {
-        self.server.as_deref().unwrap_or(kv_server::Config::DEFAULT_LISTEN)
-    }
-
     pub fn options(&self) -> Options {
         // No command looks a key up twice, so an address cache would save nothing.
-        let options = Options::default()
-            .cache_bytes(0)
-            .timeout(*self.timeout)
-            .transport(self.transport)
-            .rdma(self.rdma.settings())
-            .etcd(self.etcd.clone());
-        let options = self.token_file.iter().fold(options, Options::token_file);
-        self.tls_ca.iter().fold(options, Options::tls_ca)
+        self.store.options().cache_bytes(0)
     }
 
     pub fn connect(&self) -> Result<Client> {
-        Ok(Client::connect_with(self.address(), self.options())?)
+        Ok(Client::connect_with(self.store.address(), self.options())?)
     }
 }
 

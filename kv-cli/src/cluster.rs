@@ -18,9 +18,9 @@ use crate::{
 const POLL_PAUSE: Duration = Duration::from_millis(200);
 
 pub fn run(node: &NodeFlags, command: &Cluster, out: &mut impl Write) -> Result<Status> {
-    let location = Location::parse(node.address())
+    let location = Location::parse(&node.store.address())
         .context("name the cluster with --server etcd://HOST:PORT/NAME")??;
-    let registry = &mut Registry::new(&location, &node.etcd, *node.timeout)?;
+    let registry = &mut Registry::new(&location, &node.store.etcd, *node.store.timeout)?;
     match *command {
         Cluster::Create { replicas, serve_without_etcd, hash_tags } => {
             let settings =

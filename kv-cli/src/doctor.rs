@@ -20,18 +20,25 @@ pub fn examine(
 ) -> Result<Status> {
     let existing =
         region.and_then(|it| fs::metadata(it).ok()).map(|it| it.len()).filter(|&it| it > 0);
-    let usual = if node.server.is_some() { CLIENT_BYTES } else { kv_server::Config::DEFAULT_SIZE };
-    let settings = node.rdma.settings();
+    let usual = if node.store.named_address().is_some() {
+        CLIENT_BYTES
+    } else {
+        kv_server::Config::DEFAULT_SIZE
+    };
+    let settings = node.store.rdma.settings();
     let bytes = size.map(|it| it.0).or(existing).unwrap_or(usual);
     let mut findings = vec![versions()];
     findings.extend(fabric::diagnose(&settings, bytes, region));
     let lacks_rdma = findings.iter().any(|it| it.verdict == Verdict::Absent);
-    if node.server.is_some() {
+    if node.store.named_address().is_some() {
         findings.extend(try_node(node, lacks_rdma));
     }
     // A host with no RDMA at all is sound, unless that is what was asked for.
-    let least_fault =
-        if node.transport == Some(Transport::Rdma) { Verdict::Absent } else { Verdict::Broken };
+    let least_fault = if node.store.transport == Some(Transport::Rdma) {
+        Verdict::Absent
+    } else {
+        Verdict::Broken
+    };
     unless_closed(findings.iter().try_for_each(|Finding { verdict, subject, text }| {
         let word = if *verdict >= least_fault {
             "FAIL"
@@ -54,13 +61,12 @@ fn versions() -> Finding {
 
 fn try_node(node: &NodeFlags, lacks_rdma: bool) -> Vec<Finding> {
     // The node is described even if the transport that was named is what fails.
-    let client = node.connect().or_else(|error| match node.transport {
-        Some(_) => {
-            Client::connect_with(node.address(), node.options().transport(None)).or(Err(error))
-        }
+    let client = node.connect().or_else(|error| match node.store.transport {
+        Some(_) => Client::connect_with(node.store.address(), node.options().transport(None))
+            .or(Err(error)),
         None => Err(error),
     });
-    let (mut findings, served) = match (client, node.transport) {
+    let (mut findings, served) = match (client, node.store.transport) {
         (Ok(client), Some(only)) => (vec![describe(&client)], vec![only]),
         (Ok(client), None) => (vec![describe(&client), choice(&client)], client.node_transports()),
         (Err(error), _) => {
@@ -78,7 +84,7 @@ fn try_node(node: &NodeFlags, lacks_rdma: bool) -> Vec<Finding> {
         // Another host cannot have `shm`, and a host may have cards on several fabrics.
         let is_elsewhere =
             transport == Transport::Shm || transport == Transport::Rdma && lacks_rdma;
-        if is_elsewhere && node.transport.is_none()
+        if is_elsewhere && node.store.transport.is_none()
             || paths.iter().any(|it| it.verdict == Verdict::Fine)
         {
             paths.iter_mut().for_each(|it| it.verdict = it.verdict.min(Verdict::Slow));
@@ -110,12 +116,12 @@ fn choice(client: &Client) -> Finding {
 /// Measures a transport: `rdma` over each card in turn, so that no two share the node's link.
 fn try_paths(node: &NodeFlags, transport: Transport) -> Vec<Finding> {
     let options = node.options().transport(transport);
-    let try_one = |options, over: &str| match measure(node.address(), options) {
+    let try_one = |options, over: &str| match measure(&node.store.address(), options) {
         Ok(text) => Finding::new(Verdict::Fine, transport.name(), format_args!("{text}{over}")),
         Err(why) => Finding::new(Verdict::Broken, transport.name(), format_args!("{why}{over}")),
     };
     let cards = match transport {
-        Transport::Rdma => fabric::rdma_devices(&node.rdma.settings()),
+        Transport::Rdma => fabric::rdma_devices(&node.store.rdma.settings()),
         _ => Vec::new(),
     };
     if cards.is_empty() {

@@ -17,7 +17,7 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::CommandFactory;
+use clap::{CommandFactory, Parser};
 
 use crate::arguments::{Arguments, Command};
 
@@ -39,7 +39,7 @@ pub fn command() -> clap::Command {
 ///
 /// Every path returns here with its client dropped, which is when it does its share of cleaning.
 pub fn main() -> ExitCode {
-    let status = run(&Arguments::read()).unwrap_or_else(|error| {
+    let status = run(&Arguments::parse()).unwrap_or_else(|error| {
         if error.downcast_ref().is_some_and(is_closed_pipe) {
             return Status::Done;
         }

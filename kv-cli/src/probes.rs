@@ -8,13 +8,13 @@ use kv_client::{Client, Error};
 use crate::{Status, arguments::NodeFlags, complain};
 
 pub fn alive(node: &NodeFlags) -> Result<Status> {
-    verdict(Client::check_alive(node.address(), &node.options()))
+    verdict(Client::check_alive(node.store.address(), &node.options()))
 }
 
 pub fn ready(node: &NodeFlags, wait: Option<Duration>) -> Result<Status> {
     verdict(match wait.filter(|it| !it.is_zero()) {
-        Some(limit) => Client::wait_until_ready(node.address(), &node.options(), limit),
-        None => Client::check_ready(node.address(), &node.options()),
+        Some(limit) => Client::wait_until_ready(node.store.address(), &node.options(), limit),
+        None => Client::check_ready(node.store.address(), &node.options()),
     })
 }
 

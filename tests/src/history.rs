@@ -3,6 +3,8 @@
 //! Every value that is written carries a number of its own, so a number stands for one write and
 //! for its version. Times are from the monotonic clock, which all processes of a host share.
 
+mod gateway;
+
 use std::{
     collections::BTreeMap,
     fs::{self, File},

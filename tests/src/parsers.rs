@@ -2,9 +2,10 @@
 //!
 //! The fuzz targets call these, and so does a seeded test that mutates the samples.
 
-use std::fmt::Debug;
+use std::{fmt::Debug, io::Read};
 
 use fabric::{TcpPlan, Verb};
+use kv_gateway::resp::{self, Bounds};
 use layouts::{
     Address, ClientId, Epoch, Expiries, Geometry, Moment, SegmentId, Shape,
     control::{self, Answer, Challenge, Hello, Opening, Ticket, ToClient, ToNode, Welcome},
@@ -27,13 +28,14 @@ pub struct Parser {
 }
 
 /// Every one.
-pub const ALL: [Parser; 6] = [
+pub const ALL: [Parser; 7] = [
     Parser { name: "control", feed: control, samples: control_samples },
     Parser { name: "tcp", feed: tcp, samples: tcp_samples },
     Parser { name: "record", feed: record, samples: record_samples },
     Parser { name: "region", feed: region, samples: region_samples },
     Parser { name: "snapshot", feed: snapshot, samples: snapshot_samples },
     Parser { name: "properties", feed: properties, samples: properties_samples },
+    Parser { name: "resp", feed: resp, samples: resp_samples },
 ];
 
 fn geometry() -> Geometry {
@@ -215,6 +217,36 @@ fn properties_samples() -> Vec<Vec<u8>> {
     let text =
         "\u{feff}# note\r\nrecordcount = 10 \\\r\n  00\n!x\na\\:b\\u00e9 : \\t\\ud83d\\ude00\r";
     vec![text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect()]
+}
+
+/// What a Redis client sends. It must read the same however it is cut.
+pub fn resp(bytes: &[u8]) -> bool {
+    let bounds = Bounds { request_bytes: 1 << 20, is_authenticated: bytes.len().is_multiple_of(2) };
+    let read = |piece: usize, ahead: usize| {
+        let (mut parser, mut rest, mut requests) = (resp::Parser::default(), bytes, Vec::new());
+        loop {
+            _ = parser.peek(ahead, bounds);
+            match parser.peek(0, bounds).map(|it| it.is_some()) {
+                Ok(true) => {
+                    requests.push(Vec::from_iter(parser.take().args().from(0).map(<[u8]>::to_vec)))
+                }
+                Ok(false) if !rest.is_empty() => {
+                    _ = parser.fill(|room| (&mut rest).take(piece as u64).read(room))
+                }
+                end => return (requests, end),
+            }
+            assert!(parser.weight() <= (1 << 16) + 64 * bytes.len());
+        }
+    };
+    let whole = read(usize::MAX, 0);
+    assert!(whole == read(1, 0) && whole == read(7, 2));
+    whole.1.is_ok() && !whole.0.is_empty()
+}
+
+fn resp_samples() -> Vec<Vec<u8>> {
+    let arrays =
+        "*3\r\n$3\r\nSET\r\n$0\r\n\r\n$4\r\na\r\nb\r\n*0\r\n*2\r\n$3\r\nGET\r\n$1\r\nk\r\n";
+    vec![arrays.into(), format!("set 'a\\'b' \"c\\x41\\n\"\r\n\nPING\n{arrays}").into()]
 }
 
 #[cfg(test)]

@@ -41,15 +41,16 @@ impl Lab<'_> {
     pub fn node_of_format(&self, format: u32, bytes: u64, flags: &str) -> Result<Rc<Server>> {
         let flags =
             format!("--listen 127.0.0.1:0 --log warn --format {format} --size {bytes} {flags}");
-        let mut command = Command::new(sibling("kv-server")?);
-        let mut process =
-            Process::start(command.args(flags.split_whitespace()).stdout(Stdio::piped()))?;
-        let mut ready = String::new();
-        BufReader::new(process.0.stdout.as_mut().expect("it is piped")).read_line(&mut ready)?;
-        let address = ready.split(' ').find_map(|word| word.strip_prefix("address="));
-        let address = address.context("the node did not start")?.to_owned();
+        let (server, ready) = start("kv-server", &flags)?;
         self.huge_pages.set(self.huge_pages.get() && ready.contains("huge-pages=yes"));
-        Ok(Rc::new(Server { db: "farkv", address, process, _folder: None }))
+        Ok(server)
+    }
+
+    /// Like Valkey, it serves its connections on one thread.
+    pub fn gateway(&self, node: &Server) -> Result<Rc<Server>> {
+        let flags =
+            format!("--listen 127.0.0.1:0 --log warn --threads 1 --server {}", node.address);
+        Ok(start("kv-gateway", &flags)?.0)
     }
 
     /// Valkey, with nothing saved. One connection has no use for its I/O threads.
@@ -84,6 +85,18 @@ impl Lab<'_> {
         }
         listen("memcached", command, transport, ["-p", "-s"])
     }
+}
+
+/// Starts one of FarKV's programs. Also returns its ready line.
+fn start(program: &str, flags: &str) -> Result<(Rc<Server>, String)> {
+    let mut command = Command::new(sibling(program)?);
+    let mut process =
+        Process::start(command.args(flags.split_whitespace()).stdout(Stdio::piped()))?;
+    let mut ready = String::new();
+    BufReader::new(process.0.stdout.as_mut().expect("it is piped")).read_line(&mut ready)?;
+    let address = ready.split(' ').find_map(|word| word.strip_prefix("address="));
+    let address = address.with_context(|| format!("{program} did not start"))?.to_owned();
+    Ok((Rc::new(Server { db: "farkv", address, process, _folder: None }), ready))
 }
 
 pub fn free_port() -> Result<u16> {

@@ -129,7 +129,9 @@ impl Page {
                     "## Large values in a full cache\n\nEach store has 1 GiB, is full, and is called from \
                      Python, in batches to and from one buffer. Every PUT is of a new key, and GETs go \
                      through the newest 128 MiB. For \"each read\", every batch is read back outside the \
-                     time. Mooncake Store is on TCP with its connection pool, and its checksums off. \
+                     time. \"One batch read\" is its control: it reads as much, but always the same values, so \
+                     it disturbs the CPU's caches alike and leaves the other values unread. \
+                     Mooncake Store is on TCP with its connection pool, and its checksums off. \
                      A put that it refuses for lack of room is made again. The bare socket and `memcpy` \
                      move a batch as one piece.",
                 );
@@ -140,6 +142,15 @@ impl Page {
                 let keys: Metric = |run| Some(count(run, "keys")? / count(run, "seconds")? / 1e6);
                 let columns = each(&[ON_TCP, MOONCAKE, ON_SHM], keys);
                 self.say(figures(raw, "million keys a second", pools::label, &columns));
+            }
+            Row::Gateway => {
+                self.say(heading(
+                    "The Redis gateway",
+                    "`valkey-benchmark` has 50 connections on loopback, and values of 100 bytes. The gateway \
+                     is on `shm`, and its node's log has wrapped. Each server has one thread for its \
+                     connections, and `valkey-benchmark` takes the other core.",
+                ));
+                self.table(raw, RATE, &each(&[FARKV, VALKEY], rate));
             }
             Row::Snapshots => {
                 self.say(heading(

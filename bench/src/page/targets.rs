@@ -10,7 +10,7 @@ use crate::{
     lab::Data,
     raw::{Case, Raw, Results, Series},
     row::Row,
-    rows::{large, names::*, pools},
+    rows::{gateway, large, names::*, pools},
 };
 
 #[derive(Clone, Copy)]
@@ -57,6 +57,7 @@ pub fn section(results: &Results) -> String {
     targets.memory();
     targets.large_values();
     targets.full_caches();
+    targets.gateway();
     let Targets { table, met, all, .. } = targets;
     format!(
         "## Targets\n\n{met} of {all} are met. A figure \"÷ X\" is FarKV's throughput over X's, \
@@ -186,8 +187,15 @@ impl Targets<'_> {
             let mut all = match (subject.as_str(), case.work.as_str()) {
                 (ON_SHM, pools::EACH_READ) => {
                     let of = |case: &Case| Figure::of(raw, subject, case, rate);
-                    let figure = of(case).zip(of(&case.doing("PUT"))).and_then(|(a, b)| a.over(&b));
-                    vec![(("÷ with no reads".to_owned(), figure), AtLeast(0.9))]
+                    let against = |name: &str, work| {
+                        let figure =
+                            of(case).zip(of(&case.doing(work))).and_then(|(a, b)| a.over(&b));
+                        ((format!("÷ with {name}"), figure), AtLeast(0.9))
+                    };
+                    vec![
+                        against("no reads", "PUT"),
+                        against("one batch read", pools::ONE_BATCH_READ),
+                    ]
                 }
                 (ON_TCP, pools::PRESENCE) => vec![(against(MOONCAKE), AtLeast(1.5))],
                 (ON_TCP, "GET" | "PUT") => {
@@ -212,6 +220,21 @@ impl Targets<'_> {
                     &[figure],
                 );
             }
+        }
+    }
+
+    fn gateway(&mut self) {
+        let Some(raw) = self.results.get(&Row::Gateway) else { return };
+        for case in cases(raw, &[FARKV]) {
+            let least = if case.pipeline == gateway::PIPELINES[0] { 1.0 } else { 1.5 };
+            let work = format!("gateway: {}, {} at a time", case.work, case.pipeline);
+            self.add(
+                Row::Gateway,
+                &work,
+                "÷ Valkey",
+                AtLeast(least),
+                &[ratio(raw, case, [FARKV, VALKEY], rate)],
+            );
         }
     }
 

@@ -3,6 +3,7 @@
 pub mod cluster;
 mod counts;
 mod curves;
+pub mod gateway;
 pub mod instructions;
 pub mod large;
 mod memory;
@@ -35,6 +36,7 @@ pub fn measure(row: Row, lab: &Lab) -> Result<()> {
         Row::Large => large::shm,
         Row::Python => large::python,
         Row::Pools => pools::measure,
+        Row::Gateway => gateway::measure,
         Row::Snapshots => snapshots::measure,
         Row::Cluster => cluster::measure,
         Row::Latency => curves::latency,

@@ -10,6 +10,7 @@ use crate::{
 };
 
 pub const EACH_READ: &str = "PUT, each read";
+pub const ONE_BATCH_READ: &str = "PUT, one batch read";
 pub const PRESENCE: &str = "presence";
 
 pub fn label(case: &Case) -> String {

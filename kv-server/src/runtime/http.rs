@@ -2,7 +2,9 @@
 
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 
+/// What is asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
 pub enum Request {
     Metrics,
     Alive,
@@ -30,6 +32,7 @@ pub fn take_request(input: &mut Vec<u8>) -> Option<Request> {
     Some(request)
 }
 
+/// The bytes of an answer.
 pub fn response(status: &str, body: &str) -> Vec<u8> {
     let head = "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close";
     format!("HTTP/1.1 {status}\r\n{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len())

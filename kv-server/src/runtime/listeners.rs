@@ -84,20 +84,12 @@ impl Listeners {
         Ok(bound)
     }
 
-    /// Takes the place of a socket that a dead node has left, and of nothing else. As on loopback,
-    /// any user may connect who can reach it.
     fn listen_locally(&mut self, path: &Path, registry: &Registry) -> io::Result<()> {
-        let is_socket = fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
-        if is_socket
-            && UnixStream::connect(path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
-        {
-            fs::remove_file(path)?;
-        }
-        let listener = CloseOnFork::open(|| UnixListener::bind(path))?;
+        let listener = CloseOnFork::open(|| bind_socket(path))?;
         let prepared = prepare(&*listener, registry);
         self.sockets
             .push((ListenerKind::Local, Listener::Unix(listener, std::path::absolute(path)?)));
-        prepared.and_then(|()| fs::set_permissions(path, fs::Permissions::from_mode(0o666)))
+        prepared
     }
 
     /// Passes on the connections that wait, or as many as leave the others their turn.
@@ -121,6 +113,19 @@ impl Listeners {
             self.is_backlogged |= is_drained != Some(true);
         }
     }
+}
+
+/// Takes the place of a socket that a dead process has left, and of nothing else. As on loopback,
+/// any user may connect who can reach it.
+pub fn bind_socket(path: &Path) -> io::Result<UnixListener> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|it| it.file_type().is_socket());
+    if is_socket
+        && UnixStream::connect(path).is_err_and(|it| it.kind() == ErrorKind::ConnectionRefused)
+    {
+        fs::remove_file(path)?;
+    }
+    let listener = UnixListener::bind(path)?;
+    fs::set_permissions(path, fs::Permissions::from_mode(0o666)).map(|()| listener)
 }
 
 fn prepare(listener: &(impl std::os::fd::AsFd + AsRawFd), registry: &Registry) -> io::Result<()> {

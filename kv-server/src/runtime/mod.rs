@@ -4,7 +4,7 @@ mod auth;
 mod connection;
 mod event_loop;
 mod handshake;
-mod http;
+pub mod http;
 mod listeners;
 mod prometheus;
 
@@ -28,6 +28,8 @@ use mio::{Poll, Waker};
 
 #[cfg(feature = "cluster")]
 pub use self::event_loop::Entrance;
+#[cfg(feature = "program")]
+pub use self::listeners::bind_socket;
 use self::{
     auth::Auth,
     event_loop::{Command, EventLoop, WAKER},

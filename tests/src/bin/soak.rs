@@ -59,6 +59,7 @@ enum Scenario {
     StoreDown(scenarios::StoreDown),
     Fleet(scenarios::Fleet),
     Verbs(scenarios::Verbs),
+    Gateways(scenarios::Gateways),
     #[command(hide = true)]
     Puppet,
     Fixtures(farkv_tests::fixtures::Fixtures),
@@ -92,6 +93,7 @@ fn soak(Arguments { transport, format, scenario }: Arguments) -> Result<()> {
         Scenario::Workloads(it) => it.run(transport),
         Scenario::Guests(it) => it.run(),
         Scenario::Verbs(it) => it.run(transport),
+        Scenario::Gateways(it) => it.run(transport),
         Scenario::ServerCpu(it) => it.run(transport),
         Scenario::NodeShare(it) => it.run(transport),
         Scenario::IdleCpu(it) => it.run(transport),

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod etcd;
+mod gateway;
 mod guests;
 mod host;
 mod network;
@@ -13,6 +14,7 @@ mod rack;
 mod record;
 mod relay;
 mod release;
+mod resp;
 
 use std::{
     path::Path,
@@ -24,6 +26,7 @@ use std::{
 use anyhow::{Result, ensure};
 pub use cluster::Cluster;
 pub use etcd::Etcd;
+pub use gateway::Gateway;
 pub use guests::{between_guests, in_guest, is_guest};
 pub use host::{Habit, Host};
 use layouts::Format;
@@ -35,6 +38,7 @@ pub use rack::{Card, Rack};
 pub use record::{Entry, Record};
 pub use relay::{Way, relay};
 pub use release::Release;
+pub use resp::{Frame, Resp};
 
 /// How long to wait for what must happen. It is far beyond what a busy emulated guest needs.
 pub const PATIENCE: Duration = Duration::from_secs(120);

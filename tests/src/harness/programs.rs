@@ -43,6 +43,11 @@ pub fn kv_server() -> Command {
     Command::new(kv_server_path())
 }
 
+/// `kv-gateway`.
+pub fn kv_gateway() -> Command {
+    acting_as(&folder().join("test-kv-gateway"), "kv-gateway")
+}
+
 /// `kv`, `ycsb` or `worker`.
 pub fn named(name: &str) -> Command {
     acting_as(&soak_path(), name)

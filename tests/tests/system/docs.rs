@@ -66,6 +66,7 @@ fn each_command_of_a_shell_block_is_one_that_its_program_takes() -> Result<()> {
                 let program = match words.first().and_then(|it| it.rsplit('/').next()) {
                     Some("kv") => kv_cli::command(),
                     Some("kv-server") => kv_server::program::command(),
+                    Some("kv-gateway") => kv_gateway::command(),
                     Some("ycsb") => ycsb::cli::command(),
                     _ => continue,
                 };

@@ -42,6 +42,7 @@ mod failing_fast;
 mod fencing;
 mod figures;
 mod formats;
+mod gateway;
 mod hot_keys;
 mod large;
 #[cfg(target_os = "linux")]
@@ -62,6 +63,7 @@ mod snapshots;
 mod stragglers;
 #[cfg(feature = "tls")]
 mod tls;
+mod updates;
 mod writers;
 
 use std::process::{Command, Output, Stdio};

@@ -1,0 +1,5 @@
+//! `kv-gateway`: serves a FarKV store to Redis clients.
+
+fn main() -> std::process::ExitCode {
+    kv_gateway::main()
+}
