@@ -196,6 +196,7 @@ class Runs:
 
     def run(self, store: Store, work: str, size: int) -> Run:
         batches = self.new_batches(size)
+        store.put(same := next(batches), size)
         if work == "GET":
             store.buffer[:8] = mark = os.urandom(8)
             batches = itertools.cycle(self.write(store, size, RECENT_BYTES))
@@ -207,8 +208,8 @@ class Runs:
             (store.get if work == "GET" else store.put)(batch, size)
             seconds += time.perf_counter() - began
             operations += len(batch)
-            if work == "PUT, each read":
-                store.get(batch, size)
+            if work != "PUT" and work != "GET":
+                store.get(batch if work == "PUT, each read" else same, size)
         require(work != "GET" or store.buffer[:8] == mark, "a value came back wrong")
         return {
             "operations": operations,
@@ -291,9 +292,8 @@ def main() -> None:
                     store = stores[name]
                     report(name, work, size, runs.run(store, work, size))
                     if work == "PUT" and isinstance(store, FarKV):
-                        report(
-                            name, "PUT, each read", size, runs.run(store, "PUT, each read", size)
-                        )
+                        for mixed in ["PUT, each read", "PUT, one batch read"][:: (-1) ** turn]:
+                            report(name, mixed, size, runs.run(store, mixed, size))
                     if (
                         work == "GET"
                         and size == min(BATCHES)
