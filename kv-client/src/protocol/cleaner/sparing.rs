@@ -1,7 +1,8 @@
 //! Leaves a victim of eviction where it is, if nearly all of it is in use.
 //!
 //! Copying such a segment would free next to nothing. Its reference bytes are cleared instead, as those of
-//! the copies would have been.
+//! the copies would have been. That of a large value stays: the value has jobs of its own, which would take
+//! it for unread.
 
 use fabric::{Batch, hooks::reached};
 use layouts::{
@@ -14,7 +15,7 @@ use layouts::{
 use super::{chunk::Chunk, victim::read_references};
 use crate::protocol::engine::{Pinned, SessionLane, Stop, Worker};
 
-/// The sizes of so many records in use stand for those of the rest.
+/// Where too many records are in use for each to be read, so many stand for the rest.
 const SAMPLES: usize = 64;
 /// Up to so many bytes are cleared one by one. A WRITE of them all undoes what was set since they were read.
 const MOST_SINGLE_BYTES: usize = 512;
@@ -34,15 +35,23 @@ pub async fn spare(worker: &mut Worker<impl SessionLane>, victim: Extent) -> Res
     }
     worker
         .pinned(async |section| {
-            if bytes_in_use(section, &chunk, &in_use, victim.used).await?
-                < u64::from(victim.used / 8 * 7)
+            let step = if in_use.len() > MOST_SINGLE_BYTES { in_use.len() / SAMPLES } else { 1 };
+            let sample = Vec::from_iter(in_use.iter().copied().step_by(step));
+            let (bytes, large) = measure(section, &chunk, &sample, victim.used).await?;
+            // A sample cannot tell which of the other records are of large values.
+            if bytes * (in_use.len() as u64) < u64::from(victim.used / 8 * 7) * sample.len() as u64
+                || step > 1 && !large.is_empty()
             {
                 return Ok(false);
             }
             reached("a victim was spared");
             section.batch.clear();
             let reference = |offset| Reference::of(chunk.start + offset, generation, &geometry);
-            clear_reads(&chunk, &in_use, victim.used, reference, &mut section.batch);
+            let small = Vec::from_iter(in_use.iter().copied().filter(|it| !large.contains(it)));
+            if small.is_empty() {
+                return Ok(true);
+            }
+            clear_reads(&chunk, &small, victim.used, reference, &mut section.batch);
             section.slow_round_trip().await.map(|()| true)
         })
         .await
@@ -64,31 +73,32 @@ fn clear_reads(
     batch.write(first.address, bytes).iter_mut().zip(cleared).for_each(|it| *it.0 = it.1);
 }
 
-/// Estimates the room of the records whose reference bytes stand for these offsets.
-async fn bytes_in_use(
+/// The room of the records whose reference bytes stand for these offsets, and which of those are of large values.
+async fn measure(
     section: &mut Pinned<impl SessionLane>,
     chunk: &Chunk,
     offsets: &[u32],
     used: u32,
-) -> Result<u64, Stop> {
+) -> Result<(u64, Vec<u32>), Stop> {
     let (geometry, most_bytes) =
         (section.cx.geometry, BYTES_PER_REFERENCE + record::transfer_bytes(record::OPTIONAL_BYTES));
     section.batch.clear();
     let read = |&offset: &u32| {
         (offset, section.batch.read(chunk.start + offset, most_bytes.min(used - offset)))
     };
-    let samples = Vec::from_iter(offsets.iter().step_by(offsets.len().div_ceil(SAMPLES)).map(read));
+    let samples = Vec::from_iter(offsets.iter().map(read));
     section.slow_round_trip().await?;
-    let mut sum = 0;
+    let (mut sum, mut large) = (0, Vec::new());
     for &(offset, span) in &samples {
         for start in (0..BYTES_PER_REFERENCE.min(span.bytes)).step_by(Address::ALIGN as usize) {
             let stamp = chunk.stamp(offset + start, &geometry);
             let header = Header::read(&section.batch.data(span)[start as usize..]);
             let header = header.filter(|it| it.is_sound(stamp) && it.mark(stamp) != Mark::Unnamed);
             sum += header.and_then(|it| it.class()).map_or(0, |it| u64::from(it.bytes()));
+            large.extend(header.filter(Header::is_large).map(|_| offset));
         }
     }
-    Ok(sum * offsets.len() as u64 / samples.len() as u64)
+    Ok((sum, large))
 }
 
 #[cfg(test)]
