@@ -59,6 +59,8 @@ def test_a_task_that_is_given_up_neither_silences_the_descriptor_nor_keeps_it_ri
         os.eventfd_read(queue.fileno())
     queue.drain()
     assert queue.pop(number)[0].successes == [False, False]
+    assert queue.pop(number - 1) is not None
+    assert select.select([queue], [], [], 0)[0]
     assert queue.pop(number) is None
     assert not select.select([queue], [], [], 0)[0]
 

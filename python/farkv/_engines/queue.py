@@ -35,6 +35,7 @@ class TaskQueue(Generic[T]):
         self._running: dict[int, _Running[T]] = {}
         self._ended: dict[int, tuple[Outcome, T]] = {}
         self._announced: set[int] = set()
+        self._rings_left = 0
         cache.before_closing(self.drain)
 
     def fileno(self) -> int:
@@ -78,8 +79,12 @@ class TaskQueue(Generic[T]):
         with self._lock:
             self._gather(0)
             found = self._ended.pop(number, None)
-            # That has silenced the descriptor, and the caller may already have asked for the others.
+            # Each call silences the descriptor, and the caller may already have asked for a task that
+            # has ended since. So it rings for as many calls as the caller has tasks to ask for.
             if self._ended.keys() - self._announced:
+                self._rings_left = len(self)
+            if self._ended and self._rings_left:
+                self._rings_left -= 1
                 self._batches.wake()
             while len(self._ended) > _MOST_UNCLAIMED:
                 del self._ended[next(iter(self._ended))]
