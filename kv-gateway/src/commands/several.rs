@@ -1,5 +1,7 @@
 //! Commands over several keys. They are not atomic: their writes take effect one at a time, in order.
 
+use std::{collections::HashSet, fmt::Display};
+
 use kv_client::{Call, Draft, Replies, Reply as Answer};
 
 use super::{
@@ -42,13 +44,21 @@ fn count_present<'a>(
     Ok(count)
 }
 
-/// Adds to the error of a command's write that earlier ones have been made.
-fn after(earlier: usize) -> impl Fn(Fault) -> Fault {
-    move |fault| match fault {
-        Fault::Refused(text) if earlier > 0 => {
-            format!("{text}; the command was carried out for its first {earlier} keys").into()
-        }
+/// The error of a command that has made some of its writes. Clients take TRYAGAIN to mean that it made none.
+fn partial(fault: Fault, done: impl Display) -> Fault {
+    match fault {
+        Fault::Refused(text) => format!("{}; {done}", text.replacen("TRYAGAIN", "ERR", 1)).into(),
         fault => fault,
+    }
+}
+
+/// For the error of a write that comes after so many.
+fn after(earlier: usize) -> impl Fn(Fault) -> Fault {
+    move |fault| match earlier {
+        0 => fault,
+        _ => {
+            partial(fault, format_args!("the command was carried out for its first {earlier} keys"))
+        }
     }
 }
 
@@ -121,7 +131,7 @@ fn store_all<'a>(
             return Ok(Reply::flag(false));
         }
     }
-    let mut written = std::collections::HashSet::new();
+    let mut written = HashSet::new();
     for (index, (key, value)) in pairs.enumerate() {
         let mut own = options;
         own.condition.take_if(|_| !written.insert(key));
@@ -155,12 +165,7 @@ fn transfer(
     if is_copied && is_move {
         let deleted =
             cx.update(&args[1], false, |it| it.revision() == source.revision() && it.delete());
-        deleted.map_err(|fault| match fault {
-            Fault::Refused(text) => {
-                format!("{text}; the new key is written, and the old one is left").into()
-            }
-            fault => fault,
-        })?;
+        deleted.map_err(|it| partial(it, "the new key is written, and the old one is left"))?;
     }
     Ok(Some(is_copied))
 }
@@ -175,4 +180,19 @@ pub fn renamenx(cx: Context<'_>, args: Args<'_>) -> Outcome {
 
 pub fn copy(cx: Context<'_>, args: Args<'_>) -> Outcome {
     Ok(Reply::flag(transfer(cx, args, copy_replaces(args)?, false)? == Some(true)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_command_that_has_written_nothing_may_be_tried_again() {
+        let late = || Fault::from("TRYAGAIN late");
+        assert_eq!(after(0)(late()), late());
+        assert_eq!(
+            after(2)(late()),
+            "ERR late; the command was carried out for its first 2 keys".into()
+        );
+    }
 }

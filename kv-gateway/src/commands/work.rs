@@ -8,7 +8,8 @@ use std::time::Duration;
 use kv_client::{Draft, Revision, Update};
 
 use super::{
-    Fault, Outcome, Run, Spec, introspection, keys::stored_name, strings::set_reads_value,
+    Fault, Outcome, Run, Spec, introspection, keys::stored_name, spec::Keys,
+    strings::set_reads_value,
 };
 use crate::{
     gateway::Gateway,
@@ -193,7 +194,10 @@ impl Work {
 
     /// Whether it may go through the whole store.
     pub fn is_walk(&self) -> bool {
-        self.commands().any(|it| matches!(it.spec.run, Run::Walk(_)))
+        self.commands().any(|it| match it.spec.run {
+            Run::Info => it.request.args().count() > 1,
+            run => matches!(run, Run::Walk(_)),
+        })
     }
 
     /// Whether it has few keys and short values.
@@ -202,12 +206,15 @@ impl Work {
         arguments <= MOST_QUICK_ARGUMENTS && self.weight() < LARGE_BYTES
     }
 
-    /// Whether it is small, and is only some calls of the store's.
+    /// Whether it is small, and is only some calls of the store's that read no value, or an MGET.
     pub fn is_quick(&self) -> bool {
-        self.is_small()
-            && self
-                .commands()
-                .all(|it| matches!(it.spec.run, Run::Key { .. }) && it.spec.name != "lcs")
+        let is_quick = |it: &Command| match it.spec.run {
+            Run::Key { .. } => {
+                it.spec.keys != Keys::FirstTwo && !it.reads_value() || it.spec.name == "mget"
+            }
+            _ => false,
+        };
+        self.is_small() && self.commands().all(is_quick)
     }
 
     /// The memory of its requests.

@@ -91,14 +91,13 @@ impl Connection {
 
     /// Whether the gateway can stop with nothing of this connection's left undone.
     pub fn is_at_rest(&self) -> bool {
-        matches!(self.state, State::Ready | State::Closing(_)) && self.socket.unsent() == 0
+        matches!(self.state, State::Ready) && !self.is_queued && self.socket.unsent() == 0
     }
 
     pub fn take_turn(&mut self, token: usize, round: &mut Round, helpers: &Helpers) -> Turn {
         let has_more = !self.socket.is_abandoned && self.start_requests(token, round, helpers);
         let is_busy = has_more && self.socket.unsent() < TURN_BYTES;
-        let result =
-            if is_busy { Ok(false) } else { self.transfer(!has_more && !helpers.is_stopping) };
+        let result = if is_busy { Ok(false) } else { self.transfer(!has_more) };
         let has_read = match result.and_then(|it| self.check_buffers().map(|()| it)) {
             Ok(has_read) => has_read,
             Err(error) => {
@@ -134,10 +133,10 @@ impl Connection {
                     );
                 }
                 State::Updating(_) => round.updates.push(token),
-                State::Ready if helpers.is_stopping => return false,
                 State::Ready if self.socket.unsent() < full => {
                     match self.input.peek(0, self.session.bounds()) {
                         Ok(None) => return false,
+                        _ if helpers.is_stopping => self.close(None),
                         Ok(Some(args)) => match self.session.plain(args) {
                             Some((command, plain)) => self.start_plain(
                                 Job { token, ahead: 0, command, plain },

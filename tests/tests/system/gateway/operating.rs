@@ -122,3 +122,18 @@ mod outside {
         converse(&mut both[1], "PERSIST m => :1\nMGET m n => *[$2, $-1]")
     }
 }
+
+#[test]
+fn every_write_that_is_made_before_a_stop_is_answered() -> Result<()> {
+    let node = Node::start(Transport::Tcp, 8 * MIB)?;
+    let (mut gateway, client) = (Gateway::start(&node.target, &[])?, node.target.client()?);
+    let mut resp = gateway.connect()?;
+    resp.send("INCR count\r\n".repeat(20_000))?;
+    eventually("it has begun", || Ok(client.contains("count")?))?;
+    gateway.process.signal(Signal::TERM)?;
+    let answered = std::iter::from_fn(|| resp.read().ok()).count();
+    drop(resp);
+    gateway.process.finish()?;
+    assert_eq!(client.increment("count", 0)?, answered as i64);
+    Ok(())
+}
