@@ -50,7 +50,7 @@ pub enum Order {
     /// What was kept some time ago, because all that was old lately has turned out to be in use.
     KeptFirst,
     /// Even what has only just been kept, and so has had no time to be read again.
-    AnyKeptFirst,
+    KeptAtOnce,
 }
 
 /// The greatest is evicted first.
@@ -82,7 +82,7 @@ impl Age {
     pub fn claim(self, clock: &WriteClock, order: Order) -> Claim {
         let age = clock.since(self.sealed_at);
         let rank = match (self.was_kept, age < YOUTH) {
-            (true, _) if order == Order::AnyKeptFirst => 3,
+            (true, _) if order == Order::KeptAtOnce => 3,
             (true, false) if order == Order::KeptFirst => 3,
             (_, false) => 2,
             (was_kept, true) => was_kept.into(),

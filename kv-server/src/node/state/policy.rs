@@ -157,7 +157,7 @@ impl Policy {
         let order = match round {
             _ if round.is_multiple_of(2) || is_all_hot => Order::OldFirst,
             ..PATIENT_ROUNDS => Order::KeptFirst,
-            _ => Order::AnyKeptFirst,
+            _ => Order::KeptAtOnce,
         };
         let keep = if is_all_hot { Keep::Nothing } else { Keep::Read };
         (urgency == Urgency::WriterWaits || round < 2 && !is_all_hot)

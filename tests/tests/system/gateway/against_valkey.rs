@@ -17,6 +17,7 @@ mod outside {
     over!(#[ignore = "needs Valkey, which `scripts/test outside` provides"] [shm, tcp]: random_commands_get_the_same_replies);
     over!([rdma]: random_commands_get_the_same_replies_from_a_card);
 
+    #[cfg(feature = "rdma")]
     fn random_commands_get_the_same_replies_from_a_card(transport: Transport) -> Result<()> {
         random_commands_get_the_same_replies(transport)
     }

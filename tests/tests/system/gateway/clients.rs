@@ -6,8 +6,6 @@ use anyhow::Result;
 use farkv_tests::harness::{Gateway, programs::output_of};
 use redis::{Commands, RedisResult};
 
-use crate::Ended;
-
 #[test]
 fn the_redis_crate_works_with_each_protocol() -> Result<()> {
     let gateway = Gateway::alone(&[])?;
@@ -70,7 +68,7 @@ mod outside {
                 .current_dir(&folder),
         )?;
         let cli = |flags: &str, input: &[u8]| {
-            Ended::fed(
+            crate::Ended::fed(
                 Command::new("redis-cli")
                     .env("REDISCLI_AUTH", "secret")
                     .args(flags.split(' '))
