@@ -18,7 +18,7 @@ use kv_client::{Client, Transport};
 use layouts::region::{Header, Status};
 use rustix::process::Signal;
 
-use crate::harness::{Node, PATIENCE, programs};
+use crate::harness::{Node, PATIENCE};
 
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -50,10 +50,11 @@ pub fn verify(client: &Client) -> Result<()> {
     Ok(())
 }
 
-/// The folder of each release that brought a format.
+/// A folder for each release and each region format that it writes, oldest first.
 pub fn folders() -> Result<Vec<PathBuf>> {
     let entries = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures"))?;
-    let folders = entries.map(|it| Ok(it?.path())).collect::<Result<Vec<_>>>()?;
+    let mut folders = entries.map(|it| Ok(it?.path())).collect::<Result<Vec<_>>>()?;
+    folders.sort();
     ensure!(!folders.is_empty(), "there are no fixtures");
     Ok(folders)
 }
@@ -73,7 +74,7 @@ pub fn reboot(path: &Path) -> Result<()> {
 /// Writes this build's regions and snapshot, for a release that changes a format to keep
 #[derive(Args, Debug)]
 pub struct Fixtures {
-    /// A new folder, such as tests/fixtures/0.2
+    /// A new folder, such as tests/fixtures/0.3
     pub folder: PathBuf,
 }
 
@@ -82,17 +83,19 @@ impl Fixtures {
     pub fn run(&self) -> Result<()> {
         fs::create_dir(&self.folder).with_context(|| format!("cannot make {:?}", self.folder))?;
         let work = tempfile::tempdir_in("/var/tmp")?;
-        for (name, policy, signal) in
-            [("stopped", "refuse", Signal::TERM), ("killed", "evict", Signal::KILL)]
+        let snapshot = work.path().join("snapshot");
+        // Only a node's own snapshot says how its records were packed.
+        let saving = ["--snapshot", &snapshot.to_string_lossy()];
+        for (name, flags, signal) in
+            [("stopped", saving, Signal::TERM), ("killed", ["--when-full", "evict"], Signal::KILL)]
         {
             let path = work.path().join(format!("{name}.region"));
-            let flags = ["--region", &path.to_string_lossy(), "--when-full", policy];
-            let mut node = Node::flagged(&flags, Transport::Tcp, 4 << 20)?;
+            let flags = [["--region", &path.to_string_lossy()], flags];
+            let mut node = Node::flagged(flags.as_flattened(), Transport::Tcp, 4 << 20)?;
             // It stays connected, so that the node ends with segments open.
             let client = node.target.client_with(|it| it.timeout(PATIENCE / 60))?;
             fill(&client)?;
             ensure!(client.node_stats()?.moved_bytes > 0, "cleaning has moved nothing");
-            programs::output_of(node.target.kv().arg("dump").arg(work.path().join("snapshot")))?;
             node.process.signal(signal)?;
             node.process.wait()?;
             reboot(&path)?;

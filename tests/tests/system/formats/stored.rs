@@ -37,8 +37,10 @@ fn each_snapshot_loads(transport: Transport) -> Result<()> {
         let (work, node) = (tempfile::tempdir()?, Node::start(transport, 8 * MIB)?);
         let path = work.path().join("snapshot");
         unpack(&folder.join("snapshot.gz"), &path)?;
-        programs::output_of(node.target.kv().arg("restore").arg(path))?;
+        programs::output_of(node.target.kv().arg("restore").arg(&path))?;
         verify(&node.target.client()?)?;
+        let loaded = Node::keeping("--snapshot", &path, transport, 4 * MIB)?;
+        verify(&loaded.target.client()?)?;
     }
     Ok(())
 }
