@@ -30,6 +30,21 @@ pub fn round_trips(run: &Run) -> Option<f64> {
     Some(count(run, "round_trips")? / count(run, "operations")?)
 }
 
+/// A call's verbs, with its share of the cleaner's where the run counted those.
+pub fn verbs(run: &Run) -> Option<f64> {
+    with_cleaning(run, "verbs")
+}
+
+/// Likewise, the bytes that those verbs moved.
+pub fn bytes(run: &Run) -> Option<f64> {
+    with_cleaning(run, "bytes")
+}
+
+fn with_cleaning(run: &Run, name: &str) -> Option<f64> {
+    let cleaning = count(run, &format!("cleaning_{name}")).unwrap_or(0.0);
+    Some((count(run, name)? + cleaning) / count(run, "operations")?)
+}
+
 /// Milliseconds for each million operations.
 pub fn server_cpu(run: &Run) -> Option<f64> {
     Some(count(run, "server_cpu_seconds")? * 1e9 / count(run, "operations")?)
@@ -76,6 +91,10 @@ impl Figure {
     pub fn median(&self) -> f64 {
         self.spread()[1]
     }
+}
+
+pub fn ratio(raw: &Raw, case: &Case, [ours, theirs]: [&str; 2], metric: Metric) -> Option<Figure> {
+    Figure::of(raw, ours, case, metric)?.over(&Figure::of(raw, theirs, case, metric)?)
 }
 
 /// How many decimals give a number three significant digits.

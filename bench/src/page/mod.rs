@@ -3,6 +3,7 @@
 mod chart;
 mod figure;
 mod sections;
+mod summary;
 mod table;
 mod targets;
 
@@ -34,11 +35,10 @@ pub fn write(folder: &Path) -> Result<PathBuf> {
         page.text +=
             "**Some rows come from `--quick`, a smoke test. Their figures mean little.**\n\n";
     }
-    // The cold and shared figures lead.
-    results.range(..=Row::Tcp).try_for_each(|(&row, raw)| page.row(row, raw))?;
-    page.text += &targets::section(&results);
-    results.range(Row::Get..).try_for_each(|(&row, raw)| page.row(row, raw))?;
+    page.text += &summary::section(&results);
+    results.iter().try_for_each(|(&row, raw)| page.row(row, raw))?;
     page.node_cpu(&results)?;
+    page.text += &targets::section(&results);
     page.text += include_str!("method.md");
     page.text += &conditions(&results);
 

@@ -8,7 +8,7 @@ use super::{
     table::{Column, Table, cases, each, figures, label},
 };
 use crate::{
-    raw::{Case, Raw, Results, Run},
+    raw::{Case, Raw, Results},
     row::Row,
     rows::{cluster, instructions, large, names::*, pools},
 };
@@ -32,7 +32,7 @@ impl Page {
             Row::Get => {
                 self.say(heading(
                     "GET on `shm`",
-                    "`null` does nothing, so it shows the driver's own cost.",
+                    "`null` is a store that does nothing, so it shows the driver's own cost.",
                 ));
                 self.compare(row, raw, &[FARKV, FLOOR, PAPAYA, DASHMAP, LMDB], rate)?;
                 self.driver_cost(raw);
@@ -40,8 +40,9 @@ impl Page {
             Row::Put => {
                 self.say(heading(
                     "PUT on `shm`",
-                    "The keys exist, and the log has wrapped. A second is the longer of the time that \
-                     passed and the CPU time of the client, its cleaner and the node together.",
+                    "The keys exist, and the log has wrapped. Cleaning runs on another core, so a run's time is \
+                     the longer of two: the time on the clock, and the CPU time of the client, its cleaner and \
+                     the node together.",
                 ));
                 self.compare(row, raw, &[FARKV, DASHMAP, LMDB], rate_on_one_core)?;
                 let columns =
@@ -73,7 +74,8 @@ impl Page {
                 self.say(heading(
                     "Workloads A, B and C on `tcp`",
                     "All are on loopback. The cold client is a new process for each run, with the default \
-                     cache and no warm-up. The other has written every key, and has a cache for all.",
+                     cache and no warm-up. The column \"FarKV\" is a warm client, which has written every key \
+                     and has room to cache them all.",
                 ));
                 self.compare(row, raw, &[COLD, FARKV, VALKEY, MEMCACHED], rate)?;
                 self.say(format!(
@@ -86,9 +88,9 @@ impl Page {
             Row::Lane => {
                 self.say(heading(
                     "The client's own time",
-                    "The \"instant lane\" is `shm` driven as a card's lane is: with the caches, \
-                     and every verb in a batch. The times include the driver's and the memory \
-                     accesses that a card would do, so they are an upper bound.",
+                    "The \"instant lane\" is `shm` without its fast path: the client uses its caches and posts \
+                     batches of verbs as it would to a card, and they complete at once. The times include the \
+                     driver's own, and the memory accesses that a card would do, so they are an upper bound.",
                 ));
                 let times = each(&[FARKV, DASHMAP_GET], nanoseconds);
                 self.table(raw, "nanoseconds an operation", &[&times[..], &[ROUND_TRIPS]].concat());
@@ -208,19 +210,14 @@ impl Page {
     fn counts(&mut self, raw: &Raw) {
         self.say(format!(
             "## What a new client's call costs\n\nThese are counts, so they hold for any card. Each client has \
-             just connected, has the default cache, and makes its calls 32 at a time. The first three rows have \
-             {} records, and the second and third a quarter as many calls. The others have a tenth of the records. \
-             \"Shared\" is {SHARERS} processes on zipfian keys. The last row is one client's uniform overwrites \
-             of a half-full store whose log has wrapped. Each figure is from one run.",
+             just connected, has the default cache, and makes its calls 32 at a time. The first row loads {} \
+             records, and each of the next two makes a quarter as many calls on them. The other rows have a tenth \
+             of the records. \"Shared\" is {SHARERS} processes on zipfian keys. The last row is one client's \
+             uniform overwrites of a half-full store whose log has wrapped. The first three columns are for \
+             region format 2. Each figure is from one run.",
             thousands(raw.records)
         ));
-        fn with_cleaning(run: &Run, name: &str) -> Option<f64> {
-            let cleaning = count(run, &format!("cleaning_{name}")).unwrap_or(0.0);
-            Some((count(run, name)? + cleaning) / count(run, "operations")?)
-        }
         let [one, two] = FORMATS;
-        let (verbs, bytes): (Metric, Metric) =
-            (|run| with_cleaning(run, "verbs"), |run| with_cleaning(run, "bytes"));
         let columns = [
             ("round trips", two, round_trips as Metric),
             ("verbs", two, verbs),
@@ -254,10 +251,10 @@ impl Page {
             false => ("`rdma`", "The client and the node use one card of one host."),
         };
         self.say(format!(
-            "## {name}\n\n{} records. {place} The bare loop posts a cached GET's READ, or a \
-             cached PUT's WRITE, marks and compare-and-swap, at uniform addresses whatever the line says, and \
-             looks at no result. It goes through `fabric`'s lane and not raw verbs, so the lane's own \
-             cost is on both sides of the ratio. FarKV's figures include the driver.",
+            "## {name}\n\n{} records. {place} The bare loop posts the verbs of a cached GET (a READ) or of a \
+             cached PUT (two WRITEs and a compare-and-swap), always at uniform addresses, and looks at no result. \
+             It uses FarKV's wrapper of libibverbs, so that wrapper's cost is on both sides of the ratio. \
+             FarKV's figures include the driver.",
             thousands(raw.records)
         ));
         let rates = each(&[FARKV, BARE], |run| Some(rate(run)? * 1e3));
@@ -282,11 +279,12 @@ impl Page {
         let writers = cases(raw, &[ONE_KEY]).first().map_or(0, |case| case.level);
         self.say(format!(
             "## Round trips on {transport}\n\nMeans of what the client counted, one call at a time. \
-             The cached client wrote each key itself, and the other has no cache. The target on one \
-             key has {writers} processes writing it."
+             The cached client wrote each key itself, and the other has its cache off. The index is nearly \
+             full, so the inserts pay for more than their share of page splits. The [target](#targets) for PUTs \
+             of one key is measured with {writers} processes."
         ));
-        let verbs: Metric = |run| Some(count(run, "verbs")? / count(run, "operations")?);
-        let more = [("verbs, cached", CACHED, verbs), ("verbs, not cached", UNCACHED, verbs)];
+        let more =
+            [("verbs, cached", CACHED, verbs as Metric), ("verbs, not cached", UNCACHED, verbs)];
         self.table(
             raw,
             "operation",
@@ -304,8 +302,8 @@ impl Page {
             each(&[FARKV, VALKEY], |run| Some(count(run, "bytes")? / count(run, "records")?));
         self.say(figures(raw, "", |_| "bytes a record".into(), &per_record));
         self.say(
-            "The address cache stores no keys. Its memory is how much more a client with a full cache \
-             has resident than one with none, and its entries follow from the round trips that it saves.",
+            "The address cache stores no keys. Its memory is the resident size of a client with a full cache, \
+             less that of a client with none. The number of entries is worked out from the round trips saved.",
         );
         let columns: [Column; 4] = [
             ("setting, bytes", CACHE, |run| count(run, "setting_bytes")),

@@ -27,7 +27,7 @@ impl Display for Table {
     }
 }
 
-/// The cases that any of these subjects did: by work, then as they were measured.
+/// The cases that any of these subjects did: by work, then by level and pipeline.
 pub fn cases<'a>(raw: &'a Raw, subjects: &[&str]) -> Vec<&'a Case> {
     let mut cases: Vec<&Case> = Vec::new();
     for series in raw.series.iter().filter(|it| subjects.contains(&it.subject.as_str())) {
@@ -36,7 +36,7 @@ pub fn cases<'a>(raw: &'a Raw, subjects: &[&str]) -> Vec<&'a Case> {
         }
     }
     let first_of = |case: &Case| raw.series.iter().position(|it| it.case.work == case.work);
-    cases.sort_by_key(|case| (first_of(case), case.pipeline));
+    cases.sort_by_key(|case| (first_of(case), case.level, case.pipeline));
     cases
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     figure::{
-        Figure, Metric, bytes_an_entry, count, decimals, rate, rate_on_one_core, round_trips,
+        Figure, Metric, bytes_an_entry, count, decimals, rate, rate_on_one_core, ratio, round_trips,
     },
     table::{Table, cases},
 };
@@ -63,10 +63,6 @@ pub fn section(results: &Results) -> String {
         "## Targets\n\n{met} of {all} are met. A figure \"÷ X\" is FarKV's throughput over X's, \
          unless it names another quantity.\n\n{table}\n"
     )
-}
-
-fn ratio(raw: &Raw, case: &Case, [ours, theirs]: [&str; 2], metric: Metric) -> Option<Figure> {
-    Figure::of(raw, ours, case, metric)?.over(&Figure::of(raw, theirs, case, metric)?)
 }
 
 impl Targets<'_> {

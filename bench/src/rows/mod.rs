@@ -1,7 +1,7 @@
 //! The rows of the benchmark. Each starts its own stores, and is stored in a file of its own.
 
 pub mod cluster;
-mod counts;
+pub mod counts;
 mod curves;
 pub mod gateway;
 pub mod instructions;
@@ -12,7 +12,7 @@ pub mod pools;
 mod rdma;
 mod snapshots;
 mod speed;
-mod trips;
+pub mod trips;
 
 use anyhow::Result;
 

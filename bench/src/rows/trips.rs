@@ -11,6 +11,8 @@ use crate::{
     raw::{Case, Raw, run},
 };
 
+pub const GET: &str = "`get`";
+pub const PUT: &str = "`put`";
 const WRITERS: usize = 4;
 
 pub fn tcp(lab: &Lab, raw: &mut Raw) -> Result<()> {
@@ -54,9 +56,9 @@ fn operations(raw: &mut Raw, subject: &str, client: &Client, keys: u32) -> Resul
         };
         call("`get` of an absent key", Call::get(&key), false)?;
         call("`put` of a new key", Call::put(&key, b"1"), true)?;
-        call("`get`", Call::get(&key), true)?;
+        call(GET, Call::get(&key), true)?;
         call("`contains`", Call::contains(&key), true)?;
-        let version = call("`put`", Call::put(&key, b"2"), true)?;
+        let version = call(PUT, Call::put(&key, b"2"), true)?;
         call("`compare_and_swap`", Call::compare_and_swap(&key, version, b"3"), true)?;
         call("`increment`", Call::increment(&key, 1), true)?;
         call("`put_if_absent`, rejected", Call::put_if_absent(&key, b"5"), false)?;
