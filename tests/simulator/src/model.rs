@@ -45,6 +45,7 @@ pub enum Request {
     Touch,
     Put(Bytes),
     PutIfAbsent(Bytes),
+    PutOrTouch(Bytes),
     CompareAndSwap(Version, Bytes),
     Delete,
     DeleteVersion(Version),
@@ -68,6 +69,7 @@ impl Request {
             Self::Touch => Call::touch(key),
             Self::Put(value) => Call::put(key, &value.0),
             Self::PutIfAbsent(value) => Call::put_if_absent(key, &value.0),
+            Self::PutOrTouch(value) => Call::put_or_touch(key, &value.0),
             Self::CompareAndSwap(version, value) => Call::compare_and_swap(key, *version, &value.0),
             Self::Delete => Call::delete(key),
             Self::DeleteVersion(version) => Call::delete_version(key, *version),
@@ -101,7 +103,13 @@ impl Request {
         match self {
             Self::Until(_, write) => write.builds_on_absence(),
             _ => {
-                matches!(self, Self::PutIfAbsent(_) | Self::Increment(_) | Self::IncrementWithin(_))
+                matches!(
+                    self,
+                    Self::PutIfAbsent(_)
+                        | Self::PutOrTouch(_)
+                        | Self::Increment(_)
+                        | Self::IncrementWithin(_)
+                )
             }
         }
     }
@@ -250,7 +258,8 @@ fn apply(
         (Request::Expire, Some((value, it, _))) => {
             return (Response::Present(*it), Some((value.clone(), *it, given)));
         }
-        (Request::Put(value), _) | (Request::PutIfAbsent(value), None) => return store(value),
+        (Request::Put(value), _)
+        | (Request::PutIfAbsent(value) | Request::PutOrTouch(value), None) => return store(value),
         (Request::CompareAndSwap(it, value), Some((_, current, _))) if it == current => {
             return store(value);
         }
@@ -260,6 +269,7 @@ fn apply(
         }
         (
             Request::PutIfAbsent(_)
+            | Request::PutOrTouch(_)
             | Request::CompareAndSwap(..)
             | Request::DeleteVersion(_)
             | Request::IfUnchanged(..),

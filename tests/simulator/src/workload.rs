@@ -212,6 +212,7 @@ fn request(key: &Key, serial: u64, world: &Stage) -> Request {
         Some(1) if serial.is_multiple_of(2) => Request::Touch,
         Some(1) => Request::Contains,
         Some(2) => Request::Put(value()),
+        Some(3) if serial.is_multiple_of(3) => Request::PutOrTouch(value()),
         Some(3) => Request::PutIfAbsent(value()),
         Some(4) if serial.is_multiple_of(3) => if_unchanged(Request::Put(value())),
         Some(6) if serial.is_multiple_of(3) => if_unchanged(Request::Delete),
