@@ -21,7 +21,7 @@ typedef struct farkv_registration farkv_registration;
 // Zero or more for an answer, and less for an error. A later release may add errors.
 typedef int32_t farkv_status;
 
-// What a call does. Each is the Rust client's method of the same name.
+// What a call does. Each but `FARKV_PERSIST` is the Rust client's method of the same name.
 typedef uint32_t farkv_operation;
 
 // One call on one key, and its answer. Start from zeros, and set what the operation uses.
@@ -50,6 +50,8 @@ typedef struct farkv_call {
   uint64_t ttl_ms;
   // For an increment, and for a range.
   int64_t number;
+  // Must be zeros. A later release may give them a meaning.
+  uint64_t reserved[3];
 } farkv_call;
 
 // Sets `buffer` to a copy of the value, which the caller gives to `farkv_free`.
@@ -94,8 +96,11 @@ typedef struct farkv_call {
 // Likewise, and gives `ttl_ms` only to a key that has no expiry.
 #define FARKV_INCREMENT_WITHIN 14
 
-// Gives the key `ttl_ms`, or with 0 makes it permanent.
+// Makes the key expire after `ttl_ms`. With 0 it expires at once.
 #define FARKV_EXPIRE 15
+
+// Takes the key's expiry away.
+#define FARKV_PERSIST 16
 
 // It was done, or the key was found.
 #define FARKV_OK 0
@@ -223,13 +228,15 @@ farkv_status farkv_delete(const struct farkv_client *client, const void *key, si
 // Calls `visit` for each key with a prefix in one page of the index, and sets `*cursor` to the next page's. Start
 // with 0, and go on until it is 0 again. Each key that is present throughout comes at least once.
 //
-// `visit` may make calls on the client. It must not throw or jump out.
+// `visit` may make calls on the client. It must not throw or jump out. Unless `unreadable` is null, it is set to
+// the number of the page's records whose keys are too damaged to read.
 farkv_status farkv_scan_page(const struct farkv_client *client,
                              const void *prefix,
                              size_t prefix_len,
                              uint64_t *cursor,
                              void (*visit)(void *context, const void *key, size_t key_len),
-                             void *context);
+                             void *context,
+                             uint64_t *unreadable);
 
 // Pins some memory for the card. On rdma, a value of 4 KiB or more is then read into any part of it, and put
 // from any, with no copy. The memory must stay until `farkv_unregister`.

@@ -283,7 +283,8 @@ pub unsafe extern "C" fn farkv_delete(
 /// Calls `visit` for each key with a prefix in one page of the index, and sets `*cursor` to the next page's. Start
 /// with 0, and go on until it is 0 again. Each key that is present throughout comes at least once.
 ///
-/// `visit` may make calls on the client. It must not throw or jump out.
+/// `visit` may make calls on the client. It must not throw or jump out. Unless `unreadable` is null, it is set to
+/// the number of the page's records whose keys are too damaged to read.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn farkv_scan_page(
     client: Option<&farkv_client>,
@@ -292,6 +293,7 @@ pub unsafe extern "C" fn farkv_scan_page(
     cursor: Option<&mut u64>,
     visit: Option<extern "C" fn(context: *mut c_void, key: *const c_void, key_len: usize)>,
     context: *mut c_void,
+    unreadable: Option<&mut u64>,
 ) -> farkv_status {
     guard(|| {
         let (cursor, visit) = (required(cursor)?, required(visit)?);
@@ -301,6 +303,9 @@ pub unsafe extern "C" fn farkv_scan_page(
             .scan_page(unsafe { &*checked(prefix.cast::<u8>(), prefix_len)? }, *cursor)?;
         page.keys.iter().for_each(|key| visit(context, key.as_ptr().cast(), key.len()));
         *cursor = page.next;
+        if let Some(unreadable) = unreadable {
+            *unreadable = page.unreadable;
+        }
         Ok(FARKV_OK)
     })
 }

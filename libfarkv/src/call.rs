@@ -11,7 +11,7 @@ use kv_client::{Call, Error, Reply};
 
 use crate::status::{FARKV_MISSING, FARKV_OK, FARKV_REJECTED, Failure, farkv_status};
 
-/// What a call does. Each is the Rust client's method of the same name.
+/// What a call does. Each but `FARKV_PERSIST` is the Rust client's method of the same name.
 pub type farkv_operation = u32;
 
 /// Sets `buffer` to a copy of the value, which the caller gives to `farkv_free`.
@@ -42,8 +42,10 @@ pub const FARKV_DELETE_VERSION: farkv_operation = 12;
 pub const FARKV_INCREMENT: farkv_operation = 13;
 /// Likewise, and gives `ttl_ms` only to a key that has no expiry.
 pub const FARKV_INCREMENT_WITHIN: farkv_operation = 14;
-/// Gives the key `ttl_ms`, or with 0 makes it permanent.
+/// Makes the key expire after `ttl_ms`. With 0 it expires at once.
 pub const FARKV_EXPIRE: farkv_operation = 15;
+/// Takes the key's expiry away.
+pub const FARKV_PERSIST: farkv_operation = 16;
 
 /// One call on one key, and its answer. Start from zeros, and set what the operation uses.
 #[repr(C)]
@@ -73,6 +75,8 @@ pub struct farkv_call {
     pub ttl_ms: u64,
     /// For an increment, and for a range.
     pub number: i64,
+    /// Must be zeros. A later release may give them a meaning.
+    pub reserved: [u64; 3],
 }
 
 impl farkv_call {
@@ -92,6 +96,7 @@ impl farkv_call {
             version,
             ttl_ms,
             number,
+            reserved: [0; 3],
         }
     }
 
@@ -106,6 +111,9 @@ impl farkv_call {
         value: &'a [u8],
         buffer: usize,
     ) -> Result<Call<'a>, Failure> {
+        if self.reserved != [0; 3] {
+            return Err(Failure::invalid("a call's reserved field is not zeros"));
+        }
         let (version, ttl) =
             (self.version.into(), (self.ttl_ms > 0).then(|| Duration::from_millis(self.ttl_ms)));
         let start =
@@ -127,7 +135,8 @@ impl farkv_call {
             FARKV_DELETE_VERSION => Call::delete_version(key, version),
             FARKV_INCREMENT => Call::increment(key, self.number),
             FARKV_INCREMENT_WITHIN => Call::increment_within(key, self.number, Duration::MAX),
-            FARKV_EXPIRE => Call::expire(key, None),
+            FARKV_EXPIRE => return Ok(Call::expire(key, Some(ttl.unwrap_or_default()))),
+            FARKV_PERSIST => return Ok(Call::expire(key, None)),
             _ => {
                 return Err(Failure::invalid(
                     "a call's operation is none of the FARKV_ operations",

@@ -26,7 +26,10 @@ pub fn connect(address: Option<&str>, settings: &[&str]) -> Result<Client, Failu
     let flag = |setting: &&str| {
         let (name, value) =
             setting.split_once('=').ok_or_else(|| refused("a setting is NAME=VALUE"))?;
-        Ok(format!("--{}={value}", name.trim().replace('_', "-")))
+        match name.trim() {
+            "server" => Err(refused("the server is no setting; give it as the address")),
+            name => Ok(format!("--{}={value}", name.replace('_', "-"))),
+        }
     };
     let flags = settings.iter().map(flag).collect::<Result<Vec<_>, Failure>>()?;
     let it = Settings::try_parse_from(flags).map_err(|error| {

@@ -18,9 +18,9 @@
 #define OF(literal) .value = literal, .value_len = sizeof literal - 1
 
 // Released programs have these compiled in.
-_Static_assert(sizeof(farkv_call) == 88 && offsetof(farkv_call, version) == 64, "the layout of a call");
+_Static_assert(sizeof(farkv_call) == 112 && offsetof(farkv_call, version) == 64, "the layout of a call");
 _Static_assert(FARKV_MISSING == 1 && FARKV_MAYBE_APPLIED == -2 && FARKV_FULL == -4 && FARKV_INTERNAL == -17, "statuses");
-_Static_assert(FARKV_GET == 1 && FARKV_PUT == 7 && FARKV_EXPIRE == 15, "operations");
+_Static_assert(FARKV_GET == 1 && FARKV_PUT == 7 && FARKV_PERSIST == 16, "operations");
 
 enum { MIB = 1 << 20, THREADS = 4, INCREMENTS = 50 };
 
@@ -53,7 +53,7 @@ static void every_operation(void) {
         {ON(INCREMENT, "a"), .number = 1},
         {ON(INCREMENT_WITHIN, "n"), .number = -5, .ttl_ms = 3600000},
         {ON(METADATA, "n")},
-        {ON(EXPIRE, "n")},
+        {ON(PERSIST, "n")},
         {ON(METADATA, "n")},
         {ON(TOUCH, "n")},
         {ON(CONTAINS, "none")},
@@ -67,6 +67,12 @@ static void every_operation(void) {
     CHECK(calls[1].length == 3 && calls[1].ttl_ms > 3000000 && calls[1].ttl_ms <= 3600000);
     CHECK(calls[4].length == 2 && !memcmp(part, "ee", 2));
     CHECK(calls[6].number == -5 && calls[7].ttl_ms > 0 && calls[9].ttl_ms == 0);
+
+    farkv_call brief[] = {
+        {ON(PUT, "brief")}, {ON(EXPIRE, "brief"), .ttl_ms = 3600000}, {ON(METADATA, "brief")}, {ON(EXPIRE, "brief")},
+    };
+    CHECK(farkv_batch(client, brief, 4) == FARKV_OK && brief[2].ttl_ms > 0);
+    CHECK(farkv_delete(client, TEXT("brief")) == FARKV_MISSING);
 }
 
 static void registered_memory(void) {
@@ -92,14 +98,18 @@ static void bad_arguments(void) {
     CHECK(overlapping[0].status == FARKV_INVALID_ARGUMENT && farkv_delete(client, TEXT("never")) == FARKV_MISSING);
     farkv_call unknown = {.operation = 99, .key = "a", .key_len = 1};
     CHECK(farkv_run(client, &unknown) == FARKV_INVALID_ARGUMENT && farkv_run(client, NULL) == FARKV_INVALID_ARGUMENT);
+    farkv_call later = {ON(CONTAINS, "a"), .reserved = {0, 0, 1}};
+    CHECK(farkv_run(client, &later) == FARKV_INVALID_ARGUMENT && strstr(farkv_last_error(), "reserved"));
     CHECK(farkv_put(NULL, TEXT("a"), TEXT(""), 0) == FARKV_INVALID_ARGUMENT);
     CHECK(farkv_put(client, NULL, 1, TEXT(""), 0) == FARKV_INVALID_ARGUMENT);
     CHECK(farkv_put(client, TEXT("a"), memory, (size_t)-1, 0) == FARKV_INVALID_ARGUMENT);
     CHECK(farkv_get(client, TEXT("a"), NULL, NULL) == FARKV_INVALID_ARGUMENT);
     CHECK(farkv_batch(client, NULL, 0) == FARKV_OK);
 
-    const char *settings[][3] = {{"timeout=soon", NULL, "soon"}, {"colour=red", NULL, "colour"}, {"tcp", NULL, "NAME="}};
-    for (int index = 0; index < 3; index++) {
+    const char *settings[][3] = {
+        {"timeout=soon", NULL, "soon"}, {"colour=red", NULL, "colour"}, {"tcp", NULL, "NAME="}, {"server=x", NULL, "address"},
+    };
+    for (int index = 0; index < 4; index++) {
         farkv_client *none = client;
         CHECK(farkv_connect(NULL, settings[index], &none) == FARKV_SETTING && !none);
         CHECK(strstr(farkv_last_error(), settings[index][2]));
@@ -130,10 +140,10 @@ static void delete_key(void *deleted, const void *key, size_t key_len) {
 }
 
 static void scan(void) {
-    uint64_t cursor = 0;
+    uint64_t cursor = 0, unreadable = 1;
     int deleted = 0;
     do {
-        CHECK(farkv_scan_page(client, NULL, 0, &cursor, delete_key, &deleted) == FARKV_OK);
+        CHECK(farkv_scan_page(client, NULL, 0, &cursor, delete_key, &deleted, &unreadable) == FARKV_OK && !unreadable);
     } while (cursor);
     CHECK(deleted == 4);
 }
