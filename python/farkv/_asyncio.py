@@ -1,13 +1,12 @@
 """The asyncio client."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Iterable
 from typing import Any, Literal, Self, overload
 
 from farkv._loop import finish
 from farkv._native import Call, Connection, Metadata, Registration
-from farkv._shared import Connected, T, in_lists, memory_at, unwrap
+from farkv._shared import Connected, T, in_lists, memory_at, parse_stats, unwrap
 from farkv._threads import in_thread
 from farkv._types import Buffer, Buffers, Key, Time
 
@@ -168,11 +167,8 @@ class AsyncClient(Connected):
     ) -> Registration:
         return await self.register(memory_at(address, size), timeout=timeout)
 
-    async def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
-        figures: dict[str, Any] = json.loads(
-            await in_thread(lambda: self._connection.stats(timeout))
-        )
-        return figures
+    async def stats(self, *, details: bool = False, timeout: Time | None = None) -> dict[str, Any]:
+        return parse_stats(await in_thread(lambda: self._connection.stats(timeout)), details)
 
     async def close(self) -> None:
         await in_thread(self._connection.close)

@@ -1,11 +1,10 @@
 """The blocking client."""
 
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Self, overload
 
 from farkv._native import Call, Metadata, Registration
-from farkv._shared import Connected, T, in_lists, memory_at, unwrap
+from farkv._shared import Connected, T, in_lists, memory_at, parse_stats, unwrap
 from farkv._types import Buffer, Buffers, Key, Time
 
 
@@ -197,10 +196,13 @@ class Client(Connected):
         """
         return self.register(memory_at(address, size), timeout=timeout)
 
-    def stats(self, *, timeout: Time | None = None) -> dict[str, Any]:
-        """The figures of `kv stats`, such as keys, bytes and hit rate. It reads the whole index."""
-        figures: dict[str, Any] = json.loads(self._connection.stats(timeout))
-        return figures
+    def stats(self, *, details: bool = False, timeout: Time | None = None) -> dict[str, Any]:
+        """The numbers of `kv stats`, such as keys, bytes and hit rate. It reads the whole index.
+
+        With `details`, it also has what is no number: the release, the region's format, what a
+        full store does, and None for a figure that is not known.
+        """
+        return parse_stats(self._connection.stats(timeout), details)
 
     def close(self) -> None:
         """Leaves the node. Calls under way on other threads finish first."""

@@ -5,6 +5,7 @@ import select
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from farkv._client import Client
@@ -13,7 +14,8 @@ from farkv._types import Time
 from farkv.errors import FarKVError
 
 
-class Completion(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Completion:
     """A batch that has ended. Each call that failed has its exception in place of a result."""
 
     number: int

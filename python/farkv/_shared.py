@@ -26,7 +26,7 @@ class Connected:
         timeout: Time = 5.0,
         fail_fast: bool | None = None,
         lanes: int = 1,
-        cache_bytes: int | None = None,
+        cache_bytes: int | str | None = None,
         token: str | None = None,
         token_file: Path | None = None,
         tls_ca: Path | None = None,
@@ -96,3 +96,9 @@ def memory_at(address: int, size: int) -> memoryview:
     if address <= 0 or size < 0:
         raise ValueError(f"there cannot be {size} bytes at address {address:#x}")
     return memoryview((ctypes.c_ubyte * size).from_address(address))
+
+
+def parse_stats(text: str, details: bool) -> dict[str, Any]:
+    """Programs of release 0.1 may count on every value being a number."""
+    figures: dict[str, Any] = json.loads(text)
+    return {name: it for name, it in figures.items() if details or isinstance(it, int | float)}

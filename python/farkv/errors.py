@@ -1,4 +1,7 @@
-"""Why a call failed. Only a MaybeAppliedError can have changed the store."""
+"""Why a call failed.
+
+Only a MaybeAppliedError can have changed the store, or a CorruptError of clear or delete_prefix.
+"""
 
 
 class FarKVError(Exception):

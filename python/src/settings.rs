@@ -24,7 +24,8 @@ pub fn options(settings: &Bound<'_, PyDict>) -> PyResult<Options> {
     options = settings.apply(options, "timeout", time, Options::timeout)?;
     options = settings.apply(options, "fail_fast", plain, Options::fail_fast)?;
     options = settings.apply(options, "lanes", plain, Options::lanes)?;
-    options = settings.apply(options, "cache_bytes", plain, Options::cache_bytes)?;
+    let bytes = |it: &Value| Ok(usize::try_from(size(it)?)?);
+    options = settings.apply(options, "cache_bytes", bytes, Options::cache_bytes)?;
     options = settings.apply(options, "token", parsed::<Token>, Options::token)?;
     options = settings.apply(options, "token_file", file, Options::token_file)?;
     options = settings.apply(options, "tls_ca", file, Options::tls_ca)?;

@@ -84,12 +84,13 @@ def test_keys_are_deleted_by_prefix_or_all_at_once(client):
 
 
 def test_stats_have_the_hit_rate_uptime_version_and_policy(node, client):
-    assert client.stats()["hit_rate"] is None
+    assert client.stats(details=True)["hit_rate"] is None
+    assert all(isinstance(it, int | float) for it in client.stats().values())
     client.put("key", b"")
     # A client reports its calls as it leaves.
     with farkv.Client(node.address, timeout=120) as reader:
         reader.batch(map(Call.get, ["key", "key", "key", "absent"]))
-    stats = client.stats()
+    stats = client.stats(details=True)
     assert (stats["hits"], stats["misses"], stats["hit_rate"]) == (3, 1, 0.75)
     assert (stats["version"], stats["when_full"]) == (farkv.__version__, "refuse")
     assert stats["uptime_seconds"] > 0

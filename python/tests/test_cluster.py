@@ -47,7 +47,8 @@ def test_an_engine_gives_memory_to_a_cluster(etcd, eventually):
     ) as cache:
         eventually(lambda: cache.run(task).successes == [True])
         with farkv.Client(address, timeout=120) as client:
-            assert (client.contains("key"), client.stats()["when_full"]) == (True, "evict")
+            assert client.contains("key")
+            assert client.stats(details=True)["when_full"] == "evict"
 
 
 def test_a_cluster_takes_the_same_calls_and_names_a_lost_node(etcd, eventually):
