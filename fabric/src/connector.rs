@@ -24,7 +24,7 @@ use crate::{
 #[non_exhaustive]
 pub enum ConnectError {
     /// The node does not offer it.
-    #[error("the node does not serve {0}; its --transport flag lists what it serves")]
+    #[error("the node does not serve {0}; its host cannot, or its --transport flag leaves it out")]
     NotServed(Transport),
     /// The node has a card that cannot serve for now.
     #[error("the node's card is not serving: {0}")]

@@ -44,7 +44,11 @@ pub fn diagnose(_settings: &RdmaSettings, bytes: u64, file: Option<&Path>) -> Ve
     findings.extend(crate::rdma::diagnose(_settings, bytes));
     match Region::check_room(bytes, file) {
         Ok(has_huge_pages) => findings.extend([
-            Finding::new(Verdict::Fine, "memory", format_args!("{} MiB fit", bytes >> 20)),
+            Finding::new(
+                Verdict::Fine,
+                "memory",
+                format_args!("there is room for {} MiB", bytes >> 20),
+            ),
             match has_huge_pages {
                 true => Finding::new(Verdict::Fine, "huge pages", "a region can get them"),
                 false => {

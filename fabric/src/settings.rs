@@ -30,6 +30,7 @@ pub struct RdmaSettings {
 
 /// Names an entry of a port's GID table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum GidChoice {
     /// By its index, which can change when an address is removed and added.
     Index(u8),

@@ -36,8 +36,8 @@ mod state;
 mod types;
 
 pub use api::{
-    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Deletion, Draft, Entry, Policy,
-    Replies, Reply, Scan, ScanPage, Stats, Update,
+    AsyncClient, AsyncScan, CheckReport, Client, Conditional, Deletion, Draft, Entry, Replies,
+    Reply, Scan, ScanPage, Stats, Update, WhenFull,
 };
 pub use fabric::{
     Cost, GidChoice, Registered, Transport,

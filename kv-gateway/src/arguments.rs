@@ -92,7 +92,7 @@ pub struct Limits {
     /// The most of those for all connections together
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = bytes)]
     pub max_total_buffer: usize,
-    /// End a script after this long
+    /// End a script, or all the scripts of one transaction, after this long
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = flags::deadline)]
     pub script_timeout: humantime::Duration,
     /// The memory of the scripts on one thread

@@ -77,7 +77,7 @@ impl Gateway {
             ("wrong_passwords_total", "Passwords refused.", self.sum(|it| &it.denials)),
             ("errors_total", "Replies that were errors.", self.sum(|it| &it.errors)),
             (
-                "rounds_total",
+                "batches_total",
                 "Batches in which connections shared their round trips.",
                 self.sum(|it| &it.rounds),
             ),

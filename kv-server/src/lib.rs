@@ -25,7 +25,7 @@ mod storage;
 pub use config::{Atomics, Config, Durability, WhenFull};
 pub use error::Error;
 pub use fabric::{GidChoice, Transport, control::Token};
-pub use layouts::Format;
+pub use layouts::{Format, UnknownFormat};
 pub use runtime::Server;
 #[cfg(feature = "simulation")]
 pub use storage::Ending;

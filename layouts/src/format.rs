@@ -17,10 +17,10 @@ pub enum Format {
 
 impl Format {
     /// The newest that this build knows.
-    pub const NEWEST: Self = Self::V2;
+    pub(crate) const NEWEST: Self = Self::V2;
 
     /// The format with this number.
-    pub fn from_number(number: u32) -> Option<Self> {
+    pub(crate) fn from_number(number: u32) -> Option<Self> {
         [Self::V1, Self::V2].into_iter().find(|&it| it as u32 == number)
     }
 
@@ -43,6 +43,7 @@ impl fmt::Display for Format {
 /// Text that is the number of no format.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a region's format is 1 or 2")]
+#[non_exhaustive]
 pub struct UnknownFormat;
 
 impl FromStr for Format {

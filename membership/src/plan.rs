@@ -119,7 +119,9 @@ impl Map {
         let why = if node.is_up && discard {
             "it is up, so drain it without --discard".to_owned()
         } else if node.is_up && others < replicas.into() {
-            format!("that would leave {others} nodes for {replicas} replicas; add a node first")
+            format!(
+                "that would leave fewer nodes ({others}) than replicas ({replicas}); add a node first"
+            )
         } else if !node.is_up
             && !discard
             && self.placements.iter().any(|it| it.holders.contains(&index))

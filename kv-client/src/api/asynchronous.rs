@@ -29,7 +29,7 @@ const SHARED_BYTES: usize = LEAST_BLOCKS_BYTES - 1;
 /// Each call does what the blocking one of its name does. The calls of all tasks are gathered into
 /// batches on a few lanes, each with a thread that polls briefly and then sleeps. On `shm`, a small
 /// call that need not wait is done at once, on the task's thread. Each call ends by itself: one that
-/// waits for memory, for a hot key or for one node of a cluster holds back no other.
+/// waits for memory, for a hot key or for one node of a cluster holds back only the calls that need the same.
 ///
 /// A future may be dropped at any time, and that never blocks. A call that has not yet reached a
 /// lane then does nothing, and any other runs to its end, so a dropped write may be applied, even
@@ -110,6 +110,7 @@ impl AsyncClient {
 
     /// Like [`AsyncClient::run`], for work that makes just these calls. If it has to wait for memory or
     /// for a node, it then holds back no work that does not.
+    #[doc(hidden)]
     pub fn run_calls<T: Send + 'static, W: FnOnce(&Client) -> T + Send + 'static>(
         &self,
         calls: &[Call<'_>],

@@ -170,7 +170,7 @@ impl Client {
         Ok(self.plain(Call::touch(key.as_ref()))?.is_found())
     }
 
-    /// Stores a value. Round trips: 1 or 3, and 2 for a new key.
+    /// Stores a value. Round trips: 1 or 3, and 1 or 2 for a new key.
     #[inline]
     pub fn put(&self, key: impl AsRef<[u8]>, value: impl AsRef<[u8]>) -> Result<Version, Error> {
         Ok(self.plain(Call::put(key.as_ref(), value.as_ref()))?.written())
@@ -192,7 +192,7 @@ impl Client {
         Ok(self.plain(Call::expire(key.as_ref(), ttl))?.is_found())
     }
 
-    /// Stores a value if the key is absent. Round trips: 2 for a new key, and 1 or 2 to be rejected.
+    /// Stores a value if the key is absent. Round trips: 1 or 2.
     pub fn put_if_absent(
         &self,
         key: impl AsRef<[u8]>,

@@ -62,11 +62,13 @@ impl Draft {
     }
 
     /// The key's revision when it was read, or none if it was absent.
+    #[doc(hidden)]
     pub fn revision(&self) -> Option<Revision> {
         self.read
     }
 
     /// Whether it has been changed since then, by this update or an earlier one of its batch.
+    #[doc(hidden)]
     pub fn is_changed(&self) -> bool {
         self.is_changed
     }
@@ -87,11 +89,13 @@ impl Draft {
     }
 
     /// Whether it is present, and its [`Update`](crate::Update) has read only the length of its value.
+    /// [`Self::value`] then panics.
+    #[doc(hidden)]
     pub fn lacks_value(&self) -> bool {
         self.content.as_ref().is_some_and(|it| it.value.is_err())
     }
 
-    /// Its value, if it is present. Panics if it [lacks](Self::lacks_value) that.
+    /// Its value, if it is present.
     pub fn value(&self) -> Option<&[u8]> {
         Some(self.content.as_ref()?.value.as_ref().expect(UNREAD))
     }

@@ -28,5 +28,5 @@ pub use inspect::{CheckReport, Scan};
 pub use paging::ScanPage;
 pub use replies::{Replies, Reply};
 pub use results::{Conditional, Entry};
-pub use stats::{Policy, Stats};
+pub use stats::{Stats, WhenFull};
 pub use update::Update;

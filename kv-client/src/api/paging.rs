@@ -9,7 +9,7 @@ pub struct ScanPage {
     /// Up to about a thousand keys. There may be none, though the scan has not ended.
     pub keys: Vec<Vec<u8>>,
     /// How many more records there are whose keys damage has made unreadable.
-    pub unreadable: usize,
+    pub unreadable: u64,
     /// The cursor of the next page, or 0 after the last. It is below 2^53, so a double holds it.
     pub next: u64,
 }
@@ -25,7 +25,7 @@ impl Client {
         let next = self.dispatch_page(Bookmark::of(cursor), prefix.as_ref(), &mut found)?;
         let (count, keys) = (found.len(), Vec::from_iter(found.into_iter().flatten()));
         Ok(ScanPage {
-            unreadable: count - keys.len(),
+            unreadable: (count - keys.len()) as u64,
             keys,
             next: next.map_or(0, Bookmark::cursor),
         })

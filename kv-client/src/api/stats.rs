@@ -15,8 +15,8 @@ use crate::{
     runtime::{Figures, block_on, reach},
 };
 
-/// A store's figures. While clients write they are approximate. A cluster counts each key once, and
-/// the bytes of every copy.
+/// A store's figures. While clients write they are approximate. A cluster counts the bytes of every
+/// copy, and each key once, except that keys may count twice while they move between nodes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
@@ -40,7 +40,7 @@ pub struct Stats {
     /// The share of those gets that were hits, from 0 to 1. None before the first.
     pub hit_rate: Option<f64>,
     /// What a write does when there is no room.
-    pub when_full: Policy,
+    pub when_full: WhenFull,
     /// The node's release. For a cluster, each release among its nodes, with commas between them.
     /// None if a node is too old to say.
     pub version: Option<String>,
@@ -59,7 +59,7 @@ pub struct Stats {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Policy {
+pub enum WhenFull {
     /// It refuses the write, and keeps every key.
     #[default]
     Refuse,
@@ -67,7 +67,7 @@ pub enum Policy {
     Evict,
 }
 
-impl Policy {
+impl WhenFull {
     /// Its name, as flags and reports spell it.
     pub fn name(self) -> &'static str {
         match self {
@@ -86,7 +86,7 @@ fn releases(profiles: &[Profile]) -> Option<String> {
 impl Stats {
     /// The sum for some nodes. It counts every copy of a key.
     pub(super) fn of(evicts: bool, nodes: &[(Audit, Figures)]) -> Self {
-        let when_full = if evicts { Policy::Evict } else { Policy::Refuse };
+        let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
         let (mut sum, mut slots) = (Self { when_full, ..Self::default() }, 0);
         for (audit, Figures { stats: node, metrics, .. }) in nodes {
             let live_bytes = audit.live_bytes + node.large_bytes;

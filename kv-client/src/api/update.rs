@@ -35,11 +35,13 @@ impl<'a> Update<'a> {
     }
 
     /// Its draft has the value if [`Call::get_small`] would return it, and otherwise may have only its length.
+    #[doc(hidden)]
     pub fn of_small_value(key: &'a [u8]) -> Self {
         Self { key, reading: Reading::SmallValue }
     }
 
     /// Its draft may have only the value's length, so a long value is not moved.
+    #[doc(hidden)]
     pub fn without_value(key: &'a [u8]) -> Self {
         Self { key, reading: Reading::Length }
     }

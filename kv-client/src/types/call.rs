@@ -238,6 +238,7 @@ impl<'a> Call<'a> {
     /// Like [`Call::get`], but replies `Present` for a value that moves in steps, which is never one of under
     /// 64 KiB and always one of over 128 KiB. So the batch stays quick, and its replies small.
     #[inline]
+    #[doc(hidden)]
     pub fn get_small(key: &'a [u8]) -> Self {
         Self::new(Kind::GetPlain, key, &[])
     }

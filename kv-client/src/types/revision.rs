@@ -5,6 +5,7 @@ use layouts::{Moment, Version};
 
 /// Names a key's value together with its expiry. Unlike a [`Version`], it changes with `expire`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[doc(hidden)]
 pub struct Revision(u64);
 
 impl Revision {

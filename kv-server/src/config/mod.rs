@@ -22,12 +22,12 @@ pub enum WhenFull {
     Evict,
 }
 
-/// What a write has outlasted by the time that it is acknowledged.
+/// Which failures an acknowledged write survives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "program", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum Durability {
-    /// The end of the node, if its region is in a file, but not that of its host.
+    /// A crash of the node's process, if its region is in a file. Not a crash of its host.
     #[default]
     None,
     /// A power cut. The region must be a devdax device.

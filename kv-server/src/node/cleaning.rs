@@ -1,4 +1,4 @@
-//! Hands cleaning to the clients that write, and takes their results.
+//! Hands cleaning to the clients that may write, and takes their results.
 
 use std::mem::take;
 

@@ -87,7 +87,7 @@ impl Node {
     }
 
     /// Lets sessions into the latest map. A request for an earlier one gets no answer: its client
-    /// asks again when it has read etcd. A request for a later one waits until the node has.
+    /// asks again when it has the latest map. A request for a later one waits until the node has that map.
     fn answer_entering(&mut self) {
         self.maps.entering.retain(|&client, &mut map| {
             let Some(member) = self.members.get_mut(&client).filter(|it| !it.is_leaving) else {

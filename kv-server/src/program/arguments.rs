@@ -67,7 +67,7 @@ pub struct Arguments {
     /// Keep the store in this file or devdax device, and open the one that is there
     #[arg(long, value_name = "PATH")]
     region: Option<PathBuf>,
-    /// What a write has outlasted by the time that it is acknowledged
+    /// Which failures an acknowledged write survives
     #[arg(long, value_name = "MODE", ignore_case = true, default_value = "none")]
     durability: Durability,
     /// Load this snapshot into an empty store at the start, and rewrite it at a clean stop
@@ -76,7 +76,7 @@ pub struct Arguments {
     /// Rewrite the snapshot this often as well, such as 5m
     #[arg(long, value_name = "TIME", requires = "snapshot", value_parser = flags::time)]
     snapshot_every: Option<humantime::Duration>,
-    /// How long a client may fail to answer before it is fenced
+    /// How long a client may fail to answer before it is fenced. In a cluster it is also the node's lease in etcd, so it sets the time to fail over
     #[arg(long, value_name = "TIME", default_value_t = Config::DEFAULT_LEASE.into(), value_parser = flags::time)]
     lease: humantime::Duration,
     /// What to log on standard error: off, error, warn, info or debug

@@ -91,13 +91,13 @@ impl Display for Page<'_> {
 
         family(
             f,
-            "late_client_total",
+            "late_clients_total",
             "counter",
             "Penalties of the latest clients that were late.",
         )?;
         for (name, penalty, count) in &stragglers.latest {
             let penalty = if *penalty == Penalty::Fenced { "fenced" } else { "suspended" };
-            writeln!(f, r#"farkv_late_client_total{{{name},penalty="{penalty}"}} {count}"#)?;
+            writeln!(f, r#"farkv_late_clients_total{{{name},penalty="{penalty}"}} {count}"#)?;
         }
 
         family(f, "client_calls_total", "counter", "Calls that clients have reported.")?;

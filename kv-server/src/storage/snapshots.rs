@@ -191,7 +191,8 @@ impl Snapshots {
                 Err(Failure::Full) => {
                     let size = ByteSize(region.bytes());
                     let why = format!(
-                        "the store is full before all of it is loaded; start a node larger than {size}"
+                        "the store is full before all of it is loaded; start a node larger than {size}, \
+                         or with the --format of the node that saved the snapshot"
                     );
                     Err(io::Error::new(ErrorKind::StorageFull, why).into())
                 }

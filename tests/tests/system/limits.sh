@@ -61,7 +61,7 @@ stop
 
 # A region that exists is counted once.
 expect 1 "FAIL memory" kv doctor --size 72MiB --region /dev/shm/other
-expect 0 "72 MiB fit" kv doctor --region /dev/shm/region
+expect 0 "room for 72 MiB" kv doctor --region /dev/shm/region
 start node --region /dev/shm/region
 stop
 expect 0 "oom_kill 0" cat /sys/fs/cgroup/outer/memory.events

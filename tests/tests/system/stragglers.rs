@@ -68,7 +68,7 @@ fn the_metrics_name_a_suspended_client(transport: Transport) -> Result<()> {
     let page = fetch(&node, "GET /metrics")?.1;
     let end = format!(r#",pid="{}",program="worker",penalty="suspended"}} 1"#, sleeper.id());
     let names_it = |it: &str| {
-        it.starts_with(r#"farkv_late_client_total{address="127.0.0.1:"#) && it.ends_with(&end)
+        it.starts_with(r#"farkv_late_clients_total{address="127.0.0.1:"#) && it.ends_with(&end)
     };
     assert!(page.lines().any(names_it) && !page.contains("farkv_suspensions_total 0"), "{page}");
 

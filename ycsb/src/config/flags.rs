@@ -111,7 +111,7 @@ pub struct Options {
     /// Insist on TLS, and trust the authorities of this PEM file [default: $FARKV_TLS_CA]
     #[arg(long, value_name = "FILE", requires = "server")]
     pub tls_ca: Option<PathBuf>,
-    /// The size of the node that is started without --server [default: twice the data]
+    /// The size of the node that is started without --server [default: twice the data, and at least 64MiB]
     #[arg(long, conflicts_with = "server", value_parser = ::flags::size)]
     pub size: Option<bytesize::ByteSize>,
     /// The most memory for the client's address cache; 0 turns it off

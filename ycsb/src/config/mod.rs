@@ -105,8 +105,8 @@ impl Plan {
         let is_plain = target.is_none() && !workload.records.integrity && workload.single_calls;
         ensure!(
             arguments.sample == 1 || is_plain,
-            "--sample needs operations of one call each (fieldcount=1, no read-modify-writes), \
-             with no -target or dataintegrity"
+            "--sample needs operations of one call each (fieldcount=1 or writeallfields=true, and \
+             no read-modify-writes), with no -target or dataintegrity"
         );
         Ok(Self {
             phase,
