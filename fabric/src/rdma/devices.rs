@@ -47,6 +47,9 @@ pub struct Devices {
     watcher: Option<JoinHandle<()>>,
 }
 
+// A `JoinHandle` would cost `Client` its unwind safety. Only `drop` touches this one, so no panic leaves it half changed.
+impl std::panic::RefUnwindSafe for Devices {}
+
 struct Shared {
     open: Mutex<Vec<Arc<Device>>>,
     changes: AtomicU64,

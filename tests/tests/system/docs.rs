@@ -15,7 +15,8 @@ use crate::{Ended, MIB};
 
 fn pages() -> Result<Vec<(PathBuf, String)>> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let mut paths = Vec::from(["README.md", "CHANGELOG.md", "bench-results/README.md"].map(|it| root.join(it)));
+    let mut paths =
+        Vec::from(["README.md", "CHANGELOG.md", "bench-results/README.md"].map(|it| root.join(it)));
     for entry in fs::read_dir(root.join("docs"))? {
         paths.push(entry?.path());
     }

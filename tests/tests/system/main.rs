@@ -26,6 +26,7 @@ mod access;
 mod allocations;
 mod api;
 mod asynchronous;
+mod auto_traits;
 #[cfg(feature = "rdma")]
 mod cards;
 mod cli;
