@@ -105,12 +105,19 @@ impl Driver {
     }
 
     /// Overwrites these keys until the node has had as many segments cleaned as it has.
+    ///
+    /// Blocks are reused with no cleaning, so a store of large values is done after four times its size.
     pub fn wrapped(self, keys: &str) -> Result<Self> {
-        let (began, case) = (Instant::now(), Case::new("PUT", keys, 32));
-        let has_wrapped = |node: kv_client::NodeStats| node.cleaned_segments >= node.segments;
-        while !has_wrapped(self.server().node_stats()?) {
+        let (began, case, mut written) = (Instant::now(), Case::new("PUT", keys, 32), 0.0);
+        let has_wrapped = |node: kv_client::NodeStats, written: f64| {
+            let has_reused_blocks =
+                node.large_bytes > 0 && written >= 4.0 * node.region_bytes as f64;
+            node.cleaned_segments >= node.segments || has_reused_blocks
+        };
+        while !has_wrapped(self.server().node_stats()?, written) {
             ensure!(began.elapsed() < WRAP_LIMIT, "the log has not wrapped after {WRAP_LIMIT:?}");
-            self.perform(&format!("{} -p maxexecutiontime=0.1", line(&case)))?;
+            let report = self.perform(&format!("{} -p maxexecutiontime=0.1", line(&case)))?;
+            written += counts(&report)["operations"] * self.data.value_bytes as f64;
         }
         Ok(self)
     }
