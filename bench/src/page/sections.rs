@@ -14,6 +14,7 @@ use crate::{
 };
 
 const RATE: &str = "million operations a second";
+const WARM: &str = "FarKV, warm";
 const SERVERS: [&str; 3] = [FARKV, VALKEY, MEMCACHED];
 const ROUND_TRIPS: Column = ("FarKV's round trips", FARKV, round_trips);
 const CLEANED: Metric = |run| count(run, "cleaned_segments");
@@ -34,7 +35,7 @@ impl Page {
                     "GET on `shm`",
                     "`null` is a store that does nothing, so it shows the driver's own cost.",
                 ));
-                self.compare(row, raw, &[FARKV, FLOOR, PAPAYA, DASHMAP, LMDB], rate)?;
+                self.compare(row, raw, &each(&[FARKV, FLOOR, PAPAYA, DASHMAP, LMDB], rate))?;
                 self.driver_cost(raw);
             }
             Row::Put => {
@@ -44,7 +45,7 @@ impl Page {
                      the longer of two: the time on the clock, and the CPU time of the client, its cleaner and \
                      the node together.",
                 ));
-                self.compare(row, raw, &[FARKV, DASHMAP, LMDB], rate_on_one_core)?;
+                self.compare(row, raw, &each(&[FARKV, DASHMAP, LMDB], rate_on_one_core))?;
                 let columns =
                     [("FarKV by the clock alone", FARKV, rate as Metric), (NULL, NULL, rate)];
                 self.table(
@@ -60,7 +61,7 @@ impl Page {
                     "Workloads A, B and C on one host",
                     "FarKV is on `shm` and its log has wrapped. The peers are on Unix sockets.",
                 ));
-                self.compare(row, raw, &SERVERS, rate)?;
+                self.compare(row, raw, &each(&SERVERS, rate))?;
             }
             Row::Scaling => {
                 self.say(heading(
@@ -74,15 +75,19 @@ impl Page {
                 self.say(heading(
                     "Workloads A, B and C on `tcp`",
                     "All are on loopback. The cold client is a new process for each run, with the default \
-                     cache and no warm-up. The column \"FarKV\" is a warm client, which has written every key \
+                     cache and no warm-up. The warm client has written every key \
                      and has room to cache them all.",
                 ));
-                self.compare(row, raw, &[COLD, FARKV, VALKEY, MEMCACHED], rate)?;
+                let mut columns = each(&[COLD, FARKV, VALKEY, MEMCACHED], rate);
+                columns[1].0 = WARM;
+                self.compare(row, raw, &columns)?;
                 self.say(format!(
                     "Below, {SHARERS} new processes share the keys, and the machine's cores."
                 ));
                 self.table(raw, RATE, &each(&SHARED, rate));
-                self.table(raw, "round trips", &each(&[COLD, SHARED[0], FARKV], round_trips));
+                let mut columns = each(&[COLD, SHARED[0], FARKV], round_trips);
+                columns[2].0 = WARM;
+                self.table(raw, "round trips", &columns);
             }
             Row::Rdma => self.rdma(raw),
             Row::Lane => {
@@ -196,7 +201,7 @@ impl Page {
         let mut panels = Vec::new();
         for work in ["A", "C"] {
             for (raw, on) in &rows {
-                let panel = panel(raw, &Case::new(work, KEYS[0], 32), &SERVERS, server_cpu);
+                let panel = panel(raw, &Case::new(work, KEYS[0], 32), &each(&SERVERS, server_cpu));
                 panels.push(Bars { title: format!("{work}, {}, {on}", KEYS[0]), ..panel });
             }
         }
@@ -358,7 +363,7 @@ impl Page {
             thousands(raw.records)
         ));
         let subjects = [&[ONE_NODE, ONE_MEMBER][..], &REPLICAS].concat();
-        self.compare(Row::Cluster, raw, &subjects, rate)?;
+        self.compare(Row::Cluster, raw, &each(&subjects, rate))?;
         self.table(raw, "round trips", &each(&subjects, round_trips));
 
         let place = |case: &Case| Some((case.level as f64 + 0.5) * cluster::TICK.as_secs_f64());
@@ -419,11 +424,10 @@ impl Page {
     }
 
     /// A chart and a table of throughput.
-    fn compare(&mut self, row: Row, raw: &Raw, subjects: &[&str], metric: Metric) -> Result<()> {
-        let panels =
-            cases(raw, subjects).into_iter().map(|case| panel(raw, case, subjects, metric));
+    fn compare(&mut self, row: Row, raw: &Raw, columns: &[Column]) -> Result<()> {
+        let panels = cases(raw, &[columns[0].1]).into_iter().map(|case| panel(raw, case, columns));
         self.chart(&row.to_string(), RATE, chart::bars(RATE, &panels.collect::<Vec<_>>())?);
-        self.table(raw, RATE, &each(subjects, metric));
+        self.table(raw, RATE, columns);
         Ok(())
     }
 
@@ -442,9 +446,11 @@ impl Page {
     }
 }
 
-fn panel(raw: &Raw, case: &Case, subjects: &[&str], metric: Metric) -> Bars {
-    let bar = |&name: &&str| Some((name.to_owned(), Figure::of(raw, name, case, metric)?));
-    Bars { title: label(case), bars: subjects.iter().filter_map(bar).collect() }
+fn panel(raw: &Raw, case: &Case, columns: &[Column]) -> Bars {
+    let bar = |&(name, subject, metric): &Column| {
+        Some((name.to_owned(), Figure::of(raw, subject, case, metric)?))
+    };
+    Bars { title: label(case), bars: columns.iter().filter_map(bar).collect() }
 }
 
 /// A column's figures, for the cases that have a place on the horizontal axis.
