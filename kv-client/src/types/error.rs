@@ -83,9 +83,9 @@ impl Error {
 
     #[cold]
     pub(crate) fn read_only() -> Self {
-        Self::Denied("this client's token only allows reading, or it has connected to one node of a cluster \
-             instead of the cluster's etcd:// address"
-                .into())
+        let why = "this client's token only allows reading, or it has connected to one node of a \
+                   cluster instead of the cluster's etcd:// address";
+        Self::Denied(why.into())
     }
 
     #[cold]
