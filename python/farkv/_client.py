@@ -199,8 +199,8 @@ class Client(Connected):
     def stats(self, *, details: bool = False, timeout: Time | None = None) -> dict[str, Any]:
         """The numbers of `kv stats`, such as keys, bytes and hit rate. It reads the whole index.
 
-        With `details`, it also has what is no number: the release, the region's format, what a
-        full store does, and None for a figure that is not known.
+        `details` adds the entries that are not numbers: `version`, `formats`, `when_full`, and
+        None for each figure that is not known.
         """
         return parse_stats(self._connection.stats(timeout), details)
 

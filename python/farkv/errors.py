@@ -1,6 +1,7 @@
 """Why a call failed.
 
-Only a MaybeAppliedError can have changed the store, or a CorruptError of clear or delete_prefix.
+A failed call has not changed the store, unless it raises MaybeAppliedError. The one exception is a
+CorruptError from `clear` or `delete_prefix`, which comes after the other keys have been deleted.
 """
 
 

@@ -49,6 +49,13 @@ def test_the_version_is_the_wheels():
     assert farkv.__version__ == version("farkv")
 
 
+def test_the_size_of_the_cache_may_be_text():
+    with farkv.Node("16MiB") as node, farkv.Client(node.address, cache_bytes="1MiB") as client:
+        assert client.get("absent") is None
+        with pytest.raises(ValueError, match=r"cache_bytes.*is no size"):
+            farkv.Client(node.address, cache_bytes="plenty")
+
+
 def test_a_bad_setting_is_named(tmp_path):
     absent = tmp_path / "absent"
     for settings, kind, words in [

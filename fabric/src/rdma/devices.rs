@@ -47,7 +47,8 @@ pub struct Devices {
     watcher: Option<JoinHandle<()>>,
 }
 
-// A `JoinHandle` would cost `Client` its unwind safety. Only `drop` touches this one, so no panic leaves it half changed.
+// `Client` must stay unwind safe, and a `JoinHandle` is not. Only `drop` touches `watcher`, so no code can
+// see it half changed after a panic.
 impl std::panic::RefUnwindSafe for Devices {}
 
 struct Shared {
