@@ -11,6 +11,8 @@ pub struct Direct<'a, 'b> {
     pub extents: &'a [(Address, u32)],
     /// The caller's side.
     pub buffers: Buffers<'a, 'b>,
+    /// Whether the caller has just written to the buffers, so that they are in the CPU's cache.
+    pub is_cached: bool,
 }
 
 /// The caller's side of a [`Direct`]. No buffer is empty.
@@ -37,9 +39,14 @@ pub struct Piece {
     pub range: Range<usize>,
 }
 
-impl Direct<'_, '_> {
+impl<'a, 'b> Direct<'a, 'b> {
     /// The most extents that a transport has to accept.
     pub const MAX_EXTENTS: usize = 2048;
+
+    /// One whose buffers are not known to be in the CPU's cache.
+    pub fn new(extents: &'a [(Address, u32)], buffers: Buffers<'a, 'b>) -> Self {
+        Self { extents, buffers, is_cached: false }
+    }
 
     /// Whether it changes the region.
     pub fn writes(&self) -> bool {
@@ -96,7 +103,7 @@ mod tests {
     #[test]
     fn a_piece_ends_with_its_extent_its_buffer_or_the_limit() {
         let extents = &[(Address(100), 5), (Address(200), 9)];
-        let direct = Direct { extents, buffers: Buffers::Write(&[&[0; 3], &[0; 11]]) };
+        let direct = Direct::new(extents, Buffers::Write(&[&[0; 3], &[0; 11]]));
         let pieces = direct.pieces(8).into_iter().map(|it| (it.address.0, it.buffer, it.range));
         let expected = [(100, 0, 0..3), (103, 1, 0..2), (200, 1, 2..10), (208, 1, 10..11)];
         assert_eq!(Vec::from_iter(pieces), expected);

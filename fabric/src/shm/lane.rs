@@ -27,7 +27,7 @@ use crate::{
 
 /// A copy is shown to its watcher this much at a time, while that is in the CPU's nearest caches.
 const PIECE_BYTES: usize = 16 << 10;
-/// A READ of this much bypasses those caches.
+/// A READ of this much bypasses those caches, unless its buffers are in them.
 const UNCACHED_BYTES: usize = 256 << 10;
 
 /// This process's mappings, by their node's socket and access. A new one would fault on every page again.
@@ -210,7 +210,7 @@ impl ShmLane {
             self.check_writable()?;
         }
         let (region, mut began, mut outcome) = (self.region(), false, Ok(()));
-        let is_uncached = !direct.writes() && direct.bytes() >= UNCACHED_BYTES;
+        let is_uncached = !direct.writes() && !direct.is_cached && direct.bytes() >= UNCACHED_BYTES;
         for Piece { address, buffer, range } in direct.pieces(PIECE_BYTES) {
             let span = Span { offset: 0, bytes: range.len() as u32 };
             let verb = [Verb::Write { address, span }];

@@ -42,11 +42,12 @@ fn buffers_and_extents_may_be_cut_anywhere() {
             rng.fill(&mut data);
             let buffers = Buffers::Write(&Vec::from_iter(data.chunks(rng.usize(1..30_000))));
             assert!(
-                copy(&mut lane, Direct { extents, buffers }, &mut patiently()).unwrap() == data
+                copy(&mut lane, Direct::new(extents, buffers), &mut patiently()).unwrap() == data
             );
             let mut out = vec![0; data.len()];
             let buffers = Buffers::Read(&mut Vec::from_iter(out.chunks_mut(rng.usize(1..30_000))));
-            let shown = copy(&mut lane, Direct { extents, buffers }, &mut patiently()).unwrap();
+            let direct = Direct { extents, buffers, is_cached: count % 2 == 0 };
+            let shown = copy(&mut lane, direct, &mut patiently()).unwrap();
             assert!(shown == data && out == data, "{transport}, {count} extents");
         }
     }
@@ -56,7 +57,8 @@ fn buffers_and_extents_may_be_cut_anywhere() {
 fn the_rest_of_a_late_stream_is_discarded_and_the_lane_goes_on() {
     let ((mut lane, mut peer), mut out) = (lane_and_peer(), [0; 100]);
     peer.write_all(&[7; 40]).unwrap();
-    let direct = Direct { extents: &[(segment(1), 100)], buffers: Buffers::Read(&mut [&mut out]) };
+    let (extents, buffers) = (&[(segment(1), 100)], Buffers::Read(&mut [&mut out]));
+    let direct = Direct::new(extents, buffers);
     let briefly = &mut Deadline::after(Duration::from_millis(20));
     assert_eq!(copy(&mut lane, direct, briefly), Err(LaneError::TimedOut));
     peer.write_all(&[&[9; 60][..], &Reply::Done(0).encode()].concat()).unwrap();

@@ -23,7 +23,7 @@ pub async fn copy(
         starts.map(move |at| (address + at, batch_bytes.min(bytes - at)))
     };
     let extents = Vec::from_iter(direct.extents.iter().flat_map(cut));
-    let mut direct = Direct { extents: &extents, buffers: direct.buffers };
+    let mut direct = Direct { extents: &extents, ..direct };
     let (mut pieces, mut left, mut round_trips) =
         (direct.pieces(usize::MAX).into_iter(), &extents[..], 0);
     while !left.is_empty() {
@@ -89,6 +89,6 @@ pub async fn read_into(
     buffer: &mut [u8],
 ) -> Result<(), Stop> {
     let bytes = buffer.len() as u32;
-    let direct = Direct { extents: &[(address, bytes)], buffers: Buffers::Read(&mut [buffer]) };
-    copy(section, direct, bytes, &mut |_| {}).await.map(drop)
+    let (extents, buffers) = (&[(address, bytes)], Buffers::Read(&mut [buffer]));
+    copy(section, Direct::new(extents, buffers), bytes, &mut |_| {}).await.map(drop)
 }

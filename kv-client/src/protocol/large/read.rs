@@ -181,6 +181,7 @@ impl Reader<'_> {
             place.end =
                 place.start + plan.place_of(if plan.is_last { usize::MAX } else { plan.read.end });
             values.resize(place.end, 0);
+            step.is_cached = true;
         }
         Ok(plan)
     }

@@ -49,6 +49,8 @@ pub struct Step {
     extents: Vec<(Address, u32)>,
     shares: Vec<Share>,
     room: usize,
+    /// Whether its buffers have just been zeroed, and so are in the CPU's cache.
+    pub(super) is_cached: bool,
 }
 
 impl Step {
@@ -60,7 +62,7 @@ impl Step {
             _ if section.is_mapped() => LEAST_STEP_BYTES,
             _ => STEP_BYTES.unbounded_shr(setbacks).max(LEAST_STEP_BYTES),
         };
-        Self { extents: Vec::new(), shares: Vec::new(), room }
+        Self { extents: Vec::new(), shares: Vec::new(), room, is_cached: false }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -109,7 +111,7 @@ impl Step {
         section: &mut Pinned<impl SessionLane>,
         buffers: Buffers<'_, '_>,
     ) -> Result<Vec<Share>, Stop> {
-        let (Self { extents, mut shares, .. }, mut current) = (self, 0);
+        let (Self { extents, mut shares, is_cached, .. }, mut current) = (self, 0);
         let Some(first) = shares.first() else { return Ok(shares) };
         let batch_bytes = BATCH_BYTES[usize::from(shares.iter().any(|it| it.call != first.call))];
         let watcher = &mut |mut bytes: &[u8]| {
@@ -122,7 +124,7 @@ impl Step {
                 current += usize::from(summing.at == *end);
             }
         };
-        let direct = Direct { extents: &extents, buffers };
+        let direct = Direct { extents: &extents, buffers, is_cached };
         let is_registered = section.are_registered(direct.buffers());
         let batches = copy(section, direct, batch_bytes, watcher).await?;
         // A card that reaches the buffers itself takes a verb for each piece.

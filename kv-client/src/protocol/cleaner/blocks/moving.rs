@@ -99,9 +99,10 @@ impl Move {
         let [from, to] = [&self.old, &self.new]
             .map(|it| Vec::from_iter(it.iter().map(|&it| geometry.extent_of(it))));
         let mut bytes = vec![0; (Run::total(&self.old) * geometry.block_bytes()) as usize];
-        let read = Direct { extents: &from, buffers: Buffers::Read(&mut [&mut bytes]) };
+        let read =
+            Direct { extents: &from, buffers: Buffers::Read(&mut [&mut bytes]), is_cached: true };
         copy(section, read, 1 << 20, &mut |_| {}).await?;
-        let write = Direct { extents: &to, buffers: Buffers::Write(&[&bytes]) };
+        let write = Direct { extents: &to, buffers: Buffers::Write(&[&bytes]), is_cached: true };
         copy(section, write, 1 << 20, &mut |_| {}).await.map(drop)
     }
 
