@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     Status,
     arguments::{Cluster, NodeFlags},
+    store::policy,
     unless_closed,
 };
 
@@ -125,7 +126,7 @@ fn status(registry: &mut Registry, as_json: bool, out: &mut impl Write) -> Resul
     let nodes: Vec<_> =
         (0..map.nodes.len() as u16).map(|it| describe_node(&map, it, &registrations)).collect();
     let Settings { serves_without_etcd, has_hash_tags } = registry.settings(&map)?;
-    let policy = map.evicts.map(|it| if it { "evict" } else { "refuse" });
+    let policy = map.evicts.map(policy);
     let mut print = || {
         if as_json {
             let all = json!({

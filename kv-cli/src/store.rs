@@ -14,6 +14,11 @@ use crate::{
     unless_closed,
 };
 
+/// The value of a node's `--when-full`.
+pub fn policy(evicts: bool) -> &'static str {
+    if evicts { "evict" } else { "refuse" }
+}
+
 pub fn scan(node: &NodeFlags, scan: &Scan, out: &mut impl Write) -> Result<Status> {
     let (prefix, mut status) = (scan.prefix()?, Status::Done);
     let mut leave_out = |why: String| {
@@ -105,7 +110,7 @@ fn table(stats: &Stats) -> [(&'static str, String); 15] {
         ),
         ("node cpu", format!("{:.3} s", node.cpu_micros as f64 / 1e6)),
         ("hit rate", hit_rate),
-        ("policy", format!("{} when full", stats.when_full.name())),
+        ("policy", format!("{} when full", policy(stats.evicts))),
         ("format", or_unknown(formats.reduce(|all, next| format!("{all}, {next}")))),
         ("uptime", or_unknown(uptime.map(|it| humantime::format_duration(it).to_string()))),
         (

@@ -37,7 +37,7 @@ mod types;
 
 pub use api::{
     AsyncClient, AsyncScan, CheckReport, Client, Conditional, Deletion, Draft, Entry, Replies,
-    Reply, Scan, ScanPage, Stats, Update, WhenFull,
+    Reply, Scan, ScanPage, Stats, Update,
 };
 pub use fabric::{
     Cost, GidChoice, Registered, Transport,

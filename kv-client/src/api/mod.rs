@@ -28,5 +28,5 @@ pub use inspect::{CheckReport, Scan};
 pub use paging::ScanPage;
 pub use replies::{Replies, Reply};
 pub use results::{Conditional, Entry};
-pub use stats::{Stats, WhenFull};
+pub use stats::Stats;
 pub use update::Update;

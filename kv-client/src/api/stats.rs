@@ -7,7 +7,7 @@ use layouts::{
     control::{NodeStats, Opening, Profile},
     metrics::{Operation, Outcome},
 };
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::{
     Client, Error,
@@ -39,8 +39,9 @@ pub struct Stats {
     pub misses: u64,
     /// The share of those gets that were hits, from 0 to 1. None before the first.
     pub hit_rate: Option<f64>,
-    /// What a write does when there is no room.
-    pub when_full: WhenFull,
+    /// Whether a write for which there is no room evicts keys. If not, it is refused.
+    #[serde(rename = "when_full", serialize_with = "serialize_policy")]
+    pub evicts: bool,
     /// The node's release. For a cluster, each release among its nodes, with commas between them.
     /// None if a node is too old to say.
     pub version: Option<String>,
@@ -55,26 +56,9 @@ pub struct Stats {
     pub node: NodeStats,
 }
 
-/// What a store does about a write for which there is no room: its nodes' `--when-full`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum WhenFull {
-    /// It refuses the write, and keeps every key.
-    #[default]
-    Refuse,
-    /// It drops keys that have not been read for long.
-    Evict,
-}
-
-impl WhenFull {
-    /// Its name, as flags and reports spell it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Refuse => "refuse",
-            Self::Evict => "evict",
-        }
-    }
+/// Spells it as the node's flag `--when-full` does.
+fn serialize_policy<S: Serializer>(evicts: &bool, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(if *evicts { "evict" } else { "refuse" })
 }
 
 /// Each release among some nodes, with commas between them.
@@ -86,8 +70,7 @@ fn releases(profiles: &[Profile]) -> Option<String> {
 impl Stats {
     /// The sum for some nodes. It counts every copy of a key.
     pub(super) fn of(evicts: bool, nodes: &[(Audit, Figures)]) -> Self {
-        let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
-        let (mut sum, mut slots) = (Self { when_full, ..Self::default() }, 0);
+        let (mut sum, mut slots) = (Self { evicts, ..Self::default() }, 0);
         for (audit, Figures { stats: node, metrics, .. }) in nodes {
             let live_bytes = audit.live_bytes + node.large_bytes;
             let needed = live_bytes + audit.index_bytes;

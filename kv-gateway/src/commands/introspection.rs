@@ -51,11 +51,7 @@ pub fn info(Context { gateway, .. }: Context<'_>, args: Args<'_>) -> Outcome {
     sections.retain(|it| args.count() == 1 || is_named("default") || is_wanted(it.0));
     if is_wanted("memory") || is_wanted("keyspace") {
         let store = gateway.client.stats()?;
-        let policy = if store.when_full == kv_client::WhenFull::Evict {
-            "allkeys-lru"
-        } else {
-            "noeviction"
-        };
+        let policy = if store.evicts { "allkeys-lru" } else { "noeviction" };
         let (used, most) = (store.live_bytes + store.index_bytes, store.node.region_bytes);
         let memory = format!("used_memory:{used} maxmemory:{most} maxmemory_policy:{policy}");
         let all = [("Memory", memory), ("Keyspace", format!("db0:keys={}", store.keys))];

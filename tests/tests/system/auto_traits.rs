@@ -13,6 +13,6 @@ const _: () = {
     has_all::<(Call, Replies, Reply, Entry, Metadata, Version, Conditional<Version>)>();
     has_all::<(Stats, NodeStats, CheckReport, Damage, Cost, metrics::Metrics)>();
     has_all::<(Transport, Token, BadToken, EtcdCredentials)>();
-    has_all::<(Update, Draft, ScanPage, Deletion, WhenFull, GidChoice)>();
+    has_all::<(Update, Draft, ScanPage, Deletion, GidChoice)>();
     crosses_threads::<(Registered, kv_server::Server, kv_server::Config, kv_server::Error)>();
 };

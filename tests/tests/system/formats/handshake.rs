@@ -63,7 +63,7 @@ fn the_figures_that_protocol_1_lacks_are_absent_and_the_rest_are_right() -> Resu
     let old = relayed(&node, 1)?;
     old.client()?.put("key", "value")?;
     let stats = old.client()?.stats()?;
-    assert_eq!((stats.keys, stats.when_full.name()), (1, "evict"));
+    assert_eq!((stats.keys, stats.evicts), (1, true));
     assert_eq!((stats.version, stats.uptime_seconds), (None, None));
     let table = Ended::of(old.kv().arg("stats"));
     assert!(table.text().contains("uptime    unknown"), "{table:?}");
