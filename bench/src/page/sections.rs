@@ -77,14 +77,15 @@ impl Page {
                     "All are on loopback. The cold client is a new process for each run, with the default \
                      cache and no warm-up. The warm client has written every key \
                      and has room to cache them all. FarKV's client and node poll their socket briefly before \
-                     they sleep on it. The peers sleep at once, so their one client also waits for wake-ups.",
+                     they sleep on it. Valkey and memcached sleep at once, so with one client their \
+                     figures include the time to wake up.",
                 ));
                 let mut columns = each(&[COLD, FARKV, VALKEY, MEMCACHED], rate);
                 columns[1].0 = WARM;
                 self.compare(row, raw, &columns)?;
                 self.say(format!(
                     "Below, {SHARERS} new processes share the keys, and the machine's cores. The runs are short, \
-                     so FarKV's clients spend much of theirs in page faults, as they first fill their caches."
+                     so FarKV's figures include the page faults of each client as it first fills its cache."
                 ));
                 self.table(raw, RATE, &each(&SHARED, rate));
                 let mut columns = each(&[COLD, SHARED[0], FARKV], round_trips);
